@@ -1,0 +1,1 @@
+"""Speed and accuracy of jaxgd beside its peers. Run `python -m benchmarks --help`."""

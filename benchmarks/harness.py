@@ -1,0 +1,106 @@
+"""Time jaxgd and its peers in turns, and check that they reach the same answer."""
+
+import dataclasses
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+SLOW_SECONDS = 10.0  # a peer that takes longer than this is run once
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    repeats: int = 7
+    size: float | None = None
+    nist: Path | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    title: str
+    run: Callable[[Options], dict[str, Any]]
+    by_default: bool
+
+
+WORKLOADS: dict[str, Workload] = {}
+
+
+def workload(name: str, title: str, by_default: bool = True) -> Callable[[Any], Any]:
+    """Register a function of `Options` that returns what `race` or `table` does."""
+
+    def register(run: Callable[[Options], dict[str, Any]]) -> Any:
+        WORKLOADS[name] = Workload(name, title, run, by_default)
+        return run
+
+    return register
+
+
+@dataclasses.dataclass(frozen=True)
+class SelfTimed:
+    """The answer of a peer that measures itself, as one in another process must."""
+
+    answer: Any
+    seconds: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Peer:
+    """A contender. `run` is `None` if it is not installed; `target` is the ratio to reach."""
+
+    name: str
+    run: Callable[[], Any] | None
+    target: float | None = None
+
+
+def installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def race(
+    options: Options,
+    ours: Callable[[], Any],
+    peers: list[Peer],
+    agree: Callable[[Any, Any], bool],
+) -> dict[str, Any]:
+    """Median times of interleaved runs. `agree(our_answer, their_answer)` must hold."""
+    runs = {"jaxgd": ours} | {peer.name: peer.run for peer in peers if peer.run}
+    first = {name: _timed(run) for name, run in runs.items()}
+    for name, call in first.items():
+        if not agree(first["jaxgd"].answer, call.answer):
+            raise AssertionError(f"{name} gave {call.answer}, jaxgd gave {first['jaxgd'].answer}")
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for _ in range(options.repeats):
+        for name, run in runs.items():
+            if name == "jaxgd" or first[name].seconds < SLOW_SECONDS:
+                times[name].append(_timed(run).seconds)
+    seconds = {name: statistics.median(times[name] or [first[name].seconds]) for name in runs}
+    targets = {peer.name: peer.target for peer in peers}
+    rows = [
+        {
+            "contender": name,
+            "seconds": seconds[name],
+            "first call": first[name].seconds,
+            "ratio": seconds[name] / seconds["jaxgd"],
+            "target": targets.get(name),
+        }
+        for name in runs
+    ]
+    return table(rows, *(f"{p.name} is not installed; left out" for p in peers if not p.run))
+
+
+def table(rows: list[dict[str, Any]], *notes: str) -> dict[str, Any]:
+    return {"rows": rows, "notes": list(notes)}
+
+
+def _timed(run: Callable[[], Any]) -> SelfTimed:
+    time.sleep(0.1)  # BLAS and OpenMP threads of the previous contender spin for a while
+    start = time.perf_counter()
+    answer = jax.block_until_ready(run())
+    seconds = time.perf_counter() - start
+    return answer if isinstance(answer, SelfTimed) else SelfTimed(answer, seconds)

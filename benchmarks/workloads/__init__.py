@@ -1,0 +1,1 @@
+"""Each module here registers its workloads with `benchmarks.harness.workload`."""

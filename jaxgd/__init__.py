@@ -1,0 +1,30 @@
+"""Compiled gradient descent, SGD and componentwise boosting for JAX."""
+
+import importlib
+from types import ModuleType
+
+from jaxgd._core.result import History, Result
+from jaxgd._core.status import ConvergenceWarning, Interrupted, Status
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ConvergenceWarning",
+    "History",
+    "Interrupted",
+    "Result",
+    "Status",
+]
+
+# Imported on first use, so that `import jaxgd` costs little more than JAX and optax.
+_SUBMODULES = ("boosting", "estimators", "families", "glm", "penalties", "plot", "rules", "stop")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"jaxgd.{name}")
+    raise AttributeError(f"module 'jaxgd' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_SUBMODULES])

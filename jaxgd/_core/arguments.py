@@ -1,0 +1,38 @@
+"""The caller's extra `args`, passed to compiled code as data."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._core import precision
+from jaxgd._core.trees import PyTree
+
+
+def prepare_args(args: Any) -> tuple[Any, ...]:
+    """`args` with NumPy arrays and plain floats as JAX arrays, ready to be closed over.
+
+    They become inputs of the compiled program, so new values cost no compilation. Integers,
+    strings and the like stay as they are, so that they can set shapes and pick branches.
+    """
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple, got {type(args).__name__}; write args=(value,)")
+
+    return _floats_as_inputs(jax.tree.map_with_path(_array_as_input, tuple(args)))
+
+
+def _array_as_input(path: Any, leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array) or not hasattr(leaf, "__array__"):
+        return leaf
+    array = np.asarray(leaf)
+    if array.dtype.kind in "OUSMm":
+        return leaf
+    return precision.to_device("args" + jax.tree_util.keystr(path), array)
+
+
+def _floats_as_inputs(tree: PyTree) -> PyTree:
+    if type(tree) is float:
+        return jax.device_put(tree)
+    if isinstance(tree, dict | list | tuple):
+        return jax.tree.map(_floats_as_inputs, tree, is_leaf=lambda x: x is not tree)
+    return tree

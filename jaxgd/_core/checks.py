@@ -1,0 +1,89 @@
+"""Checks of a caller's input. Each error names the argument, what came and what was expected."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._core.trees import PyTree, is_inexact, named_leaves
+
+MAX_COUNT = 2**31 - 1  # optax counts steps, and JAX indexes rows, in int32
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """A whole number from `minimum` to `MAX_COUNT`. A float such as 1e6 is accepted."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} must be a plain integer, but it is being traced by JAX")
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+        raise TypeError(f"{name} must be a whole number, got {value!r}")
+    if not float(number).is_integer() or not minimum <= float(number) <= MAX_COUNT:
+        raise ValueError(
+            f"{name} must be a whole number from {minimum} to {MAX_COUNT:,}, got {value!r}"
+        )
+    return int(float(number))
+
+
+def optional_count(name: str, value: Any, minimum: int = 1) -> int | None:
+    return None if value is None else count(name, value, minimum)
+
+
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, got {type(value).__name__}")
+
+
+def rule(value: Any) -> None:
+    if not (hasattr(value, "init") and hasattr(value, "update")):
+        hint = "; call it first, as in optax.adam(0.01)" if callable(value) else ""
+        raise TypeError(f"rule must be an optax GradientTransformation, got {value!r}{hint}")
+
+
+def real_scalar(name: str, value: Any) -> jax.Array:
+    """What an objective returned, as a floating scalar. Called while the objective is traced."""
+    if isinstance(value, tuple):
+        raise TypeError(
+            f"{name} must return a scalar, got a tuple of {len(value)}; "
+            "pass has_aux=True if it returns (value, aux)"
+        )
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | float | int):
+        raise TypeError(f"{name} must return a scalar, got {type(value).__name__}")
+    value = jnp.asarray(value)
+    if value.shape != ():
+        raise ValueError(
+            f"{name} must return a scalar, got an array of shape {value.shape}; "
+            "reduce it with sum or mean"
+        )
+    if not jnp.issubdtype(value.dtype, jnp.floating):
+        raise TypeError(f"{name} must return a real floating scalar, got dtype {value.dtype}")
+    return value
+
+
+def pair(name: str, value: Any, expected: str) -> tuple[Any, Any]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        got = f"{len(value)} items" if isinstance(value, tuple | list) else "a single value"
+        raise TypeError(f"{name} must return {expected}, got {got}")
+    return value[0], value[1]
+
+
+def finite(name: str, tree: PyTree) -> None:
+    """Refuse NaN and infinity in a tree of concrete arrays."""
+    for path, leaf in named_leaves(tree, name):
+        if is_inexact(leaf) and (bad := np.count_nonzero(~np.isfinite(np.asarray(leaf)))):
+            raise ValueError(
+                f"{path} is not finite: {bad:,} of {leaf.size:,} entries are NaN or inf"
+            )
+
+
+def host_only(**options: Any) -> None:
+    """Refuse options that need the host, for a call under `jit`, `vmap` or `grad`."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise ValueError(f"{name} needs the host, so it cannot be used under jit, vmap or grad")

@@ -1,0 +1,101 @@
+"""Run jaxgd's own functions through a bounded cache of executables, keyed on content."""
+
+import collections
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+from jaxgd._core import precision
+from jaxgd._core.staging import Staged
+from jaxgd._core.trees import PyTree
+
+CACHE_SIZE = 256
+
+_executables: collections.OrderedDict[Hashable, tuple[Any, Any]] = collections.OrderedDict()
+_lock = threading.Lock()
+
+
+def launch(
+    fun: Callable[..., PyTree],
+    *args: PyTree,
+    donate: tuple[int, ...] = (),
+    cpu_options: tuple[tuple[str, Any], ...] = (),
+    **static: Hashable,
+) -> PyTree:
+    """Compute `fun(*args, **static)`, compiling it unless an equal call was compiled before.
+
+    `fun` is a module-level function of jaxgd, and anything of the caller's reaches it as a
+    `Staged` inside `args`. Other leaves are arrays. `donate` lists the arguments whose buffers may
+    be reused, and `cpu_options` are XLA's options for the CPU back end. Under an outer
+    transformation this is a plain call.
+
+    Unlike `jax.jit`, the cache holds no jaxpr, and so none of the caller's arrays.
+    """
+    if precision.under_transformation():
+        return fun(*args, **static)
+    nodes, structure = jax.tree.flatten(args, is_leaf=lambda x: isinstance(x, Staged))
+    leaves = jax.tree.leaves(nodes)
+    device = jax.config.jax_default_device or jax.local_devices()[0]
+    key = (
+        fun,
+        structure,
+        tuple(x.program.fingerprint if isinstance(x, Staged) else None for x in nodes),
+        tuple((jax.typeof(x), _placement(x, device)) for x in leaves),
+        tuple(static.items()),
+        (donate, cpu_options, device, precision.x64_enabled(), _ambient_settings()),
+    )
+    with _lock:
+        entry = _executables.get(key)
+        if entry is not None:
+            _executables.move_to_end(key)
+    if entry is None:
+        entry = _compile(fun, args, static, donate, cpu_options)
+        with _lock:
+            _executables[key] = entry
+            if len(_executables) > CACHE_SIZE:
+                _executables.popitem(last=False)
+    executable, out_structure = entry
+    return out_structure.unflatten(executable(*leaves))
+
+
+def _placement(x: Any, default_device: Any) -> Hashable:
+    sharding = getattr(x, "sharding", None)
+    return None if sharding is None or sharding.device_set == {default_device} else sharding
+
+
+def _ambient_settings() -> Hashable:
+    config = jax.config
+    return config.jax_default_matmul_precision, config.jax_threefry_partitionable
+
+
+def on_cpu(tree: PyTree) -> bool:
+    """Whether a computation on these arrays runs on the CPU back end."""
+    devices = (d for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) for d in x.devices())
+    device = next(devices, None) or jax.config.jax_default_device or jax.local_devices()[0]
+    return getattr(device, "platform", device) == "cpu"
+
+
+def _compile(
+    fun: Callable[..., PyTree],
+    args: tuple[PyTree, ...],
+    static: dict[str, Hashable],
+    donate: tuple[int, ...],
+    cpu_options: tuple[tuple[str, Any], ...],
+) -> tuple[Any, Any]:
+    leaves, structure = jax.tree.flatten(args)
+    owners = [i for i, arg in enumerate(args) for _ in jax.tree.leaves(arg)]
+    # The executable may keep `flat` alive, so `flat` reaches the jaxprs only through this dict.
+    shared = {"in": structure}
+
+    def flat(*inputs: Any) -> list[Any]:
+        outputs, shared["out"] = jax.tree.flatten(fun(*shared["in"].unflatten(inputs), **static))
+        return outputs
+
+    flat.__name__ = fun.__name__
+    donated = [i for i, owner in enumerate(owners) if owner in donate]
+    lowered = jax.jit(flat, donate_argnums=donated).lower(*leaves)
+    executable = lowered.compile(dict(cpu_options) if cpu_options and on_cpu(leaves) else None)
+    del shared["in"]
+    return executable, shared["out"]

@@ -1,0 +1,140 @@
+"""Which leaves of `x0` are optimised, in what precision, and how they go back."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._core import precision
+from jaxgd._core.trees import PyTree, is_array, is_inexact, strongly_typed, to_numpy
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """`x0`, split into the leaves to optimise and the rest.
+
+    "Params" inside jaxgd means `x0` with `None` in place of each leaf that passes through. That
+    is Equinox's convention, so optax masks and label trees line up with it.
+    """
+
+    treedef: Any
+    leaves: tuple[Any, ...]
+    optimised: tuple[bool, ...]
+    float64: bool
+    returns_numpy: bool
+
+    def start(self) -> PyTree:
+        """The params at the start, as JAX arrays. Call it inside the precision scope."""
+        return self.treedef.unflatten(
+            _on_device(x) if chosen else None
+            for x, chosen in zip(self.leaves, self.optimised, strict=True)
+        )
+
+    def merge(self, params: PyTree) -> PyTree:
+        """The tree that the caller's function expects."""
+        new = iter(jax.tree.leaves(params))
+        return self.treedef.unflatten(
+            next(new) if chosen else x
+            for x, chosen in zip(self.leaves, self.optimised, strict=True)
+        )
+
+    def export(self, tree: PyTree) -> PyTree:
+        """Arrays of the kind that `x0` was made of."""
+        return to_numpy(tree) if self.returns_numpy else tree
+
+
+def layout_of(x0: PyTree, trainable: Any = None) -> Layout:
+    """Read `x0`. `trainable` is a predicate on leaves, or a tree of booleans that prefixes `x0`."""
+    traced = precision.under_transformation()
+    leaves, treedef = jax.tree.flatten(_mark_numbers(x0))
+    arrays = [x for x in leaves if is_inexact(x)]
+    if not arrays and not any(isinstance(x, _Numbers) and x.inexact for x in leaves):
+        leaves = [_as_float(x) for x in leaves]
+        arrays = [x for x in leaves if is_inexact(x)]
+    leaves = [x.to_array(_real_dtype(arrays)) if isinstance(x, _Numbers) else x for x in leaves]
+
+    allowed = _allowed(trainable, treedef, leaves)
+    optimised = tuple(is_inexact(x) and ok for x, ok in zip(leaves, allowed, strict=True))
+    if not any(x.size for x, chosen in zip(leaves, optimised, strict=True) if chosen):
+        culprit = "x0" if all(allowed) else "x0, filtered by trainable,"
+        raise ValueError(f"{culprit} holds no numbers to optimise; got {type(x0).__name__}")
+
+    wide = [x for x in leaves if is_inexact(x) and precision.is_wide(x.dtype)]
+    from_jax = any(isinstance(x, jax.Array) for x in arrays)
+    wide_numpy = any(not isinstance(x, jax.Array) for x in wide)
+    return Layout(
+        treedef,
+        tuple(leaves),
+        optimised,
+        float64=bool(wide) and not traced,
+        returns_numpy=not traced and (not from_jax or (wide_numpy and not precision.x64_enabled())),
+    )
+
+
+@dataclasses.dataclass
+class _Numbers:
+    """A Python number, or a flat list of them, that waits for its dtype."""
+
+    value: Any
+
+    @property
+    def inexact(self) -> bool:
+        return np.asarray(self.value).dtype.kind in "fc"
+
+    def to_array(self, real: Any) -> np.ndarray:
+        is_complex = np.iscomplexobj(self.value)
+        return np.asarray(self.value, np.result_type(real, np.complex64) if is_complex else real)
+
+
+def _is_number(x: Any) -> bool:
+    return isinstance(x, int | float | complex) and not isinstance(x, bool)
+
+
+def _mark_numbers(tree: PyTree) -> PyTree:
+    if _is_number(tree) and not is_array(tree):
+        return _Numbers(tree)
+    if isinstance(tree, list) and tree:
+        if all(map(_is_number, tree)):
+            return _Numbers(tree)
+        # jit and grad turn the numbers of a list into weakly typed scalars.
+        if all(_is_number(x) or _is_traced_number(x) for x in tree):
+            return jnp.array(tree)
+    if isinstance(tree, dict | list | tuple):
+        return jax.tree.map(_mark_numbers, tree, is_leaf=lambda x: x is not tree)
+    return tree
+
+
+def _is_traced_number(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer) and x.shape == () and jax.typeof(x).weak_type
+
+
+def _as_float(x: Any) -> Any:
+    return x.astype(float) if is_array(x) and jnp.issubdtype(x.dtype, jnp.integer) else x
+
+
+def _real_dtype(arrays: list[Any]) -> Any:
+    dtypes = [jnp.finfo(x.dtype).dtype for x in arrays]
+    return max(dtypes, key=lambda dtype: dtype.itemsize, default=np.dtype(np.float64))
+
+
+def _on_device(x: Any) -> jax.Array:
+    return strongly_typed(precision.to_device("x0", x))
+
+
+def _allowed(trainable: Any, treedef: Any, leaves: list[Any]) -> list[bool]:
+    if trainable is None:
+        return [True] * len(leaves)
+
+    def decide(choice: Any, subtree: PyTree) -> list[bool]:
+        if not (callable(choice) or isinstance(choice, bool | np.bool_)):
+            raise TypeError(f"trainable must hold booleans or predicates, got {choice!r}")
+        return [bool(choice(x) if callable(choice) else choice) for x in jax.tree.leaves(subtree)]
+
+    choices, prefix = jax.tree.flatten(trainable)
+    try:
+        subtrees = prefix.flatten_up_to(treedef.unflatten(leaves))
+    except ValueError as error:
+        raise ValueError(f"trainable must have the structure of x0: {error}") from None
+    return [ok for pair in zip(choices, subtrees, strict=True) for ok in decide(*pair)]

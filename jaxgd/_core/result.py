@@ -1,0 +1,85 @@
+"""What a run returns."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._core.status import CAUSES_PER_STATUS, MESSAGES, Cause, Status
+from jaxgd._core.trees import PyTree
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class History:
+    """Evenly strided records of a run. Record 0 is the start and the last record is the end.
+
+    Every leaf has one row per record, except `validation`, whose rows match `validation_step`.
+    """
+
+    step: Any
+    value: Any
+    grad_norm: Any
+    params: PyTree = None
+    evaluations: Any = None
+    metrics: PyTree = None
+    validation: Any = None
+    validation_step: Any = None
+
+    def __repr__(self) -> str:
+        kept = [f.name for f in dataclasses.fields(self) if getattr(self, f.name) is not None]
+        return f"History({np.shape(self.step)[-1]} records of {', '.join(kept)})"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """The answer of a run and an account of how it ended. An immutable pytree."""
+
+    params: PyTree
+    value: Any
+    steps: Any
+    evaluations: Any
+    grad_norm: Any
+    cause: Any
+    history: History
+    rule_state: PyTree
+    aux: PyTree = None
+    state: PyTree = None
+    train_loss: Any = None
+
+    @property
+    def status(self) -> Any:
+        """A `Status`; an integer array while traced or batched; `None` while still running."""
+        code = self.cause // CAUSES_PER_STATUS
+        if not _is_plain_scalar(code):
+            return code
+        return Status(int(code)) if code else None
+
+    @property
+    def converged(self) -> Any:
+        """Whether the optimality test passed."""
+        passed = self.cause // CAUSES_PER_STATUS == Status.CONVERGED
+        return bool(passed) if _is_plain_scalar(passed) else passed
+
+    @property
+    def message(self) -> Any:
+        """The cause of the end and a remedy; a list of them for a batch of runs."""
+        return np.vectorize(_explain, otypes=[object])(self.cause, self.steps).tolist()
+
+    def __repr__(self) -> str:
+        if not _is_plain_scalar(self.cause):
+            return f"Result(status={self.status}, value={self.value}, steps={self.steps})"
+        figures = {"value": self.value, "train_loss": self.train_loss, "grad_norm": self.grad_norm}
+        parts = [self.status.name if self.status else "RUNNING", f"steps={int(self.steps)}"]
+        parts += [f"{name}={float(x):.6g}" for name, x in figures.items() if _is_plain_scalar(x)]
+        return f"Result({', '.join(parts)})\n  {self.message}"
+
+
+def _is_plain_scalar(x: Any) -> bool:
+    return x is not None and not isinstance(x, jax.core.Tracer) and np.ndim(x) == 0
+
+
+def _explain(cause: int, steps: int) -> str:
+    return MESSAGES[Cause(int(cause))].format(steps=f"{int(steps):,}")

@@ -1,0 +1,88 @@
+"""How a run ended, and how that is told to the caller."""
+
+import enum
+import warnings
+from typing import Any
+
+
+class Status(enum.IntEnum):
+    """How a run ended. Under `jit` or `vmap` a status is an integer array of these values."""
+
+    CONVERGED = 1
+    STOPPED = 2
+    MAX_STEPS = 3
+    STALLED = 4
+    DIVERGED = 5
+    INTERRUPTED = 6
+
+
+CAUSES_PER_STATUS = 100
+
+
+class Cause(enum.IntEnum):
+    """Why a run ended, as a number that a compiled loop can carry. The hundreds give the status."""
+
+    RUNNING = 0
+    OPTIMAL = 100
+    STOP_RULE = 200
+    CALLBACK = 201
+    PATIENCE = 202
+    DATA_ENDED = 203
+    BUDGET_USED = 300
+    OUT_OF_STEPS = 301
+    NO_PROGRESS = 400
+    NOT_FINITE = 500
+    BLOW_UP = 501
+    BAD_START = 502
+    CTRL_C = 600
+
+
+MESSAGES = {
+    Cause.RUNNING: "The run is at step {steps}.",
+    Cause.OPTIMAL: "The optimality test passed after {steps} steps.",
+    Cause.STOP_RULE: "The stop rule ended the run after {steps} steps.",
+    Cause.CALLBACK: "The callback ended the run after {steps} steps.",
+    Cause.PATIENCE: (
+        "The validation loss stopped improving, so the run ended after {steps} steps. "
+        "The best parameters are returned."
+    ),
+    Cause.DATA_ENDED: (
+        "The iterator ran out after {steps} steps, before the budget was used. "
+        "Ask for fewer steps, or pass an iterable that can start again."
+    ),
+    Cause.BUDGET_USED: "The run took all of its {steps} steps.",
+    Cause.OUT_OF_STEPS: (
+        "No minimum was reached in {steps} steps. Raise max_steps, or try another rate or rule."
+    ),
+    Cause.NO_PROGRESS: (
+        "The parameters stopped changing after {steps} steps, short of a minimum. "
+        "Try a larger rate, a wider dtype or another rule."
+    ),
+    Cause.NOT_FINITE: (
+        "The run met NaN or infinity at step {steps}; the best finite point that it kept is "
+        "returned. Lower the rate, clip the gradient or scale the data."
+    ),
+    Cause.BLOW_UP: (
+        "The objective had grown out of control by step {steps}; the best point that the run "
+        "kept is returned. Lower the rate, clip the gradient or scale the data."
+    ),
+    Cause.BAD_START: "The start, its value or its gradient is not finite. Choose another x0.",
+    Cause.CTRL_C: "The run was interrupted after {steps} steps.",
+}
+
+
+class ConvergenceWarning(UserWarning):
+    """A call returned without reaching what was asked of it."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C ended a run. `result` holds the work done up to then."""
+
+    def __init__(self, result: Any) -> None:
+        super().__init__("the run was interrupted; this exception's .result holds its work")
+        self.result = result
+
+
+def warn_short(message: str, stacklevel: int = 3) -> None:
+    """Warn that a call fell short. The default level suits a call from the public function."""
+    warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)

@@ -1,0 +1,78 @@
+"""Arithmetic on pytrees of arrays."""
+
+import functools
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree: TypeAlias = Any
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic)
+
+
+def is_inexact(x: Any) -> bool:
+    """Whether `x` is a floating or complex array."""
+    return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def named_leaves(tree: PyTree, name: str) -> list[tuple[str, Any]]:
+    """Each leaf with the expression that reaches it, such as `data['x']`."""
+    return [(name + jax.tree_util.keystr(path), x) for path, x in jax.tree.leaves_with_path(tree)]
+
+
+def total_bytes(tree: PyTree) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def max_abs(tree: PyTree) -> jax.Array:
+    """The largest magnitude of any entry; NaN if any entry is NaN."""
+    largest = [jnp.max(jnp.abs(x), initial=0) for x in jax.tree.leaves(tree)]
+    return functools.reduce(jnp.maximum, largest)
+
+
+def all_finite(tree: PyTree) -> jax.Array:
+    checks = [jnp.all(jnp.isfinite(x)) for x in jax.tree.leaves(tree) if is_inexact(x)]
+    return functools.reduce(jnp.logical_and, checks, jnp.array(True))
+
+
+def select(condition: Any, if_true: PyTree, if_false: PyTree) -> PyTree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def conjugate(tree: PyTree) -> PyTree:
+    """Turn JAX's gradient into the direction of steepest ascent, for complex leaves too."""
+    return jax.tree.map(lambda x: jnp.conj(x) if jnp.iscomplexobj(x) else x, tree)
+
+
+def cast_like(tree: PyTree, like: PyTree) -> PyTree:
+    """Give each leaf the dtype of its counterpart, so that a loop's carry keeps its type."""
+    return jax.tree.map(lambda x, y: x.astype(y.dtype) if _needs_cast(x, y) else x, tree, like)
+
+
+def _needs_cast(x: Any, like: Any) -> bool:
+    return x.dtype != like.dtype or getattr(x, "weak_type", False)
+
+
+def strongly_typed(tree: PyTree) -> PyTree:
+    """Make every leaf an array with a fixed dtype, as a loop's carry must be."""
+    arrays = jax.tree.map(jnp.asarray, tree)
+    return cast_like(arrays, arrays)
+
+
+def to_numpy(tree: PyTree) -> PyTree:
+    """Copy JAX arrays to the host; 0-d ones become NumPy scalars, and PRNG keys are kept."""
+
+    def convert(x: Any) -> Any:
+        if isinstance(x, jax.Array) and not is_key(x):
+            return np.array(x)[()]
+        return x
+
+    return jax.tree.map(convert, tree)
+
+
+def is_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

@@ -1,0 +1,1 @@
+"""Where minibatches come from, and in what order."""

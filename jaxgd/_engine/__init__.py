@@ -1,0 +1,1 @@
+"""Compiled loops and the host code that drives them."""

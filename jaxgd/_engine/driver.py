@@ -1,0 +1,93 @@
+"""The host's part between chunks of compiled steps: pacing, the progress bar and Ctrl-C."""
+
+import signal
+import sys
+import threading
+import time
+from typing import Any, Self
+
+CHUNK_SECONDS = 0.25  # a compiled loop cannot be cancelled, so this bounds the wait for Ctrl-C
+MAX_GROWTH = 32
+BAR_DELAY_SECONDS = 2.0
+
+
+class Driver:
+    """Paces a loop of chunks.
+
+    Inside the `with` block Ctrl-C only sets `interrupted`, so that the loop can finish its chunk
+    and hand back a whole result. A second Ctrl-C raises at once.
+
+        with Driver(total, progress) as driver:
+            while step < total and not driver.interrupted:
+                carry = run_until(carry, min(total, step + driver.start_chunk()))
+                step = int(carry.step)
+                driver.end_chunk(step, loss=float(carry.loss))
+    """
+
+    def __init__(
+        self, total: int | None, progress: bool | None, first_step: int = 0, unit: str = "step"
+    ) -> None:
+        self.interrupted = False
+        self._bar_options = {"total": total, "unit": unit}
+        self._bar_delay = _bar_delay(progress)
+        self._bar: Any = None
+        self._step = first_step
+        self._chunk_steps = 1
+        self._run_start = self._chunk_start = time.perf_counter()
+        self._handles_signal = False
+
+    def __enter__(self) -> Self:
+        self._handles_signal = (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        )
+        if self._handles_signal:
+            signal.signal(signal.SIGINT, self._on_signal)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._handles_signal:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self._bar is not None:
+            self._bar.close()
+
+    def _on_signal(self, *_: object) -> None:
+        if self.interrupted:
+            raise KeyboardInterrupt
+        self.interrupted = True
+
+    def start_chunk(self) -> int:
+        """How many steps the next chunk may take."""
+        self._chunk_start = time.perf_counter()
+        return self._chunk_steps
+
+    def end_chunk(self, step: int, **figures: float) -> None:
+        """Note that the device has finished `step` steps; `figures` go beside the bar."""
+        now = time.perf_counter()
+        taken, self._step = step - self._step, step
+        if taken > 0:
+            in_time = int(taken * CHUNK_SECONDS / max(now - self._chunk_start, 1e-9))
+            # A chunk that was cut short says little about how long a full one would take.
+            if taken >= self._chunk_steps:
+                self._chunk_steps = max(1, min(in_time, taken * MAX_GROWTH))
+            elif in_time < taken:
+                self._chunk_steps = max(1, in_time)
+        if now - self._run_start >= self._bar_delay:
+            self._show(step, figures)
+
+    def _show(self, step: int, figures: dict[str, float]) -> None:
+        if self._bar is None:
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(initial=step, **self._bar_options)
+        self._bar.set_postfix(figures, refresh=False)
+        self._bar.update(step - self._bar.n)
+
+
+def _bar_delay(progress: bool | None) -> float:
+    if progress is None:
+        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        return BAR_DELAY_SECONDS if watched else float("inf")
+    if not isinstance(progress, bool):
+        raise TypeError(f"progress must be True, False or None, got {progress!r}")
+    return 0.0 if progress else float("inf")

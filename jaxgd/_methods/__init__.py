@@ -1,0 +1,1 @@
+"""Batch methods, each an `init` and a pure `step`."""

@@ -1,0 +1,1 @@
+"""The public calls: each checks its input, then hands it to the engine."""

@@ -1,0 +1,32 @@
+import contextlib
+import os
+
+import jax
+import pytest
+
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+_compilations = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **__: event.endswith("backend_compile_duration") and _compilations.append(1)
+)
+
+
+@pytest.fixture(autouse=True)
+def global_settings_are_untouched():
+    before = dict(jax.config.values)
+    yield
+    assert dict(jax.config.values) == before
+
+
+@pytest.fixture
+def compilations():
+    """`with compilations() as seen:` leaves one item in `seen` for each XLA compilation."""
+
+    @contextlib.contextmanager
+    def watch():
+        seen, start = [], len(_compilations)
+        yield seen
+        seen.extend(_compilations[start:])
+
+    return watch
