@@ -34,7 +34,7 @@ class Reading:
         self.has_custom_derivative = False
         self.nested_constants: list[Any] = []
         self._seen: dict[int, int] = {}
-        self._parts: list[Hashable] = []
+        self._parts: list[Any] = []
         self._read_jaxpr(jaxpr)
         self.fingerprint = Fingerprint(tuple(self._parts))
 

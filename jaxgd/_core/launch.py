@@ -87,7 +87,7 @@ def _compile(
     leaves, structure = jax.tree.flatten(args)
     owners = [i for i, arg in enumerate(args) for _ in jax.tree.leaves(arg)]
     # The executable may keep `flat` alive, so `flat` reaches the jaxprs only through this dict.
-    shared = {"in": structure}
+    shared: dict[str, Any] = {"in": structure}
 
     def flat(*inputs: Any) -> list[Any]:
         outputs, shared["out"] = jax.tree.flatten(fun(*shared["in"].unflatten(inputs), **static))

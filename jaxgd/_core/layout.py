@@ -132,6 +132,7 @@ def _allowed(trainable: Any, treedef: Any, leaves: list[Any]) -> list[bool]:
             raise TypeError(f"trainable must hold booleans or predicates, got {choice!r}")
         return [bool(choice(x) if callable(choice) else choice) for x in jax.tree.leaves(subtree)]
 
+    prefix: Any
     choices, prefix = jax.tree.flatten(trainable)
     try:
         subtrees = prefix.flatten_up_to(treedef.unflatten(leaves))

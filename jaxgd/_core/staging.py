@@ -43,7 +43,7 @@ class Staged:
     def __call__(self, *args: PyTree) -> PyTree:
         outputs = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves(args))
         # An output that does not depend on the inputs comes back as a plain number.
-        return jax.tree.structure(self.out_shape).unflatten(map(jnp.asarray, outputs))
+        return jax.tree.unflatten(jax.tree.structure(self.out_shape), map(jnp.asarray, outputs))
 
 
 def stage(fun: Callable[..., PyTree], *examples: PyTree, derivatives: int = 0) -> Staged:

@@ -1,0 +1,90 @@
+"""Optax's protocol, with what its more demanding rules need beyond `update(grad, state)`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from jaxgd._core.trees import PyTree, cast_like, conjugate, strongly_typed
+
+# Known by their states' names, since a chain or a wrapper hides which rules are inside.
+_REFUSED = {
+    "LookaheadState": "optax.lookahead keeps two sets of parameters",
+    "SAMState": "optax.contrib.sam moves the parameters to adversarial points between its steps",
+    "DifferentiallyPrivateAggregateState": "optax.contrib.dpsgd needs one gradient per row",
+}
+
+
+def states_named(rule_state: PyTree, name: str) -> list[Any]:
+    """The parts of a rule's state, however deeply nested, whose class has this name."""
+
+    def matches(node: Any) -> bool:
+        return type(node).__name__ == name
+
+    return [node for node in jax.tree.leaves(rule_state, is_leaf=matches) if matches(node)]
+
+
+def init_rule(rule: Any, params: PyTree) -> PyTree:
+    """The rule's first state. Raises for a rule that would give a wrong answer."""
+    state = rule.init(params)
+    for name, reason in _REFUSED.items():
+        if states_named(state, name):
+            raise ValueError(f"rule is not supported: {reason}, which jaxgd's loops do not provide")
+    free = states_named(state, "ScheduleFreeState")
+    if len(free) > 1 or (free and jax.tree.structure(free[0].z) != jax.tree.structure(params)):
+        raise ValueError(
+            "rule is not supported: optax.contrib.schedule_free must cover all of the parameters, "
+            "once; put the mask or partition inside it"
+        )
+    return strongly_typed(state)
+
+
+def adopt_state(given: PyTree, expected: PyTree) -> PyTree:
+    """A caller's `rule_state`, checked against the state (or its shapes) that the rule makes."""
+    same_tree = jax.tree.structure(given) == jax.tree.structure(expected)
+    if not same_tree or any(
+        np.shape(a) != b.shape
+        for a, b in zip(jax.tree.leaves(given), jax.tree.leaves(expected), strict=True)
+    ):
+        raise ValueError(
+            "rule_state does not belong to this rule and x0: "
+            f"got {jax.tree.map(np.shape, given)}, expected {jax.tree.map(np.shape, expected)}"
+        )
+    return cast_like(jax.tree.map(jax.numpy.array, given), expected)
+
+
+def apply_rule(
+    rule: Any,
+    state: PyTree,
+    params: PyTree,
+    value: jax.Array,
+    grad: PyTree,
+    value_fn: Callable[[PyTree], jax.Array],
+) -> tuple[PyTree, PyTree]:
+    """One update from JAX's gradient `grad`: the new params and the new state.
+
+    The state's dtypes are the rule's own; cast them to the carry's with `cast_like`.
+    """
+    ascent = conjugate(grad)
+    extra = {"value": value, "grad": ascent, "value_fn": value_fn}
+    if states_named(state, "HutchinsonState"):
+        extra["obj_fn"] = value_fn
+    updates, state = optax.with_extra_args_support(rule).update(ascent, state, params, **extra)
+    return optax.apply_updates(params, updates), state
+
+
+def evaluation_point(state: PyTree, params: PyTree) -> PyTree:
+    """The answer that an iterate stands for. Only schedule-free rules tell the two apart."""
+    for free in states_named(state, "ScheduleFreeState"):
+        return cast_like(optax.contrib.schedule_free_eval_params(free, params), params)
+    return params
+
+
+def iterate_from(state: PyTree, answer: PyTree) -> PyTree:
+    """The inverse of `evaluation_point`, for continuing a run from its result."""
+    for free in states_named(state, "ScheduleFreeState"):
+        mixed = jax.tree.map(lambda x, z, b1=free.b1: b1 * x + (1 - b1) * z, answer, free.z)
+        return cast_like(mixed, answer)
+    return answer
