@@ -1,0 +1,67 @@
+"""Gradient descent whose rate follows the local curvature."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxgd._core.trees import PyTree, cast_like, strongly_typed
+from jaxgd.rules._vectors import PROBE, norm, probe_rate, ratio, require, scalar, scaled
+
+_AFTER_PROBE = PROBE**-2  # stands in for the paper's infinite first growth
+
+
+class AdaptiveDescentState(NamedTuple):
+    previous_params: PyTree
+    previous_grad: PyTree
+    rate: jax.Array  # 0 before the first step
+    growth: jax.Array
+
+
+def adaptive_descent() -> optax.GradientTransformationExtraArgs:
+    """Gradient descent with no rate to tune, no line search and no use of the objective's value.
+
+    With gradients `g`, the step is `-rate[k] * g[k]`, where
+
+        rate[k] = min(sqrt(1 + rate[k-1] / rate[k-2]) * rate[k-1],
+                      |x[k] - x[k-1]| / (2 * |g[k] - g[k-1]|))
+
+    The first step is a short probe of the curvature. The rule converges on every convex function
+    whose gradient is locally Lipschitz, such as `x**4`, where no fixed rate suits all starts. The
+    value need not fall at each step. It is meant for exact gradients, and `update` needs `params`.
+
+    Example:
+        >>> result = jaxgd.minimize(lambda x: (x - 3) ** 2, 0.0, jaxgd.rules.adaptive_descent())
+        >>> print(round(result.params, 6))
+        3.0
+
+    Reference:
+        Malitsky and Mishchenko (2020), "Adaptive gradient descent without descent", ICML.
+    """
+
+    def init(params: PyTree) -> AdaptiveDescentState:
+        zeros, zero = optax.tree.zeros_like(params), scalar(0, params)
+        return strongly_typed(AdaptiveDescentState(zeros, zeros, zero, zero))
+
+    def update(
+        grads: PyTree, state: AdaptiveDescentState, params: PyTree = None, **_: Any
+    ) -> tuple[PyTree, AdaptiveDescentState]:
+        require("adaptive_descent", params=params)
+        moved = norm(optax.tree.sub(params, state.previous_params))
+        turned = norm(optax.tree.sub(grads, state.previous_grad))
+        grad_norm = norm(grads)
+        ceiling = jnp.sqrt(1 + state.growth) * state.rate
+        rate = jnp.minimum(ceiling, ratio(moved, 2 * turned, ceiling))
+        # Where the gradient vanishes nothing is learnt, and a growing rate would overflow.
+        rate = jnp.where(grad_norm > 0, rate, state.rate)
+        # The leap from the probe to the first real rate is no trend to follow.
+        growth = jnp.where(state.growth == _AFTER_PROBE, 1, ratio(rate, state.rate, 1))
+
+        first = state.rate == 0
+        rate = jnp.where(first, probe_rate(params, grad_norm), rate)
+        growth = jnp.where(first, _AFTER_PROBE, growth)
+        new_state = AdaptiveDescentState(params, grads, rate, growth)
+        return scaled(-rate, grads), cast_like(strongly_typed(new_state), state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
