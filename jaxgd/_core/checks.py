@@ -87,3 +87,17 @@ def host_only(**options: Any) -> None:
     for name, value in options.items():
         if value is not None and value is not False:
             raise ValueError(f"{name} needs the host, so it cannot be used under jit, vmap or grad")
+
+
+def fits_in_memory(what: str, size_bytes: float, remedy: str) -> None:
+    """Refuse, before allocating it, something that would take over half of the host's memory."""
+    if size_bytes < 2**26:  # small runs are spared the import
+        return
+    import psutil
+
+    total = psutil.virtual_memory().total
+    if size_bytes > total / 2:
+        raise ValueError(
+            f"{what} would take {size_bytes / 1e9:,.1f} GB, and this machine has "
+            f"{total / 1e9:,.1f} GB of memory; {remedy}"
+        )

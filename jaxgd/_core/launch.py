@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxgd._core import precision
-from jaxgd._core.staging import Staged
+from jaxgd._core.staging import Staged, stage
 from jaxgd._core.trees import PyTree
 
 CACHE_SIZE = 256
@@ -58,6 +58,15 @@ def launch(
                 _executables.popitem(last=False)
     executable, out_structure = entry
     return out_structure.unflatten(executable(*leaves))
+
+
+def run_once(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """Compute `fun(*args)` as one program, where `fun` may close over anything of the caller's."""
+    return launch(_call, stage(fun, *args), jax.tree.leaves(args))
+
+
+def _call(staged: Staged, leaves: list[Any]) -> PyTree:
+    return staged(leaves)
 
 
 def _placement(x: Any, default_device: Any) -> Hashable:

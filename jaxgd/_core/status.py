@@ -35,6 +35,7 @@ class Cause(enum.IntEnum):
     BLOW_UP = 501
     BAD_START = 502
     CTRL_C = 600
+    ERROR = 601
 
 
 MESSAGES = {
@@ -68,6 +69,7 @@ MESSAGES = {
     ),
     Cause.BAD_START: "The start, its value or its gradient is not finite. Choose another x0.",
     Cause.CTRL_C: "The run was interrupted after {steps} steps.",
+    Cause.ERROR: "An error ended the run after {steps} steps.",
 }
 
 

@@ -11,6 +11,27 @@ MAX_GROWTH = 32
 BAR_DELAY_SECONDS = 2.0
 
 
+class Pacer:
+    """Chooses chunk lengths that take about `CHUNK_SECONDS`, starting from one step."""
+
+    def __init__(self) -> None:
+        self._steps = 1
+        self._start = time.perf_counter()
+
+    def start_chunk(self) -> int:
+        self._start = time.perf_counter()
+        return self._steps
+
+    def end_chunk(self, taken: int) -> None:
+        if taken <= 0:
+            return
+        in_time = int(taken * CHUNK_SECONDS / max(time.perf_counter() - self._start, 1e-9))
+        if in_time < taken:
+            self._steps = max(1, in_time)
+        else:  # a quick chunk that was cut short is no reason to shorten the next
+            self._steps = max(self._steps, min(in_time, taken * MAX_GROWTH))
+
+
 class Driver:
     """Paces a loop of chunks.
 
@@ -32,8 +53,8 @@ class Driver:
         self._bar_delay = _bar_delay(progress)
         self._bar: Any = None
         self._step = first_step
-        self._chunk_steps = 1
-        self._run_start = self._chunk_start = time.perf_counter()
+        self._pacer = Pacer()
+        self._run_start = time.perf_counter()
         self._handles_signal = False
 
     def __enter__(self) -> Self:
@@ -58,21 +79,13 @@ class Driver:
 
     def start_chunk(self) -> int:
         """How many steps the next chunk may take."""
-        self._chunk_start = time.perf_counter()
-        return self._chunk_steps
+        return self._pacer.start_chunk()
 
     def end_chunk(self, step: int, **figures: float) -> None:
         """Note that the device has finished `step` steps; `figures` go beside the bar."""
-        now = time.perf_counter()
-        taken, self._step = step - self._step, step
-        if taken > 0:
-            in_time = int(taken * CHUNK_SECONDS / max(now - self._chunk_start, 1e-9))
-            # A chunk that was cut short says little about how long a full one would take.
-            if taken >= self._chunk_steps:
-                self._chunk_steps = max(1, min(in_time, taken * MAX_GROWTH))
-            elif in_time < taken:
-                self._chunk_steps = max(1, in_time)
-        if now - self._run_start >= self._bar_delay:
+        self._pacer.end_chunk(step - self._step)
+        self._step = step
+        if time.perf_counter() - self._run_start >= self._bar_delay:
             self._show(step, figures)
 
     def _show(self, step: int, figures: dict[str, float]) -> None:

@@ -1,0 +1,52 @@
+"""Ask XLA's CPU back end to compile a whole loop as one kernel.
+
+A loop run operation by operation costs about a microsecond a turn, ten times a small step. XLA
+joins small loops by itself, but its limit before JAX 0.11 lets almost none through.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import jaxprs_in_params
+
+from jaxgd._core.staging import Staged
+
+_MAX_ELEMENTS = 2048
+
+# Only what XLA emits inline. A sort, a scatter or a library call cannot live inside a kernel.
+_INLINE = frozenset(
+    """
+    abs add add_any and broadcast_in_dim clamp concatenate convert_element_type copy cos
+    custom_jvp_call div dot_general eq exp expm1 ge gt integer_pow is_finite jit le log log1p
+    logistic lt max min mul ne neg not or pad pow reduce_max reduce_min reduce_sum reshape rsqrt
+    select_n sign sin slice split sqrt square squeeze stop_gradient sub tanh transpose
+    """.split()
+)
+
+
+def fits_one_kernel(step: Staged) -> bool:
+    """Whether a loop over `step` should go through `as_one_kernel`."""
+    return jax.__version_info__ < (0, 11) and _is_small(step.program.jaxpr)
+
+
+def as_one_kernel(loop: Callable[[], Any]) -> Any:
+    return set_xla_metadata(jax.jit(loop)(), xla_cpu_small_call="true", inlineable="false")
+
+
+def _is_small(jaxpr: Any) -> bool:
+    for equation in jaxpr.eqns:
+        if equation.primitive.name not in _INLINE:
+            return False
+        if any(x.aval.size > _MAX_ELEMENTS for x in (*equation.invars, *equation.outvars)):
+            return False
+        if equation.primitive.name == "dot_general" and _is_matrix_product(equation):
+            return False
+        if not all(map(_is_small, jaxprs_in_params(equation.params))):
+            return False
+    return True
+
+
+def _is_matrix_product(equation: Any) -> bool:
+    return sum(length > 1 for length in equation.outvars[0].aval.shape) > 1
