@@ -30,6 +30,18 @@ def optional_count(name: str, value: Any, minimum: int = 1) -> int | None:
     return None if value is None else count(name, value, minimum)
 
 
+def number_between(name: str, value: Any, lower: float, upper: float) -> float:
+    """A real number strictly between `lower` and `upper`."""
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not lower < float(number) < upper:
+        below = "finite" if upper == np.inf else f"below {upper:g}"
+        expected = below if lower == -np.inf else f"above {lower:g} and {below}"
+        raise ValueError(f"{name} must be {expected}, got {value!r}")
+    return float(number)
+
+
 def choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
