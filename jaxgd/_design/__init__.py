@@ -1,0 +1,1 @@
+"""From arrays and data frames to the columns that models are fitted on."""

@@ -1,0 +1,69 @@
+"""What a model remembers of X: the names of its columns and the levels of its factors."""
+
+import collections
+import dataclasses
+import difflib
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """A numeric column is one term. A factor has a term for each level but the first.
+
+    `named` is false if X was an array, whose columns are called x0, x1 and so on.
+    """
+
+    names: tuple[str, ...]
+    levels: dict[str, tuple[str, ...]]
+    named: bool
+
+    @functools.cached_property
+    def terms(self) -> tuple[str, ...]:
+        if not self.levels:
+            return self.names
+        terms = tuple(term for name in self.names for term in self._terms_of(name))
+        refuse_duplicates(terms)
+        return terms
+
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.names)}
+
+    @functools.cached_property
+    def _first_terms(self) -> np.ndarray:
+        return np.cumsum([0, *(len(self._terms_of(name)) for name in self.names)])
+
+    def _terms_of(self, name: str) -> list[str]:
+        if name not in self.levels:
+            return [name]
+        return [f"{name}[{level}]" for level in self.levels[name][1:]]
+
+    def place(self, name: str) -> int:
+        """The position of a column."""
+        if name not in self._places:
+            raise ValueError(f"there is no column {name!r}{suggestion(name, self.names)}")
+        return self._places[name]
+
+    def span(self, name: str) -> slice:
+        """The positions of a column's terms."""
+        place = self.place(name)
+        return slice(int(self._first_terms[place]), int(self._first_terms[place + 1]))
+
+    def column_of(self, term: int) -> tuple[str, int]:
+        """The column of the term at a position, and which of that column's terms it is."""
+        place = int(np.searchsorted(self._first_terms, term, "right")) - 1
+        return self.names[place], term - int(self._first_terms[place])
+
+
+def refuse_duplicates(names: Iterable[str]) -> None:
+    for name, count in collections.Counter(names).most_common(1):
+        if count > 1:
+            raise ValueError(f"X has a duplicate name: {count} columns are called {name!r}")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(str(name), list(known), n=1)
+    return f"; the nearest is {close[0]!r}" if close else ""

@@ -1,0 +1,175 @@
+"""Read a caller's X: an array, a data frame or a dict of columns."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import scipy.sparse
+from narwhals.exceptions import DuplicateError
+
+from jaxgd._core.checks import fits_in_memory
+from jaxgd._design import columns
+from jaxgd._design.columns import Column, Factor
+from jaxgd._design.design import Design, refuse_duplicates, suggestion
+from jaxgd._design.table import Table, column_label
+
+
+def read_table(
+    X: Any,
+    design: Design | None = None,
+    *,
+    factors: Collection[str] = (),
+    check_finite: bool = True,
+) -> Table:
+    """Read X to fit a model, or, given a model's `design`, to match that model's columns.
+
+    `factors` names columns to treat as factors whatever their type. With `check_finite=False`
+    an array is not touched, and the caller must call `Table.check_finite` or notice by itself.
+    """
+    source = _Source(X)
+    if design is None:
+        if source.length == 0 or not source.keys:
+            raise ValueError(f"X is empty: {source.length} rows and {len(source.keys)} columns")
+        names = wanted = tuple(source.keys)
+    else:
+        names, wanted, factors = design.names, _match(source, design), design.levels
+    array = None if factors else source.numeric_array(wanted)
+    if array is None:
+        read = {
+            name: columns.read_column(column_label(name), source.column(key))
+            for name, key in zip(names, wanted, strict=True)
+        }
+        return _from_columns(read, source, design, factors)
+    design = design or Design(names, {}, source.named)
+    table = Table(design, array, _precision([array]), source.index)
+    if check_finite:
+        table.check_finite()
+    return table
+
+
+class _Source:
+    """The three kinds of X behind one face. `keys` maps column names to what X calls them."""
+
+    def __init__(self, X: Any) -> None:
+        self.index = None
+        self.named = True
+        try:
+            self.data = nw.from_native(X, pass_through=True)
+        except DuplicateError as error:
+            raise ValueError(f"X has duplicate column names. {error}") from None
+        if isinstance(self.data, nw.LazyFrame):
+            raise TypeError("X is a lazy frame; collect it first")
+        if isinstance(self.data, nw.DataFrame):
+            self.index, self.length = nw.maybe_get_index(self.data), len(self.data)
+            self._name(self.data.columns)
+        elif isinstance(X, Mapping):
+            lengths = {key: len(x) if hasattr(x, "__len__") else 1 for key, x in X.items()}
+            if len(set(lengths.values())) > 1:
+                raise ValueError(f"the columns of X differ in length: {lengths}")
+            self.length = max(lengths.values(), default=0)
+            for key, values in X.items():
+                refuse_other_index(column_label(key), values, self.index)
+                self.index = index_of(values) if self.index is None else self.index
+            self._name(list(X))
+        else:
+            self.data, self.named = _as_matrix(X), False
+            self.length = len(self.data)
+            self.keys: dict[str, Any] = {f"x{i}": i for i in range(self.data.shape[1])}
+
+    def _name(self, keys: list[Any]) -> None:
+        refuse_duplicates(map(str, keys))
+        self.keys = {str(key): key for key in keys}
+
+    def column(self, name: str) -> Any:
+        key = self.keys[name]
+        if isinstance(self.data, nw.DataFrame):
+            return self.data.get_column(key)
+        return self.data[key] if self.named else self.data[:, key]
+
+    def numeric_array(self, wanted: tuple[str, ...]) -> np.ndarray | None:
+        """All of X as one array, if it is plain numbers in the wanted order."""
+        if not self.named:
+            return self.data if self.data.dtype.kind in "biuf" else None
+        if not isinstance(self.data, nw.DataFrame) or wanted != tuple(self.keys):
+            return None
+        if set(self.data.schema.dtypes()) not in ({nw.Float64()}, {nw.Float32()}):
+            return None
+        array = self.data.to_numpy()
+        return array if array.dtype.kind == "f" else None
+
+
+def _as_matrix(X: Any) -> np.ndarray:
+    if scipy.sparse.issparse(X):
+        fits_in_memory("X, once it is dense,", 8 * X.shape[0] * X.shape[1], "use fewer columns")
+        X = X.toarray()
+    array = columns.as_array("X", X)
+    if array.ndim != 2:
+        got = f"shape {array.shape}" if array.ndim else type(X).__name__
+        hint = "; for a single column, reshape it to (-1, 1)" if array.ndim == 1 else ""
+        raise ValueError(f"X must be a 2-D array or a data frame, got {got}{hint}")
+    return array
+
+
+def _match(source: _Source, design: Design) -> tuple[str, ...]:
+    """The source's name for each of a model's columns: by name if both have names."""
+    absent = [name for name in design.names if name not in source.keys]
+    if source.named and not absent:
+        return design.names
+    if source.named and design.named:
+        others = set(source.keys) - set(design.names)
+        raise ValueError(
+            f"X lacks the column {absent[0]!r}, which the model was fitted on"
+            f"{suggestion(absent[0], others)}"
+        )
+    if len(source.keys) != len(design.names):
+        raise ValueError(
+            f"X has {len(source.keys):,} columns, but the model was fitted on {len(design.names):,}"
+        )
+    return tuple(source.keys)
+
+
+def _from_columns(
+    read: dict[str, Column], source: _Source, design: Design | None, factors: Collection[str]
+) -> Table:
+    empty = np.ones(source.length, bool)
+    for column in read.values():
+        empty &= columns.missing_rows(column)
+    empty_rows = int(empty.sum())
+    data, numeric, levels = [], [], {}
+    for name, column in read.items():
+        label = column_label(name)
+        if isinstance(column, Factor) and column.values and not design and name not in factors:
+            columns.refuse_numbers_as_text(label, column)
+        columns.refuse_missing(column_label(name, empty_rows, len(read)), column)
+        if design and name in factors:
+            data.append(columns.codes_in(label, column, design.levels[name]))
+        elif not design and (name in factors or isinstance(column, Factor)):
+            factor = columns.as_factor(column)
+            levels[name] = factor.levels
+            data.append(factor.codes)
+        else:
+            numeric.append(columns.as_numbers(label, column))
+            data.append(numeric[-1])
+    design = design or Design(tuple(read), levels, source.named)
+    return Table(design, data, _precision(numeric), source.index)
+
+
+def _precision(arrays: list[np.ndarray]) -> np.dtype:
+    narrow = arrays and all(x.dtype == np.float32 for x in arrays)
+    return np.dtype(np.float32 if narrow else np.float64)
+
+
+def index_of(values: Any) -> Any:
+    data = nw.from_native(values, pass_through=True, allow_series=True)
+    return nw.maybe_get_index(data) if isinstance(data, nw.Series | nw.DataFrame) else None
+
+
+def refuse_other_index(label: str, values: Any, index: Any) -> None:
+    """Rows are paired by position, which is a silent mistake if pandas labels say otherwise."""
+    own = index_of(values)
+    if index is not None and own is not None and not own.equals(index):
+        raise ValueError(
+            f"the pandas index of {label} differs from that of X, so their rows may not match. "
+            "Align them, or pass a NumPy array to pair rows by position."
+        )

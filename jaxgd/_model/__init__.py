@@ -1,0 +1,1 @@
+"""What boosted models and GLMs share: reading a response, predicting, and their files."""

@@ -1,0 +1,152 @@
+"""What a family provides, and the search for its best constant."""
+
+import dataclasses
+from typing import Any, ClassVar, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._core.launch import launch
+from jaxgd._core.trees import PyTree
+
+T = TypeVar("T")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sample:
+    """A response with weights: `share` sums to 1, and `total` is what the weights summed to."""
+
+    y: PyTree
+    share: Any
+    total: Any
+
+    def mean(self, values: jax.Array) -> jax.Array:
+        return jnp.dot(self.share, values, precision="highest")
+
+
+@dataclass_transform(frozen_default=True)
+def settings_only(cls: type[T]) -> type[T]:
+    """Make a family an immutable value that can be passed to compiled code."""
+    return jax.tree_util.register_static(dataclasses.dataclass(frozen=True)(cls))
+
+
+class Family:
+    """A loss between a response `y` and a fit `f` on the link scale.
+
+    `nuisance` is the one scalar that some families estimate beside the fit, such as the gamma
+    shape; the others ignore it. Methods that take `f` are JAX code, and the rest are NumPy.
+    """
+
+    name: ClassVar[str]
+    #: The loss is a negative log-likelihood, or as good as one, so that AIC means something.
+    has_likelihood: ClassVar[bool] = True
+    #: The curvature is unbounded or unknown, so each boosting step is tested and may be halved.
+    can_overshoot: ClassVar[bool] = True
+
+    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+        """Each row's loss, less the part that `constant` gives."""
+        raise NotImplementedError
+
+    def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+        """Each row's deviance."""
+        return 2 * self.loss(y, f, nuisance)
+
+    def risk(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+        """The weighted mean of `loss`."""
+        return sample.mean(self.loss(sample.y, f, nuisance))
+
+    def mean_deviance(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+        """The weighted mean of `deviance`."""
+        return sample.mean(self.deviance(sample.y, f, nuisance))
+
+    def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+        """What boosting fits at each step: the negative gradient of each row's loss."""
+        return -jax.grad(lambda f: jnp.sum(self.loss(sample.y, f, nuisance)))(f)
+
+    def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Any) -> jax.Array:
+        """The nuisance that suits `f`. `previous` is a positive guess."""
+        return jnp.asarray(previous)
+
+    def constant(self, sample: Sample) -> float:
+        """The weighted mean of the part of the loss that depends on `y` alone."""
+        return 0.0
+
+    def inverse_link(self, f: np.ndarray) -> np.ndarray:
+        """The fit on the scale of the response."""
+        return f
+
+    def check_response(self, y: np.ndarray) -> None:
+        """Refuse finite values that the family cannot have produced."""
+
+    def sample(self, y: np.ndarray, weights: np.ndarray) -> Sample:
+        """A checked response and its weights, in the form that the other methods take."""
+        total = weights.sum()
+        return Sample(y, weights / total, total)
+
+    def traced(self, sample: Sample) -> "Family":
+        """The family as an argument for `launch`. Ask for it afresh in each public call."""
+        return self
+
+    def best_constant(self, sample: Sample, offset: np.ndarray) -> float:
+        """The constant that, added to `offset`, has the least risk. Needs the float64 scope."""
+        residual = sample.y - offset
+        guess = weighted_quantile(residual, sample.share, 0.5)
+        return search_constant(self, sample, offset, guess, mean(sample, np.abs(residual - guess)))
+
+
+def mean(sample: Sample, values: np.ndarray) -> float:
+    """A weighted mean on the host. It avoids BLAS, whose idle threads would compete with XLA's."""
+    return float(np.sum(sample.share * values))
+
+
+def weighted_quantile(values: np.ndarray, share: np.ndarray, q: float) -> float:
+    """The minimiser of the pinball loss; the middle of them if there are many."""
+    values, share = values[share > 0], share[share > 0]
+    order = np.argsort(values)
+    below = np.cumsum(share[order])
+    rounding = len(values) * np.finfo(float).eps
+    ends = np.searchsorted(below[:-1], [q - rounding, q + rounding])
+    return float(np.mean(values[order[ends]]))
+
+
+def search_constant(
+    family: Family, sample: Sample, offset: np.ndarray, guess: float, stride: float
+) -> float:
+    """Walk downhill from `guess` until the slope changes sign, then find its root."""
+    from scipy.optimize import brentq
+
+    data = jax.device_put((sample, offset))
+
+    def slope(constant: float) -> float:
+        return float(launch(_mean_descent, family, *data, np.float64(constant)))
+
+    direction = np.sign(slope(guess))
+    if direction == 0 or stride == 0:
+        return guess
+    for _ in range(200):
+        further = guess + direction * stride
+        ahead = direction * slope(further)
+        if not np.isfinite(ahead):
+            stride /= 4
+        elif ahead > 0:
+            guess, stride = further, 2 * stride
+        else:
+            return float(brentq(slope, guess, further, xtol=1e-16 * stride, maxiter=500))
+    raise ValueError(
+        f"no constant minimises the {family.name} loss on this y, or its gradient is not finite"
+    )
+
+
+def _mean_descent(family: Family, sample: Sample, offset: jax.Array, constant: Any) -> jax.Array:
+    f = offset + constant
+    return sample.mean(family.descent(sample, f, family.fit_nuisance(sample, f, 1.0)))
+
+
+def refuse_rows(family: Family, y: np.ndarray, bad: np.ndarray, expected: str) -> None:
+    if bad.any():
+        raise ValueError(
+            f"y must be {expected} for the {family.name} family, but {np.count_nonzero(bad):,} "
+            f"of {len(y):,} values are not, such as {y[bad][0]:g}"
+        )

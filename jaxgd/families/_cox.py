@@ -1,0 +1,64 @@
+"""Cox's proportional hazards."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgd.families._base import Sample, settings_only
+from jaxgd.families._likelihood import LogLink
+
+
+class Survival(NamedTuple):
+    """Events, the rows in order of time, and the first and last place there of each row's time."""
+
+    event: Any
+    order: Any
+    first: Any
+    last: Any
+
+
+@settings_only
+class Cox(LogLink):
+    """The partial likelihood, with Breslow's ties. The fit is the log of the relative hazard.
+
+    `y` is `(time, event)`, where `event` is true if it happened and false if the row is censored.
+    Rows have no loss of their own, so only `risk` and `mean_deviance` are defined.
+    """
+
+    name = "cox"
+
+    def sample(self, y: np.ndarray, weights: np.ndarray) -> Sample:
+        time, event = y.T
+        order = np.argsort(time)
+        first = np.searchsorted(time[order], time, "left")
+        last = np.searchsorted(time[order], time, "right") - 1
+        return Sample(Survival(event, order, first, last), weights / weights.sum(), weights.sum())
+
+    def risk(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+        log_hazard, at_risk = _risk_sets(sample, f)
+        return sample.mean(sample.y.event * (jnp.log(at_risk * sample.total) - log_hazard))
+
+    def mean_deviance(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+        return 2 * self.risk(sample, f, nuisance)
+
+    def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+        y = sample.y
+        log_hazard, at_risk = _risk_sets(sample, f)
+        baseline = jnp.cumsum((sample.share * y.event / at_risk)[y.order])
+        return y.event - jnp.exp(log_hazard) * baseline[y.last]
+
+    def best_constant(self, sample: Sample, offset: np.ndarray) -> float:
+        if not np.any(sample.share * sample.y.event):
+            raise ValueError("y holds no event in the rows that are fitted: all are censored")
+        return 0.0
+
+
+def _risk_sets(sample: Sample, f: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`f` shifted so that it cannot overflow, and the hazard still at risk at each event."""
+    y, counted = sample.y, sample.share > 0
+    log_hazard = jnp.where(counted, f - jnp.max(jnp.where(counted, f, -jnp.inf)), 0)
+    at_risk = lax.cumsum((sample.share * jnp.exp(log_hazard))[y.order], reverse=True)[y.first]
+    return log_hazard, jnp.where(counted & (y.event > 0), at_risk, 1)
