@@ -5,6 +5,8 @@ from types import ModuleType
 
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import ConvergenceWarning, Interrupted, Status
+from jaxgd._runs.minimize import minimize
+from jaxgd._runs.train import train
 
 __version__ = "0.1.0"
 
@@ -14,6 +16,8 @@ __all__ = [
     "Interrupted",
     "Result",
     "Status",
+    "minimize",
+    "train",
 ]
 
 # Imported on first use, so that `import jaxgd` costs little more than JAX and optax.

@@ -37,7 +37,7 @@ def launch(
         return fun(*args, **static)
     nodes, structure = jax.tree.flatten(args, is_leaf=lambda x: isinstance(x, Staged))
     leaves = jax.tree.leaves(nodes)
-    device = jax.config.jax_default_device or jax.local_devices()[0]
+    device = jax.default_device.value or jax.local_devices()[0]
     key = (
         fun,
         structure,
@@ -75,14 +75,13 @@ def _placement(x: Any, default_device: Any) -> Hashable:
 
 
 def _ambient_settings() -> Hashable:
-    config = jax.config
-    return config.jax_default_matmul_precision, config.jax_threefry_partitionable
+    return jax.default_matmul_precision.value, jax.threefry_partitionable.value
 
 
 def on_cpu(tree: PyTree) -> bool:
     """Whether a computation on these arrays runs on the CPU back end."""
     devices = (d for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) for d in x.devices())
-    device = next(devices, None) or jax.config.jax_default_device or jax.local_devices()[0]
+    device = next(devices, None) or jax.default_device.value or jax.local_devices()[0]
     return getattr(device, "platform", device) == "cpu"
 
 

@@ -97,6 +97,13 @@ class Driver:
         self._bar.update(step - self._bar.n)
 
 
+def asks_to_stop(returned: Any) -> bool:
+    """Only a boolean counts: a callback that ends in `file.write(...)` returns a number."""
+    return (isinstance(returned, bool) or getattr(returned, "dtype", None) == "bool") and bool(
+        returned
+    )
+
+
 def _bar_delay(progress: bool | None) -> float:
     if progress is None:
         watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())

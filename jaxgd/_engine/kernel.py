@@ -22,7 +22,7 @@ _INLINE = frozenset(
     custom_jvp_call div dot_general eq exp expm1 ge gt integer_pow is_finite jit le log log1p
     logistic lt max min mul ne neg not or pad pow reduce_max reduce_min reduce_sum reshape rsqrt
     select_n sign sin slice split sqrt square squeeze stop_gradient sub tanh transpose
-    """.split()
+    """.split()  # noqa: SIM905
 )
 
 

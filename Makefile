@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV = .venv
+BIN := $(VENV)/bin
+# Named after the interpreter's version, so that another PYTHON makes the environment again.
+CREATED := $(VENV)/.python-$(shell $(PYTHON) -c "import platform; print(platform.python_version())")
+
+.PHONY: demo test lint bench gpu
+
+demo: $(VENV)/.base
+	$(BIN)/python examples/batch.py
+	$(BIN)/python examples/stochastic.py
+	$(BIN)/python examples/boosting.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(WORKLOADS)
+
+# Tests start processes of their own, so none may reserve the whole card.
+gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+gpu: $(VENV)/.cuda $(VENV)/.dev $(VENV)/.bench
+	$(BIN)/python -m pip install --quiet torch
+	$(BIN)/python -c "import jax; print(jax.devices('gpu'))"
+	$(BIN)/python -m pytest -q
+	$(BIN)/python -m benchmarks all
+
+$(CREATED):
+	$(PYTHON) -m venv $(if $(wildcard $(VENV)/.python-*),--clear) $(VENV)
+	touch $@
+
+$(VENV)/.base: $(CREATED) pyproject.toml
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev $(VENV)/.bench $(VENV)/.cuda: $(VENV)/.%: $(CREATED) pyproject.toml
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,69 @@
+"""Read blocks on a second thread while the device works on earlier ones."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from jaxgd._core import precision
+from jaxgd._data.block import Block
+
+_BLOCKS_AHEAD = 2
+_POLL_SECONDS = 0.05
+_GRACE_SECONDS = 0.5
+_END = object()
+
+
+@contextlib.contextmanager
+def prefetch(
+    blocks: Iterator[Block | None], in_a_hurry: Callable[[], bool]
+) -> Iterator[Iterator[Block | None]]:
+    """The same blocks, with a `None` now and then while the reader keeps the caller waiting.
+
+    An error of the reader is raised in the caller. On leaving, the thread is stopped and joined.
+    Once `in_a_hurry()`, one stuck in the caller's iterable is left to end when that returns.
+    """
+    ready: queue.Queue[Any] = queue.Queue(_BLOCKS_AHEAD)
+    cancelled = threading.Event()
+    x64, device = precision.x64_enabled(), jax.default_device.value
+
+    def read() -> None:
+        outcome: Any = _END
+        try:
+            with jax.enable_x64(x64), jax.default_device(device):  # both are thread-local
+                for block in blocks:
+                    if block is not None and not cancelled.is_set():
+                        ready.put(block)
+                    if cancelled.is_set():
+                        return
+        except BaseException as error:
+            outcome = error
+        ready.put(outcome)
+
+    def receive() -> Iterator[Block | None]:
+        while True:
+            try:
+                item = ready.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                item = None
+            if item is _END:
+                return
+            if isinstance(item, BaseException):
+                raise item
+            yield item
+
+    thread = threading.Thread(target=read, name="jaxgd-prefetch", daemon=True)
+    thread.start()
+    try:
+        yield receive()
+    finally:
+        cancelled.set()
+        with contextlib.suppress(queue.Empty):
+            while True:
+                ready.get_nowait()
+        thread.join(_GRACE_SECONDS)
+        while thread.is_alive() and not in_a_hurry():
+            thread.join(_POLL_SECONDS)

@@ -1,0 +1,168 @@
+"""Blocks of minibatches from an iterable of ready batches."""
+
+import functools
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._core import precision
+from jaxgd._core.checks import MAX_COUNT
+from jaxgd._data import block as blocks
+from jaxgd._data.block import Block
+from jaxgd._data.placement import Placement
+from jaxgd._data.table import Table, table_of
+
+_MAX_BLOCK_STEPS = 512
+_FILL_SECONDS = 0.1  # a slow iterable sends short blocks, so that training is never kept waiting
+
+
+class StreamSource:
+    def __init__(
+        self, batches: Any, name: str, epochs: int | None, placement: Placement, allow_nan: bool
+    ) -> None:
+        self._batches, self._name, self._epochs = batches, name, epochs
+        self._placement, self._allow_nan = placement, allow_nan
+        self.repeats = not isinstance(batches, Iterator)
+        iterator = iter(batches)
+        first = next(iterator, _NOTHING)
+        if first is _NOTHING:
+            raise ValueError(f"{name} is empty: the iterable gave no batch")
+        self.structure = jax.tree.structure(first)
+        table = self._checked(first, 0)
+        self._first = [
+            precision.narrowed(path, x, copy=True)
+            for path, x in zip(table.paths, table.leaves, strict=True)
+        ]
+        self._opened: Iterator[Any] | None = itertools.chain([first], iterator)
+
+    def blocks(
+        self, step: int, stop: int, epoch: int = 0, epoch_start: int = 0
+    ) -> Iterator[Block | None]:
+        """The batches of the steps from `step` up to `stop`; `None` where there is only waiting.
+
+        A resumed run is `step - epoch_start` batches into epoch number `epoch`. Each earlier epoch
+        is opened for one batch, so that an iterable that reshuffles itself reaches the same order.
+        """
+        for _ in range(epoch):
+            next(self._open(), None)
+            yield None
+        skip = step - epoch_start
+        while step < stop and (self._epochs is None or epoch < self._epochs):
+            iterator = self._open()
+            yield from self._skip(iterator, skip)
+            for block in self._stack(itertools.islice(iterator, stop - step), step):
+                step = block.end
+                yield block
+            if step in (stop, epoch_start):
+                return
+            yield Block([], step, 0, 0)
+            if not self.repeats:
+                return
+            epoch, epoch_start, skip = epoch + 1, step, 0
+
+    def one_pass(self) -> Iterator[Block]:
+        return self._stack(itertools.islice(self._open(), MAX_COUNT), 0)
+
+    def in_background(self, steps: int) -> bool:
+        return True
+
+    def first_batch(self) -> list[np.ndarray]:
+        return self._first
+
+    def identity(self) -> tuple[dict[str, Any], list[np.ndarray]]:
+        return {"data's first batch's shape": [list(x.shape) for x in self._first]}, self._first
+
+    def _open(self) -> Iterator[Any]:
+        opened, self._opened = self._opened, None
+        return iter(self._batches) if opened is None else opened
+
+    def _skip(self, iterator: Iterator[Any], count: int) -> Iterator[None]:
+        skipped = 0
+        for _ in itertools.islice(iterator, count):
+            skipped += 1
+            if skipped % 64 == 0:
+                yield None
+        if skipped < count:
+            raise ValueError(
+                f"{self._name} ended after {skipped:,} batches, but the checkpoint had used "
+                f"{count:,} of them. Pass the iterable from its beginning."
+            )
+
+    def _checked(self, batch: Any, number: int) -> Table:
+        table = table_of(batch, f"{self._name}[batch {number}]").on_host()
+        if table.structure != self.structure:
+            raise ValueError(
+                f"batch {number} of {self._name} has the structure {table.structure}, "
+                f"but the first had {self.structure}"
+            )
+        table.check_values(self._allow_nan)
+        return table
+
+    def _stack(self, batches: Iterator[Any], step: int) -> Iterator[Block]:
+        """Join neighbours of equal shape. Each is copied at once, as its buffer may be reused."""
+        stack = None
+        try:
+            for number, batch in enumerate(batches, step):
+                table = self._checked(batch, number)
+                if stack is not None and not stack.suits(table):
+                    yield stack.block()
+                    stack = None
+                stack = stack or _Stack(table, number, self._placement)
+                stack.add(table)
+                if stack.is_ready():
+                    yield stack.block()
+                    stack = None
+        except Exception:
+            if stack is not None:
+                yield stack.block()  # the batches before the error still count
+            raise
+        if stack is not None:
+            yield stack.block()
+
+
+_NOTHING = object()
+
+
+class _Stack:
+    """A block that is being filled."""
+
+    def __init__(self, table: Table, first: int, placement: Placement) -> None:
+        self._first, self._count, self._placement = first, 0, placement
+        self._kinds = [(x.shape, x.dtype) for x in table.leaves]
+        self._size, self._width = table.rows, placement.padded(table.rows)
+        room = blocks.CPU_BLOCK_BYTES if placement.on_cpu else blocks.TRANSFER_BLOCK_BYTES
+        self._capacity = min(
+            _MAX_BLOCK_STEPS, blocks.block_steps(table.rows * table.row_bytes, room)
+        )
+        self._rows = [
+            blocks.empty_rows((self._capacity, *x.shape), x.dtype)
+            for x in table.batch_shapes(self._width)
+        ]
+        # Processes must cut their blocks alike, so the clock has no say among several.
+        wait = float("inf") if placement.spans_processes else _FILL_SECONDS
+        self._deadline = time.perf_counter() + wait
+
+    def suits(self, table: Table) -> bool:
+        return self._kinds == [(x.shape, x.dtype) for x in table.leaves]
+
+    def add(self, table: Table) -> None:
+        for rows, x in zip(self._rows, table.leaves, strict=True):
+            rows[self._count, : self._size] = x
+            if self._width > self._size:
+                rows[self._count, self._size :] = x[-1]
+        self._count += 1
+
+    def is_ready(self) -> bool:
+        return self._count == self._capacity or time.perf_counter() > self._deadline
+
+    def block(self) -> Block:
+        rows = self._placement.block(self._width, functools.partial(_columns, self._rows))
+        return Block(rows, self._first, self._count, self._size)
+
+
+def _columns(rows: list[np.ndarray], columns: slice) -> list[np.ndarray]:
+    return [x[:, columns] for x in rows]

@@ -1,0 +1,159 @@
+"""The compiled loop over a block's steps. It holds no gather, no random number and no check."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgd._core.staging import Staged
+from jaxgd._core.trees import PyTree, all_finite, max_abs
+from jaxgd._data.placement import keep_replicated, split_rows
+from jaxgd._engine.kernel import as_one_kernel
+from jaxgd._engine.stochastic.step import at_least_float32, is_metric
+
+# An accelerator asks the host before each turn of a loop whose length is not a constant.
+ACCELERATOR_GROUP = 16
+ACCELERATOR_UNROLL = 4
+
+
+class Steps(NamedTuple):
+    full: Staged
+    short: Staged | None
+    recorded_params: Staged | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    size: int
+    short_size: int
+    kept_capacity: int
+    mesh: Any
+    on_cpu: bool
+    one_kernel: bool
+
+
+class Report(NamedTuple):
+    """`figures` (the loss, then each metric) and `grad_norms` have an entry per slot of the block.
+
+    A norm is sure to be there only at a record and at the last step. `kept` has the parameters at
+    each record in turn, and `aux` is the last step's, padded to the shapes of a full batch's.
+    """
+
+    figures: list[jax.Array]
+    grad_norms: jax.Array
+    kept: list[jax.Array]
+    aux: list[jax.Array]
+    finite: jax.Array
+
+
+class _Loop(NamedTuple):
+    carry: list[jax.Array]
+    figures: list[jax.Array]
+    aux: list[jax.Array]
+    # On a CPU, the last gradient: a norm at each tiny step would double its cost. Else the norms.
+    gradients: Any
+
+
+def take_steps(
+    carry: list[jax.Array], steps: Steps, rows: list[jax.Array], span: jax.Array, *, plan: Plan
+) -> tuple[list[jax.Array], Report]:
+    """Take the steps in slots `span[0]` up to `span[1]`, in segments that end at each record."""
+    lo, hi, first, epoch_steps, stride = span
+    slots = rows[0].shape[0]
+    outcome = steps.full.out_shape[1]
+    aux_shapes = jax.tree.leaves(outcome.aux)
+    blank = jnp.zeros(slots, outcome.loss.dtype)
+
+    def step_with(staged: Any, size: int) -> Callable[[jax.Array, _Loop], _Loop]:
+        def step(slot: jax.Array, loop: _Loop) -> _Loop:
+            batch = split_rows(plan.mesh, [read_slot(x, slot)[:size] for x in rows])
+            carry, seen = staged(loop.carry, batch, first + slot)
+            aux = jax.tree.leaves(seen.aux)
+            metrics = [x for x, shape in zip(aux, aux_shapes, strict=True) if is_metric(shape)]
+            grad = jax.tree.leaves(seen.grad)
+            return _Loop(
+                keep_replicated(plan.mesh, carry),
+                [
+                    write_slot(*x, slot)
+                    for x in zip(loop.figures, [seen.loss, *metrics], strict=True)
+                ],
+                list(map(padded_like, aux, aux_shapes)),
+                grad if plan.on_cpu else write_slot(loop.gradients, max_abs(grad), slot),
+            )
+
+        return step
+
+    def segment(outer: tuple[Any, ...]) -> tuple[Any, ...]:
+        slot, loop, norms, kept, records = outer
+        length = hi - slot
+        if plan.on_cpu or steps.recorded_params is not None:
+            length = jnp.minimum(length, stride - lax.rem(first + slot, stride))
+        end = full_end = slot + length
+        if steps.short is not None:
+            left_in_epoch = epoch_steps - lax.rem(first + slot, epoch_steps)
+            end = slot + jnp.minimum(length, left_in_epoch)
+            full_end = slot + jnp.minimum(length, left_in_epoch - 1)
+        loop = repeat(slot, full_end, step_with(steps.full, plan.size), loop, plan.on_cpu)
+        if steps.short is not None:
+            loop = lax.fori_loop(full_end, end, step_with(steps.short, plan.short_size), loop)
+        if plan.on_cpu:
+            norms = write_slot(norms, max_abs(loop.gradients), end - 1)
+        if steps.recorded_params is not None:
+            params = steps.recorded_params(loop.carry)
+            kept = [write_slot(*pair, records) for pair in zip(kept, params, strict=True)]
+            records += lax.rem(first + end, stride) == 0
+        return end, loop, norms, kept, records
+
+    def run() -> tuple[Any, ...]:
+        metrics = [at_least_float32(jnp.zeros(slots, x.dtype)) for x in aux_shapes if is_metric(x)]
+        gradients = zeros(jax.tree.leaves(outcome.grad)) if plan.on_cpu else blank
+        loop = _Loop(carry, [blank, *metrics], zeros(aux_shapes), gradients)
+        recorded = [] if steps.recorded_params is None else steps.recorded_params.out_shape
+        kept = zeros(recorded, min(slots, plan.kept_capacity) + 1)
+        outer = (lo, loop, blank, kept, jnp.int32(0))
+        return lax.while_loop(lambda outer: outer[0] < hi, segment, outer)
+
+    _, loop, norms, kept, _ = as_one_kernel(run) if plan.one_kernel else run()
+    finite = all_finite(loop.carry[: len(jax.tree.leaves(outcome.grad))])
+    report = Report(loop.figures, norms if plan.on_cpu else loop.gradients, kept, loop.aux, finite)
+    return keep_replicated(plan.mesh, (loop.carry, report))
+
+
+def repeat(lo: Any, hi: Any, body: Callable[[Any, Any], Any], state: Any, on_cpu: bool) -> Any:
+    """`lax.fori_loop` with traced limits; on an accelerator, in unrolled groups of fixed length."""
+    if on_cpu:
+        return lax.fori_loop(lo, hi, body, state)
+
+    def group(number: jax.Array, state: Any) -> Any:
+        def fenced(state: Any, slot: jax.Array) -> tuple[Any, None]:
+            # Steps must not fuse, or a result would depend on where the groups fall.
+            return lax.optimization_barrier(body(slot, state)), None
+
+        slots = lo + number * ACCELERATOR_GROUP + jnp.arange(ACCELERATOR_GROUP, dtype=jnp.int32)
+        return lax.scan(fenced, state, slots, unroll=ACCELERATOR_UNROLL)[0]
+
+    groups = (hi - lo) // ACCELERATOR_GROUP
+    state = lax.fori_loop(jnp.int32(0), groups, group, state)
+    return lax.fori_loop(lo + groups * ACCELERATOR_GROUP, hi, body, state)
+
+
+def read_slot(x: jax.Array, slot: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(x, slot, keepdims=False, allow_negative_indices=False)
+
+
+def write_slot(buffer: jax.Array, x: jax.Array, slot: jax.Array) -> jax.Array:
+    x = x.astype(buffer.dtype)
+    return lax.dynamic_update_index_in_dim(buffer, x, slot, 0, allow_negative_indices=False)
+
+
+def zeros(shapes: PyTree, *leading: int) -> PyTree:
+    return jax.tree.map(lambda x: jnp.zeros((*leading, *x.shape), x.dtype), shapes)
+
+
+def padded_like(x: jax.Array, like: Any) -> jax.Array:
+    if x.shape == like.shape:
+        return x
+    return jnp.pad(x, [(0, full - part) for full, part in zip(like.shape, x.shape, strict=True)])

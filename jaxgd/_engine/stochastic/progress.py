@@ -1,0 +1,146 @@
+"""How far a stochastic run has come, and that state as the contents of a checkpoint."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._core.trees import is_key, named_leaves
+from jaxgd._engine.checkpoint_folder import Contents
+from jaxgd._engine.stochastic.identity import Identity
+from jaxgd._engine.stochastic.records import Records
+from jaxgd._engine.stochastic.step import Carry
+from jaxgd._engine.stochastic.stepper import Stepper
+from jaxgd._engine.stochastic.validation import ValidationLog
+
+
+@dataclasses.dataclass
+class Progress:
+    """All of a run's state but the carry. Only a stream counts `epoch` and `epoch_start`."""
+
+    records: Records
+    validation: ValidationLog = dataclasses.field(default_factory=ValidationLog)
+    step: int = 0
+    epoch: int = 0
+    epoch_start: int = 0
+    aux: list[Any] = dataclasses.field(default_factory=list)
+
+
+def pack(stepper: Stepper, progress: Progress, identity: Identity) -> Contents:
+    records, log = progress.records, progress.validation
+    best_params, best_state = log.best_point or ([], [])
+    groups = {name: jax.tree.leaves(part) for name, part in stepper.carry._asdict().items()}
+    groups |= {"best_params": best_params, "best_state": best_state, "aux": progress.aux}
+    arrays = {
+        f"{name}/{i}": _stored(x) for name, leaves in groups.items() for i, x in enumerate(leaves)
+    }
+    arrays |= {f"history/{name}": _stored(x) for name, x in records.columns().items()}
+    arrays |= {f"identity/{name}": x for name, x in identity.sketches.items()}
+    arrays |= {
+        "epoch_sums": records.epoch_sums,
+        "validation/step": np.array(log.steps, np.int64),
+        "validation/value": np.array(log.values, np.float64),
+    }
+    description = {
+        "step": progress.step,
+        "epoch": progress.epoch,
+        "epoch_start": progress.epoch_start,
+        "stride": records.stride,
+        "best_index": log.best_index,
+        "paths": {name: _paths(part) for name, part in stepper.carry._asdict().items()},
+        "facts": identity.facts,
+        "computed_by": identity.computed_by,
+    }
+    return description, arrays
+
+
+def saved_identity(contents: Contents) -> Identity:
+    description, arrays = contents
+    return Identity(description["facts"], _under(arrays, "identity"), description["computed_by"])
+
+
+def unpack(
+    contents: Contents, stepper: Stepper, fresh: Progress, differences: dict[str, str]
+) -> Progress:
+    """Load the carry into `stepper`. Of a forced resume, whatever no longer fits starts afresh."""
+    description, arrays = contents
+    carry = stepper.carry._asdict()
+    for name, part in carry.items():
+        leaves = _restored(_under(arrays, name), jax.tree.leaves(part), stepper)
+        new_rule = name == "rule_state" and "rule" in differences
+        if leaves is not None and not (new_rule and description["paths"][name] != _paths(part)):
+            carry[name] = jax.tree.unflatten(jax.tree.structure(part), leaves)
+        elif not new_rule:
+            raise ValueError(f"the checkpoint's {name} has another structure than this run's")
+        else:
+            carry[name] = stepper.new_rule_state(carry["params"])
+    stepper.leaves = jax.tree.leaves(Carry(**carry))
+
+    step, epoch_start = description["step"], description["epoch_start"]
+    progress = dataclasses.replace(
+        fresh, step=step, epoch=description["epoch"], epoch_start=epoch_start
+    )
+    if not differences.keys() & {"record_every", "record_params", "the metrics' count"}:
+        progress.records = Records(description["stride"], [_history(arrays, stepper)])
+    progress.records.epoch_sums = arrays["epoch_sums"]
+    progress.records.epoch_is_over = step == epoch_start
+    aux = _under(arrays, "aux")
+    if len(aux) == len(shapes := jax.tree.leaves(stepper.aux_shape)):
+        progress.aux = [_loaded(aux[str(i)], like) for i, like in enumerate(shapes)]
+    if not any(name.startswith(("validation", "patience")) for name in differences):
+        progress.validation = _validation_log(contents, stepper)
+    return progress
+
+
+def _validation_log(contents: Contents, stepper: Stepper) -> ValidationLog:
+    description, arrays = contents
+    steps, values = (arrays[f"validation/{name}"].tolist() for name in ("step", "value"))
+    log = ValidationLog(steps, values, description["best_index"])
+    if "best_params/0" in arrays:
+        carry = stepper.carry
+        params = _restored(_under(arrays, "best_params"), jax.tree.leaves(carry.params), stepper)
+        state = _restored(_under(arrays, "best_state"), jax.tree.leaves(carry.state), stepper)
+        log.best_point = (params or [], state or [])
+    return log
+
+
+def _history(arrays: dict[str, np.ndarray], stepper: Stepper) -> dict[str, np.ndarray]:
+    stored = _under(arrays, "history")
+    columns = {name: stored[name] for name in ("step", "sums", "grad_norm")}
+    for i, like in enumerate(jax.tree.leaves(stepper.carry.params)):
+        if (name := f"params/{i}") in stored:
+            columns[name] = _loaded(stored[name], like)
+    return columns
+
+
+def _paths(tree: Any) -> list[str]:
+    return [path for path, _ in named_leaves(tree, "")]
+
+
+def _under(arrays: dict[str, np.ndarray], group: str) -> dict[str, np.ndarray]:
+    prefix = group + "/"
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
+
+
+def _restored(stored: dict[str, np.ndarray], like: list[Any], stepper: Stepper) -> list[Any] | None:
+    """The leaves of a group on the run's devices, or `None` if they are not like `like`."""
+    if len(stored) != len(like):
+        return None
+    leaves = [_loaded(stored[str(i)], x) for i, x in enumerate(like)]
+    if [x.shape for x in leaves] != [x.shape for x in like]:
+        return None
+    return stepper.adopt(leaves)
+
+
+def _stored(x: Any) -> np.ndarray:
+    array = np.asarray(jax.random.key_data(x) if is_key(x) else x)
+    return np.stack([array.real, array.imag], axis=-1) if array.dtype.kind == "c" else array
+
+
+def _loaded(array: Any, like: Any) -> Any:
+    if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+    if like.dtype.kind == "c":
+        array = array[..., 0] + 1j * array[..., 1]
+    return np.asarray(array, like.dtype)

@@ -1,0 +1,159 @@
+"""One stochastic step, as a pure function of the carry, a batch and the step's number."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgd._core import checks
+from jaxgd._core.layout import Layout
+from jaxgd._core.trees import PyTree, cast_like, named_leaves, strongly_typed
+from jaxgd._methods import optax_rule
+
+
+class Carry(NamedTuple):
+    """All that one step hands to the next. `average` is a (mean, rounding error) pair."""
+
+    params: PyTree
+    rule_state: PyTree
+    state: PyTree
+    average: PyTree
+
+
+class Outcome(NamedTuple):
+    """What a step saw on its batch, before it updated the parameters."""
+
+    loss: jax.Array
+    grad: PyTree
+    aux: PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """The caller's loss and rule, and the conventions that they follow."""
+
+    loss: Callable[..., Any]
+    rule: Any
+    layout: Layout
+    args: tuple[Any, ...]
+    seed_words: Any
+    keyed: bool
+    stateful: bool
+    has_aux: bool
+    average_from: int | None
+
+    def start(self, params: PyTree, state: PyTree, given_rule_state: PyTree) -> Carry:
+        rule_state = optax_rule.init_rule(self.rule, params)
+        if given_rule_state is not None:
+            rule_state = optax_rule.adopt_state(given_rule_state, rule_state)
+        average = None
+        if self.average_from is not None:
+            mean = jax.tree.map(at_least_float32, params)
+            average = mean, jax.tree.map(jnp.zeros_like, mean)
+        if given_rule_state is not None:
+            params = optax_rule.iterate_from(rule_state, params)
+        return Carry(params, rule_state, strongly_typed(state), average)
+
+    def step(self, carry: Carry, batch: PyTree, number: jax.Array) -> tuple[Carry, Outcome]:
+        def evaluate(params: PyTree) -> tuple[jax.Array, tuple[PyTree, PyTree]]:
+            return self.evaluate(params, carry.state, batch, number)
+
+        (value, (state, aux)), grad = jax.value_and_grad(evaluate, has_aux=True)(carry.params)
+        params, rule_state = optax_rule.apply_rule(
+            self.rule, carry.rule_state, carry.params, value, grad, lambda p: evaluate(p)[0]
+        )
+        average = carry.average
+        if self.average_from is not None:
+            point = optax_rule.evaluation_point(rule_state, params)
+            average = _extend_average(average, point, number + 1 - self.average_from)
+        new = strongly_typed(Carry(params, rule_state, state, average))
+        return new, Outcome(at_least_float32(value), grad, strongly_typed(aux))
+
+    def value(self, params: PyTree, state: PyTree, batch: PyTree) -> jax.Array:
+        return self.evaluate(params, state, batch, 0)[0]
+
+    def evaluate(
+        self, params: PyTree, state: PyTree, batch: PyTree, number: Any
+    ) -> tuple[jax.Array, tuple[PyTree, PyTree]]:
+        """The loss on a batch, with the new model state and the aux."""
+        options = {"state": state} if self.stateful else {}
+        if self.keyed:
+            root = jax.random.wrap_key_data(jnp.asarray(self.seed_words), impl="threefry2x32")
+            options["key"] = jax.random.fold_in(root, number)
+        out = self.loss(self.layout.merge(params), batch, *self.args, **options)
+        new_state = aux = None
+        if self.stateful and self.has_aux:
+            expected = "(value, (new_state, aux)) when given state and has_aux"
+            out, rest = checks.pair("loss", out, expected)
+            new_state, aux = checks.pair("loss", rest, expected)
+        elif self.stateful:
+            out, new_state = checks.pair("loss", out, "(value, new_state) when given state")
+        elif self.has_aux:
+            out, aux = checks.pair("loss", out, "(value, aux) when has_aux is set")
+        _check_new_state(state, new_state)
+        return checks.real_scalar("loss", out), (new_state, aux)
+
+
+def answer(carry: Carry) -> PyTree:
+    """The parameters that a run would return now."""
+    if carry.average is not None:
+        return cast_like(carry.average[0], carry.params)
+    return optax_rule.evaluation_point(carry.rule_state, carry.params)
+
+
+def at_least_float32(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def is_metric(leaf: Any) -> bool:
+    """Whether a leaf of the aux is averaged into the history."""
+    return leaf.shape == () and (
+        jnp.issubdtype(leaf.dtype, jnp.floating)
+        or jnp.issubdtype(leaf.dtype, jnp.integer)
+        or leaf.dtype == bool
+    )
+
+
+def metrics_tree(aux_shape: PyTree, columns: Any) -> PyTree:
+    """The aux's structure, with a column for each metric and `None` for other leaves."""
+    remaining = iter(columns)
+    return jax.tree.map(lambda x: next(remaining) if is_metric(x) else None, aux_shape)
+
+
+def widened(carry: PyTree, after_step: PyTree) -> PyTree:
+    """The carry in dtypes that hold what a step makes of it, as when a state starts from int 0."""
+
+    def widen(x: Any, new: Any) -> Any:
+        return x if x.dtype == new.dtype else x.astype(jnp.promote_types(x.dtype, new.dtype))
+
+    return jax.tree.map(widen, carry, after_step)
+
+
+def _extend_average(average: PyTree, point: PyTree, count: jax.Array) -> PyTree:
+    # Compensated summation: a plain float32 mean stops moving after about a million terms.
+    def extend(mean: jax.Array, error: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        change = (x - mean) / jnp.maximum(count, 1).astype(mean.dtype) + error
+        moved = mean + change
+        return jnp.where(count > 1, moved, x), jnp.where(count > 1, change - (moved - mean), 0)
+
+    pairs = list(map(extend, *map(jax.tree.leaves, (*average, point))))
+    structure = jax.tree.structure(point)
+    return tuple(jax.tree.unflatten(structure, leaves) for leaves in zip(*pairs, strict=True))
+
+
+def _check_new_state(state: PyTree, new_state: PyTree) -> None:
+    expected: Any = jax.tree.structure(state)
+    if expected != jax.tree.structure(new_state):
+        raise TypeError(
+            f"loss must return a new state with the structure of state, "
+            f"{expected}, got {jax.tree.structure(new_state)}"
+        )
+    for (path, old), new in zip(
+        named_leaves(state, "state"), jax.tree.leaves(new_state), strict=True
+    ):
+        if jnp.shape(old) != jnp.shape(new):
+            raise ValueError(
+                f"loss changed the shape of {path} from {jnp.shape(old)} to {jnp.shape(new)}"
+            )

@@ -1,0 +1,140 @@
+"""The validation loss, its record over a run, and the best point so far."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._core import checks
+from jaxgd._core.launch import launch, run_once
+from jaxgd._core.staging import Staged, stage
+from jaxgd._core.trees import PyTree, total_bytes
+from jaxgd._data.block import Block
+from jaxgd._data.placement import keep_replicated, split_rows
+from jaxgd._engine.driver import Pacer
+from jaxgd._engine.stochastic.block_loop import read_slot, repeat, write_slot
+from jaxgd._engine.stochastic.step import at_least_float32
+from jaxgd._engine.stochastic.stepper import Stepper
+
+_KEPT_BLOCKS_BYTES = 2**27
+
+Point = tuple[list[jax.Array], list[jax.Array]]
+
+
+class Scorer:
+    """Evaluates `loss(params, state, batch)` at a point, on blocks of batches."""
+
+    def __init__(self, stepper: Stepper, structure: Any, loss: Callable[..., Any]) -> None:
+        self._stepper, self._structure, self._loss = stepper, structure, loss
+        self._staged: dict[Any, Staged] = {}
+
+    def losses(self, point: Point, block: Block, lo: int, hi: int) -> np.ndarray:
+        """The loss of each batch in the block's slots from `lo` up to `hi`."""
+        placement = self._stepper.placement
+        batch = block.batch_shapes(block.size)
+        if batch not in self._staged:
+            shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), point)
+            self._staged[batch] = placement.replicate(stage(self._flat_loss, shapes, list(batch)))
+        losses = launch(
+            _block_losses,
+            self._staged[batch],
+            point,
+            block.rows,
+            np.array([lo, hi], np.int32),
+            size=block.size,
+            mesh=placement.mesh,
+            on_cpu=placement.on_cpu,
+        )
+        return np.asarray(losses)[lo:hi].astype(np.float64)
+
+    def _flat_loss(self, point: Point, rows: list[jax.Array]) -> jax.Array:
+        params, state = self._stepper.unflatten_point(*point)
+        return at_least_float32(self._loss(params, state, self._structure.unflatten(rows)))
+
+
+def _block_losses(
+    loss: Staged, point: Point, rows: Any, span: Any, *, size: int, mesh: Any, on_cpu: bool
+) -> jax.Array:
+    def score(slot: jax.Array, losses: jax.Array) -> jax.Array:
+        batch = split_rows(mesh, [read_slot(x, slot)[:size] for x in rows])
+        return write_slot(losses, loss(point, batch), slot)
+
+    blank = jnp.zeros(rows[0].shape[0], loss.out_shape.dtype)
+    return keep_replicated(mesh, repeat(span[0], span[1], score, blank, on_cpu))
+
+
+class Validator:
+    """The row-weighted mean of the validation loss over a source."""
+
+    def __init__(self, stepper: Stepper, source: Any, loss: Callable[..., Any] | None) -> None:
+        problem = stepper.problem
+
+        def validation_loss(params: PyTree, state: PyTree, batch: PyTree) -> jax.Array:
+            if loss is None:
+                return problem.value(params, state, batch)
+            options = {"state": state} if problem.stateful else {}
+            value = loss(problem.layout.merge(params), batch, *problem.args, **options)
+            if isinstance(value, tuple):
+                raise TypeError("validation_loss must return a scalar alone, got a tuple")
+            return checks.real_scalar("validation_loss", jnp.asarray(value) * 1.0)
+
+        self._scorer = Scorer(stepper, source.structure, validation_loss)
+        self.source, self._loss = source, validation_loss
+        self._blocks: list[Block] | None = None
+        self._pacer = Pacer()
+        self._in_lockstep = stepper.placement.spans_processes
+
+    def on_first_batch(self, params: PyTree, state: PyTree, move: Callable[..., PyTree]) -> float:
+        """The loss at `move(params)`, computed by this process alone."""
+        inputs = (params, state, self.source.structure.unflatten(self.source.first_batch()))
+        return float(run_once(lambda params, *rest: self._loss(move(params), *rest), *inputs))
+
+    def __call__(self, point: Point, interrupted: Callable[[], bool]) -> float | None:
+        """`None` if the run is interrupted first."""
+        losses, sizes, seen, seen_bytes = [], [], [], 0
+        for block in self._blocks or self.source.one_pass():
+            seen_bytes += total_bytes(block.rows)
+            if seen_bytes <= _KEPT_BLOCKS_BYTES:
+                seen.append(block)
+            lo = 0
+            while lo < block.count:
+                if interrupted() and not self._in_lockstep:
+                    return None
+                hi = min(block.count, lo + self._pacer.start_chunk())
+                hi = block.count if self._in_lockstep else hi
+                losses.append(self._scorer.losses(point, block, lo, hi))
+                sizes.append(np.full(hi - lo, block.size))
+                self._pacer.end_chunk(hi - lo)
+                lo = hi
+        if not losses:
+            raise ValueError("validation gave no batch this time; it must be able to start again")
+        if seen_bytes <= _KEPT_BLOCKS_BYTES:
+            self._blocks = seen
+        with np.errstate(over="ignore", invalid="ignore"):
+            return float(np.average(np.concatenate(losses), weights=np.concatenate(sizes)))
+
+
+@dataclasses.dataclass
+class ValidationLog:
+    steps: list[int] = dataclasses.field(default_factory=list)
+    values: list[float] = dataclasses.field(default_factory=list)
+    best_index: int = 0
+    best_point: Point | None = None
+
+    def add(self, step: int, value: float, point: Point | None) -> None:
+        """`point` is kept if it is the best; pass `None` when no best point is wanted."""
+        best = self.values[self.best_index] if self.values else np.nan
+        if value < best or np.isnan(best):
+            self.best_index, self.best_point = len(self.values), point
+        self.steps.append(step)
+        self.values.append(value)
+
+    def value_at(self, step: int) -> float | None:
+        return self.values[-1] if self.steps and self.steps[-1] == step else None
+
+    @property
+    def checks_since_best(self) -> int:
+        return len(self.values) - 1 - self.best_index

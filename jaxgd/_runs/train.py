@@ -1,0 +1,297 @@
+"""`jaxgd.train`: minibatch descent."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._core import checks, precision
+from jaxgd._core.arguments import prepare_args
+from jaxgd._core.layout import Layout, layout_of
+from jaxgd._core.result import Result
+from jaxgd._core.status import Cause, warn_short
+from jaxgd._core.trees import PyTree, is_array, total_bytes
+from jaxgd._data.arrays import ArraySource, in_order
+from jaxgd._data.order import SAMPLINGS, Order, seed_words
+from jaxgd._data.placement import Placement, placement_of
+from jaxgd._data.stream import StreamSource
+from jaxgd._data.table import is_stream, table_of
+from jaxgd._engine.checkpoint_folder import CheckpointFolder
+from jaxgd._engine.stochastic.records import MAX_RECORDS
+from jaxgd._engine.stochastic.run import Run
+from jaxgd._engine.stochastic.saving import Saver, identify
+from jaxgd._engine.stochastic.settings import Settings
+from jaxgd._engine.stochastic.step import Problem
+from jaxgd._engine.stochastic.stepper import Stepper
+from jaxgd._engine.stochastic.traced import TracedRun
+from jaxgd._engine.stochastic.validation import Validator
+
+MAX_STEPS = checks.MAX_COUNT - 2**20  # a block may look a little past the last step
+
+_FALLS_SHORT = (Cause.NOT_FINITE, Cause.BLOW_UP, Cause.DATA_ENDED, Cause.NO_PROGRESS)
+
+
+def train(
+    loss: Callable[..., Any],
+    x0: PyTree,
+    data: Any,
+    rule: Any,
+    *,
+    args: tuple[Any, ...] = (),
+    batch_size: int = 32,
+    epochs: int | None = None,
+    steps: int | None = None,
+    seed: Any = 0,
+    sampling: str = "shuffle",
+    keyed: bool = False,
+    state: PyTree = None,
+    has_aux: bool = False,
+    trainable: Any = None,
+    validation: Any = None,
+    validation_loss: Callable[..., Any] | None = None,
+    validate_every: int | None = None,
+    patience: int | None = None,
+    average: bool | int = False,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    resume: str = "same",
+    rule_state: PyTree = None,
+    devices: Any = None,
+    allow_nan: bool = False,
+    record_every: int | None = None,
+    record_params: bool = False,
+    progress: bool | None = None,
+    callback: Callable[[Result], Any] | None = None,
+) -> Result:
+    """Minimise a mean loss over `data`, one minibatch at a time.
+
+    Args:
+        loss: `loss(params, batch, *args)`, the mean over a batch that has `data`'s structure.
+        x0: The start, any pytree. Its floating leaves are trained, and set the precision.
+        data: A pytree of arrays with equal row counts (JAX, NumPy or `np.memmap`), or an iterable
+            of ready batches. A list is a pytree, so pass `iter(batches)`.
+        rule: Any optax `GradientTransformation`.
+        args: Further arguments of `loss` and `validation_loss`.
+        batch_size: Rows in a batch of arrays. An epoch's last batch may be shorter.
+        epochs: Passes over the data. Give this or `steps`; neither means one epoch.
+        steps: Updates to make.
+        seed: An integer or a PRNG key. It fixes the order of the rows and each step's key.
+        sampling: `"shuffle"`, `"replace"`, `"sequential"`, or `"blocks"` for files larger than
+            memory.
+        keyed: Give `loss` a new `key=` at each step.
+        state: Model state. `loss` then gets `state=` and returns `(value, new_state)`.
+        has_aux: `loss` returns `(value, aux)`, or `(value, (new_state, aux))`. The scalars of
+            `aux` are averaged into `history.metrics`.
+        trainable: A tree of booleans that is a prefix of `x0`, or a predicate on its leaves.
+        validation: Held-out data, in either form of `data`.
+        validation_loss: Like `loss`, but with no key, and returning a scalar alone. It defaults to
+            `loss`, and is required with `keyed` or `state`.
+        validate_every: Steps between validations; `None` is once an epoch.
+        patience: Stop after this many validations with no improvement. The best point is returned.
+        average: Return the mean of the iterates. An integer leaves out that many first steps.
+        checkpoint: A folder. Repeating the call resumes from it, also with a larger budget.
+        checkpoint_every: Steps between saves; `None` is about once a minute. The end is saved too.
+        resume: `"same"` refuses the checkpoint of a different run; `"force"` continues it.
+        rule_state: An earlier result's `rule_state`, to go on from its `params`.
+        devices: A list of devices or a mesh, over which each batch is split.
+        allow_nan: Accept NaN in the data, for a loss that masks it.
+        record_every: Steps between records; `None` keeps at most about 10,000, evenly spaced.
+        record_params: Keep the parameters in each record.
+        progress: Show a bar; `None` shows one after two seconds in a terminal or a notebook.
+        callback: Gets the `Result` so far after each chunk of steps, or at each record if
+            `record_every` is given. Returning `True` stops the run.
+
+    Returns:
+        A `Result` whose `value` is the validation loss at `params`, or `None` without validation.
+
+    Raises:
+        Interrupted: On Ctrl-C, after saving. Its `result` holds the run so far.
+    """
+    checks.function("loss", loss)
+    checks.rule(rule)
+    checks.choice("sampling", sampling, SAMPLINGS)
+    checks.choice("resume", resume, ("same", "force"))
+    for name, given in (("validation_loss", validation_loss), ("callback", callback)):
+        if given is not None:
+            checks.function(name, given)
+    if epochs is not None and steps is not None:
+        raise ValueError(f"give epochs or steps, not both; got epochs={epochs} and steps={steps}")
+    _needs("validation", validation, validation_loss=validation_loss, patience=patience)
+    _needs("validation", validation, validate_every=validate_every)
+    _needs("checkpoint", checkpoint, checkpoint_every=checkpoint_every)
+    if validation is not None and validation_loss is None and (keyed or state is not None):
+        raise ValueError(
+            "validation_loss is required with keyed or state: it should run the model in "
+            "inference mode, with no dropout and no update of the state"
+        )
+    if precision.under_transformation():
+        checks.host_only(validation=validation, checkpoint=checkpoint, devices=devices)
+        checks.host_only(callback=callback, progress=progress)
+
+    settings = Settings(
+        steps=checks.optional_count("steps", steps) or MAX_STEPS,
+        epochs=checks.optional_count("epochs", epochs) or (1 if steps is None else None),
+        validate_every=checks.optional_count("validate_every", validate_every),
+        patience=checks.optional_count("patience", patience),
+        checkpoint_every=checks.optional_count("checkpoint_every", checkpoint_every),
+        resume=resume,
+        record_every=checks.optional_count("record_every", record_every),
+        record_params=bool(record_params),
+        progress=progress,
+        callback=callback,
+    )
+    inputs = _Inputs(
+        data,
+        checks.count("batch_size", batch_size),
+        sampling,
+        allow_nan,
+        validation,
+        validation_loss,
+    )
+    layout = layout_of(x0, trainable)
+    problem = Problem(
+        loss,
+        rule,
+        layout,
+        (),
+        seed_words(seed),
+        keyed,
+        state is not None,
+        has_aux,
+        _first_averaged(average),
+    )
+    with precision.scope(layout.float64):
+        problem = dataclasses.replace(problem, args=prepare_args(args))
+        start = _start(layout, state, rule_state)
+        if precision.under_transformation():
+            return _train_traced(problem, start, inputs, settings)
+        result = _train(problem, start, inputs, settings, devices, checkpoint)
+    if result.cause in _FALLS_SHORT:
+        warn_short(result.message)
+    return result
+
+
+@dataclasses.dataclass(frozen=True)
+class _Inputs:
+    data: Any
+    batch_size: int
+    sampling: str
+    allow_nan: bool
+    validation: Any
+    validation_loss: Callable[..., Any] | None
+
+
+def _needs(needed: str, value: Any, **options: Any) -> None:
+    for name, given in options.items():
+        if given is not None and value is None:
+            raise ValueError(f"{name} was given without {needed}, which it needs")
+
+
+def _first_averaged(average: Any) -> int | None:
+    if isinstance(average, bool | np.bool_):
+        return 0 if average else None
+    return checks.count("average", average)
+
+
+def _start(layout: Layout, state: PyTree, rule_state: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+    params = layout.start()
+    if not precision.under_transformation():
+        checks.finite("x0", params)
+
+    def as_input(name: str, tree: PyTree) -> PyTree:
+        for leaf in jax.tree.leaves(tree):
+            if not (is_array(leaf) or isinstance(leaf, int | float | complex)):
+                raise TypeError(f"{name} must hold only arrays and numbers, got {leaf!r}")
+        return jax.tree.map(lambda x: precision.to_device(name, x), tree)
+
+    return params, as_input("state", state), as_input("rule_state", rule_state)
+
+
+def _train_traced(problem: Problem, start: Any, inputs: _Inputs, settings: Settings) -> Result:
+    checks.host_only(**{"an iterable as data": is_stream(inputs.data)})
+    table = table_of(inputs.data, "data")
+    with jax.core.eval_context():
+        table.check_values(inputs.allow_nan)
+    order = Order(table.rows, inputs.batch_size, inputs.sampling, table.row_numbers)
+    settings = _within_limits(_in_steps(settings, order), start[0])
+    return TracedRun(problem, start, table.on_device(), order, settings).execute()
+
+
+def _train(
+    problem: Problem, start: Any, inputs: _Inputs, settings: Settings, devices: Any, checkpoint: Any
+) -> Result:
+    placement = placement_of(devices, start[0])
+    source, settings = _open_data(inputs, settings, problem, placement)
+    settings = _within_limits(settings, start[0])
+    stepper = Stepper(
+        problem, placement, source.structure, source.first_batch(), start, settings.record_params
+    )
+    validator = None
+    if inputs.validation is not None:
+        validator = Validator(stepper, _open_validation(inputs, placement), inputs.validation_loss)
+    with contextlib.ExitStack() as stack:
+        saver = None
+        if checkpoint is not None:
+            folder = stack.enter_context(CheckpointFolder(checkpoint, writes=placement.leads))
+            identity = identify(settings, stepper, source, validator, start)
+            saver = Saver(folder, settings, stepper, identity)
+        return Run(settings, stepper, source, validator, saver).execute()
+
+
+def _open_data(
+    inputs: _Inputs, settings: Settings, problem: Problem, placement: Placement
+) -> tuple[Any, Settings]:
+    if is_stream(inputs.data):
+        if inputs.sampling not in ("shuffle", "sequential"):
+            raise ValueError(f"sampling={inputs.sampling!r} needs arrays, but data is an iterable")
+        if (settings.epochs or 1) > 1:
+            _must_repeat(f"data, for epochs={settings.epochs},", inputs.data)
+        return StreamSource(
+            inputs.data, "data", settings.epochs, placement, inputs.allow_nan
+        ), settings
+    table = table_of(inputs.data, "data")
+    order = Order(table.rows, inputs.batch_size, inputs.sampling, table.row_numbers)
+    settings = _in_steps(settings, order)
+    if inputs.validation is not None and settings.validate_every is None:
+        settings = dataclasses.replace(settings, validate_every=order.epoch_steps)
+    checks.fits_in_memory("batch_size", order.size * table.row_bytes, "lower batch_size")
+    return ArraySource(table, order, problem.seed_words, placement, inputs.allow_nan), settings
+
+
+def _open_validation(inputs: _Inputs, placement: Placement) -> Any:
+    if is_stream(inputs.validation):
+        _must_repeat("validation", inputs.validation)
+        return StreamSource(inputs.validation, "validation", None, placement, inputs.allow_nan)
+    table = table_of(inputs.validation, "validation")
+    return in_order(table, inputs.batch_size, placement, inputs.allow_nan)
+
+
+def _must_repeat(name: str, batches: Any) -> None:
+    if hasattr(batches, "__next__"):
+        raise ValueError(
+            f"{name} is read more than once, but an iterator or a generator can be read only once. "
+            "Pass arrays, or an object whose __iter__ starts again."
+        )
+
+
+def _in_steps(settings: Settings, order: Order) -> Settings:
+    steps = settings.epochs * order.epoch_steps if settings.epochs else settings.steps
+    return dataclasses.replace(settings, steps=steps, epochs=None)
+
+
+def _within_limits(settings: Settings, params: PyTree) -> Settings:
+    if settings.steps > MAX_STEPS:
+        raise ValueError(
+            f"the run would take {settings.steps:,} steps, and at most {MAX_STEPS:,} can be "
+            "counted; lower epochs or steps, or raise batch_size"
+        )
+    if settings.epochs is None:
+        every = settings.record_every
+        records = settings.steps // every if every else min(settings.steps, MAX_RECORDS)
+        size = (records + 2) * (32 + settings.record_params * total_bytes(params))
+        checks.fits_in_memory(f"a history of {records:,} records", size, "raise record_every")
+    return settings

@@ -1,0 +1,116 @@
+"""A training job for tests that need processes of their own. Prints its results as JSON."""
+
+import functools
+import json
+import os
+import signal
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxlib import _jax
+
+import jaxgd
+from tests.train.problems import regression, squared_error
+
+DATA = regression()
+
+
+def loss(w, batch, *, key, state):
+    x, y = batch
+    kept = jax.random.bernoulli(key, 0.9, x.shape)
+    return squared_error(w, (x * kept - 0.1 * x.mean(0), y)), (0.9 * state + x.mean(0), y.mean())
+
+
+def fit(data=DATA, **options):
+    result = jaxgd.train(
+        loss,
+        np.zeros(3),
+        data,
+        optax.adam(0.05),
+        batch_size=10,
+        keyed=True,
+        state=np.zeros(3),
+        has_aux=True,
+        validation=regression(21, seed=1),
+        validation_loss=lambda w, batch, state: squared_error(w, batch),
+        **options,
+    )
+    return numbers(result)
+
+
+def numbers(result):
+    ends = result.params, result.state, result.value, result.aux, result.steps
+    return np.hstack(ends).tolist()
+
+
+def long_fit(folder, **options):
+    return fit(steps=3000, validate_every=500, checkpoint=folder, **options)
+
+
+def several_fits(folder, devices=None):
+    fit(steps=13, devices=devices, checkpoint=folder)
+    batches = [(DATA[0][i : i + 7], DATA[1][i : i + 7]) for i in range(0, 103, 7)]
+    return {
+        "resumed": fit(epochs=3, devices=devices, checkpoint=folder),
+        "iterable": fit(iter(batches), devices=devices),
+    }
+
+
+def killable(folder, kill_at_flush):
+    """With `kill_at_flush` above 0, the process is killed in the middle of a save."""
+    flush, left = os.fsync, [int(kill_at_flush)]
+
+    def flush_or_die(descriptor):
+        left[0] -= 1
+        if left[0] == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        flush(descriptor)
+
+    os.fsync = flush_or_die
+    return long_fit(folder, checkpoint_every=7)
+
+
+def simulated_devices(folder):
+    jax.config.update("jax_num_cpu_devices", 4)
+    found = several_fits(folder, jax.make_mesh((2, 2), ("a", "b")))
+    result = jaxgd.train(squared_error, jnp.zeros(3), DATA, optax.sgd(0.1), devices=jax.devices())
+    return found | {"float32": result.params.tolist()}
+
+
+def one_of_two(folder, port, rank):
+    address = f"127.0.0.1:{port}"
+    # Gloo would listen on whichever address the host's name has, and JAX has no option for it.
+    _jax.make_gloo_tcp_collectives = functools.partial(
+        _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
+    )
+    jax.distributed.initialize(
+        address,
+        num_processes=2,
+        process_id=int(rank),
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+    )
+    found = several_fits(folder, jax.devices())
+
+    # Rows that belong to the other process are NaN here, which would be refused if they were read.
+    x, y = (array[:100].copy() for array in DATA)
+    x[np.arange(100) % 10 // 5 != int(rank)] = np.nan
+    found["own rows"] = fit((x, y), sampling="sequential", devices=jax.devices())
+
+    def interrupt_one(result):
+        if rank == "1":
+            os.kill(os.getpid(), signal.SIGINT)
+
+    try:
+        fit(steps=10**9, devices=jax.devices(), record_every=5, callback=interrupt_one)
+    except jaxgd.Interrupted as interrupted:
+        found["interrupted at"] = interrupted.result.steps
+    return found
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    print("\n" + json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -1,0 +1,212 @@
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxgd
+from jaxgd._core import storage
+from tests.train.problems import assert_same_bits, regression, squared_error
+
+X, Y = regression()
+
+
+def noisy_loss(w, batch, *, key, state):
+    value = squared_error(w + 0.01 * jax.random.normal(key, w.shape), batch)
+    return value, (0.9 * state + 0.1 * value, {"mean": batch[1].mean()})
+
+
+def run(folder, **changes):
+    call = {"loss": squared_error, "x0": np.zeros(3), "data": (X, Y), "rule": optax.adam(0.1)}
+    return jaxgd.train(**call | {"batch_size": 10, "steps": 20, "checkpoint": folder} | changes)
+
+
+def full_run(folder, steps):
+    """A run that uses every part of a checkpoint."""
+    return run(
+        folder,
+        steps=steps,
+        loss=noisy_loss,
+        keyed=True,
+        state=0.0,
+        has_aux=True,
+        average=4,
+        validation=regression(20, seed=1),
+        validation_loss=lambda w, batch, state: squared_error(w, batch),
+        patience=50,
+        record_every=4,
+        record_params=True,
+    )
+
+
+def files(folder):
+    return sorted(path.name for path in folder.glob("step-*"))
+
+
+def test_a_run_resumed_with_larger_budgets_equals_an_unbroken_one(tmp_path):
+    for steps in (1, 11, 18, 18):
+        full_run(tmp_path, steps)
+    resumed, unbroken = full_run(tmp_path, 40), full_run(None, 40)
+    for name in ("params", "state", "rule_state", "aux", "value", "steps", "status"):
+        assert_same_bits(getattr(resumed, name), getattr(unbroken, name))
+    assert resumed.train_loss == pytest.approx(unbroken.train_loss, rel=1e-12)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-12), resumed.history, unbroken.history)
+    assert_same_bits(full_run(tmp_path, 40), resumed)
+    assert files(tmp_path) == ["step-0000000018.safetensors", "step-0000000040.safetensors"]
+
+
+def test_a_stored_version_1_checkpoint_resumes(tmp_path):
+    shutil.copy(Path(__file__).parent / "format-1" / "step-0000000018.safetensors", tmp_path)
+    resumed, unbroken = full_run(tmp_path, 40), full_run(None, 40)
+    assert files(tmp_path)[0] == "step-0000000018.safetensors"
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-9), resumed, unbroken)
+
+
+def test_resuming_takes_only_the_steps_that_are_left(tmp_path):
+    run(tmp_path, record_every=1)
+    seen = []
+    run(tmp_path, steps=23, record_every=1, callback=lambda result: seen.append(result.steps))
+    assert seen == [21, 22, 23]
+
+
+def test_bfloat16_complex_and_key_leaves_are_kept_exactly(tmp_path):
+    def loss(p, batch, state):
+        key, use = jax.random.split(state)
+        target = batch[1].mean() + jax.random.normal(use)
+        return jnp.sum((p["half"] - target) ** 2) + jnp.abs(p["z"] - 1j) ** 2, key
+
+    x0 = {"half": jnp.ones((2, 3), jnp.bfloat16).T, "z": jnp.complex64(1)}
+    options = {"loss": loss, "x0": x0, "state": jax.random.key(0), "record_params": True}
+    run(tmp_path, steps=7, **options)
+    resumed, unbroken = run(tmp_path, **options), run(None, **options)
+    assert_same_bits(resumed.history.params, unbroken.history.params)
+    assert resumed.state == unbroken.state
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    run(folder, checkpoint_every=10)
+    return folder
+
+
+@pytest.fixture
+def folder(finished, tmp_path):
+    return Path(shutil.copytree(finished, tmp_path / "run"))
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"rule": optax.adam(0.1001)}, "the rule or its learning rate"),
+        ({"rule": optax.adam(0.1, b2=0.99)}, "the rule or its learning rate"),
+        ({"rule": optax.adam(lambda step: jnp.where(step < 10, 0.1, 0.01))}, "learning rate"),
+        ({"rule": optax.sgd(0.1)}, "the rule"),
+        ({"x0": np.array([0, 0, 1e-3])}, "the start"),
+        ({"x0": jnp.zeros(3)}, "layout is .*float32"),
+        ({"loss": lambda w, batch: squared_error(w, batch) + 0.01 * w @ w}, "the loss"),
+        ({"data": (X, np.append(Y[:-1], 0))}, "the data has other values"),
+        ({"data": (X[::-1], Y[::-1])}, "the data has other values"),
+        ({"data": (X[:100], Y[:100])}, "data's shape"),
+        ({"batch_size": 5}, "batch_size is 5, but was 10"),
+        ({"seed": 1}, "seed is 1, but was 0"),
+        ({"sampling": "replace"}, "sampling is 'replace', but was 'shuffle'"),
+        ({"average": True}, "average"),
+        ({"steps": 15}, "is at step 20, past the steps or epochs"),
+    ],
+)
+def test_another_runs_checkpoint_is_refused_and_kept(folder, changes, message):
+    before = {path: path.read_bytes() for path in folder.glob("step-*")}
+    with pytest.raises(ValueError, match=message):
+        run(folder, **{"steps": 30} | changes)
+    assert {path: path.read_bytes() for path in folder.glob("step-*")} == before
+
+
+@pytest.mark.parametrize("rule, keeps_state", [(optax.adam(0.01), True), (optax.sgd(0.01), False)])
+def test_force_continues_with_another_rule(folder, rule, keeps_state):
+    first = run(None)
+    forced = run(folder, rule=rule, steps=22, resume="force", record_params=True)
+    assert forced.steps == 22
+    assert_array_equal(forced.history.params[0], first.params)
+    assert (optax.tree.get(forced.rule_state, "count") == 22) == keeps_state
+    assert run(folder, rule=rule, steps=25, record_params=True).steps == 25
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda x: x[: len(x) // 2], lambda x: b"", lambda x: x[:-9] + b"\x55" + x[-8:]]
+)
+def test_a_damaged_newest_file_falls_back_to_the_one_before(folder, damage):
+    newest = folder / "step-0000000020.safetensors"
+    newest.write_bytes(damage(newest.read_bytes()))
+    with pytest.warns(RuntimeWarning, match="Resuming from step-0000000010"):
+        assert_same_bits(run(folder, steps=30).params, run(None, steps=30).params)
+
+
+def test_a_folder_of_only_damaged_files_is_not_started_over(folder):
+    for path in folder.glob("step-*"):
+        path.write_bytes(b"junk")
+    with pytest.raises(ValueError, match="no earlier checkpoint is whole"):
+        run(folder)
+
+
+def test_a_newer_format_is_refused(folder):
+    storage.write(folder / "step-0000000030.safetensors", "checkpoint", 2, {}, {})
+    with pytest.raises(ValueError, match="format version 2"):
+        run(folder, steps=40)
+
+
+def test_a_full_disk_loses_neither_the_checkpoint_nor_the_run(folder, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left") as caught:
+        patch.setattr(os, "fsync", full)
+        run(folder, steps=30)
+    assert caught.value.result.steps == 30
+    assert sorted(os.listdir(folder)) in (files(folder), [".lock", *files(folder)])
+    assert_same_bits(run(folder, steps=30).params, caught.value.result.params)
+
+
+def test_a_second_writer_is_turned_away(folder):
+    def intrude(_):
+        with pytest.raises(ValueError, match="in use by another run"):
+            run(folder, steps=99)
+        return True
+
+    assert run(folder, steps=30, callback=intrude).status == jaxgd.Status.STOPPED
+
+
+def test_a_diverged_point_is_never_saved(tmp_path):
+    rule = optax.sgd(lambda step: jnp.where(step < 25, 0.05, 1e200))
+    with pytest.warns(jaxgd.ConvergenceWarning):
+        run(tmp_path, rule=rule, steps=50, checkpoint_every=10)
+    assert files(tmp_path)[-1] == "step-0000000020.safetensors"
+
+
+class Reshuffling:
+    def __init__(self, fail_after=None):
+        self.rng, self.left = np.random.default_rng(0), fail_after
+
+    def __iter__(self):
+        for rows in np.array_split(self.rng.permutation(103), 10):
+            if self.left is not None and (left := self.left) == 0:
+                raise OSError("connection lost")
+            self.left = self.left and left - 1
+            yield X[rows], Y[rows]
+
+
+@pytest.mark.parametrize("fail_after", [20, 24])
+def test_an_iterable_resumes_at_its_next_batch(tmp_path, fail_after):
+    budget = {"steps": None, "epochs": 4}
+    with pytest.raises(OSError, match="connection lost"):
+        run(tmp_path, data=Reshuffling(fail_after), **budget)
+    assert files(tmp_path) == [f"step-{fail_after:010d}.safetensors"]
+    resumed, unbroken = (run(path, data=Reshuffling(), **budget) for path in (tmp_path, None))
+    assert_same_bits(resumed.params, unbroken.params)
+    assert resumed.train_loss == pytest.approx(unbroken.train_loss, rel=1e-12)

@@ -1,0 +1,114 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxgd
+from tests.train.problems import assert_same_bits, batches_of, regression, squared_error
+
+DATA = regression(96, dtype=np.float32)
+
+
+class Network(eqx.Module):
+    hidden: eqx.nn.Linear
+    norm: eqx.nn.BatchNorm
+    dropout: eqx.nn.Dropout
+    output: eqx.nn.Linear
+    activation: callable
+
+    def __init__(self, key):
+        first, second = jax.random.split(key)
+        self.hidden = eqx.nn.Linear(3, 16, key=first)
+        self.norm = eqx.nn.BatchNorm(16, "batch", momentum=0.8, mode="batch")
+        self.dropout = eqx.nn.Dropout(0.1)
+        self.output = eqx.nn.Linear(16, "scalar", key=second)
+        self.activation = jax.nn.relu
+
+    def __call__(self, x, state, key=None):
+        x, state = self.norm(self.hidden(x), state)
+        return self.output(self.dropout(self.activation(x), key=key)), state
+
+
+def network_loss(model, batch, *, state, key=None):
+    x, y = batch
+    keys = None if key is None else jax.random.split(key, len(x))
+    forward = jax.vmap(model, (0, None, 0), (0, None), axis_name="batch")
+    prediction, state = forward(x, state, keys)
+    return jnp.mean((prediction - y) ** 2), state
+
+
+def held_out_loss(model, batch, *, state):
+    return network_loss(eqx.nn.inference_mode(model), batch, state=state)[0]
+
+
+def test_an_equinox_model_with_dropout_and_batch_norm_trains_as_it_is():
+    model, state = eqx.nn.make_with_state(Network)(jax.random.key(0))
+    held_out = regression(32, seed=1, dtype=np.float32)
+    result = jaxgd.train(
+        network_loss,
+        model,
+        DATA,
+        optax.adamw(0.03, weight_decay=0.1),
+        epochs=40,
+        keyed=True,
+        state=state,
+        validation=held_out,
+        validation_loss=held_out_loss,
+        patience=10,
+    )
+    assert result.params.dropout.p == 0.1 and result.params.activation is jax.nn.relu
+    assert result.value < 0.05 * result.history.validation[0]
+    recomputed = eqx.filter_jit(held_out_loss)(result.params, held_out, state=result.state)
+    assert result.value == pytest.approx(float(recomputed), rel=1e-4)
+
+
+def test_each_step_gets_the_seed_folded_with_its_number():
+    def loss(p, batch, key):
+        return p**2, jax.random.uniform(key)
+
+    options = {"keyed": True, "has_aux": True, "steps": 5}
+    result = jaxgd.train(loss, jnp.ones(()), np.zeros(4), optax.sgd(0.1), seed=9, **options)
+    keys = [jax.random.fold_in(jax.random.key(9), step) for step in range(5)]
+    assert_array_equal(result.history.metrics[1:], [jax.random.uniform(key) for key in keys])
+
+
+def test_metrics_are_averaged_by_rows_and_aux_is_the_last_batchs():
+    def loss(p, y, state):
+        return p**2, (state + 1, {"mean": y.mean(), "large": y.max() > 99, "rows": y})
+
+    options = {"batch_size": 4, "has_aux": True, "state": 0, "record_every": 3}
+    result = jaxgd.train(loss, 1.0, np.arange(10.0), optax.sgd(0.1), **options)
+    assert result.history.metrics["mean"][-1] == pytest.approx(4.5)
+    assert_array_equal(result.history.metrics["large"], [0, 0])
+    assert result.history.metrics["rows"] is None
+    assert_array_equal(result.aux["rows"], list(batches_of(10, 4, 3))[-1])
+    assert result.state == 3
+
+
+def test_a_state_that_starts_as_an_integer_keeps_its_fractions():
+    loss = lambda p, y, state: (p**2, state + y.mean())  # noqa: E731
+    assert jaxgd.train(loss, 1.0, np.full(4, 0.25), optax.sgd(0.1), steps=3, state=0).state == 0.75
+
+
+@pytest.mark.parametrize("trainable", [{"w": True, "frozen": False}, lambda leaf: leaf.ndim == 1])
+def test_leaves_outside_trainable_are_untouched_even_by_weight_decay(trainable):
+    x0 = {"w": jnp.zeros(3), "frozen": jnp.eye(3)}
+    loss = lambda p, batch: squared_error(p["frozen"] @ p["w"], batch)  # noqa: E731
+    rule = optax.adamw(0.1, weight_decay=0.1)
+    result = jaxgd.train(loss, x0, DATA, rule, epochs=3, trainable=trainable)
+    assert_same_bits(result.params["frozen"], x0["frozen"])
+    alone = jaxgd.train(squared_error, jnp.zeros(3), DATA, rule, epochs=3)
+    assert_allclose(result.params["w"], alone.params, rtol=1e-5)
+
+
+def test_bfloat16_compute_keeps_float32_parameters():
+    def loss(w, batch):
+        return squared_error(w.astype(jnp.bfloat16), batch)
+
+    data = jax.tree.map(jnp.bfloat16, DATA)
+    result = jaxgd.train(loss, jnp.zeros(3), data, optax.sgd(0.1), epochs=40)
+    assert result.params.dtype == jnp.float32
+    assert_allclose(result.params, [1, 2, 3], atol=0.05)

@@ -1,0 +1,106 @@
+"""Kills, Ctrl-C, several devices and several processes."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxgd
+from tests.train import job
+from tests.train.problems import squared_error
+
+
+@contextlib.contextmanager
+def started(*arguments):
+    with subprocess.Popen(
+        [sys.executable, "-m", "tests.train.job", *map(str, arguments)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"JAX_PLATFORMS": "cpu"},
+        stdout=subprocess.PIPE,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def answer(process):
+    output, _ = process.communicate(timeout=300)
+    assert process.returncode == 0
+    return json.loads(output.splitlines()[-1])
+
+
+def newest(folder):
+    return max(folder.glob("step-*"), default=None)
+
+
+def test_a_run_killed_at_any_moment_resumes_to_the_same_bits(tmp_path):
+    # A save flushes its file and then the folder, so these die before and after the rename.
+    for flush, partial_files in ((5, 1), (8, 0)):
+        with started("killable", tmp_path, flush) as process:
+            assert process.wait(300) == -signal.SIGKILL
+        assert len(list(tmp_path.glob(".*.partial"))) == partial_files
+    for seed in range(2):
+        before = newest(tmp_path)
+        with started("killable", tmp_path, 0) as process:
+            while newest(tmp_path) == before and process.poll() is None:
+                time.sleep(0.001)
+            time.sleep(random.Random(seed).uniform(0, 0.03))
+    assert newest(tmp_path).name < "step-0000003000"
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert job.long_fit(tmp_path) == job.long_fit(None)
+
+
+def test_ctrl_c_saves_and_the_run_resumes(tmp_path):
+    timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
+    options = {"validate_every": 10**6, "checkpoint": tmp_path}
+    with pytest.raises(jaxgd.Interrupted) as caught:
+        job.fit(steps=10**9, callback=lambda _: timer.ident or timer.start(), **options)
+    result = caught.value.result
+    assert result.status == jaxgd.Status.INTERRUPTED
+    assert newest(tmp_path).name == f"step-{result.steps:010d}.safetensors"
+    steps = result.steps + 5
+    assert job.fit(steps=steps, **options) == job.fit(steps=steps, validate_every=10**6)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.fixture(scope="module")
+def on_one_device(tmp_path_factory):
+    return job.several_fits(tmp_path_factory.mktemp("one"))
+
+
+def test_four_devices_agree_with_one(on_one_device, tmp_path):
+    with started("simulated_devices", tmp_path) as process:
+        found = answer(process)
+    for name, expected in on_one_device.items():
+        assert_allclose(found[name], expected, rtol=1e-10)
+    alone = jaxgd.train(squared_error, jnp.zeros(3), job.DATA, optax.sgd(0.1))
+    assert_allclose(found["float32"], alone.params, rtol=1e-5)
+    assert_allclose(job.fit(epochs=4, checkpoint=tmp_path), job.fit(epochs=4), rtol=1e-10)
+
+
+def test_two_processes_agree_with_one_and_stop_together(on_one_device, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with (
+        started("one_of_two", tmp_path, port, 0) as a,
+        started("one_of_two", tmp_path, port, 1) as b,
+    ):
+        first, second = answer(a), answer(b)
+    assert first == second and first["interrupted at"] >= 5
+    whole = job.fit(tuple(array[:100] for array in job.DATA), sampling="sequential")
+    for name, expected in (on_one_device | {"own rows": whole}).items():
+        assert_allclose(first[name], expected, rtol=1e-10)
