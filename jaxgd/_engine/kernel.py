@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import jaxprs_in_params
 
@@ -32,7 +33,15 @@ def fits_one_kernel(step: Staged) -> bool:
 
 
 def as_one_kernel(loop: Callable[[], Any]) -> Any:
-    return set_xla_metadata(jax.jit(loop)(), xla_cpu_small_call="true", inlineable="false")
+    closed, shape = jax.make_jaxpr(loop, return_shape=True)()
+
+    # XLA aborts the process on a kernel with an input that nothing uses, so each is handed back.
+    def kernel(inputs: list[Any]) -> Any:
+        return lax.optimization_barrier((jax.core.eval_jaxpr(closed.jaxpr, inputs), inputs))
+
+    results = jax.jit(kernel)(closed.consts)
+    tagged = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+    return jax.tree.unflatten(jax.tree.structure(shape), lax.optimization_barrier(tagged)[0])
 
 
 def _is_small(jaxpr: Any) -> bool:

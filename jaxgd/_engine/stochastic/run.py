@@ -83,7 +83,7 @@ class Run:
             votes = self._stepper.placement.gather(
                 [driver.interrupted, stop_asked, save_is_due, min(driver.start_chunk(), 2**30)]
             )
-            if (cause := self._cause_to_end(*votes[:, :2].any(axis=0))) is not None:
+            if (cause := self._cause_to_end(any(votes[:, 0]), any(votes[:, 1]))) is not None:
                 return cause
             if self._saver and votes[0, 2]:
                 self._saver.save(progress)
