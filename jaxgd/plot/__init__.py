@@ -4,4 +4,8 @@ Each function draws on `ax=` or on a new figure, returns the axes or the animati
 `show`.
 """
 
-__all__: list[str] = []
+from jaxgd.plot._curves import history, params
+from jaxgd.plot._fits import fits
+from jaxgd.plot._surface import animate, contour
+
+__all__ = ["animate", "contour", "fits", "history", "params"]

@@ -1,0 +1,48 @@
+"""Leave out the points that could not be seen, so that a million are drawn quickly."""
+
+import numpy as np
+
+FEW = 20_000  # up to this many points are all drawn
+CELLS = 500  # along each side of a picture
+LARGEST = 1e150  # beyond this, matplotlib's own arithmetic on axis limits overflows
+
+
+def drawable(values: object) -> np.ndarray:
+    """Floats, with NaN, which matplotlib skips, in place of what a diverging run leaves."""
+    array = np.asarray(values).astype(float)
+    return np.where(np.abs(array) <= LARGEST, array, np.nan)
+
+
+def thin_line(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A curve's start in full, then the lowest and highest point of each short stretch."""
+    if len(y) <= FEW:
+        return x, y
+    width = len(y) // (4 * CELLS)
+    starts = np.arange(0, len(y) - width + 1, width)
+    stretches = y[: len(starts) * width].reshape(-1, width)
+    missing = np.isnan(stretches)
+    lowest = starts + np.where(missing, np.inf, stretches).argmin(axis=1)
+    highest = starts + np.where(missing, -np.inf, stretches).argmax(axis=1)
+    ends = np.r_[:width, len(y) - width : len(y)]
+    kept = np.unique(np.concatenate([lowest, highest, ends]))
+    return x[kept], y[kept]
+
+
+def thin_cloud(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One point from each occupied cell of a fine grid, so that every outlier stays."""
+    finite = np.isfinite(x) & np.isfinite(y)
+    x, y = x[finite], y[finite]
+    if len(x) <= FEW:
+        return x, y
+    column, row = (((v - v.min()) / (np.ptp(v) or 1) * (CELLS - 1)).astype(int) for v in (x, y))
+    occupant = np.full(CELLS * CELLS, -1)
+    occupant[column * CELLS + row] = np.arange(len(x))
+    kept = occupant[occupant >= 0]
+    return x[kept], y[kept]
+
+
+def scale_for(values: np.ndarray) -> str:
+    """A log scale suits numbers that are not negative and span more than two powers of ten."""
+    positive = values[values > 0]
+    wide = positive.size > 0 and positive.max() / 100 > positive.min()
+    return "log" if wide and not np.any(values < 0) else "linear"
