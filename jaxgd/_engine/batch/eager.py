@@ -1,0 +1,165 @@
+"""An ordinary call: compiled chunks of steps, with the host between them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._core import checks
+from jaxgd._core.launch import launch, on_cpu
+from jaxgd._core.result import Result
+from jaxgd._core.staging import stage
+from jaxgd._core.status import Cause
+from jaxgd._core.trees import PyTree, total_bytes
+from jaxgd._engine.batch.run import Carry, Point, Record, Run, default_stride
+from jaxgd._engine.driver import Driver
+from jaxgd._engine.kernel import as_one_kernel, fits_one_kernel
+from jaxgd._methods.base import EXAMINE
+
+CHUNK_RECORDS = 4096
+CHUNK_RECORD_BYTES = 2**24
+
+
+def run_eagerly(
+    run: Run,
+    params: PyTree,
+    rule_state: PyTree,
+    *,
+    record_every: int | None,
+    progress: bool | None,
+    callback: Callable[[Result], Any] | None,
+    export: Callable[[Result], Result],
+) -> Result:
+    """Run to the end. Ctrl-C gives a result whose cause is `CTRL_C`."""
+    max_steps = int(run.max_steps)
+    carry = launch(_begin, run, params, rule_state)
+    start = carry.point
+    if int(carry.cause) == Cause.BAD_START:
+        _refuse(start)
+    log = _Log(jax.device_get(run.record(carry)), record_every)
+    options = {"rows": log.chunk_rows, "cpu": on_cpu(params)}
+
+    def result(cause: Cause | None = None) -> Result:
+        so_far = launch(_conclude, run, carry, start)
+        history = log.history(step, jax.device_get(run.record(carry)))
+        ending = so_far.cause if cause is None else np.int32(cause)
+        return export(dataclasses.replace(so_far, history=history, cause=ending))
+
+    step = 0
+    with Driver(max_steps, progress) as driver:
+        while True:
+            if int(carry.cause) == EXAMINE:
+                carry = launch(_examine, run, carry)
+            if int(carry.cause) != Cause.RUNNING or step == max_steps:
+                return result()
+            if driver.interrupted:
+                return result(Cause.CTRL_C)
+            ahead = 1 if callback is not None and record_every else log.chunk_rows
+            until = min(max_steps, step + driver.start_chunk(), log.limit(step, ahead))
+            span = np.array([until, log.stride, step // log.stride + 1], np.int32)
+            carry, rows = launch(_advance, run, carry, span, **options)
+            before, step = step, int(carry.step)
+            log.add(rows, before, step)
+            driver.end_chunk(step, value=float(carry.iterate.value))
+            on_record = record_every is None or step % record_every == 0
+            going = int(carry.cause) in (Cause.RUNNING, EXAMINE)
+            if callback is not None and on_record:
+                answer = callback(result(Cause.RUNNING))
+                if going and _is_true(answer):
+                    return result(Cause.CALLBACK)
+
+
+def _is_true(answer: Any) -> bool:
+    """Only a boolean stops a run; `log.write(...)` in a lambda returns a count."""
+    return isinstance(answer, bool | np.bool_ | jax.Array) and answer is not None and bool(answer)
+
+
+def _refuse(start: Point) -> None:
+    checks.finite("x0", start.params)
+    if not np.isfinite(start.value):
+        raise ValueError(
+            f"the value at x0 is not finite: fun returned {start.value}. "
+            "Check args for missing values, or choose another start."
+        )
+    raise ValueError(
+        f"the gradient at x0 is not finite, though the value is {start.value}. A norm, square "
+        "root or power at zero does this, also in the unused branch of a jnp.where. "
+        "Choose another start."
+    )
+
+
+def _begin(run: Run, params: PyTree, rule_state: PyTree) -> Carry:
+    return run.begin(params, rule_state)
+
+
+def _examine(run: Run, carry: Carry) -> Carry:
+    return run.examine(carry)
+
+
+def _conclude(run: Run, carry: Carry, start: Point) -> Result:
+    return run.conclude(carry, start)
+
+
+def _advance(run: Run, carry: Carry, span: jax.Array, rows: int, cpu: bool) -> tuple[Carry, Record]:
+    """Take steps up to `span[0]`. Each overwrites the row of the next record, with no branch."""
+    until, stride, first_row = span
+    step = stage(run.step, carry)
+
+    def body(state: tuple[Carry, Record]) -> tuple[Carry, Record]:
+        row = jax.lax.div(state[0].step, stride) + 1 - first_row
+        carry = step(state[0])
+        return carry, jax.tree.map(
+            lambda table, x: jax.lax.dynamic_update_index_in_dim(
+                table, x, row, 0, allow_negative_indices=False
+            ),
+            state[1],
+            run.record(carry),
+        )
+
+    def loop() -> tuple[Carry, Record]:
+        blank = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), run.record(carry))
+        return jax.lax.while_loop(
+            lambda state: (state[0].cause == Cause.RUNNING) & (state[0].step < until),
+            body,
+            (carry, blank),
+        )
+
+    return as_one_kernel(loop) if cpu and fits_one_kernel(step) else loop()
+
+
+class _Log:
+    """The records at each multiple of the stride, which doubles unless the caller chose it."""
+
+    def __init__(self, first: Record, record_every: int | None) -> None:
+        self.stride = record_every or 1
+        self.chunk_rows = max(1, min(CHUNK_RECORDS, CHUNK_RECORD_BYTES // total_bytes(first)))
+        self._thins = record_every is None
+        self._blocks = [_as_block(first)]
+
+    def limit(self, step: int, records: int) -> int:
+        """The step of the last of the next `records` records."""
+        return (step // self.stride + records) * self.stride
+
+    def add(self, rows: Record, before: int, step: int) -> None:
+        if count := step // self.stride - before // self.stride:
+            self._blocks.append(jax.tree.map(lambda x: np.asarray(x)[:count].copy(), rows))
+        if self._thins and (factor := default_stride(step) // self.stride) > 1:
+            self._blocks = [jax.tree.map(lambda x: x[::factor].copy(), _joined(self._blocks))]
+            self.stride *= factor
+
+    def history(self, step: int, last: Record) -> Any:
+        self._blocks = [_joined(self._blocks)]
+        steps = np.append(np.arange(0, step, self.stride), step).astype(np.int32)
+        earlier = jax.tree.map(lambda x: x[: len(steps) - 1], self._blocks[0])
+        return _joined([earlier, _as_block(last)]).as_history(steps)
+
+
+def _as_block(record: Record) -> Record:
+    return jax.tree.map(lambda x: np.asarray(x)[None], record)
+
+
+def _joined(blocks: list[Record]) -> Record:
+    return blocks[0] if len(blocks) == 1 else jax.tree.map(lambda *xs: np.concatenate(xs), *blocks)

@@ -1,0 +1,140 @@
+"""A batch run as pure functions: its start, one step, the optimality test and its end."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgd._core.result import History, Result
+from jaxgd._core.staging import Staged
+from jaxgd._core.status import Cause
+from jaxgd._core.trees import PyTree, all_finite, max_abs, select
+from jaxgd._methods.base import EXAMINE, Goal, Iterate, Method, first_that_holds, static
+from jaxgd.stop import Snapshot
+
+MAX_RECORDS = 10_000
+
+
+class Point(NamedTuple):
+    params: PyTree
+    value: jax.Array
+    grad_norm: jax.Array
+
+
+class Carry(NamedTuple):
+    iterate: Iterate
+    step: jax.Array
+    best: Point
+    highest_value: jax.Array
+
+    @property
+    def point(self) -> Point:
+        return Point(*self.iterate[:3])
+
+    @property
+    def cause(self) -> jax.Array:
+        return self.iterate.cause
+
+
+class Record(NamedTuple):
+    """One row of the history, or many stacked."""
+
+    value: jax.Array
+    grad_norm: jax.Array
+    evaluations: jax.Array
+    metrics: PyTree
+    params: PyTree
+
+    def as_history(self, step: jax.Array) -> History:
+        return History(step=step, **self._asdict())
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A method with the caller's conditions for ending it."""
+
+    method: Method
+    max_steps: jax.Array
+    tol: jax.Array | None
+    stop: Staged | None
+    record_params: bool = static()
+
+    def begin(self, params: PyTree, rule_state: PyTree) -> Carry:
+        iterate = self.method.init(self.method.problem.clip(params), rule_state)
+        iterate = self._judged(iterate, Cause.BAD_START, stopped=False)
+        return Carry(iterate, jnp.int32(0), Point(*iterate[:3]), iterate.value)
+
+    def step(self, carry: Carry) -> Carry:
+        step = carry.step + 1
+        iterate = self.method.step(carry.iterate, step == self.max_steps)
+        stopped = self.stop is not None and self.stop(
+            Snapshot(*carry.iterate[:2]), Snapshot(*iterate[:2])
+        )
+        iterate = self._judged(iterate, Cause.NOT_FINITE, stopped)
+        improved = (iterate.value < carry.best.value) & (iterate.cause != Cause.NOT_FINITE)
+        best = select(improved, Point(*iterate[:3]), carry.best)
+        return Carry(iterate, step, best, jnp.maximum(carry.highest_value, iterate.value))
+
+    def examine(self, carry: Carry) -> Carry:
+        iterate = self.method.examine(carry.iterate, carry.step == self.max_steps)
+        return carry._replace(iterate=iterate)
+
+    def record(self, carry: Carry) -> Record:
+        now = carry.iterate
+        params = now.params if self.record_params else None
+        return Record(now.value, now.grad_norm, now.evaluations, now.metrics, params)
+
+    def conclude(self, carry: Carry, start: Point) -> Result:
+        """The result so far, without its history."""
+        only_budget = self.method.goal is Goal.BUDGET and self.stop is None
+        cause = jnp.where(carry.cause == EXAMINE, Cause.RUNNING, carry.cause)
+        spent = (cause == Cause.RUNNING) & (carry.step >= self.max_steps)
+        cause = first_that_holds(
+            ((spent | (cause == Cause.NO_PROGRESS)) & _has_blown_up(carry, start), Cause.BLOW_UP),
+            (spent, Cause.BUDGET_USED if only_budget else Cause.OUT_OF_STEPS),
+            otherwise=cause,
+        )
+        diverged = (cause == Cause.NOT_FINITE) | (cause == Cause.BLOW_UP)
+        params, value, grad_norm = select(diverged, carry.best, carry.point)
+        objective = self.method.problem.objective
+        return Result(
+            params=params,
+            value=value,
+            steps=carry.step,
+            evaluations=carry.iterate.evaluations,
+            grad_norm=grad_norm,
+            cause=cause,
+            history=History(None, None, None),
+            rule_state=self.method.rule_state(carry.iterate),
+            aux=None if objective.out_shape[1] is None else objective(params)[1],
+        )
+
+    def _judged(self, iterate: Iterate, if_not_finite: Cause, stopped: jax.Array | bool) -> Iterate:
+        cases = [(~all_finite(iterate[:3]), if_not_finite)]
+        if self.tol is not None:
+            cases.append((iterate.grad_norm <= self.tol, Cause.OPTIMAL))
+        if stopped is not False:
+            cases.append((jnp.asarray(stopped), Cause.STOP_RULE))
+        return iterate._replace(cause=first_that_holds(*cases, otherwise=iterate.cause))
+
+
+def _has_blown_up(carry: Carry, start: Point) -> jax.Array:
+    """Whether a run that is still finite has left its start far behind, and for the worse.
+
+    A rise alone proves nothing: Adam jitters around a good start at many times its value.
+    """
+    now = carry.point
+    rise = now.value - start.value
+    size, first_size = max_abs(now.params), max_abs(start.params)
+    climbing = (now.value >= carry.highest_value) & (now.grad_norm > 100 * start.grad_norm)
+    far_above = (rise / 1e6 > 1e6 * abs(start.value)) & (start.value != 0)
+    return (rise > 0) & (
+        (climbing & (size > 2 * first_size)) | (far_above & (size > 1e3 * first_size))
+    )
+
+
+def default_stride(steps: int) -> int:
+    """The smallest power of two that leaves at most `MAX_RECORDS` records after the start."""
+    return 1 << max(0, (steps - 1) // MAX_RECORDS).bit_length()

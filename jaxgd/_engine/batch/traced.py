@@ -1,0 +1,112 @@
+"""A call under `jit`, `vmap` or `grad`: one program, with a history of fixed length.
+
+A run that ends early repeats its last record to the end of the history.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgd._core.result import Result
+from jaxgd._core.status import Cause
+from jaxgd._core.trees import PyTree, select
+from jaxgd._engine.batch.run import Carry, Record, Run
+from jaxgd._methods.base import EXAMINE
+
+_State = tuple[Carry, Record]
+
+
+def run_unrolled(run: Run, params: PyTree, rule_state: PyTree, steps: int, stride: int) -> Result:
+    """A `scan` over the whole budget, which reverse mode can pass."""
+
+    def examined(carry: Carry) -> Carry:
+        if not run.method.examines:
+            return carry
+        frozen_run, frozen = lax.stop_gradient((run, carry))
+        seen = _when(carry.cause == EXAMINE, frozen_run.examine, frozen).iterate
+        state = carry.iterate.state._replace(watch=seen.state.watch)
+        news = {"cause": seen.cause, "evaluations": seen.evaluations, "state": state}
+        return carry._replace(iterate=carry.iterate._replace(**news))
+
+    def step(carry: Carry, _: None) -> tuple[Carry, None]:
+        return examined(lax.cond(carry.cause == Cause.RUNNING, run.step, lambda c: c, carry)), None
+
+    def stretch(carry: Carry, length: int) -> _State:
+        carry = step(carry, None)[0] if length == 1 else lax.scan(step, carry, length=length)[0]
+        return carry, run.record(carry)
+
+    first = examined(run.begin(params, rule_state))
+    carry, rows = lax.scan(lambda c, _: stretch(c, stride), first, length=steps // stride)
+    blocks = [_as_block(run.record(first)), rows]
+    if steps % stride:
+        carry, last = stretch(carry, steps % stride)
+        blocks.append(_as_block(last))
+    table = jax.tree.map(lambda *xs: jnp.concatenate(xs), *blocks)
+    return _result(run, first, carry, table, stride)
+
+
+def run_until_done(run: Run, params: PyTree, rule_state: PyTree, steps: int, stride: int) -> Result:
+    """`while_loop`s that end with the run. Under `vmap`, lanes share each optimality test."""
+
+    def can_step(carry: Carry) -> jax.Array:
+        return (carry.cause == Cause.RUNNING) & (carry.step < steps)
+
+    def step(state: _State) -> _State:
+        carry = select(can_step(state[0]), run.step(state[0]), state[0])
+        row = -(-carry.step // stride)
+        return carry, jax.tree.map(lambda rows, x: rows.at[row].set(x), state[1], run.record(carry))
+
+    def take_steps(state: _State) -> _State:
+        return lax.while_loop(lambda state: _any_lane(can_step(state[0])), step, state)
+
+    def steps_then_test(state: _State) -> _State:
+        carry, table = take_steps(state)
+        return _when(carry.cause == EXAMINE, run.examine, carry), table
+
+    def unfinished(state: _State) -> jax.Array:
+        return _any_lane(can_step(state[0]) | (state[0].cause == EXAMINE))
+
+    first = run.begin(params, rule_state)
+    count = -(-steps // stride) + 1
+    table = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), run.record(first))
+    if run.method.examines:
+        carry, table = lax.while_loop(unfinished, steps_then_test, (first, table))
+    else:
+        carry, table = take_steps((first, table))
+    reached = jnp.arange(count) * stride < carry.step
+    table = jax.vmap(select, (0, 0, None))(reached, table, run.record(carry))
+    return _result(run, first, carry, table, stride)
+
+
+def _result(run: Run, first: Carry, carry: Carry, table: Record, stride: int) -> Result:
+    step = jnp.minimum(
+        jnp.arange(len(table.value), dtype=jnp.uint32) * stride, carry.step.astype(jnp.uint32)
+    )
+    history = table.as_history(step.astype(jnp.int32))
+    return dataclasses.replace(run.conclude(carry, first.point), history=history)
+
+
+def _as_block(record: Record) -> Record:
+    return jax.tree.map(lambda x: x[None], record)
+
+
+def _when(needed: jax.Array, change: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    """`change(carry)` where it is needed. Under `vmap` it is skipped if no lane needs it."""
+    return lax.cond(_any_lane(needed), lambda c: select(needed, change(c), c), lambda c: c, carry)
+
+
+@jax.custom_batching.custom_vmap
+def _any_lane(flag: jax.Array) -> jax.Array:
+    """`flag`, joined over the lanes of every enclosing `vmap`.
+
+    With a condition for each lane, JAX would copy the whole history on every turn of a loop.
+    """
+    return flag
+
+
+@_any_lane.def_vmap
+def _join_lanes(_size: int, _batched: list[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
+    return _any_lane(jnp.any(flags)), False
