@@ -31,9 +31,15 @@ class Cause(enum.IntEnum):
     BUDGET_USED = 300
     OUT_OF_STEPS = 301
     NO_PROGRESS = 400
+    NO_DESCENT = 410
+    SADDLE = 411
+    FLAT = 412
+    ASYMPTOTE = 413
+    TOL_TOO_SMALL = 414
     NOT_FINITE = 500
     BLOW_UP = 501
     BAD_START = 502
+    UNBOUNDED = 510
     CTRL_C = 600
     ERROR = 601
 
@@ -58,6 +64,31 @@ MESSAGES = {
     Cause.NO_PROGRESS: (
         "The parameters stopped changing after {steps} steps, short of a minimum. "
         "Try a larger rate, a wider dtype or another rule."
+    ),
+    Cause.NO_DESCENT: (
+        "No lower point could be found after {steps} steps, yet the optimality test does not "
+        "pass. The objective may have a kink here, a wrong gradient or too much rounding error. "
+        "Smooth it, move an absolute value into penalty=, or use float64."
+    ),
+    Cause.SADDLE: (
+        "After {steps} steps the gradient vanishes at a saddle, a maximum or a plateau, with "
+        "lower points nearby. Choose another x0, or leave rule as None."
+    ),
+    Cause.FLAT: (
+        "The objective does not change around x0, so there is no direction to follow. Check that "
+        "it depends smoothly on the parameters, or choose another x0."
+    ),
+    Cause.ASYMPTOTE: (
+        "The gradient underflowed after {steps} steps while the parameters kept moving, so the "
+        "objective seems to have no minimum at a finite point. Add a penalty or bounds."
+    ),
+    Cause.TOL_TOO_SMALL: (
+        "A minimum was reached in {steps} steps, but rounding keeps the gradient above tol. "
+        "Raise tol, leave it as None, or use float64."
+    ),
+    Cause.UNBOUNDED: (
+        "The objective was still falling near the dtype's limit at step {steps}, so it seems to "
+        "have no minimum. Check its sign, or add bounds or a penalty."
     ),
     Cause.NOT_FINITE: (
         "The run met NaN or infinity at step {steps}; the best finite point that it kept is "
