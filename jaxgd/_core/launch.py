@@ -35,6 +35,17 @@ def launch(
     """
     if precision.under_transformation():
         return fun(*args, **static)
+    return prepare(fun, *args, donate=donate, cpu_options=cpu_options, **static)()
+
+
+def prepare(
+    fun: Callable[..., PyTree],
+    *args: PyTree,
+    donate: tuple[int, ...] = (),
+    cpu_options: tuple[tuple[str, Any], ...] = (),
+    **static: Hashable,
+) -> Callable[[], PyTree]:
+    """The call that `launch` makes, compiled but not yet run, to time the two apart."""
     nodes, structure = jax.tree.flatten(args, is_leaf=lambda x: isinstance(x, Staged))
     leaves = jax.tree.leaves(nodes)
     device = jax.default_device.value or jax.local_devices()[0]
@@ -57,7 +68,7 @@ def launch(
             if len(_executables) > CACHE_SIZE:
                 _executables.popitem(last=False)
     executable, out_structure = entry
-    return out_structure.unflatten(executable(*leaves))
+    return lambda: out_structure.unflatten(executable(*leaves))
 
 
 def run_once(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
