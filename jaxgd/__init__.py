@@ -5,7 +5,9 @@ from types import ModuleType
 
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import ConvergenceWarning, Interrupted, Status
+from jaxgd._runs.compare import compare, sweep
 from jaxgd._runs.minimize import minimize
+from jaxgd._runs.study.study import Study
 from jaxgd._runs.train import train
 
 __version__ = "0.1.0"
@@ -16,7 +18,10 @@ __all__ = [
     "Interrupted",
     "Result",
     "Status",
+    "Study",
+    "compare",
     "minimize",
+    "sweep",
     "train",
 ]
 

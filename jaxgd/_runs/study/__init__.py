@@ -1,0 +1,1 @@
+"""Many runs of one problem: grids of settings, mapped with `vmap`, and their ranking."""

@@ -1,0 +1,102 @@
+"""Trace a rule's run once for many settings. Those that JAX cannot trace split it into several."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._core.checks import MAX_COUNT
+from jaxgd._core.result import Result
+from jaxgd._core.staging import Staged, stage
+from jaxgd._core.trees import PyTree
+from jaxgd._runs.study.grid import Grid, identity, is_number
+from jaxgd._runs.study.starts import Starts
+from jaxgd._runs.study.task import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """`run(params, seed, numbers, tables)` serves these points of a grid and these starts."""
+
+    run: Staged
+    points: list[int]
+    numbers: dict[str, np.ndarray]  # an entry for each point
+    starts: Starts
+
+
+def programs_of(task: Task, grid: Grid, families: list[Starts]) -> Iterator[Program]:
+    """Programs that cover the grid, traced as they are asked for."""
+    points = grid.points()
+    dtypes = {key: dtype for key, axis in grid.axes.items() if (dtype := _dtype(axis))}
+
+    def trace(members: list[int], keys: list[str], starts: Starts) -> Program:
+        numbers = {key: np.array([points[i][key] for i in members], dtypes[key]) for key in keys}
+        run = functools.partial(_run, task, grid, points[members[0]], starts)
+        examples = starts.params[0], np.uint32(0), {key: x[0] for key, x in numbers.items()}
+        return Program(stage(run, *examples, task.tables), members, numbers, starts)
+
+    def can_trace(members: list[int], key: str, starts: Starts) -> bool:
+        try:
+            trace(members, [key], starts)
+        except Exception:  # an error that is not about tracing comes back with the plain number
+            return False
+        return True
+
+    def cover(members: list[int], keys: list[str], starts: Starts) -> Iterator[Program]:
+        for part in _split(points, members, keys):
+            varied = [key for key in keys if is_number(points[part[0]][key])]
+            try:
+                program = trace(part, varied, starts)
+            except Exception as error:
+                if not varied:
+                    error.add_note(f"while running the rule {grid.name!r} with {points[part[0]]}")
+                    raise
+                program = None
+            if program is not None:
+                yield program
+                continue
+            alone = [key for key in varied if len(varied) > 1 and can_trace(part, key, starts)]
+            yield from cover(part, [] if alone == varied else alone, starts)
+
+    for starts in families:
+        yield from cover(list(range(len(points))), list(dtypes), starts)
+
+
+def _run(
+    task: Task,
+    grid: Grid,
+    settings: dict[str, Any],
+    starts: Starts,
+    params: PyTree,
+    seed: jax.Array,
+    numbers: dict[str, jax.Array],
+    tables: PyTree,
+) -> Result:
+    # Weakly typed, like the Python numbers that they stand for, so that they widen no parameter.
+    weak = {
+        key: jax.lax.full_like(0.0 if x.dtype.kind == "f" else 0, x) for key, x in numbers.items()
+    }
+    return task.run(grid.make(**settings | weak), starts.layout, params, seed, tables)
+
+
+def _dtype(axis: list[Any]) -> np.dtype | None:
+    """The dtype in which a setting's numbers are mapped, if it has several."""
+    numbers = list(filter(is_number, axis))
+    if len(numbers) < 2:
+        return None
+    whole = all(isinstance(x, int) for x in numbers)
+    if whole and max(map(abs, numbers)) > MAX_COUNT:
+        return None
+    return jax.dtypes.canonicalize_dtype(int if whole else float)
+
+
+def _split(points: list[dict[str, Any]], members: list[int], keys: list[str]) -> list[list[int]]:
+    """Gather the points that differ only in numbers under `keys`."""
+    parts: dict[tuple[Any, ...], list[int]] = {}
+    for i in members:
+        fixed = [(k, identity(x)) for k, x in points[i].items() if not (k in keys and is_number(x))]
+        parts.setdefault(tuple(fixed), []).append(i)
+    return list(parts.values())

@@ -1,0 +1,149 @@
+"""The runs of a study, gathered by setting and ranked."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._core import precision
+from jaxgd._core.layout import Layout
+from jaxgd._core.result import Result
+from jaxgd._core.status import CAUSES_PER_STATUS, Status
+from jaxgd._runs.study.grid import describe
+
+TIE_ROUNDINGS = 4  # values this many machine epsilons apart, relative to their size, are level
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    """One setting with one seed. The seconds are its share of those of its group."""
+
+    seed: int
+    seconds: float
+    compile_seconds: float
+    _results: Result = dataclasses.field(repr=False)
+    _place: tuple[int, int] = dataclasses.field(repr=False)
+    _layout: Layout = dataclasses.field(repr=False)
+
+    @property
+    def value(self) -> Any:
+        return self._results.value[self._place]
+
+    @property
+    def status(self) -> Status:
+        return Status(int(self._results.cause[self._place]) // CAUSES_PER_STATUS)
+
+    @property
+    def failed(self) -> bool:
+        return self.status == Status.DIVERGED or not np.isfinite(self.value)
+
+    @property
+    def steps(self) -> int:
+        return int(self._results.steps[self._place])
+
+    @property
+    def evaluations(self) -> int:
+        return int(self._results.evaluations[self._place])
+
+    def curve(self, against: str) -> tuple[np.ndarray, np.ndarray]:
+        """The "steps" or "evaluations" of each record, and its value."""
+        history = self._results.history
+        cost = history.step if against == "steps" else history.evaluations
+        return cost[self._place], history.value[self._place].astype(float)
+
+    def cost_to(self, level: float, against: str) -> float:
+        """What the run had spent when it first recorded `level` or less; infinite if never."""
+        cost, values = self.curve(against)
+        return float(np.where(values <= level, cost, np.inf).min())
+
+    def value_after(self, spent: Any, against: str) -> Any:
+        """The last value recorded for no more than `spent`; infinite once the run has diverged."""
+        cost, values = self.curve(against)
+        found = values[np.maximum(np.searchsorted(cost, spent, side="right") - 1, 0)]
+        end = self.steps if against == "steps" else self.evaluations
+        gone = (self.status == Status.DIVERGED) & (np.asarray(spent) >= end)
+        return np.where(gone | np.isnan(found), np.inf, found)
+
+    @functools.cached_property
+    def result(self) -> Result:
+        """What `minimize` or `train` returns for this run."""
+        result = jax.tree.map(lambda x: x[self._place].copy(), self._results)
+        if not self._layout.returns_numpy:
+            with precision.scope(self._layout.float64):
+                result = jax.tree.map(jax.device_put, result)
+        return dataclasses.replace(result, params=self._layout.merge(result.params))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Candidate:
+    """A rule with one choice of settings, and its run for each seed."""
+
+    name: str
+    settings: dict[str, Any]
+    runs: list[Run]
+    edges: list[str]  # words for each setting that is the lowest or highest of its grid
+
+    @functools.cached_property
+    def value(self) -> float:
+        """The median over the seeds of the final value; infinite if any of them diverged."""
+        return np.inf if self.failures else float(np.median([float(x.value) for x in self.runs]))
+
+    @property
+    def failures(self) -> int:
+        """How many seeds diverged."""
+        return sum(run.failed for run in self.runs)
+
+    @property
+    def seed(self) -> int:
+        """The seed of the median run, or of the better of the middle two."""
+        return self._median_run.seed
+
+    @property
+    def result(self) -> Result:
+        """The result of that seed."""
+        return self._median_run.result
+
+    @property
+    def _median_run(self) -> Run:
+        return sorted(self.runs, key=lambda run: (run.failed, run.value))[(len(self.runs) - 1) // 2]
+
+    @property
+    def settings_text(self) -> str:
+        return ", ".join(f"{key}={describe(value)}" for key, value in self.settings.items())
+
+    def __repr__(self) -> str:
+        return f"Candidate({self.name}({self.settings_text}), value={self.value:.6g})"
+
+
+def ranked(candidates: list[Candidate], exact_curves: bool) -> list[Candidate]:
+    """Lowest value first. Rounding never decides: of level values, the cheapest comes first.
+
+    `exact_curves` says that the records hold the value that is ranked, so that the cost can be
+    counted up to the first record that reached it.
+    """
+    ties: list[tuple[float, list[Candidate]]] = []
+    for candidate in sorted(candidates, key=lambda candidate: candidate.value):
+        if not ties or candidate.value > ties[-1][0]:
+            ties.append((_just_above(candidate.value, candidate.runs[0]), []))
+        ties[-1][1].append(candidate)
+
+    def cost(level: float, candidate: Candidate) -> tuple[float, ...]:
+        spent = [
+            run.cost_to(_just_above(min(level, run.value), run), "evaluations")
+            if exact_curves and not run.failed
+            else run.evaluations
+            for run in candidate.runs
+        ]
+        return candidate.failures, float(np.median(spent)), len(candidate.edges)
+
+    order = []
+    for level, tied in ties:
+        order += sorted(tied, key=functools.partial(cost, level)) if len(tied) > 1 else tied
+    return order
+
+
+def _just_above(value: Any, run: Run) -> float:
+    return float(value) + TIE_ROUNDINGS * float(jnp.finfo(run.value.dtype).eps) * abs(float(value))

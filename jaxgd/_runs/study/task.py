@@ -1,0 +1,127 @@
+"""The problem of a study, and one run of it as a function that JAX can trace."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxgd._core import checks
+from jaxgd._core.arguments import prepare_args
+from jaxgd._core.layout import Layout
+from jaxgd._core.result import Result
+from jaxgd._core.trees import PyTree, total_bytes
+from jaxgd._data.table import is_stream, table_of
+from jaxgd._runs.minimize import minimize
+from jaxgd._runs.train import train
+
+_SHARED = ("args", "has_aux", "record_every", "record_params")
+_BATCH = ("bounds", "penalty")
+_STOCHASTIC = ("batch_size", "epochs", "sampling", "keyed", "state", "trainable", "average")
+_STOCHASTIC += ("allow_nan", "validation", "validation_loss")
+
+_SCORED_ROWS = 1024  # at once
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """`options` go to `minimize`, or to `train` if there are `tables`."""
+
+    fun: Callable[..., Any]
+    steps: int | None
+    options: dict[str, Any]
+    tables: dict[str, PyTree]  # "data", and perhaps "validation"
+    validation_loss: Callable[..., Any] | None
+
+    def on_device(self) -> "Task":
+        """The task with its arrays checked and moved, once for all runs. Call it in the scope."""
+        tables = {}
+        for name, given in self.tables.items():
+            table = table_of(given, name)
+            remedy = "study a sample of its rows"
+            checks.fits_in_memory(f"a copy of {name}", total_bytes(table.leaves), remedy)
+            table.check_values(self.options.get("allow_nan", False))
+            tables[name] = table.structure.unflatten(table.on_device().leaves)
+        options = self.options | {"args": prepare_args(self.options.get("args", ()))}
+        return dataclasses.replace(self, options=options, tables=tables)
+
+    def run(self, rule: Any, layout: Layout, params: PyTree, seed: Any, tables: PyTree) -> Result:
+        """A run from `params`. Its result holds only the leaves that were optimised."""
+        x0, options = layout.merge(params), self.options
+        if tables:
+            result = train(
+                self.fun, x0, tables["data"], rule, steps=self.steps, seed=seed, **options
+            )
+            scored = tables.get("validation", tables["data"])
+            result = dataclasses.replace(result, value=self._mean_loss(result, scored))
+        else:
+            assert self.steps is not None
+            result = minimize(self.fun, x0, rule, max_steps=self.steps, tol=0, **options)
+        pairs = zip(jax.tree.leaves(result.params), layout.optimised, strict=True)
+        answer = layout.treedef.unflatten(x if chosen else None for x, chosen in pairs)
+        return dataclasses.replace(result, params=answer)
+
+    def _mean_loss(self, result: Result, table: PyTree) -> jax.Array:
+        """The loss over all rows, in batches of the size that the run used, weighted by rows."""
+        state = {} if result.state is None else {"state": result.state}
+
+        def loss(batch: PyTree) -> jax.Array:
+            fun = self.validation_loss or self.fun
+            value = fun(result.params, batch, *self.options["args"], **state)
+            if self.validation_loss is None:
+                value = value[0] if self.options.get("has_aux") else value
+            elif isinstance(value, tuple):
+                raise TypeError("validation_loss must return a scalar alone, got a tuple")
+            return checks.real_scalar("validation_loss", jnp.asarray(value) * jnp.float32(1))
+
+        rows = len(jax.tree.leaves(table)[0])
+        size = min(rows, checks.count("batch_size", self.options.get("batch_size", 32)))
+        count, left_over = divmod(rows, size)
+        batches = jax.tree.map(
+            lambda x: x[: count * size].reshape(count, size, *x.shape[1:]), table
+        )
+        at_once = min(count, max(1, _SCORED_ROWS // size))
+        mean = jax.lax.map(loss, batches, batch_size=at_once).mean()
+        if not left_over:
+            return mean
+        share = left_over / rows
+        return (1 - share) * mean + share * loss(jax.tree.map(lambda x: x[-left_over:], table))
+
+
+def task_of(fun: Any, steps: Any, data: Any, options: dict[str, Any]) -> Task:
+    checks.function("fun", fun)
+    _check_names(options, stochastic=data is not None)
+    if steps is None and options.get("epochs") is None:
+        either = "steps or epochs" if data is not None else "steps"
+        raise TypeError(f"a study needs the budget of each run; give {either}")
+    options = dict(options)
+    validation_loss = options.pop("validation_loss", None)
+    if validation_loss is not None:
+        checks.function("validation_loss", validation_loss)
+    elif options.get("keyed") or options.get("state") is not None:
+        raise ValueError(
+            "validation_loss is required with keyed or state: it scores the runs, and should run "
+            "the model in inference mode, with no dropout and no update of the state"
+        )
+    given = {"data": data, "validation": options.pop("validation", None)}
+    tables = {name: table for name, table in given.items() if table is not None}
+    for name, table in tables.items():
+        if is_stream(table):
+            raise TypeError(
+                f"{name} must be a pytree of arrays, so that every run sees the same batches; "
+                f"got {type(table).__name__}"
+            )
+    return Task(fun, checks.optional_count("steps", steps), options, tables, validation_loss)
+
+
+def _check_names(options: dict[str, Any], stochastic: bool) -> None:
+    known = (*_SHARED, *(_STOCHASTIC if stochastic else _BATCH))
+    for name in options:
+        if name in known:
+            continue
+        if name in _STOCHASTIC:
+            raise ValueError(f"{name} was given without data, which it needs")
+        if name in _BATCH:
+            raise ValueError(f"{name} is for batch runs, so it cannot be given with data")
+        raise TypeError(f"a study has no option {name!r}; its runs take {', '.join(known)}")
