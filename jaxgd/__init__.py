@@ -5,6 +5,7 @@ from types import ModuleType
 
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import ConvergenceWarning, Interrupted, Status
+from jaxgd._load import load
 from jaxgd._runs.compare import compare, sweep
 from jaxgd._runs.minimize import minimize
 from jaxgd._runs.study.study import Study
@@ -20,6 +21,7 @@ __all__ = [
     "Status",
     "Study",
     "compare",
+    "load",
     "minimize",
     "sweep",
     "train",

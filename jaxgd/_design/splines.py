@@ -5,6 +5,7 @@ import functools
 import math
 
 import numpy as np
+import scipy.sparse
 
 
 @functools.cache
@@ -39,25 +40,37 @@ class Basis:
         """`x` in cells from the lower end."""
         return (np.asarray(x, float) - self.lower) / ((self.upper - self.lower) / self.cells)
 
-    def _locate(self, position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        inside = np.clip(position, 0, self.cells)
-        cell = np.minimum(inside.astype(np.intp), self.cells - 1)
+    def locate(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The cell of each value, and how far along it the value lies, from 0 to 1."""
+        inside = np.clip(self.position(x), 0, self.cells)
+        cell = np.minimum(inside.astype(np.int32), self.cells - 1)
         return cell, inside - cell
 
-    def matrix(self, x: np.ndarray) -> np.ndarray:
+    def matrix(self, x: np.ndarray) -> scipy.sparse.csr_array:
         """Rows by splines, for `x` within the range."""
-        cell, along = self._locate(self.position(x))
-        matrix = np.zeros((len(cell), self.width))
-        band = np.vander(along, self.degree + 1, increasing=True) @ pieces(self.degree)
-        np.put_along_axis(matrix, cell[:, None] + np.arange(self.degree + 1), band, axis=1)
-        return matrix
+        cell, along = self.locate(x)
+        order = self.degree + 1
+        band = np.vander(along, order, increasing=True) @ pieces(self.degree)
+        places, ends = cell[:, None] + np.arange(order), order * np.arange(len(cell) + 1)
+        return scipy.sparse.csr_array((band.ravel(), places.ravel(), ends), (len(cell), self.width))
+
+    def gram(self, cell: np.ndarray, along: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The weighted products of the splines with one another, over located rows."""
+        moments, cell = [], cell.astype(np.intp)
+        for _ in range(2 * self.degree + 1):
+            moments.append(np.bincount(cell, weights, self.cells))
+            weights = weights * along
+        powers, table = np.arange(self.degree + 1), pieces(self.degree)
+        by_cell = table.T @ np.transpose(moments)[:, powers[:, None] + powers] @ table
+        gram, places = np.zeros((self.width, self.width)), np.arange(self.cells)[:, None] + powers
+        np.add.at(gram, (places[:, :, None], places[:, None, :]), by_cell)
+        return gram
 
     def curve(self, coefficients: np.ndarray, x: np.ndarray) -> np.ndarray:
         """The weighted sum of the splines, continued along its tangent beyond either end."""
-        position = self.position(x)
-        cell, along = self._locate(position)
+        cell, along = self.locate(x)
         windows = np.lib.stride_tricks.sliding_window_view(coefficients, self.degree + 1)
         value, slope = np.zeros_like(along), np.zeros_like(along)
         for by_cell in (pieces(self.degree) @ windows.T)[::-1]:
             value, slope = value * along + by_cell[cell], slope * along + value
-        return value + slope * (position - cell - along)
+        return value + slope * (self.position(x) - cell - along)

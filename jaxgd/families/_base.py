@@ -77,6 +77,10 @@ class Family:
         """The fit on the scale of the response."""
         return f
 
+    def variance(self, f: np.ndarray) -> np.ndarray | None:
+        """For AIC: the slope of the mean in `f`, if `descent` is y less a mean that bends."""
+        return None
+
     def check_response(self, y: np.ndarray) -> None:
         """Refuse finite values that the family cannot have produced."""
 

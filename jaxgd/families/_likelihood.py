@@ -34,6 +34,10 @@ class Binomial(Family):
     def inverse_link(self, f: np.ndarray) -> np.ndarray:
         return special.expit(f)
 
+    def variance(self, f: np.ndarray) -> np.ndarray:
+        small = np.exp(-np.abs(f))
+        return small / (1 + small) ** 2
+
     def best_constant(self, sample: Sample, offset: np.ndarray) -> float:
         ones, zeros = mean(sample, sample.y), mean(sample, 1 - sample.y)
         if ones == 0 or zeros == 0:
@@ -75,6 +79,9 @@ class Poisson(Counts):
 
     def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         return 2 * (xlogy(y, y) - y * f - y + jnp.exp(f))
+
+    def variance(self, f: np.ndarray) -> np.ndarray:
+        return np.exp(f)
 
 
 @settings_only

@@ -1,0 +1,112 @@
+"""The risk on held-out rows at each step."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxgd._core import precision
+from jaxgd._core.launch import launch
+from jaxgd._core.status import Interrupted
+from jaxgd._engine.driver import Driver
+from jaxgd.boosting._boost import boost
+from jaxgd.boosting._folds import Folds, read_folds
+from jaxgd.boosting._optimum import first_minimum, warn_if_last
+from jaxgd.boosting._path import Path
+from jaxgd.boosting._problem import Problem, read_problem
+from jaxgd.families._base import Family, Sample
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class CrossValidation:
+    """`risk` is the weighted mean loss on held-out rows, for each fold and steps 0 to the last."""
+
+    risk: np.ndarray
+
+    @property
+    def best_steps(self) -> int:
+        """The number of steps at the first minimum of the mean over the folds."""
+        return first_minimum(self.risk.mean(axis=0))
+
+    def __repr__(self) -> str:
+        (folds, places), best = self.risk.shape, self.best_steps
+        return (
+            f"Cross-validation on {folds:,} folds: lowest risk at step {best:,} of "
+            f"{places - 1:,}, {self.risk[:, best].mean():.6g}"
+        )
+
+
+def cross_validate(
+    X: Any,
+    y: Any,
+    folds: Any = 10,
+    seed: int = 0,
+    *,
+    sampling: str = "kfold",
+    steps: int = 100,
+    progress: bool | None = None,
+    **fit_options: Any,
+) -> CrossValidation:
+    """Fit on each fold's training rows and score every step on its held-out rows.
+
+    It warns if the last step is the best. Random folds keep the balance of classes or events.
+
+    Args:
+        X, y: As for `fit`.
+        folds: How many; or a label for each row, so that rows with one label are held out
+            together; or a matrix of rows by folds with the times that each row is trained on.
+        seed: Decides the random folds.
+        sampling: "kfold", or "bootstrap" to train on resamples and score the rows left out.
+        steps, progress, **fit_options: As for `fit`.
+
+    Returns:
+        The `risk` and `best_steps`. After Ctrl-C, the finished folds are the `result` of
+        `jaxgd.Interrupted`.
+    """
+    with precision.scope(True):
+        problem = read_problem(X, y, **fit_options)
+        result = run(problem, read_folds(problem, folds, sampling, seed), steps, progress)
+    warn_if_last(result.best_steps, result.risk.shape[1] - 1, "cross-validated risk", "cv")
+    return result
+
+
+def run(problem: Problem, folds: Folds, steps: Any, progress: bool | None) -> CrossValidation:
+    steps, risks = problem.check_steps(steps, paths=2 * folds.number), []
+    with Driver(folds.number * steps, progress) as driver:
+        for k in range(folds.number):
+            uses = folds.uses(k)
+            path = boost(problem, problem.observations.weights * uses, steps, driver, k * steps)
+            if driver.interrupted:
+                raise Interrupted(CrossValidation(np.array(risks)) if risks else None)
+            risks.append(_held_out_risk(problem, path, np.flatnonzero(uses == 0)))
+    return CrossValidation(np.array(risks))
+
+
+def _held_out_risk(problem: Problem, path: Path, held: np.ndarray) -> np.ndarray:
+    # Folds differ a little in size. Copies without weight bring them to a few shared sizes.
+    unit = max(32, 1 << max(0, len(held).bit_length() - 3))
+    padded = np.pad(held, (0, -len(held) % unit), "edge")
+    observations = problem.observations.rows(padded)
+    observations.weights[len(held) :] = 0
+    sample = problem.family.sample(observations.y, observations.weights)
+    family, length = problem.family.traced(sample), max(1, min(128, 2**20 // len(padded)))
+    nuisance = np.pad(path.nuisance, (0, -len(path.nuisance) % length), "edge").reshape(-1, length)
+    fits = path.fits(problem.table.rows(padded), observations.offset, length)
+    risks = [
+        np.asarray(launch(_risks, family, sample, f, own))
+        for f, own in zip(fits, nuisance, strict=True)
+    ]
+    risk = np.concatenate(risks)[: len(path) + 1] + family.constant(sample)
+    return np.where(np.isnan(risk), np.inf, risk)
+
+
+def _risks(family: Family, sample: Sample, fits: jax.Array, nuisance: jax.Array) -> jax.Array:
+    def one(step: tuple[jax.Array, jax.Array]) -> jax.Array:
+        f, fitted = step
+        # Huber's threshold is not a parameter: that of an overfitted model would flatter it.
+        own = fitted if family.has_likelihood else family.fit_nuisance(sample, f, fitted)
+        return family.risk(sample, f, own)
+
+    return lax.map(one, (fits, nuisance))

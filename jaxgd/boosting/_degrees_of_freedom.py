@@ -1,0 +1,116 @@
+"""The trace of boosting's hat matrix at each step, with no matrix of rows by rows.
+
+With X the columns of the learners that ever win, the derivative of the fit with
+respect to y is X·A·XᵀW, and a step changes only the winner's rows of the small matrix A.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from jaxgd._core import checks
+from jaxgd._design.table import Table
+from jaxgd._model.observations import Observations
+from jaxgd.boosting._path import Path
+from jaxgd.boosting._smoothing import Smoother, smoother
+from jaxgd.families import Family
+
+
+class Directions:
+    """The winners' columns: dense for the linear learners, then sparse for the blocks."""
+
+    def __init__(self, path: Path, table: Table, share: np.ndarray) -> None:
+        roster = path.roster
+        centres = dict(zip(path.winners.tolist(), path.centres.tolist(), strict=True))
+        numbers = sorted(centres, key=lambda number: number in roster.blocks)
+        ends = np.cumsum([0, *roster.widths[numbers]]).tolist()
+        self.size, self.spans = (
+            ends[-1],
+            dict(zip(numbers, map(slice, ends, ends[1:]), strict=True)),
+        )
+        checks.fits_in_memory(
+            f"The degrees of freedom of {self.size:,} coefficients",
+            16 * self.size**2,
+            "cross-validate instead",
+        )
+        lines = [number for number in numbers if number not in roster.blocks]
+        self._dense = np.empty((len(lines), len(table)))
+        self.columns: dict[int, Any] = {}
+        self.smoothers: dict[int, Smoother] = {}
+        for place, number in enumerate(numbers):
+            columns = roster.columns(number, table, centres[number])
+            if number in roster.blocks:
+                gram = (columns.T @ (columns * share[:, None])).toarray()
+                self.smoothers[number] = smoother(roster.blocks[number], gram)
+            else:
+                self._dense[place] = columns[:, 0]
+                columns = self._dense[place, :, None]
+                norm = np.sqrt(np.sum(share * self._dense[place] ** 2))
+                self.smoothers[number] = Smoother(np.array([[1 / norm]]), np.ones(1))
+            self.columns[number] = columns
+        self._sparse = [self.columns[number].T.tocsr() for number in numbers[len(lines) :]]
+
+    def solver(self, number: int) -> np.ndarray:
+        """(XᵀWX + λK)⁻¹ for one learner."""
+        rotation, shrink = self.smoothers[number]
+        return (rotation * shrink) @ rotation.T
+
+    def products(self, number: int, weights: np.ndarray) -> np.ndarray:
+        """One learner's columns by all columns, summed over the rows with these weights."""
+        weighted = self.columns[number] * weights[:, None]
+        parts = [self._dense @ weighted, *(block @ weighted for block in self._sparse)]
+        return np.vstack([x.toarray() if scipy.sparse.issparse(x) else x for x in parts]).T
+
+    def diagonal(self, number: int, rows: np.ndarray) -> np.ndarray:
+        """The diagonal of (one learner's columns) @ rows @ (all columns)ᵀ."""
+        start = len(self._dense)
+        curves = rows[:, :start] @ self._dense
+        for block in self._sparse:
+            curves += rows[:, start : start + block.shape[0]] @ block
+            start += block.shape[0]
+        return (self.columns[number] * curves.T).sum(axis=1)
+
+
+def degrees_of_freedom(
+    path: Path, family: Family, table: Table, observations: Observations
+) -> np.ndarray:
+    """The trace after each of steps 1 to the last. The start is not counted."""
+    share = observations.weights / observations.weights.sum()
+    directions = Directions(path, table, share)
+    if family.variance(np.zeros(1)) is None:
+        return np.fromiter(_linear_traces(path, directions, share), float)
+    fits = (f for chunk in path.fits(table, observations.offset, 16) for f in chunk)
+    curvatures = (share * family.variance(f) for f in fits)
+    return np.fromiter(_curved_traces(path, directions, curvatures), float)
+
+
+def _linear_traces(path: Path, directions: Directions, share: np.ndarray) -> Iterator[float]:
+    """Here A·XᵀWX is tracked, since its trace is that of the hat matrix."""
+    pulls = {k: directions.solver(k) @ directions.products(k, share) for k in directions.spans}
+    left, trace = np.eye(directions.size), 0.0
+    for number, rate in zip(path.winners.tolist(), path.rates.tolist(), strict=True):
+        span = directions.spans[number]
+        change = rate * pulls[number] @ left
+        left[span] -= change
+        trace += change[:, span].trace()
+        yield trace
+
+
+def _curved_traces(
+    path: Path, directions: Directions, curvatures: Iterator[np.ndarray]
+) -> Iterator[float]:
+    """The trace of ∂(fitted mean)/∂y, where the mean moves with the fit at a varying rate."""
+    solvers = {number: directions.solver(number) for number in directions.spans}
+    derivative, curvature = np.zeros((directions.size,) * 2), next(curvatures)
+    leverage = np.zeros_like(curvature)
+    for number, rate in zip(path.winners.tolist(), path.rates.tolist(), strict=True):
+        span = directions.spans[number]
+        unexplained = -directions.products(number, curvature) @ derivative
+        unexplained[:, span] += np.eye(len(unexplained))
+        change = rate * solvers[number] @ unexplained
+        derivative[span] += change
+        leverage += directions.diagonal(number, change)
+        curvature = next(curvatures)
+        yield curvature @ leverage

@@ -1,0 +1,101 @@
+"""Fit a boosted model."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxgd._core import checks, precision
+from jaxgd._core.status import Interrupted, warn_short
+from jaxgd._engine.driver import Driver
+from jaxgd.boosting import _aic, _cross_validation, _folds
+from jaxgd.boosting._boost import boost
+from jaxgd.boosting._learners import Learner
+from jaxgd.boosting._model import BoostedModel
+from jaxgd.boosting._problem import Problem, read_problem
+from jaxgd.families import Family
+
+#: The lengths of path that `steps="aic"` and `"cv"` try in turn. The last is the cap.
+SEARCHED_STEPS = (250, 1000, 4000, 10_000)
+
+
+def fit(
+    X: Any,
+    y: Any,
+    *,
+    family: str | Family = "gaussian",
+    steps: int | str = 100,
+    rate: float = 0.1,
+    weights: Any = None,
+    offset: Any = None,
+    start: float | None = None,
+    learners: Mapping[str, Learner] | None = None,
+    progress: bool | None = None,
+) -> BoostedModel:
+    """Boost componentwise: each step adds `rate` times the learner that best fits the gradient.
+
+    Args:
+        X: A 2-D array, whose columns are called x0, x1 and so on, or a data frame.
+        y: One response for each row; `(time, event)` for the Cox family.
+        family: A name such as "binomial", or an object of `jaxgd.families`.
+        steps: How many steps to take. "aic" and "cv" (10 folds) choose it, up to 10,000.
+        rate: The share of the winner's fit that a step adds, above 0 and at most 1.
+        weights: Case weights: 0 drops a row and 3 repeats it.
+        offset: A known term for each row on the link scale, such as log exposure.
+        start: The constant to begin from, in place of the family's best one.
+        learners: `linear()`, `spline()` or `categorical()` by column name. The default is linear.
+        progress: Whether to show a bar. `None` shows one after two seconds in a terminal.
+
+    Returns:
+        The model. After Ctrl-C, the model so far is the `result` of `jaxgd.Interrupted`.
+    """
+    if isinstance(steps, str):
+        checks.choice("steps, unless it is a number,", steps, ("aic", "cv"))
+    options = {"weights": weights, "offset": offset, "start": start, "learners": learners}
+    with precision.scope(True):
+        return _fit(read_problem(X, y, family=family, rate=rate, **options), steps, progress)
+
+
+def _fit(problem: Problem, steps: int | str, progress: bool | None) -> BoostedModel:
+    if steps == "aic":
+        method = _aic.read_method(problem.family, None)
+        models = {}
+
+        def by_aic(length: int) -> int:
+            model = models["last"] = _fit(problem, length, progress)
+            return _aic.criterion(model, problem.table, problem.observations, method).best_steps
+
+        best = _search(by_aic, "AIC")
+        return models["last"].at(best)
+    if steps == "cv":
+        folds = _folds.read_folds(problem, min(10, len(problem.table)), "kfold", seed=0)
+        steps = _search(
+            lambda length: _cross_validation.run(problem, folds, length, progress).best_steps,
+            "cross-validated risk",
+        )
+    steps, observations = problem.check_steps(steps), problem.observations
+    with Driver(steps, progress) as driver:
+        path = boost(problem, observations.weights, steps, driver)
+    model = BoostedModel._at_end_of(
+        path,
+        family=problem.family,
+        design=problem.table.design,
+        classes=observations.classes,
+        has_weights=observations.has_weights,
+        has_offset=observations.has_offset,
+    )
+    if driver.interrupted:
+        raise Interrupted(model)
+    return model
+
+
+def _search(best_within: Callable[[int], int], criterion: str) -> int:
+    for length in SEARCHED_STEPS:
+        # A dip in the last fifth may be a ripple on a curve that is still falling.
+        if (best := best_within(length)) <= 0.8 * length:
+            return best
+    if best == length:
+        warn_short(
+            f"the {criterion} was still falling at the cap of {length:,} steps. Raise the rate, "
+            "or give steps as a number.",
+            stacklevel=5,
+        )
+    return best

@@ -1,0 +1,88 @@
+"""Folds, as the number of times that each row is used for training. Unused rows are held out."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxgd._core import checks
+from jaxgd._design import columns
+from jaxgd._model.observations import read_per_row
+from jaxgd.boosting._problem import Problem
+from jaxgd.families import Binomial, Cox
+
+
+class Folds(NamedTuple):
+    """`uses(k)` makes fold k on demand, so that only one is in memory at a time."""
+
+    number: int
+    uses: Callable[[int], np.ndarray]
+
+
+def read_folds(problem: Problem, folds: Any, sampling: Any, seed: Any) -> Folds:
+    checks.choice("sampling", sampling, ("kfold", "bootstrap"))
+    seed, rows = checks.count("seed", seed, 0), len(problem.table)
+    if np.ndim(folds) > 0 and sampling != "kfold":
+        raise ValueError("folds must be a count when sampling is 'bootstrap'")
+    if np.ndim(folds) == 2 and np.shape(folds)[1] > 1:
+        return _from_matrix(problem, np.asarray(folds, float))
+    if np.ndim(folds) > 0:
+        codes = columns.as_factor(read_per_row("folds", folds, problem.whole)).codes
+        values, labels = np.unique(codes[problem.kept], return_inverse=True)
+        if len(values) < 2:
+            raise ValueError("folds must hold at least two different labels, got one")
+        return Folds(len(values), lambda k: labels != k)
+    count = checks.count("folds", folds, 2)
+    if count > rows and (sampling == "kfold" or rows < 3):
+        raise ValueError(f"folds must be at most the number of rows, {rows:,}, got {count:,}")
+    if sampling == "bootstrap":
+        return Folds(count, lambda k: _bootstrap(problem, np.random.default_rng([seed, k])))
+    labels = _deal(problem, count, np.random.default_rng(seed))
+    return Folds(count, lambda k: labels != k)
+
+
+def halves(problem: Problem, pairs: int, seed: int) -> Iterator[np.ndarray]:
+    """Random halves of the rows, each followed by its complement."""
+    rng = np.random.default_rng(seed)
+    for _ in range(pairs):
+        labels = _deal(problem, 2, rng)
+        yield from (labels == 0, labels == 1)
+
+
+def _strata(problem: Problem) -> np.ndarray:
+    """Classes or events, which every fold should have its share of."""
+    y = problem.observations.y
+    if isinstance(problem.family, Cox):
+        return y[:, 1]
+    return y if isinstance(problem.family, Binomial) else np.zeros(len(y))
+
+
+def _deal(problem: Problem, count: int, rng: np.random.Generator) -> np.ndarray:
+    order = rng.permutation(len(problem.table))
+    order = order[np.argsort(_strata(problem)[order], kind="stable")]
+    labels = np.empty(len(order), int)
+    labels[order] = np.arange(len(order)) % count
+    return labels
+
+
+def _bootstrap(problem: Problem, rng: np.random.Generator) -> np.ndarray:
+    strata = _strata(problem)
+    members = [np.flatnonzero(strata == value) for value in np.unique(strata)]
+    while True:  # a sample that holds no row out cannot be scored
+        drawn = np.concatenate([rng.choice(own, len(own)) for own in members])
+        if not (uses := np.bincount(drawn, minlength=len(strata))).all():
+            return uses
+
+
+def _from_matrix(problem: Problem, matrix: np.ndarray) -> Folds:
+    if len(matrix) != len(problem.kept):
+        raise ValueError(f"X has {len(problem.kept):,} rows, but folds has {len(matrix):,}")
+    if not (np.isfinite(matrix) & (matrix >= 0)).all():
+        raise ValueError("a matrix of folds must hold finite numbers that are at least 0")
+    used = matrix[problem.kept] > 0
+    if not (usable := used.any(axis=0) & ~used.all(axis=0)).all():
+        raise ValueError(
+            f"column {np.argmin(usable)} of folds must have both zeros, which hold rows out, and "
+            "positive numbers"
+        )
+    return Folds(matrix.shape[1], lambda k: matrix[problem.kept, k])

@@ -1,0 +1,154 @@
+"""Learners as compiled code sees them: stacks of like learners, orthonormal under the weights.
+
+`correlate` gives each learner's least-squares coefficients `z`, of shape (learners, width). A
+learner's fit has the coefficients `shrink * z`, and it lowers the residual sum of squares by the
+square of its score.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgd._design.splines import pieces
+
+TIE = 1e-12  # scores this close are equal, so that rounding cannot separate identical columns
+_SMALL_STACK = 2**16
+
+
+def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.matmul(a, b, precision="highest")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Lines:
+    """Linear learners. Learner j is `(values[j] - centre[j]) * scale[j]`, and row 0 is ones."""
+
+    values: jax.Array
+    centre: jax.Array
+    scale: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.values), 1
+
+    def correlate(self, weighted: jax.Array) -> jax.Array:
+        sums = dot(self.values, weighted.astype(self.values.dtype))
+        return ((sums - self.centre * sums[0]) * self.scale)[:, None]
+
+    def scores(self, z: jax.Array) -> jax.Array:
+        return jnp.abs(z[:, 0])
+
+    def shrunk(self, j: jax.Array, z: jax.Array) -> jax.Array:
+        return z
+
+    def curve(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
+        return (self.values[j] - self.centre[j]) * (self.scale[j] * coefficients[0])
+
+    def total(self, coefficients: jax.Array) -> jax.Array:
+        """The sum of every learner's curve."""
+        slopes = coefficients[:, 0] * self.scale
+        return dot(slopes.astype(self.values.dtype), self.values) - dot(slopes, self.centre)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bands:
+    """Blocks of one size. A row meets only `degree + 1` basis functions, so none is stored."""
+
+    cell: jax.Array
+    along: jax.Array
+    rotation: jax.Array
+    shrink: jax.Array
+    degree: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.shrink.shape[0], self.shrink.shape[1]
+
+    @property
+    def cells(self) -> int:
+        return self.shape[1] - self.degree
+
+    def powers(self, j: jax.Array) -> jax.Array:
+        along = self.along[j].astype(self.shrink.dtype)
+        return jnp.stack([along**k for k in range(self.degree + 1)], axis=1)
+
+    def from_moments(self, j: jax.Array, moments: jax.Array) -> jax.Array:
+        """Products with block j's directions, from sums over each cell of `powers` times them."""
+        order = self.degree + 1
+        by_cell = jnp.einsum("ck...,kb->bc...", moments, pieces(self.degree), precision="highest")
+        rest = [(0, 0)] * (moments.ndim - 2)
+        sums = sum(jnp.pad(by_cell[b], [(b, order - 1 - b), *rest]) for b in range(order))
+        return dot(self.rotation[j].T, jnp.asarray(sums))
+
+    def correlate_one(self, j: jax.Array, weighted: jax.Array) -> jax.Array:
+        terms = self.powers(j) * weighted[:, None]
+        return self.from_moments(j, sum_by_cell(terms, self.cell[j], self.cells))
+
+    def correlate(self, weighted: jax.Array) -> jax.Array:
+        def one(j: jax.Array) -> jax.Array:
+            return self.correlate_one(j, weighted)
+
+        # A long stack is taken a block at a time, which keeps the temporaries in cache.
+        blocks = jnp.arange(self.shape[0])
+        return jax.vmap(one)(blocks) if self.cell.size <= _SMALL_STACK else lax.map(one, blocks)
+
+    def scores(self, z: jax.Array) -> jax.Array:
+        return jnp.sqrt(jax.vmap(dot)(self.shrink * (2 - self.shrink), z * z))
+
+    def shrunk(self, j: jax.Array, z: jax.Array) -> jax.Array:
+        return self.shrink[j] * z
+
+    def curve(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
+        plain = dot(self.rotation[j], coefficients)
+        windows = jnp.stack([plain[b : b + self.cells] for b in range(self.degree + 1)])
+        value = jnp.zeros(())
+        for by_cell in dot(jnp.asarray(pieces(self.degree)), windows)[::-1]:
+            value = value * self.along[j] + by_cell.at[self.cell[j]].get(mode="promise_in_bounds")
+        return value
+
+    def total(self, coefficients: jax.Array) -> jax.Array:
+        """The sum of every learner's curve."""
+        zero = jnp.zeros(self.cell.shape[1])
+        return lax.fori_loop(
+            0, self.shape[0], lambda j, total: total + self.curve(j, coefficients[j]), zero
+        )
+
+
+Part = Lines | Bands
+
+
+def sum_by_cell(terms: jax.Array, cell: jax.Array, cells: int) -> jax.Array:
+    return jax.ops.segment_sum(terms, cell, cells, mode="promise_in_bounds")
+
+
+def first_best(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The place of the best score, the earliest on ties, and that score."""
+    best = jnp.max(scores)
+    places = jnp.where(scores >= best * (1 - TIE), jnp.arange(len(scores)), len(scores) - 1)
+    return jnp.min(places), best
+
+
+def choose(parts: Sequence[Part], z: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """The winner, counted through all the parts, and its score."""
+    return first_best(jnp.concatenate([p.scores(own) for p, own in zip(parts, z, strict=True)]))
+
+
+def with_winner(parts: Sequence[Part], winner: jax.Array, act: Callable[[int, Any], Any]) -> Any:
+    """`act(k, j)`, where the winner is learner j of part k."""
+    firsts = [sum(part.shape[0] for part in parts[:k]) for k in range(len(parts))]
+    branches = [lambda k=k, first=first: act(k, winner - first) for k, first in enumerate(firsts)]
+    return lax.switch(jnp.sum(winner >= jnp.array(firsts)) - 1, branches)
+
+
+def widest(parts: Sequence[Part]) -> int:
+    return max(part.shape[1] for part in parts)
+
+
+def widened(parts: Sequence[Part], coefficients: jax.Array) -> jax.Array:
+    return jnp.pad(coefficients, (0, widest(parts) - len(coefficients)))

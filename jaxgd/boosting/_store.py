@@ -1,0 +1,157 @@
+"""X on the device, stored once for all folds, and its learners under one vector of weights."""
+
+import collections
+import dataclasses
+import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgd._core import checks
+from jaxgd._core.launch import launch
+from jaxgd._design.table import Table
+from jaxgd.boosting._learners import Block, Roster
+from jaxgd.boosting._parts import Bands, Lines, dot
+from jaxgd.boosting._smoothing import smoother
+
+# Small tables are padded to round sizes with rows of no weight, so that they share programs.
+SMALL_ROWS, ROUND_ROWS, ROUND_COLUMNS = 4096, 264, 16
+_TILE_COLUMNS, _TILE_ENTRIES = 256, 2**16
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stack:
+    """Blocks of one padded size, with the cell of each row and how far along it the row lies."""
+
+    numbers: list[int]
+    width: int
+    degree: int
+    cell: jax.Array
+    along: jax.Array
+
+
+class Store:
+    """Each linear learner is a contiguous row of `values`, less a typical value of its own.
+
+    That `shift` keeps a column such as 2e12 + i exact, whatever the weights later centre it on.
+    `numbers` are the roster's numbers of the learners, in the order that compiled code counts.
+    """
+
+    def __init__(self, table: Table, roster: Roster) -> None:
+        self._table, self._roster = table, roster
+        small = len(table) <= SMALL_ROWS
+        self.rows = _round_up(len(table), ROUND_ROWS if small else 1)
+        lines = _round_up(len(roster.linear), ROUND_COLUMNS if small else 1)
+        size = self.rows * (lines * table.dtype.itemsize + 12 * len(roster.blocks))
+        size += sum(48 * _padded_width(block) ** 2 for block in roster.blocks.values())
+        checks.fits_in_memory(
+            table.describe_size(), size, "use fewer rows, columns, levels or knots"
+        )
+        values = _aligned_zeros((lines, self.rows), table.dtype)
+        self.shift = np.zeros(lines)
+        values[0] = 1
+        with np.errstate(invalid="ignore", over="ignore"):
+            self._copy(roster.linear[1:] - 1, values[1:, : len(table)], self.shift[1:])
+        self.values = jax.device_put(values)
+        sizes = collections.defaultdict(list)
+        for number, block in roster.blocks.items():
+            sizes[_padded_width(block), block.basis.degree].append(number)
+        self._stacks = [self._stack(numbers, *size) for size, numbers in sizes.items()]
+        padded = np.pad(roster.linear, (0, lines - len(roster.linear)))
+        self.numbers = np.concatenate([padded, *(stack.numbers for stack in self._stacks)])
+
+    def _copy(self, terms: np.ndarray, out: np.ndarray, shift: np.ndarray) -> None:
+        table, data = self._table, self._table.data
+        few = np.linspace(0, len(table) - 1, 9).astype(int)
+        if not isinstance(data, np.ndarray) or len(terms) < data.shape[1]:
+            for place, term in enumerate(terms):
+                column = table.term(term)
+                shift[place] = np.sort(column[few])[4]
+                np.subtract(column, shift[place], out=out[place], dtype=out.dtype)
+            return
+        shift[: len(terms)] = typical = np.sort(data[few], axis=0)[4].astype(out.dtype)
+        height = _TILE_ENTRIES // min(len(terms), _TILE_COLUMNS)
+
+        def transpose(corner: tuple[int, int]) -> None:
+            columns = slice(corner[0], min(corner[0] + _TILE_COLUMNS, len(terms)))
+            rows = slice(corner[1], corner[1] + height)
+            with np.errstate(invalid="ignore", over="ignore"):
+                np.subtract(data[rows, columns].T, typical[columns, None], out=out[columns, rows])
+
+        corners = list(
+            itertools.product(range(0, len(terms), _TILE_COLUMNS), range(0, len(data), height))
+        )
+        threads = min(os.cpu_count() or 1, 8)
+        with ThreadPoolExecutor(threads) as pool:
+            shares = np.array_split(corners, min(threads, len(corners)))
+            list(pool.map(lambda own: list(map(transpose, own)), shares))
+
+    def _stack(self, numbers: list[int], width: int, degree: int) -> Stack:
+        shape, rows = (len(numbers), self.rows), len(self._table)
+        cell, along = _aligned_zeros(shape, np.int32), _aligned_zeros(shape, self._table.dtype)
+        for j, number in enumerate(numbers):
+            column, basis, _ = self._roster.blocks[number]
+            cell[j, :rows], along[j, :rows] = basis.locate(self._table.column(column))
+        return Stack(numbers, width, degree, *jax.device_put((cell, along)))
+
+    def parts(self, share: np.ndarray) -> tuple[Any, ...]:
+        """The linear learners and then the stacks of blocks, orthonormal under `share`."""
+        centre, variance = np.array(launch(_moments, self.values, share))
+        if not np.isfinite(variance).all():
+            self._table.check_finite()
+            name = self._roster.name(int(self.numbers[np.argmin(np.isfinite(variance))]))
+            raise ValueError(f"column {name!r} of X is too large to be squared; rescale it")
+        # A column that differs from a constant only by rounding gets no scale, so it never wins.
+        rounding = np.finfo(self.values.dtype).eps * np.abs(self.shift + centre)
+        spread = np.sqrt(variance)
+        scale = 1 / np.where(spread > rounding + 1e-12 * np.abs(centre), spread, np.inf)
+        centre[0], scale[0] = 0, 1
+        lines = Lines(self.values, *jax.device_put((centre, scale)))
+        return lines, *(self._bands(stack, share) for stack in self._stacks)
+
+    def _bands(self, stack: Stack, share: np.ndarray) -> Bands:
+        rotation = np.zeros((len(stack.numbers), stack.width, stack.width))
+        shrink = np.zeros(rotation.shape[:2])
+        cell, along = np.asarray(stack.cell), np.asarray(stack.along)
+        for j, number in enumerate(stack.numbers):
+            block = self._roster.blocks[number]
+            own = slice(block.basis.width)
+            gram = block.basis.gram(cell[j], along[j], share)
+            rotation[j, own, own], shrink[j, own] = smoother(block, gram)
+        return Bands(stack.cell, stack.along, *jax.device_put((rotation, shrink)), stack.degree)
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def _padded_width(block: Block) -> int:
+    """Factors are padded to a power of two, so that few stacks hold them all."""
+    width = block.basis.width
+    return width if block.basis.degree else max(8, 1 << (width - 1).bit_length())
+
+
+def _aligned_zeros(shape: tuple[int, int], dtype: Any) -> np.ndarray:
+    """An array that JAX's CPU back end takes over without a copy."""
+    size = shape[0] * shape[1] * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def _moments(values: jax.Array, share: jax.Array) -> jax.Array:
+    """Each row's weighted mean and variance, a few rows at a time, while they are in cache."""
+    height = min(len(values), max(1, 2**18 // len(share)))
+
+    def tile(i: jax.Array, moments: jax.Array) -> jax.Array:
+        rows = lax.dynamic_slice_in_dim(values, i * height, height).astype(share.dtype)
+        mean = dot(rows, share)
+        own = jnp.stack([mean, dot((rows - mean[:, None]) ** 2, share)])
+        return lax.dynamic_update_slice_in_dim(moments, own, i * height, 1)
+
+    return lax.fori_loop(0, -(-len(values) // height), tile, jnp.zeros((2, len(values))))
