@@ -32,7 +32,8 @@ def run_unrolled(run: Run, params: PyTree, rule_state: PyTree, steps: int, strid
         return carry._replace(iterate=carry.iterate._replace(**news))
 
     def step(carry: Carry, _: None) -> tuple[Carry, None]:
-        return examined(lax.cond(carry.cause == Cause.RUNNING, run.step, lambda c: c, carry)), None
+        # Under `vmap`, a `cond` would give each lane its own copy of the objective's data.
+        return examined(select(carry.cause == Cause.RUNNING, run.step(carry), carry)), None
 
     def stretch(carry: Carry, length: int) -> _State:
         carry = step(carry, None)[0] if length == 1 else lax.scan(step, carry, length=length)[0]
