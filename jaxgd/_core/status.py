@@ -30,12 +30,15 @@ class Cause(enum.IntEnum):
     DATA_ENDED = 203
     BUDGET_USED = 300
     OUT_OF_STEPS = 301
+    OUT_OF_ROUNDS = 320
     NO_PROGRESS = 400
     NO_DESCENT = 410
     SADDLE = 411
     FLAT = 412
     ASYMPTOTE = 413
     TOL_TOO_SMALL = 414
+    SEPARATED = 420
+    FIT_STALLED = 421
     NOT_FINITE = 500
     BLOW_UP = 501
     BAD_START = 502
@@ -85,6 +88,18 @@ MESSAGES = {
     Cause.TOL_TOO_SMALL: (
         "A minimum was reached in {steps} steps, but rounding keeps the gradient above tol. "
         "Raise tol, leave it as None, or use float64."
+    ),
+    Cause.OUT_OF_ROUNDS: (
+        "The fit did not converge in {steps} steps. Raise max_rounds or add l2; if the method was "
+        "'stochastic', try 'batch'."
+    ),
+    Cause.SEPARATED: (
+        "The data are separated: after {steps} steps some slopes were still growing without "
+        "bound, so no finite fit exists. Add a penalty with l2 or l1."
+    ),
+    Cause.FIT_STALLED: (
+        "The fit did not converge: after {steps} steps it had stopped improving, short of a "
+        "minimum. Add l2, use float64 and method='batch', or check that a custom loss is smooth."
     ),
     Cause.UNBOUNDED: (
         "The objective was still falling near the dtype's limit at step {steps}, so it seems to "
