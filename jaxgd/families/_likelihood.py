@@ -28,6 +28,9 @@ class Binomial(Family):
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         return softplus(f) - y * f
 
+    def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+        return 2 * softplus((1 - 2 * y) * f)  # keeps its digits where the class is all but certain
+
     def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
         return sample.y - sigmoid(f)
 
