@@ -113,6 +113,9 @@ class Method(Protocol):
     def examines(self) -> bool:
         """Whether `cause` can ever be `EXAMINE`."""
 
+    def first_rule_state(self, params: PyTree) -> PyTree:
+        """The state of a new run, and so the pattern for one that is handed in."""
+
     def init(self, params: PyTree, rule_state: PyTree) -> Iterate:
         """Step 0. `rule_state` is `None`, or that of an earlier run."""
 

@@ -1,28 +1,38 @@
 """`jaxgd.minimize`: descent on the whole objective."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from jaxgd._core import checks, precision
 from jaxgd._core.arguments import prepare_args
-from jaxgd._core.layout import layout_of
+from jaxgd._core.layout import Layout, layout_of
 from jaxgd._core.result import Result
 from jaxgd._core.staging import stage
 from jaxgd._core.status import Cause, Interrupted, Status, warn_short
-from jaxgd._core.trees import PyTree
+from jaxgd._core.trees import PyTree, total_bytes
 from jaxgd._engine.batch.eager import run_eagerly
-from jaxgd._engine.batch.run import Run, default_stride
+from jaxgd._engine.batch.implicit import with_implicit_derivatives, without_derivatives
+from jaxgd._engine.batch.run import MAX_RECORDS, Run, default_stride
 from jaxgd._engine.batch.traced import run_unrolled, run_until_done
-from jaxgd._methods.base import Goal, Problem
+from jaxgd._methods.base import Goal, Method, Problem
 from jaxgd._methods.optax_rule import adopt_state
+from jaxgd._methods.problem import stage_problem
+from jaxgd._methods.proximal import Proximal
+from jaxgd._methods.quasi_newton import QuasiNewton
 from jaxgd._methods.rule_method import RuleMethod
 from jaxgd._methods.staged_rule import stage_rule
 from jaxgd.stop import Snapshot, Stop
+
+_CANNOT_UNROLL = (
+    "the default method cannot be differentiated step by step. Give a rule, such as "
+    "optax.sgd(0.1), or differentiate the minimum: tol=None with adjoint='implicit'."
+)
 
 
 def minimize(
@@ -44,35 +54,76 @@ def minimize(
     progress: bool | None = None,
     callback: Callable[[Result], Any] | None = None,
 ) -> Result:
-    """Minimise `fun(params, *args)`, starting from `x0`."""
-    max_steps = checks.count("max_steps", max_steps, 0)
-    goal = Goal.PRECISION if tol is None else Goal.BUDGET if tol == 0 else Goal.GRADIENT
+    """Find a minimum of `fun`, starting from `x0`. Works under `jit`, `vmap` and `grad`.
+
+    Args:
+        fun: `fun(params, *args)`, a real scalar, or `(scalar, aux)` with `has_aux`.
+        x0: The start, any pytree. Its floating and complex leaves are optimised, and set the
+            precision. A start outside `bounds` is moved on to them.
+        rule: Any optax `GradientTransformation`. `None` needs no tuning: it is BFGS, or FISTA for
+            a penalty that is not smooth.
+        args: Further arguments of `fun`.
+        max_steps: The most steps to take.
+        tol: `None` is as near to a minimum as the precision allows, in any units. A number bounds
+            the largest entry of the gradient (projected or proximal). 0 takes all `max_steps`.
+        stop: A further reason to end, from `jaxgd.stop`.
+        bounds: `(lower, upper)`, each a scalar, `None` or a tree like `x0`.
+        penalty: From `jaxgd.penalties`. The result's value includes it.
+        has_aux: `fun` returns `(value, aux)`. The scalars of `aux` go into `history.metrics`.
+        adjoint: How derivatives pass the call: `"implicit"` (at the minimum; NaN if it was not
+            reached) or `"unrolled"` (through the steps). `"auto"` unrolls only if `tol=0`.
+        rule_state: An earlier result's `rule_state`, to go on from its `params`.
+        record_every: Steps between records; `None` keeps at most about 10,000, evenly spaced.
+        record_params: Keep the parameters in each record.
+        progress: Show a bar; `None` shows one after two seconds in a terminal or a notebook.
+        callback: Gets the `Result` so far after each chunk of steps, or at each record if
+            `record_every` is given. Returning `True` stops the run.
+
+    Returns:
+        A `Result`. An ordinary call that falls short also gives a `ConvergenceWarning`.
+
+    Raises:
+        Interrupted: On Ctrl-C. Its `result` holds the run so far.
+    """
+    checks.function("fun", fun)
+    checks.choice("adjoint", adjoint, ("auto", "implicit", "unrolled"))
+    if rule is not None:
+        checks.rule(rule)
+    if callback is not None:
+        checks.function("callback", callback)
+    if not isinstance(stop, Stop | None):
+        raise TypeError(f"stop must come from jaxgd.stop, as in value_change(1e-6); got {stop!r}")
+    max_steps = checks.count("max_steps", max_steps, minimum=0)
+    record_every = checks.optional_count("record_every", record_every)
+    goal = _goal_of(tol)
+    unrolled = adjoint == "unrolled" or (adjoint == "auto" and goal is Goal.BUDGET)
+    if traced := precision.under_transformation():
+        checks.host_only(callback=callback, progress=progress)
     layout = layout_of(x0)
-    stride = record_every or default_stride(max_steps)
 
-    def work() -> Result:
+    def solve() -> Result:
         params, given = layout.start(), prepare_args(args)
-
-        def objective(params: PyTree) -> Any:
-            out = fun(layout.merge(params), *given)
-            value, aux = checks.pair("fun", out, "(value, aux)") if has_aux else (out, None)
-            return checks.real_scalar("fun", value), aux
-
-        problem = Problem(stage(objective, params, derivatives=2), None, None)
-        method = RuleMethod(problem, stage_rule(rule or optax.lbfgs(), problem, params), goal)
-        state = None if rule_state is None else adopt_state(rule_state, method.rule.init.out_shape)
-        point = Snapshot(params, problem.objective.out_shape[0])
-        test = None if stop is None else stage(stop.test, point, point)
+        _check_history_fits(params if record_params else None, max_steps, record_every)
+        problem = stage_problem(
+            lambda tree: fun(tree, *given),
+            layout,
+            params,
+            has_aux=has_aux,
+            bounds=bounds,
+            penalty=penalty,
+            derivatives=2 if rule is None or goal is Goal.PRECISION else 1,
+        )
+        method = _method_for(rule, problem, params, goal)
+        state = rule_state
+        if state is not None:
+            state = adopt_state(state, jax.eval_shape(method.first_rule_state, params))
         limit = jnp.asarray(tol, float) if goal is Goal.GRADIENT else None
-        run = Run(method, np.int32(max_steps), limit, test, record_params)
-
-        def export(result: Result) -> Result:
-            result = layout.export(result)
-            return dataclasses.replace(result, params=layout.merge(result.params))
-
-        if precision.under_transformation():
-            loop = run_unrolled if goal is Goal.BUDGET else run_until_done
-            return export(loop(run, params, state, max_steps, stride))
+        run = Run(
+            method, np.int32(max_steps), limit, _staged(stop, problem, params), bool(record_params)
+        )
+        if traced:
+            stride = record_every or default_stride(max_steps)
+            return _exported(layout, _solve_traced(run, params, state, max_steps, stride, unrolled))
         return run_eagerly(
             run,
             params,
@@ -80,14 +131,69 @@ def minimize(
             record_every=record_every,
             progress=progress,
             callback=callback,
-            export=export,
+            export=lambda result: _exported(layout, result),
         )
 
     with precision.scope(layout.float64):
-        result = work()
-    if not precision.under_transformation():
+        result = solve()
+    if not traced:
         if result.cause == Cause.CTRL_C:
             raise Interrupted(result)
         if result.cause == Cause.OUT_OF_STEPS or result.status in (Status.STALLED, Status.DIVERGED):
             warn_short(result.message)
     return result
+
+
+def _goal_of(tol: Any) -> Goal:
+    if tol is None:
+        return Goal.PRECISION
+    is_scalar = isinstance(tol, numbers.Real) or getattr(tol, "shape", None) == ()
+    if isinstance(tol, bool) or not is_scalar:
+        raise TypeError(f"tol must be a number or None, got {tol!r}")
+    if isinstance(tol, jax.core.Tracer):
+        return Goal.GRADIENT
+    if not 0 <= float(tol) < np.inf:
+        raise ValueError(f"tol must be finite and not negative, got {tol!r}")
+    return Goal.GRADIENT if float(tol) > 0 else Goal.BUDGET
+
+
+def _check_history_fits(params: PyTree, max_steps: int, record_every: int | None) -> None:
+    records = 1 + (max_steps // record_every if record_every else min(max_steps, MAX_RECORDS))
+    checks.fits_in_memory(
+        f"a history of {records:,} records" + " with record_params" * (params is not None),
+        records * (24 + total_bytes(params)),
+        "raise record_every or lower max_steps",
+    )
+
+
+def _method_for(rule: Any, problem: Problem, params: PyTree, goal: Goal) -> Method:
+    if rule is None:
+        return QuasiNewton(problem, goal) if problem.penalty is None else Proximal(problem, goal)
+    if problem.penalty is not None:
+        raise ValueError(
+            "this penalty is not smooth, so it cannot be used with a rule: a prox after momentum "
+            "or Adam converges to a wrong point. Leave rule as None."
+        )
+    return RuleMethod(problem, stage_rule(rule, problem, params), goal)
+
+
+def _staged(stop: Stop | None, problem: Problem, params: PyTree) -> Any:
+    point = Snapshot(params, problem.objective.out_shape[0])
+    return None if stop is None else stage(stop.test, point, point)
+
+
+def _solve_traced(
+    run: Run, params: PyTree, state: PyTree, max_steps: int, stride: int, unrolled: bool
+) -> Result:
+    inputs = run, params, state
+    if not unrolled:
+        result = run_until_done(*jax.lax.stop_gradient(inputs), max_steps, stride)
+        return with_implicit_derivatives(result, run.method.problem)
+    if isinstance(run.method, RuleMethod):
+        return run_unrolled(*inputs, max_steps, stride)
+    return run_until_done(*without_derivatives(inputs, _CANNOT_UNROLL), max_steps, stride)
+
+
+def _exported(layout: Layout, result: Result) -> Result:
+    result = layout.export(result)
+    return dataclasses.replace(result, params=layout.merge(result.params))

@@ -1,0 +1,68 @@
+"""Give each leaf of the params its share of a setting, such as a bound or a mask."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._core.trees import PyTree, is_inexact
+
+
+def spread(name: str, setting: PyTree, params: PyTree, fill: Any = None) -> list[Any]:
+    """One array for each floating leaf of `params`, with a shape that broadcasts to the leaf's.
+
+    `setting` is a prefix of `params`. It holds numbers, arrays, lists of numbers, functions of
+    the leaf, or `None`, which stands for `fill`.
+    """
+    if _is_leaf(params):
+        return [_for_leaf(name, setting, params, fill)] if is_inexact(params) else []
+    children, structure = _one_level(params)
+    if not children:
+        return []
+    if setting is None or _is_leaf(setting):
+        return [x for _, child in children for x in spread(name, setting, child, fill)]
+    settings, given = _one_level(setting)
+    both_sequences = isinstance(setting, list | tuple) and isinstance(params, list | tuple)
+    if given != structure and not (both_sequences and len(setting) == len(params)):
+        raise ValueError(
+            f"{name} must be a scalar or have the structure of x0, {structure}; got {given}"
+        )
+    return [
+        x
+        for (path, child), (_, part) in zip(children, settings, strict=True)
+        for x in spread(name + jax.tree_util.keystr(path), part, child, fill)
+    ]
+
+
+def map_floating(change: Callable[..., Any], params: PyTree, *shares: list[Any]) -> PyTree:
+    """Replace each floating leaf by `change(leaf, *its shares)`."""
+    remaining = zip(*shares, strict=True)
+    return jax.tree.map(lambda x: change(x, *next(remaining)) if is_inexact(x) else x, params)
+
+
+def _is_leaf(tree: PyTree) -> bool:
+    return tree is not None and jax.tree_util.all_leaves([tree])
+
+
+def _one_level(tree: PyTree) -> tuple[list[tuple[Any, Any]], Any]:
+    return jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is not tree)
+
+
+def _for_leaf(name: str, setting: Any, leaf: Any, fill: Any) -> Any:
+    if callable(setting):
+        setting = setting(leaf)
+    setting = jax.tree.map(lambda x: fill if x is None else x, setting, is_leaf=lambda x: x is None)
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(setting))
+    try:
+        array = (jnp if traced else np).asarray(setting)
+        fits = np.broadcast_shapes(array.shape, leaf.shape) == leaf.shape
+    except ValueError:
+        fits = False
+    if not fits:
+        got = getattr(setting, "shape", setting)
+        raise ValueError(f"{name} must fit an array of shape {leaf.shape}, got {got!r}")
+    if array.dtype.kind in "OUSMmc":
+        raise TypeError(f"{name} must hold real numbers, got {setting!r}")
+    return array

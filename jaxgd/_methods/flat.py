@@ -1,0 +1,190 @@
+"""A problem seen as a function of one real vector, for jaxgd's own linear algebra."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._core.trees import PyTree, conjugate
+from jaxgd._methods.base import Problem, clip, held, metrics_of
+
+Vector = jax.Array
+Operator = Callable[[Vector], Vector]
+
+
+class Sample(NamedTuple):
+    """The smooth part of the objective at `x`."""
+
+    x: Vector
+    value: jax.Array
+    grad: Vector
+    metrics: PyTree
+
+
+class Tolerances(NamedTuple):
+    """What counts as nothing, relatively, in the coarsest dtype of a problem."""
+
+    eps: float
+    grain: float  # the rounding of a parameter
+    value: float  # the rounding of the value
+    flat: float  # a curvature, against the largest
+    tight: float  # a distance to the minimum that ends a run
+    loose: float  # one that is accepted from a run that can get no closer
+
+    @classmethod
+    def of(cls, eps: float) -> "Tolerances":
+        if eps < 1e-10:
+            return cls(eps, 4 * eps, 16 * eps, 16 * eps, 1e-9, 5e-8)
+        if eps < 1e-5:
+            return cls(eps, 4 * eps, 16 * eps, 16 * eps, 2e-6, 3e-4)
+        # In half precision a few roundings are already several per cent.
+        return cls(eps, eps / 4, 1e-5, 1e-4, eps / 2, eps / 2)
+
+
+def dot(a: Vector, b: Vector) -> jax.Array:
+    return jnp.sum(a * b)
+
+
+def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.matmul(a, b, precision="highest")
+
+
+def largest(x: Vector) -> jax.Array:
+    return jnp.max(abs(x))
+
+
+def or_one(x: jax.Array) -> jax.Array:
+    """`x` where it is positive, else 1: the only scale left when the problem offers none."""
+    return jnp.where(x > 0, x, 1)
+
+
+class Flat:
+    """Lays the params end to end. A complex leaf gives its real, then its imaginary parts."""
+
+    def __init__(self, problem: Problem, params: PyTree) -> None:
+        self.problem = problem
+        leaves, self._treedef = jax.tree.flatten(params)
+        self._leaves = [(x.shape, x.dtype, jnp.iscomplexobj(x)) for x in leaves]
+        self._sizes = [x.size * (1 + jnp.iscomplexobj(x)) for x in leaves]
+        self._value_dtype = problem.objective.out_shape[0].dtype
+        formats = [jnp.finfo(x.dtype) for x in (*leaves, problem.objective.out_shape[0])]
+        self.size = sum(self._sizes)
+        self.dtype = jnp.dtype(np.float64 if max(f.bits for f in formats) > 32 else np.float32)
+        self.tol = Tolerances.of(max(float(f.eps) for f in formats))
+        self.bounds = problem.bounds and tuple(self.ravel(side) for side in problem.bounds)
+        self.constrained = problem.bounds is not None or problem.penalty is not None
+
+    def ravel(self, tree: PyTree) -> Vector:
+        parts = []
+        for x, (shape, _, is_complex) in zip(jax.tree.leaves(tree), self._leaves, strict=True):
+            x = jnp.broadcast_to(x, shape).ravel()
+            parts += [x.real, x.imag if jnp.iscomplexobj(x) else x] if is_complex else [x]
+        return jnp.concatenate([x.astype(self.dtype) for x in parts])
+
+    def unravel(self, x: Vector) -> PyTree:
+        return self._treedef.unflatten(
+            (jax.lax.complex(*jnp.split(part, 2)) if is_complex else part)
+            .reshape(shape)
+            .astype(dtype)
+            for part, (shape, dtype, is_complex) in zip(self._split(x), self._leaves, strict=True)
+        )
+
+    def ravel_grad(self, grad: PyTree) -> Vector:
+        return self.ravel(conjugate(grad))
+
+    def leafwise(self, reduce: Operator, x: Vector) -> Vector:
+        """Each entry replaced by a summary of its leaf."""
+        return jnp.concatenate([jnp.full_like(p, reduce(p)) for p in self._split(x) if p.size])
+
+    def feasible(self, x: Vector) -> Vector:
+        """The nearest vector within the bounds that the params' dtypes can hold."""
+        return self.ravel(self.unravel(x if self.bounds is None else clip(x, *self.bounds)))
+
+    def held(self, x: Vector, grad: Vector) -> jax.Array:
+        return jnp.zeros(x.shape, bool) if self.bounds is None else held(x, grad, *self.bounds)
+
+    def smooth_value(self, x: Vector) -> jax.Array:
+        return self.problem.value(self.unravel(x)).astype(self.dtype)
+
+    def total(self, smooth_value: jax.Array, x: Vector) -> jax.Array:
+        """The value with the penalty, in the objective's dtype."""
+        return self.problem.with_penalty(smooth_value.astype(self._value_dtype), self.unravel(x))
+
+    def sample(self, x: Vector) -> Sample:
+        def objective(x: Vector) -> tuple[jax.Array, PyTree]:
+            value, aux = self.problem.objective(self.unravel(x))
+            return value.astype(self.dtype), metrics_of(aux)
+
+        (value, metrics), grad = jax.value_and_grad(objective, has_aux=True)(x)
+        if self.bounds is not None:  # such as a square root that rests on its bound at zero
+            grad = jnp.where(self.held(x, grad) & jnp.isinf(grad), jnp.sign(grad), grad)
+        return Sample(x, value, grad, metrics)
+
+    def hessian_at(self, x: Vector, extent: Vector) -> tuple[Operator, int]:
+        """Products with the smooth part's Hessian, and the evaluations that each one costs."""
+        gradient = jax.grad(self.smooth_value)
+        try:
+            # Reverse mode twice, since forward mode cannot pass a `custom_vjp`.
+            jax.eval_shape(lambda x: jax.vjp(gradient, x)[1](x), x)
+        except (ValueError, TypeError, NotImplementedError):
+            return lambda v: self._difference(gradient, x, v, extent), 2
+        _, pullback = jax.vjp(gradient, x)
+        return lambda v: pullback(v)[0], 1
+
+    def prox(self, x: Vector, steps: Vector, bounded: bool = True) -> Vector:
+        """The penalty's prox, then the bounds. `steps` must have passed through `even_out`."""
+        if (penalty := self.problem.penalty) is not None:
+            step = steps[0] if penalty.even_out is None else self._as_real_tree(steps)
+            x = self.ravel(penalty.prox(self.unravel(x), step))
+        return clip(x, *self.bounds) if bounded and self.bounds is not None else x
+
+    def even_out(self, steps: Vector) -> Vector:
+        if (penalty := self.problem.penalty) is None:
+            return steps
+        if penalty.even_out is None:
+            return jnp.full_like(steps, jnp.min(steps))
+        return self.ravel(penalty.even_out(self._as_real_tree(steps)))
+
+    def mapped_gradient(
+        self, x: Vector, grad: Vector, steps: Vector, bounded: bool = True
+    ) -> Vector:
+        """`(x - prox(x - steps * grad)) / steps`, which is zero at a minimum.
+
+        Where it can, this avoids the subtraction, which would round a small gradient to zero.
+        """
+        penalty = self.problem.penalty
+        z = self.prox(x - steps * grad, steps, bounded)
+        if penalty is not None and penalty.even_out is None:
+            return (x - z) / steps
+        pinned = jnp.zeros(x.shape, bool)
+        if penalty is not None:
+            grad = grad + jax.grad(lambda z: self.total(jnp.zeros(()), z))(z)
+            pinned = z == 0
+        if bounded and self.bounds is not None:
+            pinned |= ((z == self.bounds[0]) & (grad >= 0)) | ((z == self.bounds[1]) & (grad <= 0))
+        return jnp.where(pinned, (x - z) / steps, grad)
+
+    def _split(self, x: Vector) -> list[Vector]:
+        return jnp.split(x, list(itertools.accumulate(self._sizes))[:-1])
+
+    def _as_real_tree(self, steps: Vector) -> Any:
+        return self._treedef.unflatten(
+            (jnp.min(part.reshape(2, -1), axis=0) if is_complex else part)
+            .reshape(shape)
+            .astype(jnp.finfo(dtype).dtype)
+            for part, (shape, dtype, is_complex) in zip(
+                self._split(steps), self._leaves, strict=True
+            )
+        )
+
+    def _difference(self, gradient: Operator, x: Vector, v: Vector, extent: Vector) -> Vector:
+        """A central difference of gradients, one-sided in the entries that are near a bound."""
+        scale = or_one(jnp.maximum(abs(x), 1e-3 * extent))
+        length = self.tol.eps ** (1 / 3) / or_one(largest(v / scale))
+        ahead = self.feasible(x + length * v / 2)
+        behind = self.feasible(ahead - length * v)
+        ahead = self.feasible(behind + length * v)
+        return (gradient(ahead) - gradient(behind)) / length

@@ -1,0 +1,90 @@
+"""BFGS's estimate of the inverse Hessian: a whole matrix, or the last few steps."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgd._methods.curvature import DENSE_LIMIT, DenseModel, Model
+from jaxgd._methods.flat import Flat, Vector, dot, largest, matmul, or_one
+
+MEMORY = 10
+
+
+class FullMatrix(NamedTuple):
+    matrix: jax.Array
+    scaled: jax.Array  # whether its overall size has been measured
+
+    def times(self, grad: Vector) -> Vector:
+        return matmul(self.matrix, grad)
+
+    def updated(self, step: Vector, change: Vector) -> "FullMatrix":
+        """Learn that `step` changed the gradient by `change`."""
+        bend, image = dot(step, change), self.times(change)
+        # BFGS soon shrinks an estimate that is too large, but is slow to grow one too small.
+        ratio = bend / dot(change, image)
+        factor = jnp.where(self.scaled, jnp.maximum(ratio, 1), ratio)
+        cross = jnp.outer(step / bend, factor * image)
+        outer = (1 + factor / ratio) * jnp.outer(step / bend, step)
+        return FullMatrix(factor * self.matrix - (cross + cross.T) + outer, jnp.array(True))
+
+    def restarted(self, model: Model) -> "FullMatrix":
+        assert isinstance(model, DenseModel)
+        return FullMatrix(model.inverse(), jnp.array(True))
+
+
+class RecentSteps(NamedTuple):
+    """L-BFGS. Each pair is scaled so that `step . change` is 1, and an empty slot is zero."""
+
+    steps: jax.Array
+    changes: jax.Array
+    count: jax.Array
+    diagonal: Vector
+    scaled: jax.Array
+
+    def times(self, grad: Vector) -> Vector:
+        def backward(vector: Vector, age: jax.Array) -> tuple[Vector, jax.Array]:
+            slot = (self.count - 1 - age) % MEMORY
+            share = dot(self.steps[slot], vector)
+            return vector - share * self.changes[slot], share
+
+        def forward(vector: Vector, item: tuple[jax.Array, jax.Array]) -> tuple[Vector, None]:
+            slot = (self.count - 1 - item[0]) % MEMORY
+            return vector + (item[1] - dot(self.changes[slot], vector)) * self.steps[slot], None
+
+        ages = jnp.arange(MEMORY, dtype=jnp.int32)
+        vector, shares = lax.scan(backward, grad, ages)
+        return lax.scan(forward, self.diagonal * vector, (ages, shares), reverse=True)[0]
+
+    def updated(self, step: Vector, change: Vector) -> "RecentSteps":
+        root, slot = jnp.sqrt(dot(step, change)), self.count % MEMORY
+        step, change = step / root, change / root
+        return RecentSteps(
+            self.steps.at[slot].set(step),
+            self.changes.at[slot].set(change),
+            slot + 1,
+            self.diagonal / dot(change, self.diagonal * change),
+            jnp.array(True),
+        )
+
+    def restarted(self, model: Model) -> "RecentSteps":
+        return self._replace(diagonal=model.scale**-2, scaled=jnp.array(True))
+
+
+InverseHessian = FullMatrix | RecentSteps
+
+
+def first_estimate(flat: Flat, x: Vector) -> InverseHessian:
+    """Take the start as a guide to the parameters' units: each by itself, or leaf by leaf."""
+    unscaled = jnp.array(False)
+    if flat.size <= DENSE_LIMIT:
+        return FullMatrix(jnp.diag(_squared_units(abs(x))), unscaled)
+    units = flat.leafwise(jnp.mean, abs(x))
+    empty = jnp.zeros((MEMORY, flat.size), flat.dtype)
+    return RecentSteps(empty, empty, jnp.int32(0), _squared_units(units), unscaled)
+
+
+def _squared_units(size: Vector) -> Vector:
+    units = or_one(size)
+    return jnp.maximum((units / largest(units)) ** 2, jnp.finfo(size.dtype).tiny ** 0.5)

@@ -1,0 +1,179 @@
+"""FISTA with backtracking and restart, for a penalty that is not smooth.
+
+Each optimality test that fails gives it a step length for each parameter, and a Newton step on
+the parameters that are not zero, so neither poor scaling nor correlation slows its last digits.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgd._core.status import Cause
+from jaxgd._core.trees import PyTree, all_finite, select
+from jaxgd._methods import review
+from jaxgd._methods.base import EXAMINE, Goal, Iterate, Problem, first_that_holds, static
+from jaxgd._methods.curvature import DENSE_LIMIT
+from jaxgd._methods.flat import Flat, Sample, Vector, dot, largest, or_one
+from jaxgd._methods.optimality import looks_settled
+
+MAX_BACKTRACKS = 60
+MAX_HALVINGS = 20  # of a Newton step
+PATIENCE = 10
+
+
+class ProximalState(NamedTuple):
+    steps: Vector
+    velocity: Vector
+    age: jax.Array  # steps since the momentum was restarted
+
+
+class _State(NamedTuple):
+    smooth_value: jax.Array
+    grad: Vector
+    own: ProximalState
+    review: review.Review
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Proximal:
+    problem: Problem
+    goal: Goal = static()
+    examines = True
+
+    def first_rule_state(self, params: PyTree) -> ProximalState:
+        zeros = jnp.zeros_like(Flat(self.problem, params).ravel(params))
+        return ProximalState(zeros, zeros, jnp.int32(0))
+
+    def init(self, params: PyTree, rule_state: ProximalState | None) -> Iterate:
+        flat = Flat(self.problem, params)
+        x = flat.ravel(params)
+        outside = ~jnp.isfinite(flat.total(jnp.zeros(()), x))  # of the caller's own constraint
+        here = flat.sample(jnp.where(outside, flat.prox(x, jnp.ones_like(x)), x))
+        if rule_state is None:
+            guess = jnp.full_like(x, or_one(largest(x)) / or_one(largest(here.grad)))
+            rule_state = self.first_rule_state(params)._replace(steps=guess)
+        interval = 10 + flat.size // 4 if flat.size <= DENSE_LIMIT else 50
+        iterate = _iterate(
+            flat, here, jnp.int32(1), rule_state, review.first_review(here.x, interval)
+        )
+        descent = -_residual(flat, here, rule_state.steps)
+        settled = looks_settled(flat, here.x, iterate.value, descent)
+        return iterate._replace(cause=first_that_holds((settled, EXAMINE), otherwise=Cause.RUNNING))
+
+    def step(self, iterate: Iterate, last: jax.Array) -> Iterate:
+        resting = iterate.state.review.advice == review.REST
+        if self.goal is not Goal.BUDGET:
+            return self._step(iterate, last)
+        return lax.cond(resting, lambda iterate, _: iterate, self._step, iterate, last)
+
+    def _step(self, iterate: Iterate, last: jax.Array) -> Iterate:
+        flat = Flat(self.problem, iterate.params)
+        smooth_value, grad, own, notes = iterate.state
+        here = Sample(flat.ravel(iterate.params), smooth_value, grad, iterate.metrics)
+        slack = review.slack(flat, notes, iterate.value.astype(flat.dtype))
+
+        age = own.age.astype(flat.dtype)
+        ahead = here.x + age / (age + 3) * own.velocity
+        ahead = jnp.where(notes.advice == review.JUMP, notes.move, ahead)
+        follows = notes.advice == review.NEWTON
+        newton, halvings = _along_newton(flat, here.x, iterate.value + slack, notes.move, follows)
+        ahead = flat.feasible(jnp.where(follows, newton, ahead))
+        moved = jnp.any(ahead != here.x)
+        base = lax.cond(moved, flat.sample, lambda _: here, ahead)
+        base = select(all_finite(base[:3]), base, here)
+
+        there, steps, trials = _backtrack(flat, base, own.steps, slack)
+        velocity = there.x - here.x
+        turned = dot((base.x - there.x) / steps, velocity) > 0
+        restart = turned | (notes.advice != review.NO_ADVICE)
+        own = ProximalState(steps, velocity, jnp.where(restart, 0, own.age + 1))
+        after = _iterate(flat, there, iterate.evaluations + moved + halvings + trials, own, notes)
+        notes, cause = review.after_step(flat, notes, iterate, after, last, PATIENCE)
+        return after._replace(cause=cause, state=after.state._replace(review=notes))
+
+    def examine(self, iterate: Iterate, last: jax.Array) -> Iterate:
+        flat, state = Flat(self.problem, iterate.params), iterate.state
+        seen, notes, iterate = review.examine(
+            flat, state.review, iterate, state.grad, self.goal, last
+        )
+        own = state.own._replace(steps=seen.model.steps)
+        return iterate._replace(state=state._replace(own=own, review=notes))
+
+    def rule_state(self, iterate: Iterate) -> ProximalState:
+        return iterate.state.own
+
+
+def _backtrack(
+    flat: Flat, base: Sample, steps: Vector, slack: jax.Array
+) -> tuple[Sample, Vector, jax.Array]:
+    """A proximal gradient step from `base`, the step lengths to try next, and the evaluations."""
+
+    def attempt(carry: tuple[Sample, Vector, jax.Array, jax.Array]) -> tuple:
+        _, steps, trials, _ = carry
+        trial = flat.sample(flat.feasible(flat.prox(base.x - steps * base.grad, steps)))
+        move = trial.x - base.x
+        allowed = dot(move, move / steps)
+        bend = dot(trial.grad - base.grad, move) / or_one(allowed)
+        # The gradients measure the curvature even where the values are only noise.
+        excess = trial.value - base.value - dot(base.grad, move) - allowed / 2
+        noise = slack + flat.tol.eps**0.5 * abs(base.value)
+        fits = all_finite(trial[:3]) & (bend <= 1) & (excess <= noise)
+        shrink = jnp.where(bend > 1, jnp.clip(0.8 / bend, 0.01, 0.5), 0.25)
+        grow = jnp.where(bend < 0.01, 4, jnp.where(bend < 0.7, 1.1, 1))
+        changed = steps * jnp.where(fits, jnp.where(allowed > 0, grow, 1), shrink)
+        steps = jnp.where(jnp.all(jnp.isfinite(changed) & (changed > 0)), changed, steps)
+        return select(fits, trial, base), steps, trials + 1, fits
+
+    start = base, steps, jnp.int32(0), jnp.array(False)
+    return lax.while_loop(lambda c: ~c[3] & (c[2] < MAX_BACKTRACKS), attempt, start)[:3]
+
+
+def _along_newton(
+    flat: Flat, x: Vector, ceiling: jax.Array, move: Vector, wanted: jax.Array
+) -> tuple[Vector, jax.Array]:
+    """The first of ever shorter Newton steps that is not higher, or `x`, and how many were tried."""
+    penalty = flat.problem.penalty
+    assert penalty is not None
+
+    def attempt(carry: tuple[Vector, jax.Array, jax.Array]) -> tuple:
+        point = x + 0.5 ** carry[1].astype(x.dtype) * move
+        if penalty.even_out is None:
+            point = flat.prox(point, jnp.full_like(x, jnp.finfo(x.dtype).tiny ** 0.5))
+        else:  # the model holds only until a penalised entry reaches its kink at zero
+            pull = jax.grad(lambda x: flat.total(jnp.zeros(()), x))(x)
+            point = jnp.where((pull != 0) & (point * jnp.sign(x) < 0), 0, point)
+        point = flat.feasible(point)
+        lower = flat.total(flat.smooth_value(point), point) <= ceiling
+        return jnp.where(lower, point, x), carry[1] + 1, lower
+
+    start = x, jnp.int32(0), ~wanted
+    return lax.while_loop(lambda c: ~c[2] & (c[1] < MAX_HALVINGS), attempt, start)[:2]
+
+
+def _residual(flat: Flat, sample: Sample, steps: Vector) -> Vector:
+    """The proximal gradient. Long steps would flatter it, so it is taken with short ones."""
+    penalty = flat.problem.penalty
+    steps = jnp.minimum(steps, 1)
+    if penalty is not None and penalty.even_out is not None:
+        steps = steps * flat.tol.eps
+    residual = flat.mapped_gradient(sample.x, sample.grad, steps, bounded=False)
+    return jnp.where(flat.held(sample.x, residual), 0, residual)
+
+
+def _iterate(
+    flat: Flat, sample: Sample, evaluations: jax.Array, own: ProximalState, notes: review.Review
+) -> Iterate:
+    residual = largest(_residual(flat, sample, own.steps))
+    return Iterate(
+        flat.unravel(sample.x),
+        flat.total(sample.value, sample.x),
+        jnp.where(jnp.all(jnp.isfinite(sample.grad)), residual, jnp.nan),
+        sample.metrics,
+        evaluations,
+        jnp.int32(Cause.RUNNING),
+        _State(sample.value, sample.grad, own, notes),
+    )

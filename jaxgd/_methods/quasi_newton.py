@@ -1,0 +1,118 @@
+"""The default method: BFGS with a Wolfe search, projected on to the bounds if there are any."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgd._core.status import Cause
+from jaxgd._core.trees import PyTree, all_finite, select
+from jaxgd._methods import review
+from jaxgd._methods.base import EXAMINE, Goal, Iterate, Problem, first_that_holds, static
+from jaxgd._methods.curvature import DENSE_LIMIT
+from jaxgd._methods.flat import Flat, Sample, Vector, dot, largest, or_one
+from jaxgd._methods.inverse_hessian import InverseHessian, first_estimate
+from jaxgd._methods.line_search import search
+from jaxgd._methods.optimality import looks_settled
+
+FIRST_MOVE = 0.1  # of the start's size; a longer one can land on a plateau
+
+
+class _State(NamedTuple):
+    grad: Vector
+    inverse: InverseHessian
+    review: review.Review
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class QuasiNewton:
+    problem: Problem
+    goal: Goal = static()
+    examines = True
+
+    def first_rule_state(self, params: PyTree) -> InverseHessian:
+        flat = Flat(self.problem, params)
+        return first_estimate(flat, flat.ravel(params))
+
+    def init(self, params: PyTree, rule_state: InverseHessian | None) -> Iterate:
+        flat = Flat(self.problem, params)
+        here = flat.sample(flat.ravel(params))
+        inverse = self.first_rule_state(params) if rule_state is None else rule_state
+        interval = 50 + 2 * flat.size if flat.size <= DENSE_LIMIT else 100
+        state = _State(here.grad, inverse, review.first_review(here.x, interval))
+        settled = looks_settled(flat, here.x, here.value, -_free_grad(flat, here))
+        cause = first_that_holds((settled, EXAMINE), otherwise=Cause.RUNNING)
+        return _iterate(flat, here, jnp.int32(1), state)._replace(cause=cause)
+
+    def step(self, iterate: Iterate, last: jax.Array) -> Iterate:
+        resting = iterate.state.review.advice == review.REST
+        if self.goal is not Goal.BUDGET:
+            return self._step(iterate, last)
+        return jax.lax.cond(resting, lambda iterate, _: iterate, self._step, iterate, last)
+
+    def _step(self, iterate: Iterate, last: jax.Array) -> Iterate:
+        flat = Flat(self.problem, iterate.params)
+        grad, inverse, notes = iterate.state
+        x = flat.ravel(iterate.params)
+        here = Sample(x, iterate.value.astype(flat.dtype), grad, iterate.metrics)
+        there, trials = search(
+            flat,
+            here,
+            _direction(flat, here, inverse, notes),
+            review.slack(flat, notes, here.value),
+            notes.advice == review.JUMP,
+            notes.move,
+        )
+        step = there.x - x
+        change = jnp.where(flat.held(x, grad) & (step == 0), 0, there.grad - grad)
+        usable = (dot(step, change) > 0) & (notes.advice != review.JUMP)
+        usable &= jnp.isfinite(dot(change, change / dot(step, change)))
+        inverse = jax.lax.cond(
+            usable, lambda old: old.updated(step, change), lambda old: old, inverse
+        )
+        after = _iterate(flat, there, iterate.evaluations + trials, None)
+        patience = 3 if flat.size <= DENSE_LIMIT else 10
+        notes, cause = review.after_step(flat, notes, iterate, after, last, patience)
+        return after._replace(cause=cause, state=_State(there.grad, inverse, notes))
+
+    def examine(self, iterate: Iterate, last: jax.Array) -> Iterate:
+        flat = Flat(self.problem, iterate.params)
+        grad, inverse, notes = iterate.state
+        seen, notes, iterate = review.examine(flat, notes, iterate, grad, self.goal, last)
+        # Along kinks the Hessian is blind, and what BFGS has learnt is worth more.
+        restart = (
+            seen.level | (notes.fruitless > 0) | ~all_finite(inverse) | (flat.size > DENSE_LIMIT)
+        )
+        inverse = select(restart, inverse.restarted(seen.model), inverse)
+        return iterate._replace(state=_State(grad, inverse, notes))
+
+    def rule_state(self, iterate: Iterate) -> InverseHessian:
+        return iterate.state.inverse
+
+
+def _free_grad(flat: Flat, sample: Sample) -> Vector:
+    return jnp.where(flat.held(sample.x, sample.grad), 0, sample.grad)
+
+
+def _direction(flat: Flat, here: Sample, inverse: InverseHessian, notes: review.Review) -> Vector:
+    grad = _free_grad(flat, here)
+    direction = jnp.where(flat.held(here.x, here.grad), 0, -inverse.times(grad))
+    units = or_one(abs(here.x) if flat.size <= DENSE_LIMIT else flat.leafwise(largest, here.x))
+    first = FIRST_MOVE * (direction / or_one(largest(direction / units)))
+    advised = jnp.where(flat.held(here.x, -notes.move), 0, notes.move)
+    follows = (notes.advice == review.NEWTON) & (dot(advised, here.grad) < 0)
+    return jnp.where(follows, advised, jnp.where(inverse.scaled, direction, first))
+
+
+def _iterate(flat: Flat, sample: Sample, evaluations: jax.Array, state: _State | None) -> Iterate:
+    return Iterate(
+        flat.unravel(sample.x),
+        flat.total(sample.value, sample.x),
+        largest(_free_grad(flat, sample)),
+        sample.metrics,
+        evaluations,
+        jnp.int32(Cause.RUNNING),
+        state,
+    )

@@ -1,0 +1,224 @@
+"""Penalties for `minimize`. Each has `value(params)` and `prox(params, step)`.
+
+`where=` picks what is penalised: a tree of booleans that is a prefix of `x0`, boolean arrays for
+single entries, or a predicate on leaves such as `lambda x: x.ndim > 1`.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._core import checks
+from jaxgd._core.spread import map_floating, spread
+from jaxgd._core.trees import PyTree, is_inexact
+
+__all__ = ["Custom", "ElasticNet", "GroupL1", "custom", "elastic_net", "group_l1", "l1", "l2"]
+
+
+def l1(weight: Any, *, where: PyTree = True) -> "ElasticNet":
+    """The lasso, `weight * sum(abs(x))`. It gives exact zeros.
+
+    Args:
+        weight: A number, or a tree like `x0` of weights for single leaves or entries.
+        where: What to penalise; everything by default.
+    """
+    return ElasticNet(_checked("the weight of l1", weight), None, where)
+
+
+def l2(weight: Any, *, where: PyTree = True) -> "ElasticNet":
+    """The ridge, `weight / 2 * sum(x**2)`. It is smooth, so it goes with any rule.
+
+    Args:
+        weight: A number, or a tree like `x0` of weights for single leaves or entries.
+        where: What to penalise; everything by default.
+    """
+    return ElasticNet(None, _checked("the weight of l2", weight), where)
+
+
+def elastic_net(l1: Any, l2: Any, *, where: PyTree = True) -> "ElasticNet":
+    """`l1 * sum(abs(x)) + l2 / 2 * sum(x**2)`.
+
+    Args:
+        l1: The lasso's weight: a number, or a tree like `x0`.
+        l2: The ridge's weight, likewise.
+        where: What to penalise; everything by default.
+    """
+    return ElasticNet(_checked("l1", l1), _checked("l2", l2), where)
+
+
+def group_l1(weight: Any, groups: PyTree, *, where: PyTree = True) -> "GroupL1":
+    """The group lasso: `weight` times the sum of the groups' Euclidean norms.
+
+    Args:
+        weight: A number, or one for each group in the order of their labels.
+        groups: An integer label for each entry, as a tree like `x0`. Labels broadcast, so a column
+            of them groups a matrix by rows. Entries of different leaves may share a label.
+        where: What to penalise; everything by default.
+    """
+    return GroupL1(_checked("the weight of group_l1", weight), groups, where)
+
+
+def custom(value: Callable[[PyTree], Any], prox: Callable[[PyTree, Any], PyTree]) -> "Custom":
+    """A penalty or a constraint of your own.
+
+    Args:
+        value: `value(params)`, a scalar. For a constraint, return 0.0.
+        prox: `prox(params, step)`, the `z` that minimises `step * value(z) + |z - params|^2 / 2`.
+            For a constraint, this is the projection.
+    """
+    checks.function("value", value)
+    checks.function("prox", prox)
+    return Custom(value, prox)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Custom:
+    """What `custom` returns."""
+
+    value: Callable[[PyTree], Any]
+    prox: Callable[[PyTree, Any], PyTree]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ElasticNet:
+    """What `l1`, `l2` and `elastic_net` return. A term that is absent has the weight `None`."""
+
+    l1: PyTree
+    l2: PyTree
+    where: PyTree
+
+    def value(self, params: PyTree) -> jax.Array:
+        terms = zip(_floating(params), *self._weights(params), strict=True)
+        return jnp.asarray(sum(jnp.sum(a * abs(x) + b / 2 * _square(x)) for x, a, b in terms))
+
+    def prox(self, params: PyTree, step: PyTree) -> PyTree:
+        """`step` is a number, or a tree like `params` with one for each entry."""
+
+        def shrink(x: Any, a: Any, b: Any, t: Any) -> jax.Array:
+            kept = (abs(x) > t * a) | (a == 0)
+            return jnp.where(kept, (x - t * a * jnp.sign(x)) / (1 + t * b), 0).astype(x.dtype)
+
+        return map_floating(shrink, params, *self._weights(params), spread("step", step, params))
+
+    def even_out(self, steps: PyTree) -> PyTree:
+        """The longest steps, within `steps`, for which `prox` is right."""
+        return steps
+
+    def _weights(self, params: PyTree) -> list[list[Any]]:
+        shares = _floating(params), _mask(self.where, params)
+        return [
+            [
+                jnp.where(chosen, jnp.asarray(weight, jnp.finfo(x.dtype).dtype), 0)
+                for x, chosen, weight in zip(*shares, spread(name, w, params, 0.0), strict=True)
+            ]
+            for name, w in (("the l1 weight", self.l1), ("the l2 weight", self.l2))
+        ]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GroupL1:
+    """What `group_l1` returns."""
+
+    weight: Any
+    groups: PyTree
+    where: PyTree
+
+    def value(self, params: PyTree) -> jax.Array:
+        _, norms, weights = self._measured(params)
+        return jnp.sum(weights * norms)
+
+    def prox(self, params: PyTree, step: PyTree) -> PyTree:
+        """`step` is a number, or a tree like `params` that is constant within each group."""
+        members, norms, weights = self._measured(params)
+
+        def shrink(x: Any, group: Any, t: Any) -> jax.Array:
+            norm, cut = norms[group], t * weights[group]
+            factor = jnp.where(norm > cut, 1 - cut / jnp.where(norm > 0, norm, 1), cut == 0)
+            return jnp.where(factor > 0, factor * x, 0).astype(x.dtype)
+
+        return map_floating(shrink, params, members, spread("step", step, params))
+
+    def even_out(self, steps: PyTree) -> PyTree:
+        """The longest steps, within `steps`, for which `prox` is right."""
+        members, count = self._members(steps)
+        shortest = jax.ops.segment_min(_joined(_floating(steps)), _joined(members), count + 1)
+        return map_floating(
+            lambda t, group: jnp.where(group < count, shortest[group], t).astype(t.dtype),
+            steps,
+            members,
+        )
+
+    def _measured(self, params: PyTree) -> tuple[list[Any], jax.Array, jax.Array]:
+        members, count = self._members(params)
+        squares = _joined([_square(x) for x in _floating(params)])
+        sums = jax.ops.segment_sum(squares, _joined(members), count + 1)
+        norms = jnp.where(sums > 0, jnp.sqrt(jnp.where(sums > 0, sums, 1)), 0)
+        weight = jnp.asarray(self.weight, norms.dtype)
+        if weight.shape not in ((), (count,)):
+            raise ValueError(
+                f"the weight of group_l1 must be a number or one for each of the {count} groups, "
+                f"got shape {weight.shape}"
+            )
+        return members, norms, jnp.zeros_like(norms).at[:count].set(weight)
+
+    def _members(self, params: PyTree) -> tuple[list[Any], int]:
+        """Each entry's group, from 0, and their number. Spared entries share one group more."""
+        labels = spread("groups", self.groups, params, fill=np.iinfo(np.int64).min)
+        if any(isinstance(x, jax.core.Tracer) for x in labels):
+            raise TypeError("groups must be plain integers, but they are being traced by JAX")
+        if any(x.dtype.kind not in "iu" for x in labels):
+            raise TypeError(
+                f"groups must hold an integer label for each entry, got {self.groups!r}"
+            )
+        masks = _mask(self.where, params)
+        masks = [m & (x != np.iinfo(np.int64).min) for m, x in zip(masks, labels, strict=True)]
+        used = [
+            x if isinstance(mask, jax.core.Tracer) else np.broadcast_to(x, mask.shape)[mask]
+            for x, mask in zip(labels, masks, strict=True)
+        ]
+        names = np.unique(np.concatenate([np.ravel(x) for x in used]))
+        members = [
+            jnp.broadcast_to(jnp.where(mask, np.searchsorted(names, x), len(names)), leaf.shape)
+            for leaf, x, mask in zip(_floating(params), labels, masks, strict=True)
+        ]
+        return members, len(names)
+
+
+def _floating(params: PyTree) -> list[Any]:
+    leaves = [x for x in jax.tree.leaves(params) if is_inexact(x)]
+    if not leaves:
+        raise TypeError(f"params must hold floating arrays, got {params!r}")
+    return leaves
+
+
+def _joined(arrays: list[Any]) -> jax.Array:
+    return jnp.concatenate([jnp.ravel(x) for x in arrays])
+
+
+def _square(x: Any) -> jax.Array:
+    return jnp.real(x * jnp.conj(x))
+
+
+def _mask(where: PyTree, params: PyTree) -> list[Any]:
+    masks = spread("where", True if where is None else where, params, fill=False)
+    if any(x.dtype != bool for x in masks):
+        raise TypeError(f"where must hold booleans or predicates on leaves, got {where!r}")
+    return masks
+
+
+def _checked(name: str, weight: PyTree) -> PyTree:
+    if weight is None:
+        raise TypeError(f"{name} must be a number or a tree of numbers, got None")
+    for leaf in jax.tree.leaves(weight):
+        if isinstance(leaf, jax.core.Tracer) or callable(leaf):
+            continue
+        array = np.asarray(leaf)
+        if array.dtype.kind in "OUSMmc":
+            raise TypeError(f"{name} must be a number or a tree of numbers, got {leaf!r}")
+        if not np.all(np.isfinite(array) & (array >= 0)):
+            raise ValueError(f"{name} must be finite and not negative, got {leaf!r}")
+    return weight
