@@ -1,0 +1,90 @@
+"""Half the mean deviance as a function of the fit `f`, with its derivatives in each row."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._core.launch import launch
+from jaxgd._model.observations import Observations
+from jaxgd.families import Cox, Family
+from jaxgd.families._base import Sample
+from jaxgd.glm._padding import pad
+
+# A row without curvature, as in Huber's tails, gets this share of its secant's.
+SECANT_SHARE = 0.1
+COUPLED_COLUMNS = 8
+
+
+class Rows(NamedTuple):
+    """The risk at a fit, and its first and second derivatives with respect to each row's fit."""
+
+    risk: float
+    slope: np.ndarray
+    curvature: np.ndarray
+    nuisance: float
+
+
+class Response:
+    """A family with its data. Compiled code sees `length` rows, the extra ones without weight."""
+
+    def __init__(self, family: Family, observed: Observations, length: int) -> None:
+        self.count, self.length = len(observed.y), length
+        self.coupled = isinstance(family, Cox)  # its rows have no loss of their own
+        self.offset = observed.offset
+        # A row without weight borrows from one that has some, so that its loss is finite.
+        weights = pad(observed.weights / observed.weights.max(), length)
+        self._source = np.where(weights > 0, np.arange(length), np.argmax(weights))
+        self._host_sample = family.sample(observed.y[self._source], weights)
+        self.y, self.share = self._host_sample.y, self._host_sample.share[: self.count]
+        self.family = family.traced(self._host_sample)
+        self.sample = jax.device_put(self._host_sample)
+
+    def padded(self, f: np.ndarray) -> np.ndarray:
+        return f[self._source]
+
+    def best_constant(self) -> float:
+        return self.family.best_constant(self._host_sample, self.padded(self.offset))
+
+    def at(self, f: np.ndarray, nuisance: float, refit: bool = True) -> Rows:
+        """With `refit`, the nuisance is first estimated afresh for `f`."""
+        given = self.padded(f), np.float64(nuisance), np.bool_(refit)
+        risk, slope, curvature, found = jax.device_get(
+            launch(_derivatives, self.family, self.sample, *given, coupled=self.coupled)
+        )
+        return Rows(float(risk), slope[: self.count], curvature[: self.count], float(found))
+
+    def coupled_hessian(self, f: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The Hessian of the risk in the coefficients of `columns`, for any family."""
+        parts = []
+        for first in range(0, columns.shape[1], COUPLED_COLUMNS):
+            some = columns[:, first : first + COUPLED_COLUMNS].astype(np.float64)
+            tangents = pad(some, self.length, COUPLED_COLUMNS)
+            bent = launch(_hessian_products, self.family, self.sample, self.padded(f), tangents)
+            parts.append(columns.T @ np.asarray(bent)[: self.count, : some.shape[1]])
+        hessian = np.hstack(parts)
+        return (hessian + hessian.T) / 2
+
+
+def risk_of(family: Family, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+    return family.mean_deviance(sample, f, nuisance) / 2
+
+
+def _derivatives(
+    family: Family, sample: Sample, f: jax.Array, nuisance: Any, refit: Any, coupled: bool
+) -> tuple[jax.Array, ...]:
+    nuisance = jnp.where(refit, family.fit_nuisance(sample, f, nuisance), nuisance)
+    value_and_slope = jax.value_and_grad(lambda f: risk_of(family, sample, f, nuisance))
+    if coupled:
+        risk, slope = value_and_slope(f)
+        return risk, slope, abs(slope), nuisance  # of the right size, which is all that is used
+    (risk, slope), (_, curvature) = jax.jvp(value_and_slope, (f,), (jnp.ones_like(f),))
+    gap = abs(sample.y - f)
+    secant = jnp.where(gap > 0, SECANT_SHARE * abs(slope) / gap, 0)
+    return risk, slope, jnp.where(curvature > 0, curvature, secant), nuisance
+
+
+def _hessian_products(family: Family, sample: Sample, f: jax.Array, tangents: Any) -> jax.Array:
+    _, product = jax.linearize(jax.grad(lambda f: risk_of(family, sample, f, 1.0)), f)
+    return jax.vmap(product, 1, 1)(tangents)
