@@ -17,8 +17,9 @@ def load(path: str | os.PathLike[str]) -> Any:
     from jaxgd._core import storage
     from jaxgd._model.model import shared_fields
     from jaxgd.boosting import BoostedModel
+    from jaxgd.glm import GLM
 
-    kinds = {model.KIND: model for model in (BoostedModel,)}
+    kinds = {model.KIND: model for model in (BoostedModel, GLM)}
     versions = {kind: model.VERSION for kind, model in kinds.items()}
     kind, description, arrays = storage.read(path, versions)
     try:
