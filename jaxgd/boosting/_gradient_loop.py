@@ -15,19 +15,15 @@ from jax import lax
 from jaxgd._core.launch import launch
 from jaxgd.boosting import _log
 from jaxgd.boosting._parts import TIE, Lines, Part, choose, dot, first_best, widened, with_winner
-from jaxgd.boosting._step_length import safe_rate
+from jaxgd.boosting._step_length import State, evaluate, move
 from jaxgd.families._base import Family, Sample
 
 SHORTLIST = 32
 SHORTLIST_GROWTH = 4
 SMALLEST_TO_SKIP = 2**17  # entries of X; below this a full pass costs less than a launch
 
-
-class State(NamedTuple):
-    f: jax.Array
-    descent: jax.Array
-    risk: jax.Array
-    nuisance: jax.Array
+# XLA would hand each weighted sum to YNNPACK, which takes three times as long on one vector.
+_CPU_OPTIONS = (("xla_cpu_experimental_ynn_fusion_type", ""),)
 
 
 class Bound(NamedTuple):
@@ -46,7 +42,7 @@ class GradientLoop:
     ) -> None:
         self._family, self._parts, self._rate = family, parts, np.float64(rate)
         self._sample = jax.device_put(sample)
-        self._state = launch(_evaluate, family, self._sample, f, np.float64(1))
+        self._state = launch(evaluate, family, self._sample, f, np.float64(1))
         self.first_risk, self.first_nuisance = map(float, self._state[2:])
         self._columns = len(parts[0].values)
         worthwhile = parts[0].values.size >= SMALLEST_TO_SKIP and self._columns >= 2 * SHORTLIST
@@ -76,6 +72,7 @@ class GradientLoop:
             _steps,
             *(self._family, self._sample, parts, self._state, bound, fresh),
             *(self._rate, np.int64(count)),
+            cpu_options=_CPU_OPTIONS,
         )
         self._step += int(taken)
         return np.array(np.asarray(log)[: int(taken)])
@@ -92,11 +89,6 @@ class GradientLoop:
 
 def _blocks(parts: tuple[Part, ...]) -> int:
     return sum(part.shape[0] for part in parts[1:])
-
-
-def _evaluate(family: Family, sample: Sample, f: jax.Array, nuisance: jax.Array) -> State:
-    nuisance = family.fit_nuisance(sample, f, nuisance)
-    return State(f, family.descent(sample, f, nuisance), family.risk(sample, f, nuisance), nuisance)
 
 
 def _full_pass(
@@ -149,11 +141,7 @@ def _steps(
         coefficients, curve, slope = with_winner(parts, winner, fit)
         # Rows without weight stay at the start, where their loss cannot overflow.
         direction = jnp.where(sample.share > 0, curve, 0)
-        length = jnp.where(certain, rate, 0)
-        if family.can_overshoot:
-            f, _, risk, nuisance = state
-            length = safe_rate(family, sample, f, risk, nuisance, direction, slope, length)
-        state = _evaluate(family, sample, state.f + length * direction, state.nuisance)
+        state, length = move(family, sample, state, direction, slope, jnp.where(certain, rate, 0))
         entry = _log.entry(winner, length, state.risk, state.nuisance, length * coefficients)
         return (
             state,

@@ -20,7 +20,13 @@ _SMALL_STACK = 2**16
 
 
 def dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.matmul(a, b, precision="highest")
+    """A product in full precision. The CPU always gives that, but far more slowly if asked."""
+    if jnp.result_type(a, b) == jnp.float64:
+        return jnp.matmul(a, b, precision="default")
+    return lax.platform_dependent(
+        cpu=lambda: jnp.matmul(a, b, precision="default"),
+        default=lambda: jnp.matmul(a, b, precision="highest"),
+    )
 
 
 @jax.tree_util.register_dataclass

@@ -16,7 +16,7 @@ ARRAYS = ("winners", "increments", "centres", "rates", "risk", "nuisance")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Path:
-    """Step m adds `increment * (x - centre)` for a linear learner, or a block's basis times its own.
+    """A step adds its increment times `x - centre` for a linear learner, or a block's basis.
 
     `increments` holds the steps' coefficients end to end. `rates` are the rates after any
     halving. `risk` and `nuisance` begin at step 0, where the fit is `start`.
@@ -53,25 +53,36 @@ class Path:
         winners = self.winners[first:last]
         for number in np.unique(winners).tolist():
             steps = first + np.flatnonzero(winners == number)
-            places = self._firsts[steps, None] + np.arange(self.roster.widths[number])
-            yield number, steps, self.increments[places]
+            yield number, steps, self._increments(number, steps)
+
+    def _increments(self, number: int, steps: np.ndarray) -> np.ndarray:
+        return self.increments[self._firsts[steps, None] + np.arange(self.roster.widths[number])]
 
     def coefficients(self) -> dict[str, Any]:
         """The `intercept`, `slopes` and `curves` of the model at the end of the path."""
-        blocks, design = self.roster.blocks, self.roster.design
-        firsts = self.increments[self._firsts[:-1]] * ~np.isin(self.winners, list(blocks))
-        sums = np.bincount(self.winners, firsts, len(self.roster.widths)).astype(float)
-        intercept, slopes = self.start + sums[0] - np.sum(firsts * self.centres), sums[1:]
+        intercept, used = self.slopes_at(np.array([len(self)]))
+        slopes = np.zeros(len(self.roster.design.terms))
+        slopes[list(used)] = [slope[0] for slope in used.values()]
         curves = {}
-        for number, (column, basis, _) in blocks.items():
-            places = self._firsts[:-1][self.winners == number, None] + np.arange(basis.width)
-            total = self.increments[places].sum(axis=0)
+        for number, (column, basis, _) in self.roster.blocks.items():
             if basis.degree:
-                curves[column] = Curve(basis, total)
-            else:
-                intercept += total[0]
-                slopes[design.span(column)] = total[1:] - total[0]
-        return {"intercept": float(intercept), "slopes": slopes, "curves": curves}
+                steps = np.flatnonzero(self.winners == number)
+                curves[column] = Curve(basis, self._increments(number, steps).sum(axis=0))
+        return {"intercept": float(intercept[0]), "slopes": slopes, "curves": curves}
+
+    def slopes_at(self, steps: np.ndarray) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+        """The intercept after each of `steps`, and the slope of each term that ever has one."""
+        intercept, slopes = np.full(len(steps), self.start), {}
+        for number, own, increments in self.by_learner(0, len(self)):
+            wins = np.searchsorted(own, steps)
+            sums = np.where(wins > 0, increments.cumsum(axis=0)[wins - 1].T, 0)
+            if number not in self.roster.blocks:
+                intercept += sums[0] * (-self.centres[own[0]] if number else 1)
+                slopes |= {number - 1: sums[0]} if number else {}
+            elif not self.roster.blocks[number].basis.degree:
+                intercept += sums[0]
+                slopes |= dict(enumerate(sums[1:] - sums[0], number - 1))
+        return intercept, slopes
 
     def fits(self, table: Table, offset: np.ndarray, length: int) -> Iterator[np.ndarray]:
         """The fit of each row at steps 0 to the end, as arrays of `length` steps by rows.

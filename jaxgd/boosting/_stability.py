@@ -95,8 +95,8 @@ def stability(
         wins, short = _count_wins(problem, q, pairs, seed, steps, progress)
     if short:
         warn_short(
-            f"{short:,} of {2 * pairs:,} halves chose fewer than q={q} learners in {steps:,} steps. "
-            "Take more steps or lower q."
+            f"{short:,} of {2 * pairs:,} halves chose fewer than q={q} learners in {steps:,} "
+            "steps. Take more steps or lower q."
         )
     frequency = problem.roster.by_name(wins / (2 * pairs))
     del frequency[INTERCEPT]

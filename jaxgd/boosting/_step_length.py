@@ -1,6 +1,6 @@
-"""Shorten a step that would overshoot."""
+"""Move along a direction, by a shorter step if the whole one would overshoot."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,43 +12,67 @@ SUFFICIENT = 0.1  # of the fall that the gradient predicts; merely not rising st
 _MAX_HALVINGS = 200
 
 
-def safe_rate(
+class State(NamedTuple):
+    f: jax.Array
+    descent: jax.Array
+    risk: jax.Array
+    nuisance: jax.Array
+
+
+class Trial(NamedTuple):
+    state: State
+    length: jax.Array
+    whole_turn: jax.Array  # how much the whole step changed the slope
+    is_last: jax.Array
+    done: jax.Array
+
+
+def evaluate(family: Family, sample: Sample, f: jax.Array, nuisance: jax.Array) -> State:
+    """The state at `f`, with the nuisance fitted afresh."""
+    return _state(family, sample, f, family.fit_nuisance(sample, f, nuisance))
+
+
+def _state(family: Family, sample: Sample, f: jax.Array, nuisance: jax.Array) -> State:
+    return State(f, family.descent(sample, f, nuisance), family.risk(sample, f, nuisance), nuisance)
+
+
+def move(
     family: Family,
     sample: Sample,
-    f: jax.Array,
-    risk: jax.Array,
-    nuisance: jax.Array,
+    state: State,
     direction: jax.Array,
     slope: jax.Array,
     rate: jax.Array,
-) -> jax.Array:
-    """`rate`, halved until the risk falls enough. It falls at `slope` along `direction` at `f`."""
+) -> tuple[State, jax.Array]:
+    """The state after a step, and the step's length: `rate`, halved until the risk falls enough.
 
-    def slope_at(length: jax.Array) -> jax.Array:
-        return sample.mean(family.descent(sample, f + length * direction, nuisance) * direction)
+    The risk falls at `slope` along `direction`, which is also about the direction's mean square.
+    """
+    if not family.can_overshoot:
+        return evaluate(family, sample, state.f + rate * direction, state.nuisance), rate
+    rounding = 1e-13 * jnp.sqrt(sample.mean(state.f**2) / slope)
+    shortest = jnp.maximum(rounding, rate * 0.5**_MAX_HALVINGS)
 
-    def passes(length: jax.Array) -> jax.Array:
+    def attempt(trial: Trial) -> Trial:
+        length = trial.length
+        moved = _state(family, sample, state.f + length * direction, state.nuisance)
+        turn = slope - sample.mean(moved.descent * direction)
+        whole_turn = jnp.where(length == rate, turn, trial.whole_turn)
         # A fall too small for the risk to show is judged by the slope, as it is for a parabola.
-        return lax.cond(
-            length * slope > 1e-10 * jnp.abs(risk),
-            lambda: (
-                family.risk(sample, f + length * direction, nuisance)
-                <= risk - SUFFICIENT * length * slope
-            ),
-            lambda: slope_at(length) >= (2 * SUFFICIENT - 1) * slope,
+        done = trial.is_last | jnp.where(
+            length * slope > 1e-10 * jnp.abs(state.risk),
+            moved.risk <= state.risk - SUFFICIENT * length * slope,
+            turn <= 2 * (1 - SUFFICIENT) * slope,
         )
-
-    def halve() -> jax.Array:
-        rounding = 1e-13 * jnp.max(jnp.abs(f)) / jnp.max(jnp.abs(direction))
-        shortest = jnp.maximum(rounding, rate * 0.5**_MAX_HALVINGS)
-
-        def again(carry: tuple[Any, Any]) -> tuple[Any, Any]:
-            return carry[0] / 2, passes(carry[0] / 2)
-
-        length, passed = lax.while_loop(lambda c: ~c[1] & (c[0] > shortest), again, (rate, False))
-        # If the shortest step turns the slope as much as the whole one, the loss has a kink here.
+        # If the shortest step turns the slope as the whole one does, the loss has a kink here.
         # Halving would stall there for good, so the whole step is taken.
-        kink = slope - slope_at(length) > 0.01 * (slope - slope_at(rate))
-        return jnp.where(passed, length, jnp.where(kink, rate, 0))
+        last_resort = jnp.where(turn > 0.01 * whole_turn, rate, 0)
+        is_last = ~(length > shortest)
+        shorter = jnp.where(is_last, last_resort, length / 2)
+        return Trial(moved, jnp.where(done, length, shorter), whole_turn, is_last, done)
 
-    return lax.cond(passes(rate), lambda: rate, halve)
+    first = Trial(state, rate, slope, jnp.array(False), jnp.array(False))
+    moved, length, *_ = lax.while_loop(lambda trial: ~trial.done, attempt, first)
+    if family.has_nuisance:
+        moved = evaluate(family, sample, moved.f, moved.nuisance)
+    return moved, length

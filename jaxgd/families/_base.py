@@ -45,6 +45,10 @@ class Family:
     #: The curvature is unbounded or unknown, so each boosting step is tested and may be halved.
     can_overshoot: ClassVar[bool] = True
 
+    @property
+    def has_nuisance(self) -> bool:
+        return type(self).fit_nuisance is not Family.fit_nuisance
+
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         """Each row's loss, less the part that `constant` gives."""
         raise NotImplementedError

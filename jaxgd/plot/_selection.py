@@ -1,0 +1,66 @@
+"""Pictures that help to choose a number of steps or a set of learners."""
+
+import collections
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from jaxgd.boosting import BoostedModel, Criterion, CrossValidation, Stability
+from jaxgd.boosting._aic import TITLES
+from jaxgd.plot._axes import axes_or_new, label_axes, legend
+from jaxgd.plot._curves import count_axis
+from jaxgd.plot._paths import bars
+from jaxgd.plot._thinning import drawable
+
+
+def selection(
+    result: Criterion | CrossValidation | Stability | BoostedModel, *, ax: Axes | None = None
+) -> Axes:
+    """Draw a criterion against the step with its minimum marked, or selection frequencies.
+
+    Args:
+        result: What `aic` or `cross_validate` returned, for its curve; what `stability` returned,
+            for its frequencies and cutoff; or a boosted model, for each learner's share of steps.
+        ax: Where to draw. The default is a new figure.
+    """
+    if isinstance(result, Criterion):
+        return _criterion(result, axes_or_new(ax))
+    if isinstance(result, CrossValidation):
+        return _folds(result, axes_or_new(ax))
+    if isinstance(result, Stability):
+        ax = bars(result.frequency, "selection frequency", ax)
+        for bar in ax.containers[-1][len(result.stable) :]:
+            bar.set_color("0.75")
+        ax.set_xlim(0, 1.02)
+        legend(ax, [ax.axvline(result.cutoff, c="C3", ls="--")], [f"cutoff {result.cutoff:g}"])
+        return ax
+    if isinstance(result, BoostedModel):
+        wins = collections.Counter(result.selected)
+        return bars({name: wins[name] / result.steps for name in wins}, "share of steps", ax)
+    raise TypeError(
+        "result must come from jaxgd.boosting's aic, cross_validate, stability or fit, "
+        f"got {type(result).__name__}"
+    )
+
+
+def _criterion(result: Criterion, ax: Axes) -> Axes:
+    best = result.best_steps
+    ax.plot(np.arange(1, len(result.values) + 1), drawable(result.values))
+    legend(ax, [_mark(ax, best, result.values[best - 1])], [f"lowest at step {best:,}"], loc="best")
+    label_axes(ax, "step", TITLES[result.method])
+    return ax
+
+
+def _folds(result: CrossValidation, ax: Axes) -> Axes:
+    best, mean = result.best_steps, result.risk.mean(axis=0)
+    folds = ax.plot(drawable(result.risk).T, c="0.8", lw=0.8)
+    handles = [folds[0], *ax.plot(drawable(mean), lw=2), _mark(ax, best, mean[best])]
+    legend(ax, handles, ["each fold", "mean", f"lowest at step {best:,}"], loc="best")
+    label_axes(ax, "step", "held-out risk")
+    return ax
+
+
+def _mark(ax: Axes, step: int, value: float) -> object:
+    count_axis(ax)
+    ax.axvline(step, c="C3", ls=":", lw=1)
+    return ax.plot(step, value, "o", c="C3")[0]
