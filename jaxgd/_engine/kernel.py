@@ -1,7 +1,8 @@
 """Ask XLA's CPU back end to compile a whole loop as one kernel.
 
 A loop run operation by operation costs about a microsecond a turn, ten times a small step. XLA
-joins small loops by itself, but its limit before JAX 0.11 lets almost none through.
+joins small loops by itself, but older releases let few through, and newer ones skip a loop whose
+body has independent operations. So a small loop passes through both wrappers here.
 """
 
 from collections.abc import Callable
@@ -15,24 +16,32 @@ from jax.extend.core import jaxprs_in_params
 from jaxgd._core.staging import Staged
 
 _MAX_ELEMENTS = 2048
+_JOINS_STEPS = jax.__version_info__ >= (0, 12, 2)
+_TAGS = {"xla_cpu_small_call": "true", "inlineable": "false"}
+
+# For `launch`. Summing a short vector as a tree takes longer than the rest of a small step.
+ONE_KERNEL_OPTIONS = (("xla_disable_hlo_passes", "tree_reduction_rewriter"),)
 
 # Only what XLA emits inline. A sort, a scatter or a library call cannot live inside a kernel.
 _INLINE = frozenset(
     """
     abs add add_any and broadcast_in_dim clamp concatenate convert_element_type copy cos
     custom_jvp_call div dot_general eq exp expm1 ge gt integer_pow is_finite jit le log log1p
-    logistic lt max min mul ne neg not or pad pow reduce_max reduce_min reduce_sum reshape rsqrt
-    select_n sign sin slice split sqrt square squeeze stop_gradient sub tanh transpose
+    logistic lt max min mul ne neg not or pad pow reduce_and reduce_max reduce_min reduce_or
+    reduce_sum reshape rsqrt select_n sign sin slice split sqrt square squeeze stop_gradient sub
+    tanh transpose
     """.split()  # noqa: SIM905
 )
 
 
 def fits_one_kernel(step: Staged) -> bool:
-    """Whether a loop over `step` should go through `as_one_kernel`."""
-    return jax.__version_info__ < (0, 11) and _is_small(step.program.jaxpr)
+    """Whether a loop over `step` should go through `as_one_kernel` and `as_one_step`."""
+    return _is_small(step.program.jaxpr)
 
 
 def as_one_kernel(loop: Callable[[], Any]) -> Any:
+    if _JOINS_STEPS:
+        return loop()
     closed, shape = jax.make_jaxpr(loop, return_shape=True)()
 
     # XLA aborts the process on a kernel with an input that nothing uses, so each is handed back.
@@ -40,8 +49,15 @@ def as_one_kernel(loop: Callable[[], Any]) -> Any:
         return lax.optimization_barrier((jax.core.eval_jaxpr(closed.jaxpr, inputs), inputs))
 
     results = jax.jit(kernel)(closed.consts)
-    tagged = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
+    tagged = set_xla_metadata(results, **_TAGS)
     return jax.tree.unflatten(jax.tree.structure(shape), lax.optimization_barrier(tagged)[0])
+
+
+def as_one_step(body: Callable[..., Any]) -> Callable[..., Any]:
+    """The body of the innermost loop, as a single operation."""
+    if not _JOINS_STEPS:
+        return body
+    return lambda *carry: set_xla_metadata(jax.jit(lambda: body(*carry))(), **_TAGS)
 
 
 def _is_small(jaxpr: Any) -> bool:
