@@ -132,7 +132,7 @@ def _fit(table: Table, observed: Observations, options: _Options) -> GLM:
         )
 
     if collinear.terms:
-        warn_collinear(collinear, terms, np.count_nonzero(observed.weights))
+        warn_collinear(collinear, terms, int(np.count_nonzero(observed.weights)))
     if outcome.escape is not None:
         warn_separated(family, [terms[x] for x in _escaping_terms(problem, outcome)])
     return GLM(

@@ -6,12 +6,12 @@ size follows the answer rather than X, and one program serves every family and n
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import penalties
 from jaxgd._core.launch import launch
+from jaxgd._methods.flat import matmul
 from jaxgd._runs.minimize import minimize
 from jaxgd.glm._padding import next_size, pad
 from jaxgd.glm._problem import Point, Problem
@@ -19,7 +19,7 @@ from jaxgd.glm._rounds import Leg, Survey
 
 MODEL_SIZES = (32, 256, 1024)
 MODEL_STEPS = 2000
-NEWCOMERS = 100
+NEWCOMERS = 100  # slopes that may always join in a round
 
 
 class LassoSolver:
@@ -27,38 +27,36 @@ class LassoSolver:
 
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
+        self._damping = 0.0  # Levenberg's, after a model has promised more than it could keep
         self.tolerance = 1e-9 if problem.columns.table.dtype == np.float64 else 1e-6
 
     def survey(self, point: Point) -> Survey:
-        problem, step = self._problem, np.zeros_like(point.coefficients)
-        violation = problem.kkt_violation(point)
+        problem, violation = self._problem, self._problem.kkt_violation(point)
         if not violation.any():
-            return Survey(0.0, None, step)
-        among = self._working_set(point, violation)
+            return Survey(0.0, None)
+        among = self._working_set(point)
         hessian = problem.hessian(point, among=among)
         scale = np.sqrt(np.where(np.diag(hessian) > 0, np.diag(hessian), 1))
-        hessian = hessian / scale / scale[:, None]
+        hessian = hessian / scale / scale[:, None] + self._damping * np.eye(len(among))
         # The intercept has no kink, so it may count from here; from 0 it could dwarf the rest.
         is_slope = problem.is_slope[among]
         start = is_slope * point.coefficients[among] * scale
-
-        size = next_size(min(problem.columns.width, max(len(among), NEWCOMERS)), MODEL_SIZES)
-        padded = np.eye(size)
-        padded[: len(among), : len(among)] = hessian
-        vectors = start, point.gradient[among] / scale, problem.l1 * is_slope / scale
-        end = np.asarray(launch(_solve_model, padded, *(pad(x, size) for x in vectors)))[
-            : len(among)
-        ]
-        move = end - start
+        end, solved = _solve_model(
+            hessian, start, point.gradient[among] / scale, problem.l1 * is_slope / scale
+        )
+        move, step = end - start, np.zeros_like(point.coefficients)
         step[among] = np.where(is_slope & (end == 0), -point.coefficients[among], move / scale)
-        # The violation counts too, lest a model that was left unsolved pass for a minimum.
-        unsolved = abs(violation[among] / scale).max() / len(among) ** 0.5
-        return Survey(max(abs(move @ hessian @ move) ** 0.5, unsolved), None, step)
+        bend = abs(move @ hessian @ move)
+        distance = max(bend**0.5, 0 if solved else abs(violation[among] / scale).max())
+        return Survey(distance, None, (step, bend / (move @ move or 1)))
 
     def advance(self, point: Point, survey: Survey, goal: float) -> Leg:
-        return Leg(self._problem.towards(point, survey.plan)[0], steps=1, evaluations=1)
+        step, curvature = survey.plan
+        after, length = self._problem.towards(point, step)
+        self._damping = self._damping / 8 if length == 1 else curvature / max(length, 1e-3)
+        return Leg(after, steps=1, evaluations=1)
 
-    def _working_set(self, point: Point, violation: np.ndarray) -> np.ndarray:
+    def _working_set(self, point: Point) -> np.ndarray:
         chosen = (point.coefficients != 0) | ~self._problem.is_slope
         used = int(chosen.sum())
         room = next_size(used + NEWCOMERS, MODEL_SIZES) - used
@@ -67,9 +65,17 @@ class LassoSolver:
         return np.flatnonzero(chosen)
 
 
-def _solve_model(hessian: Any, start: Any, gradient: Any, weights: Any) -> jax.Array:
-    def model(x: jax.Array) -> jax.Array:
-        move = x - start
-        return jnp.sum(move * (gradient + jnp.matmul(hessian, move, precision="highest") / 2))
+def _solve_model(hessian: np.ndarray, *vectors: np.ndarray) -> tuple[np.ndarray, bool]:
+    count, size = len(hessian), next_size(len(hessian), MODEL_SIZES)
+    padded = np.eye(size)
+    padded[:count, :count] = hessian
+    end, solved = launch(_minimize_model, padded, *(pad(x, size) for x in vectors))
+    return np.asarray(end)[:count], bool(solved)
 
-    return minimize(model, start, penalty=penalties.l1(weights), max_steps=MODEL_STEPS).params
+
+def _minimize_model(hessian: Any, start: Any, gradient: Any, l1: Any) -> tuple[Any, Any]:
+    def model(x: Any) -> Any:
+        return jnp.sum((x - start) * (gradient + matmul(hessian, x - start) / 2))
+
+    run = minimize(model, start, penalty=penalties.l1(l1), max_steps=MODEL_STEPS)
+    return run.params, run.converged

@@ -12,8 +12,7 @@ from jaxgd.glm._problem import EPS, Point, Problem
 
 # Distances, as shares of the null fit's.
 NEARLY_LEVEL = 1e-6  # close enough to tell a minimum from an endless slope
-LOOSEST = 1e-4  # no stalled fit beyond this counts as converged
-STALL_ALLOWANCE = 1000
+AS_GOOD_AS_IT_GETS = {"float64": 1e-7, "float32": 1e-4}  # for a fit that rounding has stalled
 
 
 class Survey(NamedTuple):
@@ -56,19 +55,21 @@ def descend(problem: Problem, solver: Solver, max_rounds: int, may_separate: boo
     point, unit = problem.start(), problem.null.distance
     records: list[tuple[int, float, float]] = []
     steps, evaluations, idle, escape = 0, 1, 0, None
-    lowest = nearest = np.inf
+    before = nearest = np.inf
     for rounds in range(max_rounds + 1):
         survey = solver.survey(point)
         distance = survey.distance
         records.append((steps, point.value, distance))
         rounding = 4 * EPS * point.magnitude
         goal = solver.tolerance * unit + rounding
-        fell = point.value < lowest - 1e-10 * point.bulk
-        idle = 0 if fell or distance < 0.95 * nearest else idle + 1
-        lowest, nearest = min(lowest, point.value), distance if fell else min(nearest, distance)
+        changed = abs(point.value - before) > 1e-10 * point.bulk  # a new nuisance may raise it
+        idle = 0 if changed or distance < 0.95 * nearest else idle + 1
+        before, nearest = point.value, distance if changed else min(nearest, distance)
         stalled = idle >= solver.patience
         if stalled:
-            goal = min(STALL_ALLOWANCE * goal, LOOSEST * unit + STALL_ALLOWANCE * rounding)
+            goal = max(
+                goal, AS_GOOD_AS_IT_GETS[problem.columns.table.dtype.name] * unit + 100 * rounding
+            )
 
         if may_separate and distance <= max(goal, NEARLY_LEVEL * unit):
             escape = _escape(problem, point, survey)

@@ -1,6 +1,6 @@
 """Rounds of L-BFGS through `minimize`, in coordinates that make the Hessian nearly the identity."""
 
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +9,12 @@ import numpy as np
 import optax
 
 from jaxgd._core.launch import launch, on_cpu
+from jaxgd._methods.flat import matmul
 from jaxgd._runs.minimize import minimize
 from jaxgd.families import Family, Gaussian
 from jaxgd.families._base import Sample
 from jaxgd.glm._columns import StoredColumns
-from jaxgd.glm._padding import block_count, pad
+from jaxgd.glm._padding import SMALL_ROWS, block_count, pad
 from jaxgd.glm._problem import Point, Problem
 from jaxgd.glm._response import risk_of
 from jaxgd.glm._rounds import Leg, Survey
@@ -42,7 +43,9 @@ class SmoothSolver:
             max(100, columns.width // 10),
         )
         self._nuisance = np.nan
-        self.tolerance = 1e-10 if self._matrix.dtype == np.float64 else 1e-6
+        self.tolerance = 1e-6
+        if self._matrix.dtype == np.float64:  # a small fit can afford its last digits
+            self.tolerance = 1e-13 if rows <= SMALL_ROWS[-1] else 1e-10
 
     def survey(self, point: Point) -> Survey:
         metric = self._problem.metric(point, self._samples)
@@ -102,22 +105,15 @@ class _Round(NamedTuple):
 
 
 def _descend(family: Family, sample: Sample, inputs: _Round, tol: Any, blocks: int) -> Any:
-    def risk(move: jax.Array, matrix: jax.Array, f: jax.Array, sample: Sample) -> jax.Array:
-        f = f + _product(matrix, move.astype(matrix.dtype))
-        return risk_of(family, sample, f, inputs.nuisance)
+    rows = inputs.matrix, inputs.f, sample
+    risk = _risk if blocks == 1 else functools.partial(_risk_in_blocks, blocks)
 
     def objective(z: jax.Array) -> jax.Array:
-        move = _product(inputs.frame, z)
-        if blocks == 1:
-            value = risk(move, inputs.matrix, inputs.f, sample)
-        else:
-            value = _in_one_pass(
-                lambda move, matrix, f, y, share: risk(move, matrix, f, Sample(y, share, 1.0)),
-                (inputs.matrix, inputs.f, sample.y, sample.share),
-                blocks,
-            )(move)
-        value += jnp.sum(move * (inputs.ridge_gradient + _product(inputs.ridge, move) / 2))
-        return (value + inputs.lift) / inputs.distance**2
+        move = matmul(inputs.frame, z)
+        ridge = jnp.sum(move * (inputs.ridge_gradient + matmul(inputs.ridge, move) / 2))
+        return (
+            risk(move, family, inputs.nuisance, rows) + ridge + inputs.lift
+        ) / inputs.distance**2
 
     search = optax.scale_by_zoom_linesearch(LINE_SEARCH_STEPS, initial_guess_strategy="one")
     start = jnp.zeros(len(inputs.frame))
@@ -125,22 +121,30 @@ def _descend(family: Family, sample: Sample, inputs: _Round, tol: Any, blocks: i
     return minimize(objective, start, rule, tol=tol, max_steps=ROUND_STEPS)
 
 
-def _product(matrix: jax.Array, vector: jax.Array) -> jax.Array:
-    return jnp.matmul(matrix, vector, precision="highest")
+def _risk(move: jax.Array, family: Family, nuisance: Any, rows: Any) -> jax.Array:
+    matrix, f, sample = rows
+    return risk_of(family, sample, f + matmul(matrix, move.astype(matrix.dtype)), nuisance)
 
 
-def _in_one_pass(
-    term: Callable[..., jax.Array], rows: tuple[jax.Array, ...], blocks: int
-) -> Callable[[jax.Array], jax.Array]:
-    """The sum of `term` over blocks of rows. Each block's gradient is taken while it is cached."""
-    stacked = [x.reshape(blocks, -1, *x.shape[1:]) for x in rows]
+def _one_pass(
+    blocks: int, move: jax.Array, family: Family, nuisance: Any, rows: Any
+) -> tuple[jax.Array, jax.Array]:
+    """`_risk` and its gradient, which is taken from each block of rows while it is in the cache."""
+    matrix, f, sample = rows
 
-    def value_and_gradient(move: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def add(total: Any, block: list[jax.Array]) -> tuple[Any, None]:
-            return jax.tree.map(jnp.add, total, jax.value_and_grad(term)(move, *block)), None
+    def add(total: Any, block: list[jax.Array]) -> tuple[Any, None]:
+        matrix, f, y, share = block
+        some = matrix, f, Sample(y, share, sample.total)
+        terms = jax.value_and_grad(_risk)(move, family, nuisance, some)
+        return jax.tree.map(jnp.add, total, terms), None
 
-        return jax.lax.scan(add, (jnp.zeros(()), jnp.zeros_like(move)), stacked)[0]
+    stacked = [x.reshape(blocks, -1, *x.shape[1:]) for x in (matrix, f, sample.y, sample.share)]
+    return jax.lax.scan(add, (jnp.zeros(()), jnp.zeros_like(move)), stacked)[0]
 
-    total = jax.custom_vjp(lambda move: value_and_gradient(move)[0])
-    total.defvjp(value_and_gradient, lambda gradient, cotangent: (cotangent * gradient,))
-    return total
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _risk_in_blocks(blocks: int, move: Any, family: Family, nuisance: Any, rows: Any) -> jax.Array:
+    return _one_pass(blocks, move, family, nuisance, rows)[0]
+
+
+_risk_in_blocks.defvjp(_one_pass, lambda _, gradient, weight: (weight * gradient, None, None, None))

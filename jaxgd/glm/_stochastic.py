@@ -14,6 +14,7 @@ import optax
 
 from jaxgd import penalties
 from jaxgd._core.status import ConvergenceWarning
+from jaxgd._methods.flat import matmul
 from jaxgd._runs.train import train
 from jaxgd.families._base import Sample
 from jaxgd.glm._metric import Metric
@@ -115,18 +116,14 @@ class StochasticSolver:
 
         def loss(z: jax.Array, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
             x, (y, weight, f, slope) = batch[0], batch[1].T
-            move = _product(x.astype(dtype) - centre, _product(to_slopes, z)) + jnp.sum(shift * z)
+            move = matmul(x.astype(dtype) - centre, matmul(to_slopes, z)) + jnp.sum(shift * z)
             move = jnp.where(weight > 0, move, 0)
             sample = Sample(y, weight / len(y), 1.0)
             change = risk_of(problem.response.family, sample, f + move, nuisance)
             change -= jnp.mean(slope * move)
-            return change + jnp.sum(z * (gradient + _product(ridge, z) / 2))
+            return change + jnp.sum(z * (gradient + matmul(ridge, z) / 2))
 
         return loss
-
-
-def _product(matrix: Any, vector: jax.Array) -> jax.Array:
-    return jnp.matmul(matrix, vector, precision="highest")
 
 
 def _proximal_descent(rate: jax.Array, l1: jax.Array, kink: jax.Array) -> Any:

@@ -1,0 +1,13 @@
+"""Boosting and GLMs as scikit-learn estimators."""
+
+import importlib.util
+
+if importlib.util.find_spec("sklearn") is None:
+    raise ModuleNotFoundError(
+        "jaxgd.estimators needs scikit-learn: pip install 'jaxgd[sklearn]'", name="sklearn"
+    )
+
+from jaxgd.estimators._boosting import BoostingClassifier, BoostingRegressor
+from jaxgd.estimators._glm import GLMClassifier, GLMRegressor
+
+__all__ = ["BoostingClassifier", "BoostingRegressor", "GLMClassifier", "GLMRegressor"]

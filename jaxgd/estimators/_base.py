@@ -1,0 +1,128 @@
+"""scikit-learn's conventions around a `fit` function of jaxgd's."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from scipy.special import expit
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags, assert_all_finite
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+
+from jaxgd._model.model import Model
+from jaxgd.families import Gamma, _names
+from jaxgd.families._likelihood import Counts
+
+
+class Estimator(BaseEstimator):
+    """A subclass names a `fit` function, whose options are the parameters of its `__init__`."""
+
+    _fit_model: ClassVar[Callable[..., Model]]
+
+    def _fit(self, X: Any, y: np.ndarray, weights: Any, offset: Any, **options: Any) -> None:
+        options |= self.get_params(deep=False)
+        self.model_ = type(self)._fit_model(
+            X, y, weights=_by_position(weights), offset=_by_position(offset), **options
+        )
+        self.terms_ = np.array(self.model_.design.terms, object)
+
+    def _read_fit(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
+        vars(self).pop("model_", None)  # if this fit fails, the last must not answer for it
+        return self._read(X, reset=True), column_or_1d(y, warn=True)
+
+    def _read(self, X: Any, reset: bool) -> Any:
+        """A frame goes to jaxgd as it is, for the sake of its text and categorical columns."""
+        is_frame = isinstance(nw.from_native(X, pass_through=True), nw.DataFrame)
+        checks = {} if is_frame else {"accept_sparse": "csr", "ensure_all_finite": False}
+        return validate_data(self, X, reset=reset, skip_check_array=is_frame, **checks)
+
+    def _predict(self, X: Any, offset: Any, scale: str) -> np.ndarray:
+        check_is_fitted(self, "model_")
+        return self.model_.predict(self._read(X, reset=False), _by_position(offset), scale)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+
+def _by_position(values: Any) -> np.ndarray | None:
+    """scikit-learn pairs rows by position, whatever a pandas index says."""
+    return None if values is None else np.asanyarray(values)
+
+
+class Regressor(RegressorMixin, Estimator):
+    family: Any
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> Self:
+        """Fit the model.
+
+        Args:
+            X: An array, a sparse matrix, or a frame that may have text and categorical columns.
+            y: The response.
+            sample_weight: A weight for each row.
+            offset: A known term for each row on the link scale. `predict` then needs one too.
+        """
+        self._fit(*self._read_fit(X, y), sample_weight, offset)
+        self.coef_, self.intercept_ = self.model_.slopes, self.model_.intercept
+        return self
+
+    def predict(self, X: Any, offset: Any = None) -> np.ndarray:
+        """The fit for each row, on the scale of the response."""
+        return self._predict(X, offset, "response")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        # scikit-learn reads tags before `fit` has had the chance to refuse a wrong family.
+        named = _names.BY_NAME.get(self.family) if isinstance(self.family, str) else None
+        tags.target_tags.positive_only = issubclass(named or type(self.family), Counts | Gamma)
+        return tags
+
+
+class Classifier(ClassifierMixin, Estimator):
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> Self:
+        """Fit the model.
+
+        Args:
+            X: An array, a sparse matrix, or a frame that may have text and categorical columns.
+            y: Labels of two classes.
+            sample_weight: A weight for each row.
+            offset: A known term of each row's log-odds. Predictions then need one too.
+        """
+        X, y = self._read_fit(X, y)
+        assert_all_finite(y, input_name="y")
+        check_classification_targets(y)
+        classes, codes = np.unique(y, return_inverse=True)
+        if len(classes) > 2:
+            raise ValueError(
+                f"Only binary classification is supported. y has {len(classes):,} classes; wrap "
+                "the estimator in sklearn.multiclass.OneVsRestClassifier."
+            )
+        self._fit(X, codes, sample_weight, offset, family="binomial")
+        self.classes_ = classes
+        self.coef_, self.intercept_ = self.model_.slopes[None], np.array([self.model_.intercept])
+        return self
+
+    def decision_function(self, X: Any, offset: Any = None) -> np.ndarray:
+        """The log-odds of `classes_[1]` for each row."""
+        return self._predict(X, offset, "link")
+
+    def predict_proba(self, X: Any, offset: Any = None) -> np.ndarray:
+        """Each row's probability of each of `classes_`."""
+        return expit(np.outer(self.decision_function(X, offset), [-1, 1]))
+
+    def predict(self, X: Any, offset: Any = None) -> np.ndarray:
+        """The likelier class for each row."""
+        second = self.decision_function(X, offset) > 0
+        return self.classes_[second.astype(int)]
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = False
+        return tags
