@@ -56,9 +56,11 @@ def stage(fun: Callable[..., PyTree], *examples: PyTree, derivatives: int = 0) -
     precision.note_traced(
         x for x in _host_constants(closed, reading) if precision.is_wide(x.dtype) and _is_view(x)
     )
-    constants = tuple(
-        jax.device_put(np.array(x)) if isinstance(x, np.ndarray) else x for x in closed.consts
-    )
+    constants = tuple(closed.consts)
+    if not precision.under_transformation():  # an outer `stage` must see the arrays themselves
+        constants = tuple(
+            jax.device_put(np.array(x)) if isinstance(x, np.ndarray) else x for x in constants
+        )
     parts = (reading.fingerprint, jax.tree.structure(examples), jax.tree.structure(out_shape))
     # Newer JAX keeps the constants inside the jaxpr, where its caches would hold on to them.
     jaxpr = ClosedJaxpr(closed.jaxpr, [None] * len(constants)).jaxpr
