@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from jaxgd._engine.driver import Driver
-from jaxgd.boosting import _log
+from jaxgd.boosting import _gram_loop, _log
 from jaxgd.boosting._gradient_loop import GradientLoop
-from jaxgd.boosting._gram_loop import GramLoop, cache_rows
+from jaxgd.boosting._gram_loop import GramLoop
 from jaxgd.boosting._path import Path
 from jaxgd.boosting._problem import Problem
 from jaxgd.families import Gaussian
@@ -32,7 +32,7 @@ def boost(
     family, parts = problem.family.traced(sample), store.parts(sample.share)
     start = family.best_constant(sample, offset) if problem.start is None else problem.start
     loop: GramLoop | GradientLoop
-    if type(family) is Gaussian and cache_rows(parts):
+    if type(family) is Gaussian and _gram_loop.suits(parts):
         loop = GramLoop(sample.share, parts, y - offset - start, problem.rate)
     else:
         loop = GradientLoop(family, sample, parts, offset + start, problem.rate)

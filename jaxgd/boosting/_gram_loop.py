@@ -2,7 +2,7 @@
 
 A step changes every learner's correlation with the residual by the winner's rows of the Gram
 matrix, so it costs nothing for each row of X. Those rows are computed when a learner first wins,
-for the likeliest columns together, and kept in a cache of bounded size.
+for the likeliest columns together.
 """
 
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from jaxgd.boosting import _gram_rows, _log
 from jaxgd.boosting._parts import Part, choose, dot, widened, with_winner
 
 BATCH = 48
-SPARE_BYTES = 2**26  # the cache may take this much more than the learners themselves
+SPARE_BYTES = 2**25  # the matrix may take this much more than the learners themselves
 
 
 class State(NamedTuple):
@@ -29,16 +29,15 @@ class State(NamedTuple):
     risk: jax.Array
 
 
-def cache_rows(parts: tuple[Any, ...]) -> int:
-    """How many rows the cache gets for linear learners; 0 if the blocks leave no room."""
-    ends, columns = _gram_rows.ends(parts), len(parts[0].values)
-    room = (total_bytes(parts) + SPARE_BYTES) // (ends[-1] * parts[0].values.dtype.itemsize)
-    rows = min(columns, room - (ends[-1] - columns))
-    return rows if rows >= min(columns, BATCH) else 0
+def suits(parts: tuple[Any, ...]) -> bool:
+    """Whether the matrix is small. With more columns than rows, the residual is the cheaper one."""
+    (columns, rows), size = parts[0].values.shape, _gram_rows.ends(parts)[-1]
+    needed = size**2 * parts[0].values.dtype.itemsize
+    return columns <= rows and needed <= total_bytes(parts) + SPARE_BYTES
 
 
 class GramLoop:
-    """The host's side: it fills the cache, and renews the residual before rounding builds up."""
+    """The host's side: it fills the matrix, and renews the residual before rounding builds up."""
 
     first_nuisance = 1.0
 
@@ -48,10 +47,8 @@ class GramLoop:
         self._parts, self._rate = parts, np.float64(rate)
         self._share, self._residual = jax.device_put((share, residual))
         self._ends, dtype = _gram_rows.ends(parts), parts[0].values.dtype
-        self._owners = np.full(cache_rows(parts), -1)  # the linear learner in each row, if any
-        self._rows = np.full(self._ends[-1], -1)  # the row of each coefficient, if any
-        shape = (len(self._owners) + self._ends[-1] - self._ends[1], self._ends[-1])
-        self._cache = launch(jnp.zeros, shape=shape, dtype=dtype)
+        self._known = np.zeros(self._ends[-1], bool)
+        self._gram = launch(jnp.zeros, shape=(self._ends[-1],) * 2, dtype=dtype)
         self._trusted_fall = float(np.finfo(dtype).eps) ** (1 / 3)
         self.first_risk = self._start()
 
@@ -64,7 +61,7 @@ class GramLoop:
         """The log of up to `count` more steps."""
         self._state, log, taken = launch(
             _steps,
-            *(self._parts, self._state, self._cache, self._rows.copy()),
+            *(self._parts, self._state, self._gram, self._known.copy()),
             *(self._floor, self._rate, np.int64(count)),
         )
         log, taken = np.asarray(log), int(taken)
@@ -83,34 +80,20 @@ class GramLoop:
             winner -= part.shape[0]
 
     def _fill_lines(self, winner: int) -> None:
-        scores = np.abs(np.asarray(self._state.z)[: self._ends[1]])
-        wanted = np.where(self._rows[: len(scores)] < 0, scores, -1)
+        lines = slice(self._ends[1])
+        wanted = np.where(self._known[lines], -1, np.abs(np.asarray(self._state.z)[lines]))
         wanted[winner] = np.inf
-        batch = min(BATCH, len(scores))
-        chosen = np.argpartition(-wanted, batch - 1)[:batch]
-        # A learner that is computed again keeps its row. The others take the least useful ones.
-        rows = self._rows[chosen]
-        useful = np.where(self._owners < 0, -1, scores[self._owners])
-        useful[rows[rows >= 0]] = np.inf
-        rows[rows < 0] = np.argsort(useful)[: np.count_nonzero(rows < 0)]
-        evicted = self._owners[rows]
-        self._rows[evicted[evicted >= 0]] = -1
-        self._rows[chosen], self._owners[rows] = rows, chosen
-        self._cache = launch(
-            _gram_rows.for_lines, self._cache, self._parts, self._share, chosen, rows, donate=(0,)
+        chosen = np.argsort(-wanted)[:BATCH]
+        self._gram = launch(
+            _gram_rows.for_lines, self._gram, self._parts, self._share, chosen, donate=(0,)
         )
+        self._known[chosen] = True
 
     def _fill_block(self, k: int, j: int) -> None:
+        data = self._parts, self._share, self._known.copy(), np.int64(j)
+        self._gram = launch(_gram_rows.for_block, self._gram, *data, donate=(0,), k=k)
         width = self._parts[k].shape[1]
-        first = self._ends[k] + j * width
-        row = len(self._owners) + first - self._ends[1]
-        self._cache = launch(
-            _gram_rows.for_block,
-            *(self._cache, self._parts, self._share, self._rows.copy(), np.int64(j), np.int64(row)),
-            donate=(0,),
-            k=k,
-        )
-        self._rows[first : first + width] = row + np.arange(width)
+        self._known[self._ends[k] + j * width :][:width] = True
 
 
 def _split(parts: tuple[Part, ...], flat: jax.Array) -> list[jax.Array]:
@@ -130,8 +113,8 @@ def _subtract(parts: tuple[Part, ...], residual: jax.Array, moved: jax.Array) ->
 def _steps(
     parts: tuple[Part, ...],
     state: State,
-    cache: jax.Array,
-    rows: jax.Array,
+    gram: jax.Array,
+    known: jax.Array,
     floor: jax.Array,
     rate: jax.Array,
     count: jax.Array,
@@ -147,24 +130,23 @@ def _steps(
         def move(k: int, j: jax.Array) -> tuple[Any, ...]:
             width = parts[k].shape[1]
             first = ends[k] + j * width
-            known = rows[first] >= 0
-            change = jnp.where(known, rate, 0) * parts[k].shrunk(j, z[k][j])
-            gram = lax.dynamic_slice_in_dim(cache, jnp.maximum(rows[first], 0), width)
+            change = jnp.where(known[first], rate, 0) * parts[k].shrunk(j, z[k][j])
+            rows = lax.dynamic_slice_in_dim(gram, first, width)
             moved = lax.dynamic_slice_in_dim(state.moved, first, width) + change
             after = State(
-                state.z - (dot(change, gram) if k else change * gram[0]),
+                state.z - (dot(change, rows) if k else change * rows[0]),
                 lax.dynamic_update_slice_in_dim(state.moved, moved, first, 0),
                 state.risk - jnp.sum(change * (2 * z[k][j] - change)),
             )
-            return after, widened(parts, change), known
+            return after, widened(parts, change), known[first]
 
-        state, change, known = with_winner(parts, winner, move)
+        state, change, moved = with_winner(parts, winner, move)
         entry = _log.entry(winner, rate, state.risk, 1, change)
-        return state, lax.dynamic_update_index_in_dim(log, entry, taken, 0), taken + known, known
+        return state, lax.dynamic_update_index_in_dim(log, entry, taken, 0), taken + moved, moved
 
     def unfinished(carry: tuple[Any, ...]) -> jax.Array:
-        state, _, taken, known = carry
-        return known & (taken < count) & (state.risk >= floor)
+        state, _, taken, moved = carry
+        return moved & (taken < count) & (state.risk >= floor)
 
     start = (state, _log.empty(parts), jnp.zeros_like(count), jnp.array(True))
     return lax.while_loop(unfinished, step, start)[:3]

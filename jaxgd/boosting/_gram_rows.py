@@ -16,31 +16,31 @@ def ends(parts: tuple[Any, ...]) -> list[int]:
 
 
 def for_lines(
-    cache: jax.Array, parts: tuple[Any, ...], share: jax.Array, chosen: jax.Array, rows: jax.Array
+    gram: jax.Array, parts: tuple[Any, ...], share: jax.Array, chosen: jax.Array
 ) -> jax.Array:
-    """The cache with the `chosen` linear learners in these `rows`."""
+    """`gram` with the rows of the `chosen` linear learners filled in."""
     lines = parts[0]
     curves = (lines.values[chosen] - lines.centre[chosen, None]) * lines.scale[chosen, None]
-    weighted = (share * curves).astype(cache.dtype)
+    weighted = (share * curves).astype(gram.dtype)
     sums = dot(weighted, lines.values.T)
     products = [(sums - lines.centre * sums[:, :1]) * lines.scale]
-    products += [lax.map(bands.correlate, weighted * jnp.ones(())) for bands in parts[1:]]
+    products += [lax.map(bands.correlate, weighted) for bands in parts[1:]]
     joined = jnp.hstack([x.reshape(len(chosen), -1) for x in products])
-    return cache.at[rows].set(joined.astype(cache.dtype))
+    return gram.at[chosen].set(joined.astype(gram.dtype))
 
 
 def for_block(
-    cache: jax.Array,
+    gram: jax.Array,
     parts: tuple[Any, ...],
     share: jax.Array,
-    rows: jax.Array,
+    known: jax.Array,
     j: jax.Array,
-    row: jax.Array,
     k: int,
 ) -> jax.Array:
-    """The cache with block j of part k from `row` on. `rows` says what it holds already."""
+    """`gram` with the rows of block j of part k filled in. It holds the `known` ones already."""
     lines, own, starts = parts[0], parts[k], ends(parts)
     width, weighted, cell = own.shape[1], own.powers(j) * share[:, None], own.cell[j]
+    first = starts[k] + j * width
 
     def with_line(i: jax.Array) -> jax.Array:
         terms = weighted * lines.curve(i, jnp.ones(1))[:, None]
@@ -55,11 +55,10 @@ def for_block(
             return other.from_moments(i, half.T.reshape(other.cells, -1, width))
 
         def one(i: jax.Array) -> jax.Array:
-            held = rows[start + i * other.shape[1]]
-            corner, shape = (held, starts[k] + j * width), (other.shape[1], width)
+            corner, shape = (start + i * other.shape[1], first), (other.shape[1], width)
             return lax.cond(
-                held >= 0,  # the matrix is symmetric
-                lambda: lax.dynamic_slice(cache, corner, shape).astype(share.dtype),
+                known[corner[0]],  # the matrix is symmetric
+                lambda: lax.dynamic_slice(gram, corner, shape).astype(share.dtype),
                 lambda: compute(i),
             )
 
@@ -68,6 +67,5 @@ def for_block(
 
     products = [lax.map(with_line, jnp.arange(lines.shape[0]))]
     products += [with_blocks(part, starts[i]) for i, part in enumerate(parts) if i]
-    return lax.dynamic_update_slice_in_dim(
-        cache, jnp.vstack(products).T.astype(cache.dtype), row, 0
-    )
+    rows = jnp.vstack(products).T.astype(gram.dtype)
+    return lax.dynamic_update_slice_in_dim(gram, rows, first, 0)

@@ -1,0 +1,110 @@
+"""Each fast path selects what the plain loop and a textbook NumPy loop select."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import expit
+
+from jaxgd import boosting
+from jaxgd.boosting import _gradient_loop, _gram_loop, categorical, spline
+
+ROWS, COLUMNS, STEPS = 1000, 300, 400
+
+
+def problem(seed, rows=ROWS):
+    """From independent columns to nearly equal ones, and from strong effects to none."""
+    rng = np.random.default_rng(seed)
+    common, effects = (0, 1, 0, 30, 3, 0)[seed], (5, 20, 0, 3, 60, 1)[seed]
+    X = rng.normal(size=(rows, COLUMNS)) + common * rng.normal(size=(rows, 1))
+    signal = X[:, :effects] @ rng.normal(size=effects) / (1 + common)
+    X = X * 10 ** rng.uniform(-3, 3, COLUMNS) + rng.normal(size=COLUMNS)
+    X[:, -1] = X[:, 0]
+    return X, signal + rng.logistic(size=rows), rng.uniform(0.1, 2, rows) ** (seed % 2)
+
+
+def textbook(X, y, weights, mean, start):
+    centred = np.column_stack([np.ones(len(y)), X - np.average(X, 0, weights)])[:, :-1]
+    norms, f, winners = weights @ centred**2, np.full(len(y), start), []
+    for _ in range(STEPS):
+        sums = (weights * (y - mean(f))) @ centred
+        winners.append(j := np.argmax(sums**2 / norms))
+        f += 0.1 * sums[j] / norms[j] * centred[:, j]
+    return [f"x{j - 1}" if j else "(intercept)" for j in winners], f
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The name of every program that the two loops launch."""
+    names, launch = [], _gram_loop.launch
+
+    def spy(function, *args, **options):
+        names.append(function.__name__)
+        return launch(function, *args, **options)
+
+    for module in (_gram_loop, _gradient_loop):
+        monkeypatch.setattr(module, "launch", spy)
+    return names
+
+
+def plain_fit(monkeypatch, *args, **options):
+    with monkeypatch.context() as patch:
+        patch.setattr(_gram_loop, "suits", lambda parts: False)
+        patch.setattr(_gradient_loop, "SMALLEST_TO_SKIP", np.inf)
+        return boosting.fit(*args, **options)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    ("family", "fast"), [("gaussian", "for_lines"), ("binomial", "_full_pass")]
+)
+def test_linear_learners(monkeypatch, launched, family, fast, seed):
+    X, y, weights = problem(seed)
+    y, mean = (y, lambda f: f) if family == "gaussian" else (1.0 * (y > 0), expit)
+    options = {"family": family, "steps": STEPS, "weights": weights}
+    plain = plain_fit(monkeypatch, X, y, **options)
+    assert fast not in launched
+    model = boosting.fit(X, y, **options)
+    assert 0 < launched.count(fast) < STEPS / 2
+    selected, f = textbook(X, y, weights, mean, model.start)
+    assert model.selected == plain.selected == selected
+    assert_allclose(model.predict(X, scale="link"), f, rtol=0, atol=1e-10)
+    assert_allclose(model.risk, plain.risk, rtol=1e-11)
+
+
+def test_more_columns_than_rows(launched, monkeypatch):
+    monkeypatch.setattr(_gradient_loop, "SMALLEST_TO_SKIP", 0)
+    X, y, weights = problem(0, rows=50)
+    model = boosting.fit(X, y, steps=STEPS)
+    assert "_full_pass" in launched
+    assert model.selected == textbook(X, y, weights, lambda f: f, y.mean())[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "fast"), [("gaussian", "for_block"), ("binomial", "_full_pass")]
+)
+def test_mixed_learners(monkeypatch, launched, family, fast):
+    monkeypatch.setattr(_gradient_loop, "SMALLEST_TO_SKIP", 0)
+    learners = {"x1": spline(), "x2": spline(df=3), "x3": categorical(3), "x4": categorical()}
+    for seed in range(3):
+        X, y, weights = problem(seed, rows=250)
+        X = X[:, :70]
+        X[:, 3:5] = np.argsort(X[:, 3:5], axis=0) % [7, 3]
+        y = y + np.sin(2 * X[:, 1] / X[:, 1].std()) + X[:, 3] % 2 - 4 * (X[:, 4] == 1)
+        y = y if family == "gaussian" else y > 0
+        options = {"family": family, "steps": 200, "weights": weights, "learners": learners}
+        model, plain = boosting.fit(X, y, **options), plain_fit(monkeypatch, X, y, **options)
+        assert model.selected == plain.selected
+        assert {"x1", "x4"} < set(model.selected)
+        assert_allclose(model.predict(X), plain.predict(X), rtol=0, atol=1e-10)
+        assert_allclose(model.risk, plain.risk, rtol=1e-11)
+    assert fast in launched
+
+
+def test_the_gram_path_keeps_the_risk_of_a_nearly_perfect_fit():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(100, 3))
+    y = X @ [1, 2, 3] + 1e-10 * rng.normal(size=100)
+    model = boosting.fit(X, y, steps=1500)
+    for steps in (200, 400, 600, 1500):
+        residual = y - model.at(steps).predict(X)
+        assert model.risk[steps] == pytest.approx(np.mean(residual**2), rel=1e-4, abs=0)
