@@ -102,7 +102,7 @@ def judge(case: Case, x: np.ndarray, claimed: bool, eps: float) -> tuple[bool, b
     return False, not lower >= value * (1 - 1e-4) - floor
 
 
-def score(cases: list[Case], most_for_dense: int = 100) -> dict[str, Any]:
+def score(cases: list[Case]) -> dict[str, Any]:
     solvers = {
         "jaxgd": with_jaxgd(np.float64),
         "jaxgd, float32": with_jaxgd(np.float32),
@@ -153,6 +153,7 @@ def classical_cases() -> Iterator[Case]:
         def objective(x: Any, units: Any, factor: Any, problem: Any = problem) -> Any:
             return factor * problem.objective(x / units)
 
+        size = max(100.0, float(problem.objective(problem.start)))
         ones = np.ones_like(problem.start)
         variants = {"": (1, ones, 1.0), " from 10 x0": (10, ones, 1.0)}
         for factor in (1e-8, 1e8):
@@ -160,7 +161,7 @@ def classical_cases() -> Iterator[Case]:
         for label, (far, units, factor) in variants.items():
             start, minima = far * units * problem.start, tuple(factor * m for m in problem.minima)
             args = (units, np.float64(factor))
-            yield Case(name + label, objective, args, start, minima, 1e-5, 100 * factor)
+            yield Case(name + label, objective, args, start, minima, 1e-5, size * factor)
 
 
 @workload("nist-nonlinear", "minimize: NIST's 54 nonlinear regressions", by_default=False)

@@ -125,6 +125,9 @@ class Method(Protocol):
     def examine(self, iterate: Iterate, last: jax.Array) -> Iterate:
         """Run the costly optimality test. It changes the cause and the state, never the point."""
 
+    def is_frozen(self, iterate: Iterate, start: PyTree) -> jax.Array | bool:
+        """Whether a run with no optimality test has ended unable to move, far from a minimum."""
+
     def rule_state(self, iterate: Iterate) -> PyTree:
         """What a later run needs in order to go on from `iterate.params`."""
 

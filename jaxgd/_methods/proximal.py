@@ -103,6 +103,9 @@ class Proximal:
         own = state.own._replace(steps=seen.model.steps)
         return iterate._replace(state=state._replace(own=own, review=notes))
 
+    def is_frozen(self, iterate: Iterate, start: PyTree) -> bool:
+        return False
+
     def rule_state(self, iterate: Iterate) -> ProximalState:
         return iterate.state.own
 
@@ -135,7 +138,7 @@ def _backtrack(
 def _along_newton(
     flat: Flat, x: Vector, ceiling: jax.Array, move: Vector, wanted: jax.Array
 ) -> tuple[Vector, jax.Array]:
-    """The first of ever shorter Newton steps that is not higher, or `x`, and how many were tried."""
+    """The first of ever shorter Newton steps that is not higher, or `x`; and the trials."""
     penalty = flat.problem.penalty
     assert penalty is not None
 

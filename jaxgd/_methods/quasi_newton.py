@@ -88,6 +88,9 @@ class QuasiNewton:
         inverse = select(restart, inverse.restarted(seen.model), inverse)
         return iterate._replace(state=_State(grad, inverse, notes))
 
+    def is_frozen(self, iterate: Iterate, start: PyTree) -> bool:
+        return False
+
     def rule_state(self, iterate: Iterate) -> InverseHessian:
         return iterate.state.inverse
 

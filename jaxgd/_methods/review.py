@@ -103,7 +103,7 @@ def examine(
     probe = seen.probe(review.start, arrived | stuck)
     optimal = arrived & (probe.objection == 0)
     origin, to_origin = _snapped_to_zero(flat, seen, unsettled | ~seen.level)
-    fruitless = jnp.where(stuck & ~probe.found_lower, review.fruitless + 1, 0)
+    fruitless = jnp.where(stuck, review.fruitless + 1, 0)
     gives_up = (fruitless >= FRUITLESS_TESTS) | (arrived & ~probe.found_lower & stuck)
     endings = {
         Goal.PRECISION: (optimal, Cause.OPTIMAL),
@@ -113,9 +113,9 @@ def examine(
     vanished = _underflows(flat, iterate.grad_norm) & (iterate.grad_norm > 0) & ~stuck & ~near
     cause = first_that_holds(
         endings[goal],
-        (optimal | probe.found_lower | to_origin, Cause.RUNNING),
+        (optimal | ((probe.found_lower | to_origin) & ~gives_up), Cause.RUNNING),
         (vanished, Cause.ASYMPTOTE),
-        ((probe.objection == Cause.FLAT) | (gives_up & (probe.objection != 0)), probe.objection),
+        ((probe.objection == Cause.FLAT) | (gives_up & arrived), probe.objection),
         (gives_up, Cause.NO_DESCENT),
         otherwise=Cause.RUNNING,
     )
@@ -154,7 +154,8 @@ def _snapped_to_zero(
     if flat.problem.penalty is not None and flat.problem.penalty.even_out is None:
         point = flat.prox(point, flat.tol.eps * seen.model.steps)
     value = flat.total(flat.smooth_value(point), point)
-    return point, jnp.isfinite(value) & (value < seen.value - seen.negligible)
+    lower = jnp.isfinite(value) & (value < seen.value - seen.value_noise)
+    return point, lower & jnp.any(vanishing & (seen.x != 0))
 
 
 def _underflows(flat: Flat, grad_norm: jax.Array) -> jax.Array:

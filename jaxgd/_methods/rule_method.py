@@ -58,9 +58,7 @@ class RuleMethod:
         if self.goal is not Goal.BUDGET:
             watch = watching.first_watch(self.problem, params, grad_norm)
         if self.examines:
-            flat = Flat(self.problem, params)
-            descent = -flat.ravel_grad(self._projected(params, grad))
-            settled = looks_settled(flat, flat.ravel(params), value, descent)
+            settled = self._looks_settled(params, value, grad)
             cause = first_that_holds((settled, EXAMINE), otherwise=cause)
         evaluations = jnp.int32(1 if hidden is None else 2)
         state = _State(rule_state, grad, hidden, watch)
@@ -105,8 +103,25 @@ class RuleMethod:
         watch, iterate = watching.examine(self.problem, state.watch, iterate, state.grad, last)
         return iterate._replace(state=state._replace(watch=watch))
 
+    def is_frozen(self, iterate: Iterate, start: PyTree) -> jax.Array:
+        params, value, state = iterate.params, iterate.value, iterate.state
+        still = watching.same(params, start)
+        if any(jnp.finfo(x.dtype).bits < 32 for x in jax.tree.leaves(params)):
+            # Half precision can lose a step of any size, long before the minimum.
+            still |= watching.same(
+                params, self.rule.update(params, state.rule, value, state.grad)[0]
+            )
+        return jax.lax.cond(
+            still, lambda: ~self._looks_settled(params, value, state.grad), lambda: jnp.array(False)
+        )
+
     def rule_state(self, iterate: Iterate) -> PyTree:
         return iterate.state.rule
+
+    def _looks_settled(self, params: PyTree, value: jax.Array, grad: PyTree) -> jax.Array:
+        flat = Flat(self.problem, params)
+        descent = -flat.ravel_grad(self._projected(params, grad))
+        return looks_settled(flat, flat.ravel(params), value, descent)
 
     def _projected(self, params: PyTree, grad: PyTree) -> PyTree:
         if self.problem.bounds is None:

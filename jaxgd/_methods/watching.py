@@ -38,13 +38,17 @@ def first_watch(problem: Problem, params: PyTree, grad_norm: jax.Array) -> Watch
 def after_step(
     watch: Watch, before: PyTree, after: PyTree, grad_norm: jax.Array, rule_state: PyTree
 ) -> Watch:
-    changes = jax.tree.leaves(jax.tree.map(lambda a, b: jnp.any(a != b), before, after))
     gathering = [state.mini_step > 0 for state in states_named(rule_state, "MultiStepsState")]
     counts = ~functools.reduce(jnp.logical_or, gathering, jnp.array(False))
     return watch._replace(
-        idle=jnp.where(functools.reduce(jnp.logical_or, changes), 0, watch.idle + counts),
+        idle=jnp.where(same(before, after), watch.idle + counts, 0),
         credit=jnp.where(grad_norm <= CLOSE * watch.alarm, watch.credit - 1, watch.credit + 1),
     )
+
+
+def same(params: PyTree, other: PyTree) -> jax.Array:
+    equal = jax.tree.map(lambda a, b: jnp.all(a == b), params, other)
+    return functools.reduce(jnp.logical_and, jax.tree.leaves(equal))
 
 
 def is_due(watch: Watch, grad_norm: jax.Array, last: jax.Array) -> jax.Array:

@@ -103,6 +103,8 @@ def minimize(
 
     def solve() -> Result:
         params, given = layout.start(), prepare_args(args)
+        if not traced:
+            checks.finite("x0", params)
         _check_history_fits(params if record_params else None, max_steps, record_every)
         problem = stage_problem(
             lambda tree: fun(tree, *given),

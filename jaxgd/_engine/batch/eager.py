@@ -8,19 +8,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core import checks
 from jaxgd._core.launch import launch, on_cpu
 from jaxgd._core.result import Result
-from jaxgd._core.staging import stage
+from jaxgd._core.staging import Staged
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, total_bytes
+from jaxgd._engine.batch.columns import by_columns
 from jaxgd._engine.batch.run import Carry, Point, Record, Run, default_stride
 from jaxgd._engine.driver import Driver
-from jaxgd._engine.kernel import as_one_kernel, fits_one_kernel
+from jaxgd._engine.kernel import ONE_KERNEL_OPTIONS, as_one_kernel, as_one_step, fits_one_kernel
 from jaxgd._methods.base import EXAMINE
+from jaxgd._methods.rule_method import RuleMethod
 
+SMALL_CHUNK = 1024  # steps that need no timing first, if each takes microseconds
 CHUNK_RECORDS = 4096
 CHUNK_RECORD_BYTES = 2**24
+
+# What runs only a few times on a tiny problem takes a thousand times longer to compile than to run.
+_QUICK_TO_COMPILE: tuple[tuple[str, Any], ...] = (("xla_backend_optimization_level", 0),)
+if jax.__version_info__ < (0, 11):
+    _QUICK_TO_COMPILE += (("xla_cpu_use_fusion_emitters", False),)
 
 
 def run_eagerly(
@@ -35,15 +42,18 @@ def run_eagerly(
 ) -> Result:
     """Run to the end. Ctrl-C gives a result whose cause is `CTRL_C`."""
     max_steps = int(run.max_steps)
-    carry = launch(_begin, run, params, rule_state)
+    tiny = on_cpu(params) and all(map(fits_one_kernel, _pieces(run)))
+    seldom = _QUICK_TO_COMPILE if tiny and total_bytes(params) <= 512 else ()
+    carry = launch(_begin, run, params, rule_state, cpu_options=seldom)
     start = carry.point
     if int(carry.cause) == Cause.BAD_START:
         _refuse(start)
     log = _Log(jax.device_get(run.record(carry)), record_every)
-    options = {"rows": log.chunk_rows, "cpu": on_cpu(params)}
+    small = tiny and isinstance(run.method, RuleMethod)
+    options = {"rows": log.chunk_rows, "small": small, "cpu_options": ONE_KERNEL_OPTIONS * small}
 
     def result(cause: Cause | None = None) -> Result:
-        so_far = launch(_conclude, run, carry, start)
+        so_far = launch(_conclude, run, carry, start, cpu_options=seldom)
         history = log.history(step, jax.device_get(run.record(carry)))
         ending = so_far.cause if cause is None else np.int32(cause)
         return export(dataclasses.replace(so_far, history=history, cause=ending))
@@ -52,13 +62,17 @@ def run_eagerly(
     with Driver(max_steps, progress) as driver:
         while True:
             if int(carry.cause) == EXAMINE:
-                carry = launch(_examine, run, carry)
+                carry = launch(_examine, run, carry, cpu_options=seldom)
             if int(carry.cause) != Cause.RUNNING or step == max_steps:
                 return result()
             if driver.interrupted:
                 return result(Cause.CTRL_C)
             ahead = 1 if callback is not None and record_every else log.chunk_rows
-            until = min(max_steps, step + driver.start_chunk(), log.limit(step, ahead))
+            until = min(
+                max_steps,
+                step + max(driver.start_chunk(), SMALL_CHUNK * small),
+                log.limit(step, ahead),
+            )
             span = np.array([until, log.stride, step // log.stride + 1], np.int32)
             carry, rows = launch(_advance, run, carry, span, **options)
             before, step = step, int(carry.step)
@@ -72,13 +86,17 @@ def run_eagerly(
                     return result(Cause.CALLBACK)
 
 
+def _pieces(run: Run) -> list[Staged]:
+    nodes = jax.tree.leaves(run, is_leaf=lambda x: isinstance(x, Staged))
+    return [x for x in nodes if isinstance(x, Staged)]
+
+
 def _is_true(answer: Any) -> bool:
     """Only a boolean stops a run; `log.write(...)` in a lambda returns a count."""
-    return isinstance(answer, bool | np.bool_ | jax.Array) and answer is not None and bool(answer)
+    return isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
 
 
 def _refuse(start: Point) -> None:
-    checks.finite("x0", start.params)
     if not np.isfinite(start.value):
         raise ValueError(
             f"the value at x0 is not finite: fun returned {start.value}. "
@@ -103,14 +121,16 @@ def _conclude(run: Run, carry: Carry, start: Point) -> Result:
     return run.conclude(carry, start)
 
 
-def _advance(run: Run, carry: Carry, span: jax.Array, rows: int, cpu: bool) -> tuple[Carry, Record]:
+def _advance(
+    run: Run, carry: Carry, span: jax.Array, rows: int, small: bool
+) -> tuple[Carry, Record]:
     """Take steps up to `span[0]`. Each overwrites the row of the next record, with no branch."""
     until, stride, first_row = span
-    step = stage(run.step, carry)
+    run = _with_columns(run) if small else run
 
     def body(state: tuple[Carry, Record]) -> tuple[Carry, Record]:
         row = jax.lax.div(state[0].step, stride) + 1 - first_row
-        carry = step(state[0])
+        carry = run.step(state[0])
         return carry, jax.tree.map(
             lambda table, x: jax.lax.dynamic_update_index_in_dim(
                 table, x, row, 0, allow_negative_indices=False
@@ -123,11 +143,17 @@ def _advance(run: Run, carry: Carry, span: jax.Array, rows: int, cpu: bool) -> t
         blank = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), run.record(carry))
         return jax.lax.while_loop(
             lambda state: (state[0].cause == Cause.RUNNING) & (state[0].step < until),
-            body,
+            as_one_step(body) if small else body,
             (carry, blank),
         )
 
-    return as_one_kernel(loop) if cpu and fits_one_kernel(step) else loop()
+    return as_one_kernel(loop) if small else loop()
+
+
+def _with_columns(run: Run) -> Run:
+    method: Any = run.method
+    problem = dataclasses.replace(method.problem, objective=by_columns(method.problem.objective))
+    return dataclasses.replace(run, method=dataclasses.replace(method, problem=problem))
 
 
 class _Log:

@@ -91,8 +91,15 @@ class Run:
         only_budget = self.method.goal is Goal.BUDGET and self.stop is None
         cause = jnp.where(carry.cause == EXAMINE, Cause.RUNNING, carry.cause)
         spent = (cause == Cause.RUNNING) & (carry.step >= self.max_steps)
+        frozen = jnp.array(False)
+        if self.method.goal is Goal.BUDGET:
+            method, iterate, first = jax.lax.stop_gradient(
+                (self.method, carry.iterate, start.params)
+            )
+            frozen = spent & (carry.step > 0) & method.is_frozen(iterate, first)
         cause = first_that_holds(
             ((spent | (cause == Cause.NO_PROGRESS)) & _has_blown_up(carry, start), Cause.BLOW_UP),
+            (frozen, Cause.NO_PROGRESS),
             (spent, Cause.BUDGET_USED if only_budget else Cause.OUT_OF_STEPS),
             otherwise=cause,
         )

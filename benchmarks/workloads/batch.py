@@ -1,0 +1,122 @@
+"""The speed of `minimize`: a long run of small steps, and the fixed cost of a call."""
+
+import gc
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import psutil
+
+import jaxgd
+from benchmarks.harness import Options, Peer, installed, race, table, workload
+
+STEPS, RATE = 100_000, 0.01
+
+
+def cost(theta: Any, X: Any, y: Any) -> Any:
+    return jnp.mean((X @ theta - y) ** 2) / 2
+
+
+@workload("6", "minimize: 100,000 gradient steps, least squares, 1,000 x 2")
+def gradient_steps(options: Options) -> dict[str, Any]:
+    random = np.random.default_rng(0)
+    x = random.uniform(-5, 5, 1000)
+    X, y = np.column_stack([np.ones_like(x), x]), x + 3 + random.normal(size=x.size)
+
+    def ours() -> Any:
+        rule = optax.sgd(RATE)
+        return jaxgd.minimize(cost, np.zeros(2), rule, args=(X, y), max_steps=STEPS, tol=0).params
+
+    def with_numpy() -> Any:
+        theta = np.zeros(2)
+        for _ in range(STEPS):
+            theta -= RATE / len(y) * ((X @ theta - y) @ X)
+        return theta
+
+    peers = [
+        Peer("optimistix", _compiled(_optimistix, X, y) if installed("optimistix") else None, 1.1),
+        Peer("JAXopt", _compiled(_jaxopt, X, y) if installed("jaxopt") else None, 1.1),
+        Peer("NumPy", with_numpy),
+    ]
+    return race(options, ours, peers, lambda a, b: np.allclose(a, b, rtol=1e-10))
+
+
+def _compiled(solve: Callable[..., Any], X: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
+    with jax.enable_x64(True):
+        inputs = jnp.zeros(2), jnp.asarray(X), jnp.asarray(y)
+    compiled = jax.jit(solve)
+
+    def run() -> Any:
+        with jax.enable_x64(True):
+            theta, steps = compiled(*inputs)
+        assert int(np.asarray(steps)) == STEPS
+        return np.asarray(theta)
+
+    return run
+
+
+def _optimistix(start: Any, X: Any, y: Any) -> tuple[Any, Any]:
+    import optimistix
+
+    solver = optimistix.GradientDescent(RATE, rtol=0, atol=0)
+    solution = optimistix.minimise(
+        lambda theta, data: cost(theta, *data), solver, start, (X, y), max_steps=STEPS, throw=False
+    )
+    return solution.value, solution.stats["num_steps"]
+
+
+def _jaxopt(start: Any, X: Any, y: Any) -> tuple[Any, Any]:
+    with warnings.catch_warnings(action="ignore"):  # it announces that it is not maintained
+        import jaxopt
+
+    solver = jaxopt.GradientDescent(cost, stepsize=RATE, maxiter=STEPS, tol=-1, acceleration=False)
+    params, state = solver.run(start, X, y)
+    return params, state.iter_num
+
+
+@workload("repeat-call", "minimize: a toy problem again, with a fresh lambda and a fresh rule")
+def repeat_call(options: Options) -> dict[str, Any]:
+    compilations: list[str] = []
+
+    def listen(event: str, *_: Any, **__: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            compilations.append(event)
+
+    def seconds(rule: Callable[[], Any], **settings: Any) -> float:
+        start = time.perf_counter()
+        jaxgd.minimize(lambda p: jnp.sum((p - 3) ** 2), np.zeros(2), rule(), **settings)
+        return time.perf_counter() - start
+
+    calls: dict[str, tuple[Callable[[], Any], dict[str, Any]]] = {
+        "optax.adam(0.1)": (lambda: optax.adam(0.1), {}),
+        "the default method": (lambda: None, {}),
+        "adam, 100 steps": (lambda: optax.adam(0.1), {"tol": 0, "max_steps": 100}),
+        "adam, 10,000 steps": (lambda: optax.adam(0.1), {"tol": 0, "max_steps": 10_000}),
+    }
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    rows = []
+    for name, (rule, settings) in calls.items():
+        first = seconds(rule, **settings)
+        compilations.clear()
+        again = statistics.median(seconds(rule, **settings) for _ in range(5 * options.repeats))
+        row = {"call": name, "ms": 1e3 * again, "first call": first}
+        rows.append(row | {"compilations after the first": len(compilations)})
+    jax.monitoring.unregister_event_duration_listener(listen)
+    rows[0] |= {"ratio": 15 / rows[0]["ms"], "target": 1.0}
+
+    def footprint() -> tuple[int, int]:
+        gc.collect()
+        return psutil.Process().memory_info().rss, len(jax.live_arrays())
+
+    before = footprint()
+    for _ in range(1000):
+        seconds(calls["optax.adam(0.1)"][0])
+    grown, arrays = np.subtract(footprint(), before)
+    leak = f"1,000 more calls added {grown / 1e6:.1f} MB of memory and {arrays} live arrays."
+    return table(rows, "The ratio is 15 ms over the time taken.", leak)

@@ -1,0 +1,130 @@
+"""Bounds and penalties, against SciPy, scikit-learn and the conditions for a minimum."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.optimize import lsq_linear
+from sklearn.linear_model import ElasticNet
+
+from jaxgd import minimize, penalties
+
+
+def regression(seed, rows=60, columns=12, decades=0):
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(rows, columns)) + random.normal(size=(rows, 1))
+    y = X[:, :4] @ [3, -2, 1, 0.5] + 5 + random.normal(size=rows)
+    return X * 10 ** random.uniform(-decades, decades, columns), y
+
+
+def squares(b, X, y):
+    return jnp.mean((X @ b - y) ** 2) / 2
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_bounded_least_squares_matches_scipy_and_never_leaves_the_bounds(seed):
+    X, y = regression(seed, decades=seed // 2)
+    random = np.random.default_rng(seed)
+    lower, upper = -random.uniform(0, 1, 12), random.uniform(0, 2, 12)
+    lower[0], upper[1] = -np.inf, np.inf
+    outside = []
+
+    def note(inside):
+        outside.append(not inside)
+
+    def fun(b, lower, upper):
+        jax.debug.callback(note, jnp.all((lower <= b) & (b <= upper)))
+        return squares(b, X, y)
+
+    watched = fun if seed == 0 else lambda b, *_: squares(b, X, y)
+    result = minimize(watched, np.full(12, 5.0), args=(lower, upper), bounds=(lower, upper))
+    assert result.converged and not any(outside)
+    exact = lsq_linear(X, y, (lower, upper), method="bvls", tol=1e-15).x
+    assert_allclose(result.params, exact, rtol=1e-7)
+
+
+def test_bounds_that_hold_fix_or_hide_a_way_down():
+    def run(weights, x0, lower, upper):
+        def fun(p, w):
+            return w @ jnp.array([jnp.sum((p - 3) ** 2), p.sum(), -(p @ p), p[0] * p[1]])
+
+        result = minimize(fun, x0, args=(np.array(weights, float),), bounds=(lower, upper))
+        assert result.converged
+        return result.params.tolist()
+
+    assert run([1, 0, 0, 0], [0, 0], None, 1) == [1, 1]
+    assert run([1, 0, 0, 0], [0, 0], 2, 2) == [2, 2]
+    assert run([0, 1, 0, 0], [5, 7], -2, None) == [-2, -2]
+    assert run([0, 0, 1, 0], [0, 0], 0, 1) == [1, 1]
+    assert run([0, 0, 0, 1], [0, 0], 0, 1) == [0, 0]
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(("l1", "l2"), [(0.2, 0.0), (0.02, 0.0), (0.1, 0.3), (1e5, 0.0)])
+def test_the_elastic_net_matches_scikit_learn_with_exact_zeros(seed, l1, l2):
+    X, y = regression(seed, decades=seed // 2)
+    penalty = penalties.elastic_net(jnp.float32(l1), jnp.float32(l2), where={"w": True, "b": False})
+    l1, l2 = float(np.float32(l1)), float(np.float32(l2))
+
+    def fun(p):
+        return squares(p["w"], X, y - p["b"])
+
+    result = minimize(fun, {"w": np.ones(12), "b": 0.0}, penalty=penalty)
+    exact = ElasticNet(l1 + l2, l1_ratio=l1 / (l1 + l2), tol=1e-14, max_iter=10**6).fit(X, y)
+    w = result.params["w"]
+    assert result.converged
+    assert_allclose([*w, result.params["b"]], [*exact.coef_, exact.intercept_], rtol=1e-7)
+    assert_array_equal(w == 0, exact.coef_ == 0)
+    fit = np.mean((exact.predict(X) - y) ** 2) / 2
+    assert_allclose(result.value, fit + l1 * abs(w).sum() + l2 / 2 * w @ w)
+
+
+def test_a_wide_lasso_with_bounds_matches_scikit_learn():
+    X, y = regression(0, rows=50, columns=300)
+    result = minimize(
+        squares, np.zeros(300), args=(X, y), penalty=penalties.l1(0.3), bounds=(0, None)
+    )
+    exact = ElasticNet(
+        0.3, l1_ratio=1, fit_intercept=False, positive=True, tol=1e-14, max_iter=10**6
+    )
+    assert result.converged
+    assert_allclose(result.params, exact.fit(X, y).coef_, atol=1e-8)
+
+
+@pytest.mark.parametrize("start", [[0, 0], [3, 0.5], [-9, 9]])
+def test_a_numeric_tol_bounds_the_proximal_gradient_in_float32(start):
+    def fun(p):
+        return jnp.sum((p - jnp.array([3, 0.5])) ** 2) / 2
+
+    result = minimize(fun, jnp.array(start, float), penalty=penalties.l1(1.0), tol=1e-5)
+    assert result.converged and result.params[1] == 0
+    assert_allclose(result.params[0], 2, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_group_lasso_meets_its_optimality_conditions(seed):
+    X, y = regression(seed, decades=seed // 2)
+    y = y - y.mean()
+    penalty = penalties.group_l1(0.8, np.arange(12) // 3)
+    result = minimize(squares, np.zeros(12), args=(X, y), penalty=penalty)
+    assert result.converged
+    pulls = (X.T @ (y - X @ result.params) / len(y)).reshape(4, 3)
+    for b, pull in zip(result.params.reshape(4, 3), pulls, strict=True):
+        if b.any():
+            assert_allclose(pull, 0.8 * b / np.linalg.norm(b), atol=1e-7)
+        else:
+            assert np.linalg.norm(pull) <= 0.8
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_projection_of_ones_own(seed):
+    X, _ = regression(seed)
+    y = X @ np.random.default_rng(seed).normal(0.1, 0.2, 12)
+    simplex = penalties.custom(lambda _: 0, lambda b, _: optax.projections.projection_simplex(b))
+    result = minimize(squares, np.zeros(12), args=(X, y), penalty=simplex)
+    b, grad = result.params, X.T @ (X @ result.params - y) / len(y)
+    assert result.converged and b.min() == 0
+    assert_allclose(b.sum(), 1)
+    assert_allclose(grad[b > 0], grad.min(), atol=1e-8)

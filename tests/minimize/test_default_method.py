@@ -1,0 +1,198 @@
+"""`rule=None`: it finds minima without tuning, and claims nothing else."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.optimize
+from numpy.testing import assert_allclose
+
+from benchmarks.classical_problems import PROBLEMS
+from jaxgd import ConvergenceWarning, Status, minimize
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
+
+# One program holds all of these, since compiling takes far longer than solving.
+SURFACES = {
+    "bowl": lambda x, y: (x - 3) ** 2 + (y + 1) ** 2,
+    "cancelling bowl": lambda x, y: x**2 - 6 * x + 9 + y**2 + 2 * y + 1,
+    "raised bowl": lambda x, y: 1e12 + (x - 3) ** 2 + (y + 1) ** 2,
+    "quartic": lambda x, y: (x - 3) ** 4 + (y + 1) ** 4,
+    "quartic at zero": lambda x, y: x**4 + (x + y) ** 2,
+    "unused": lambda x, y: (x - 3) ** 2,
+    "product": lambda x, y: (x * y - 2) ** 2 + 1,
+    "double well": lambda x, y: x**2 + (y**2 - 1) ** 2,
+    "flat saddle": lambda x, y: x**2 + y**6 - y**4,
+    "inflection": lambda x, y: x**2 + y**3 + y**4,
+    "narrow well": lambda x, y: x**2 - jnp.exp(-(y**2)),
+    "steps": lambda x, y: jnp.floor(x / 100) ** 2,
+    "kink": lambda x, y: 10 * abs(x - y**2) + (y - 1) ** 2,
+    "slope": lambda x, y: x + y**2,
+    "dome": lambda x, y: -(x**2) - y**2,
+    "asymptote": lambda x, y: jnp.exp(-x) + jnp.exp(-y),
+    "barrier": lambda x, y: x - 3 * jnp.log(x) + (y + 1) ** 2,
+    "rosenbrock": lambda x, y: PROBLEMS["rosenbrock"].objective(jnp.array([x, y])),
+    "beale": lambda x, y: PROBLEMS["beale"].objective(jnp.array([x, y])),
+    "brown": lambda x, y: PROBLEMS["brown_badly_scaled"].objective(jnp.array([x, y])),
+}
+
+
+def solve(name, start, dtype=np.float64, units=(1, 1), factor=1.0, **options):
+    def fun(p, which, units, factor):
+        return factor * jax.lax.switch(which, list(SURFACES.values()), *(p / units))
+
+    units = np.array(units, dtype)
+    args = np.int32(list(SURFACES).index(name)), units, dtype(factor)
+    result = minimize(fun, np.array(start, dtype) * units, args=args, **options)
+    return result, result.params / units
+
+
+MINIMA = [
+    ("bowl", [0, 0], [3, -1]),
+    ("bowl", [1e9, 1e-9], [3, -1]),
+    ("cancelling bowl", [0, 0], [3, -1]),
+    ("quartic", [0, 0], [3, -1]),
+    ("quartic at zero", [1, 2], [0, 0]),
+    ("unused", [0, 5], [3, 5]),
+    ("barrier", [50, 0], [3, -1]),
+    ("rosenbrock", [-1.2, 1], [1, 1]),
+    ("rosenbrock", [-120, 100], [1, 1]),
+    ("beale", [1, 1], [3, 0.5]),
+    ("brown", [1, 1], [1e6, 2e-6]),
+]
+
+
+@pytest.mark.parametrize(("name", "start", "answer"), MINIMA)
+@pytest.mark.parametrize(
+    ("dtype", "rtol", "decades"), [(np.float64, 1e-7, 9), (np.float32, 1e-4, 2)]
+)
+def test_a_minimum_is_found_in_any_units(name, start, answer, dtype, rtol, decades):
+    random = np.random.default_rng(0)
+    for spread in (0, *[decades] * 5):
+        factor, *units = 10 ** random.uniform(-spread, spread, 3)
+        result, found = solve(name, start, dtype, units, factor)
+        assert result.converged, (result, units, factor)
+        assert_allclose(found, answer, rtol=rtol, atol=0 if any(answer) else rtol)
+
+
+def test_the_gradient_leads_on_where_the_value_is_only_noise():
+    result, found = solve("raised bowl", [0, 0])
+    assert result.converged
+    assert_allclose(found, [3, -1], rtol=1e-9)
+
+
+def test_a_minimum_far_smaller_than_the_start_is_not_taken_for_zero():
+    assert_allclose(solve("quartic", [1e20, 1e20])[1], [3, -1], rtol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize(
+    ("name", "start", "lowest"),
+    [
+        ("product", [0, 0], 1),
+        ("product", [5, 3], 1),
+        ("double well", [0, 0], 0),
+        ("double well", [1, 0], 0),
+        ("flat saddle", [1, 0], -4 / 27),
+        ("inflection", [0, 0], -27 / 256),
+        ("inflection", [1, 0.1], -27 / 256),
+        ("narrow well", [1, 5], -1),
+        ("narrow well", [1, 100], -1),
+    ],
+)
+def test_saddles_inflections_and_plateaus_are_left_behind(name, start, lowest, dtype):
+    result, _ = solve(name, start, dtype)
+    assert result.converged
+    assert_allclose(result.value, lowest, atol=100 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("slope", "no minimum"), ("dome", "no minimum"), ("asymptote", "no minimum"), ("steps", "x0")],
+)
+def test_where_there_is_no_minimum_to_find_none_is_claimed(name, words, dtype):
+    with pytest.warns(ConvergenceWarning, match=words):
+        result, found = solve(name, [1, 2], dtype)
+    assert not result.converged
+    assert np.all(np.isfinite(found))
+
+
+@pytest.mark.parametrize("start", [[0, 0], [4, 2], [-3, 5], [0.25, 0.5]])
+def test_a_kink_is_followed_and_never_taken_for_a_minimum_too_soon(start):
+    result, _ = solve("kink", start)
+    assert result.value < 1e-6 or result.status == Status.STALLED
+    assert result.evaluations < 10_000
+
+
+def test_a_start_at_the_minimum_takes_no_step():
+    assert solve("bowl", [3, -1])[0].steps == 0
+    again, _ = solve("barrier", solve("barrier", [50, 0])[1])
+    assert (again.converged, again.steps) == (True, 0)
+
+
+def test_a_numeric_tol_bounds_the_gradient():
+    def run(tol):
+        return minimize(lambda x: jnp.exp(x) - 0.7 * x + x**2, 5.0, tol=tol)
+
+    assert run(1e-3).converged and 1e-12 < run(1e-3).grad_norm <= 1e-3
+    assert run(1e-300).grad_norm == 0 or "above tol" in run(1e-300).message
+
+
+def test_tol_zero_takes_every_step_without_more_evaluations():
+    result = minimize(lambda x: jnp.cosh(x - 3), 0, tol=0, max_steps=500)
+    assert (result.status, result.steps) == (Status.MAX_STEPS, 500)
+    assert abs(result.params - 3) < 1e-9 and result.evaluations < 50
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 1e-7), (np.float32, 2e-3)])
+def test_large_problems_use_hessian_products(dtype, rtol):
+    random = np.random.default_rng(1)
+    X, y = random.normal(size=(500, 300)), random.normal(size=500)
+    units = 10 ** random.uniform(-3, 3, 300)
+
+    def run(X, y, bend=0.0):
+        def fun(b, X, y, bend):
+            return jnp.mean((X @ b - y) ** 2) + bend * (b[0] ** 2 - 1) ** 2
+
+        result = minimize(fun, np.zeros(300, dtype), args=(X.astype(dtype), y.astype(dtype), bend))
+        assert result.converged
+        return result
+
+    exact = np.linalg.lstsq(X, y)[0]
+    assert_allclose(run(X * units, y).params * units, exact, atol=rtol * abs(exact).max())
+    flat = np.hstack([X[:, :150], X[:, :150] @ random.normal(size=(150, 150)) / 12])
+    assert_allclose(run(flat, y).value, np.linalg.lstsq(X[:, :150], y)[1] / 500, rtol=rtol)
+    saddle = run(X * (np.arange(300) > 0), y, bend=0.01)
+    assert_allclose(abs(saddle.params[0]), 1, rtol=rtol)
+
+
+def test_an_objective_with_no_second_derivative():
+    def on_host(function, x, shape):
+        return jax.pure_callback(function, jax.ShapeDtypeStruct(shape, x.dtype), x)
+
+    @jax.custom_vjp
+    def fun(x):
+        return on_host(lambda x: np.float32(scipy.optimize.rosen(np.array(x))), x, ())
+
+    fun.defvjp(
+        lambda x: (fun(x), x),
+        lambda x, g: (g * on_host(lambda x: scipy.optimize.rosen_der(np.array(x)), x, x.shape),),
+    )
+    result = minimize(fun, jnp.array([-1.2, 1.0]))
+    assert result.converged
+    assert_allclose(result.params, 1, rtol=1e-4)
+
+
+def test_a_tree_of_complex_real_and_other_leaves():
+    def fun(p):
+        return abs(p["z"] - (1 + 2j)) ** 2 + jnp.sum((p["w"] - len(p["name"])) ** 2)
+
+    result = minimize(fun, {"z": 0j, "w": np.zeros((2, 2)), "name": "abc", "none": np.zeros(0)})
+    assert result.converged and result.params["name"] == "abc"
+    assert_allclose([result.params["z"], *result.params["w"].flat], [1 + 2j, 3, 3, 3, 3])
+
+
+def test_half_precision_reaches_the_nearest_number():
+    result = minimize(lambda p: (p - 300) ** 2, jnp.bfloat16(256))
+    assert (result.converged, result.params, result.params.dtype) == (True, 300, jnp.bfloat16)

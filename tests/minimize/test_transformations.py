@@ -1,0 +1,117 @@
+"""`minimize` under `jit`, `vmap` and `grad`, against ordinary calls and closed forms."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxgd import Status, minimize, penalties
+
+RANDOM = np.random.default_rng(0)
+X, Y = RANDOM.normal(size=(30, 4)), RANDOM.normal(size=30)
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+def q(p):
+    return (p - 3) ** 2
+
+
+@pytest.mark.parametrize("tol", [0, 1e-3, None])
+def test_each_lane_has_its_own_status_and_history(tol):
+    def run(rate, x0):
+        return minimize(q, x0, optax.sgd(rate), tol=tol, max_steps=101, record_every=2)
+
+    rates, starts = jnp.array([0.1, 1e-4, 1e3, 0.1]), jnp.array([0, 0, 0, jnp.nan])
+    lanes = jax.jit(jax.vmap(run))(rates, starts)
+    first = Status.MAX_STEPS if tol == 0 else Status.CONVERGED
+    assert_array_equal(lanes.status, [first, Status.MAX_STEPS, Status.DIVERGED, Status.DIVERGED])
+    assert lanes.steps[3] == 0 and lanes.params[2] == 0
+    assert "not finite" in lanes.message[3]
+
+    alone = run(rates[0], starts[0])
+    count = len(alone.history.step)
+    assert (lanes.steps[0], lanes.evaluations[0]) == (alone.steps, alone.evaluations)
+    assert_array_equal(lanes.history.step[0], np.pad(alone.history.step, (0, 52 - count), "edge"))
+    assert_allclose(lanes.history.value[0, :count], alone.history.value, atol=1e-5)
+    assert np.all(lanes.history.value[0, count:] == lanes.value[0])
+
+
+@pytest.mark.parametrize("options", [{"tol": 0}, {"adjoint": "unrolled"}])
+def test_unrolled_gradients_reach_the_rate_and_the_start(options):
+    def final(rate, x0):
+        return minimize(q, x0, optax.sgd(rate), max_steps=5, **options).params
+
+    by_rate, by_start = jax.jit(jax.grad(final, (0, 1)))(0.1, 1.0)
+    assert_allclose([by_rate, by_start], [20 * 0.8**4, 0.8**5], rtol=1e-5)
+
+
+def test_the_hypergradient_of_a_ridge_matches_its_closed_form(float64):
+    def exact(weight):
+        b = jnp.linalg.solve(X.T @ X + weight * jnp.eye(4), X.T @ Y)
+        return b, jnp.sum((X @ b - Y) ** 2) / 2 + weight * b @ b / 2, b.sum()
+
+    def found(weight):
+        def fun(b):
+            return jnp.sum((X @ b - Y) ** 2) / 2, b.sum()
+
+        result = minimize(fun, jnp.zeros(4), penalty=penalties.l2(weight), has_aux=True)
+        return result.params, result.value, result.aux
+
+    weights = jnp.array([0.1, 30.0])
+    ours, theirs = (jax.jit(jax.vmap(jax.jacrev(f)))(weights) for f in (found, exact))
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-8), ours, theirs)
+
+
+def test_the_hypergradient_of_a_bounded_lasso_matches_its_closed_form(float64):
+    y = X @ [2, -1, 0, 5] + Y / 10
+
+    def solve(weight, upper):
+        def fun(b):
+            return jnp.sum((X @ b - y) ** 2) / 2
+
+        b = minimize(fun, jnp.zeros(4), penalty=penalties.l1(weight), bounds=(None, upper)).params
+        return b, b
+
+    (by_weight, by_bound), b = jax.jit(jax.jacrev(solve, (0, 1), has_aux=True))(12.0, 4.0)
+    assert b[2] == 0 and b[3] == 4
+    free = X[:, :2]
+    assert_allclose(by_weight, [*-np.linalg.solve(free.T @ free, [1, -1]), 0, 0], atol=1e-10)
+    assert_allclose(by_bound, [*-np.linalg.lstsq(free, X[:, 3])[0], 0, 1], atol=1e-10)
+
+
+def test_a_large_hypergradient_is_exact_or_nan(float64):
+    curvatures = jnp.geomspace(1, 30, 300)
+
+    def total(shift, rate):
+        def fun(x):
+            return jnp.sum(curvatures * x**2 / 2) + jnp.mean(x) ** 2 - shift * jnp.sum(x)
+
+        return minimize(fun, jnp.zeros(300), optax.sgd(rate), tol=1e-9).params.sum()
+
+    slope = jax.jit(jax.grad(total))
+    hessian = np.diag(curvatures) + 2 / 300**2
+    assert_allclose(slope(2.0, 0.05), np.linalg.solve(hessian, np.ones(300)).sum(), rtol=1e-9)
+    assert np.isnan(slope(2.0, 1e-9))
+
+
+def test_implicit_derivatives_of_second_order(float64):
+    def root(a):
+        return minimize(lambda x: jnp.exp(x) - a * x, 0.0, optax.sgd(0.3), tol=1e-12).params
+
+    assert_allclose(jax.jit(jax.hessian(root))(2.0), -1 / 4)
+
+
+def test_what_cannot_be_transformed_is_refused():
+    with pytest.raises(ValueError, match="callback needs the host"):
+        jax.jit(lambda x: minimize(q, x, callback=print))(0.0)
+    with pytest.raises(ValueError, match="step by step"):
+        jax.grad(lambda x: minimize(q, x, tol=0).value)(0.0)
+    with pytest.raises(TypeError, match="max_steps must be a plain integer"):
+        jax.jit(lambda n: minimize(q, 0.0, max_steps=n))(5)
