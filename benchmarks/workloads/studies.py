@@ -28,7 +28,7 @@ def sweep_of_adam(options):
     def ours():
         grid = {"learning_rate": rates}
         study = jaxgd.sweep(loss, start, optax.adam, grid, args=(X, y), steps=STEPS, seeds=SEEDS)
-        return study.table()["value"].reshape(len(rates), SEEDS)
+        return study.table()["value"]
 
     def scan(rate, seed, X, y):
         rule, w = optax.adam(rate), start(jax.random.key(seed))
@@ -42,19 +42,21 @@ def sweep_of_adam(options):
         (w, _), curve = jax.lax.scan(step, (w, rule.init(w)), length=STEPS)
         return jnp.append(curve, loss(w, X, y))
 
-    grid = jnp.asarray(rates, jnp.float32), jnp.arange(SEEDS)
-    mapped = jax.vmap(jax.vmap(scan, (None, 0, None, None)), (0, None, None, None))
-    with_curves, alone = jax.jit(mapped), jax.jit(scan)
+    cells = np.repeat(rates, SEEDS).astype(np.float32), np.tile(np.arange(SEEDS), len(rates))
+    mapped, alone = jax.jit(jax.vmap(scan, (0, 0, None, None))), jax.jit(scan)
+    # With no use for the curves, XLA never computes the loss: about half of the work of a step.
+    ends_only = jax.jit(lambda *inputs: mapped(*inputs)[:, -1])
 
     def loop():
-        return np.array([[alone(rate, seed, X, y) for seed in range(SEEDS)] for rate in rates])
+        return np.array([alone(*cell, X, y) for cell in zip(*cells, strict=True)])[:, -1]
 
     def agree(ours, theirs):
         # The highest rates never settle, so rounding decides where they end.
-        return np.allclose(ours[:48], theirs[:48], rtol=1e-3)
+        return np.allclose(ours[cells[0] < 0.3], theirs[cells[0] < 0.3], rtol=1e-3)
 
     peers = [
-        Peer("vmap of an optax scan", lambda: np.asarray(with_curves(*grid, X, y))[..., -1], 0.9),
-        Peer("loop of optax scans", lambda: loop()[..., -1]),
+        Peer("vmap of an optax scan", lambda: np.asarray(mapped(*cells, X, y))[:, -1], 0.9),
+        Peer("the same, keeping no curves", lambda: np.asarray(ends_only(*cells, X, y))),
+        Peer("loop of optax scans", loop),
     ]
     return race(options, ours, peers, agree)

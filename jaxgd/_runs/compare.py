@@ -63,7 +63,7 @@ def compare(
         x0: The start, or a function that makes one from `jax.random.key(seed)`.
         rules: By name, an optax rule, or a pair such as `(optax.adam, {"learning_rate": rates})`.
             Numbers are mapped with `vmap`. Any other setting, and a number that JAX cannot trace,
-            is looped over.
+            is looped over. `None` stands for `minimize`'s own method.
         steps: The budget of each run.
         seeds: A count, or the seeds themselves.
         data: A pytree of arrays, which makes the runs stochastic. Their value is then the mean loss
@@ -75,7 +75,7 @@ def compare(
             `state`, `trainable`, `average`, `allow_nan`, `validation` and `validation_loss`.
 
     Returns:
-        A `Study`, with `.best`, `.winners`, `.ranking` and `.table()`. It prints as a leaderboard.
+        A `Study`, with `.best`, `.leaders`, `.ranking` and `.table()`. It prints as a leaderboard.
 
     Raises:
         Interrupted: On Ctrl-C, once the current group ends. Its `result` is the study of the

@@ -1,11 +1,14 @@
 """What every rule owes to optax's protocol."""
 
+import doctest
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
+import jaxgd
 from jaxgd import rules
 from tests.rules.own_loop import descend
 
@@ -74,6 +77,13 @@ def test_a_missing_argument_is_named(make):
     rule, x = make(), jnp.ones(2)
     with pytest.raises(ValueError, match=f"{make.__name__} needs params"):
         rule.update(x, rule.init(x))
+
+
+@pytest.mark.parametrize("name", rules.__all__)
+def test_the_docstrings_example_runs_through_minimize(name):
+    (example,) = doctest.DocTestFinder().find(getattr(rules, name), globs={"jaxgd": jaxgd})
+    outcome = doctest.DocTestRunner().run(example)
+    assert outcome.attempted and not outcome.failed
 
 
 def test_an_unknown_variant_is_refused():

@@ -56,10 +56,13 @@ def conduct(
 
     with driver:
         driver.end_chunk(0)
-        for done in itertools.accumulate(work()):
-            driver.end_chunk(done)
-            if driver.interrupted:
-                break
+        try:
+            for done in itertools.accumulate(work()):
+                driver.end_chunk(done)
+                if driver.interrupted:
+                    break
+        except KeyboardInterrupt:  # a second Ctrl-C gives up the current group, but not the others
+            driver.interrupted = True
     candidates = [
         Candidate(grid.name, settings, _for_each(seeds, runs[point]), grid.edges(settings))
         for grid, runs in zip(grids, finished, strict=True)

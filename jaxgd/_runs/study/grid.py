@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -55,10 +55,10 @@ def name_of(make: Any) -> str:
 
 
 def grid_of(name: str, entry: Any, seeds: int) -> Grid:
-    """Read a rule, or a pair of a function that makes one and its settings."""
+    """Read a rule, `None`, or a pair of a function that makes one and its settings."""
     if not isinstance(name, str):
         raise TypeError(f"the names in rules must be strings, got {name!r}")
-    if hasattr(entry, "init") and hasattr(entry, "update"):
+    if entry is None or (hasattr(entry, "init") and hasattr(entry, "update")):
         return Grid(name, lambda: entry, {})
     if callable(entry):
         entry = entry, {}
@@ -114,7 +114,7 @@ def is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def identity(value: Any) -> Hashable:
+def identity(value: Any) -> Any:
     """Equal for two values of a setting only if they are the same."""
     return (type(value), value) if isinstance(value, numbers.Real | str) else id(value)
 
@@ -130,7 +130,7 @@ def describe(value: Any) -> str:
 def labels(values: list[Any]) -> list[str]:
     """Short texts that tell unequal values apart, even two schedules of the same name."""
     pairs = [(describe(value), identity(value)) for value in values]
-    numbered: dict[str, dict[Hashable, int]] = {}
+    numbered: dict[str, dict[Any, int]] = {}
     for text, key in pairs:
         seen = numbered.setdefault(text, {})
         seen.setdefault(key, len(seen) + 1)

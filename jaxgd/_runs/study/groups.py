@@ -7,16 +7,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from jaxgd._core.launch import prepare
+from jaxgd._core.launch import on_cpu, prepare
 from jaxgd._core.result import Result
 from jaxgd._core.staging import Staged
 from jaxgd._core.trees import PyTree, to_numpy
 from jaxgd._runs.study.program import Program
 
-GROUP_BYTES = 2**30  # by `_footprint`, which counts every intermediate array as if it were kept
+# By `_footprint`, which counts every intermediate array as if it were kept. On a CPU larger groups
+# are no faster, and they would make the progress bar and Ctrl-C wait.
+CPU_GROUP_BYTES = 2**28
+ACCELERATOR_GROUP_BYTES = 2**32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +37,8 @@ class Group:
 def run_groups(program: Program, tables: PyTree, runs_at_once: int | None) -> Iterator[Group]:
     starts, jaxpr = program.starts, program.run.program.jaxpr
     mapped = len(jaxpr.invars) - len(jax.tree.leaves(tables))
-    room = runs_at_once or max(1, GROUP_BYTES // _footprint(jaxpr, jaxpr.invars[:mapped]))
+    budget = CPU_GROUP_BYTES if on_cpu((program.run, tables)) else ACCELERATOR_GROUP_BYTES
+    room = runs_at_once or max(1, budget // _footprint(jaxpr, jaxpr.invars[:mapped]))
     # Seeds come first, so that a study that is interrupted has whole settings to show.
     seed_blocks = _blocks(len(starts.seeds), room)
     point_blocks = _blocks(len(program.points), room // len(seed_blocks[0]))
@@ -60,9 +65,14 @@ def run_groups(program: Program, tables: PyTree, runs_at_once: int | None) -> It
 def _run_group(
     run: Staged, params: PyTree, seeds: jax.Array, numbers: PyTree, tables: PyTree, width: int
 ) -> Result:
-    # With the settings innermost, the runs of a seed fetch each batch once between them.
-    over_settings = jax.vmap(run, (None, None, 0, None), axis_size=width)
-    return jax.vmap(over_settings, (0, 0, None, None))(params, seeds, numbers, tables)
+    if tables:  # with the settings innermost, the runs of a seed fetch each batch only once
+        over_settings = jax.vmap(run, (None, None, 0, None), axis_size=width)
+        return jax.vmap(over_settings, (0, 0, None, None))(params, seeds, numbers, tables)
+    # One flat axis gives the plain matrix products that XLA is quickest at.
+    by_seed = jax.tree.map(lambda x: jnp.repeat(x, width, axis=0), (params, seeds))
+    by_setting = {key: jnp.tile(x, len(seeds)) for key, x in numbers.items()}
+    results = jax.vmap(run)(*by_seed, by_setting, tables)
+    return jax.tree.map(lambda x: x.reshape(len(seeds), width, *x.shape[1:]), results)
 
 
 def _blocks(count: int, most: int) -> np.ndarray:

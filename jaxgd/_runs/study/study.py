@@ -34,12 +34,21 @@ class Study:
     @property
     def best(self) -> Candidate | None:
         """The winner, with `.name`, `.settings` and `.result`; `None` if all diverged."""
-        return next(iter(self.winners.values()), None)
+        return next((each for each in self.ranking if not each.failures), None)
+
+    @functools.cached_property
+    def leaders(self) -> dict[str, Candidate]:
+        """The first candidate of each rule in the ranking, by name and best first."""
+        leaders: dict[str, Candidate] = {}
+        for candidate in self.ranking:
+            leaders.setdefault(candidate.name, candidate)
+        return leaders
 
     @property
-    def winners(self) -> dict[str, Candidate]:
-        """The best candidate of each rule by name, best first, bar rules that always diverged."""
-        return {name: best for name, best in self._leaders().items() if not best.failures}
+    def score_name(self) -> str:
+        """Words for the value that is ranked."""
+        scores = {None: "final value", "data": "loss on all data", "validation": "validation loss"}
+        return scores[self.scored_on]
 
     def table(self, target: float | None = None) -> dict[str, np.ndarray]:
         """A row for each run, as columns that `pandas.DataFrame` and `polars.DataFrame` accept.
@@ -69,7 +78,7 @@ class Study:
 
     def leaderboard(self) -> str:
         """The best setting of each rule, or the ten best settings of a study of one rule."""
-        leaders = self._leaders()
+        leaders = self.leaders
         if not leaders:
             return "A study with no finished runs"
         shown = list(leaders.values()) if len(leaders) > 1 else self.ranking[:_LEADERS]
@@ -82,7 +91,7 @@ class Study:
     def notes(self) -> list[str]:
         """What makes the ranking doubtful: a winner at an edge of its grid, or no winner."""
         notes = []
-        for name, best in self._leaders().items():
+        for name, best in self.leaders.items():
             if best.failures:
                 notes.append(f"Every setting of {name} diverged on some seed; try lower rates.")
             elif best.edges:
@@ -93,18 +102,11 @@ class Study:
     def __repr__(self) -> str:
         return self.leaderboard()
 
-    def _leaders(self) -> dict[str, Candidate]:
-        leaders: dict[str, Candidate] = {}
-        for candidate in self.ranking:
-            leaders.setdefault(candidate.name, candidate)
-        return leaders
-
     def _heading(self) -> str:
         runs = [run for candidate in self.candidates for run in candidate.runs]
         seeds = len(self.candidates[0].runs)
-        scores = {None: "final value", "data": "loss on all data", "validation": "validation loss"}
         return (
-            f"Ranked by {scores[self.scored_on]}{f', median of {seeds} seeds' * (seeds > 1)}. "
+            f"Ranked by {self.score_name}{f', median of {seeds} seeds' * (seeds > 1)}. "
             f"Runs: {len(runs):,}, diverged: {sum(run.failed for run in runs):,}."
         )
 

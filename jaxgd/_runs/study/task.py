@@ -14,12 +14,13 @@ from jaxgd._core.result import Result
 from jaxgd._core.trees import PyTree, total_bytes
 from jaxgd._data.table import is_stream, table_of
 from jaxgd._runs.minimize import minimize
+from jaxgd._runs.study.searches import charged, counting
 from jaxgd._runs.train import train
 
 _SHARED = ("args", "has_aux", "record_every", "record_params")
 _BATCH = ("bounds", "penalty")
-_STOCHASTIC = ("batch_size", "epochs", "sampling", "keyed", "state", "trainable", "average")
-_STOCHASTIC += ("allow_nan", "validation", "validation_loss")
+_TRAINING = ("batch_size", "epochs", "sampling", "keyed", "state", "trainable", "average")
+_STOCHASTIC = (*_TRAINING, "allow_nan", "validation", "validation_loss")
 
 _SCORED_ROWS = 1024  # at once
 
@@ -50,9 +51,9 @@ class Task:
         """A run from `params`. Its result holds only the leaves that were optimised."""
         x0, options = layout.merge(params), self.options
         if tables:
-            result = train(
-                self.fun, x0, tables["data"], rule, steps=self.steps, seed=seed, **options
-            )
+            checks.rule(rule)
+            options = options | {"steps": self.steps, "seed": seed}
+            result = charged(train(self.fun, x0, tables["data"], counting(rule), **options))
             scored = tables.get("validation", tables["data"])
             result = dataclasses.replace(result, value=self._mean_loss(result, scored))
         else:

@@ -1,0 +1,87 @@
+"""Pictures of studies, against descent on a bowl in closed form."""
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxgd
+from jaxgd import plot
+from tests.plot.looking import assert_nothing_is_clipped, legend_of
+from tests.study.problems import any_winner, bowl, descended, random_start, rates
+
+RATES = [0.01, 0.1, 1.5, 1.99, 1e12]
+
+
+def finals(rate, steps=20):
+    return [descended(random_start(jax.random.key(seed)), rate, steps) for seed in range(4)]
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+@pytest.fixture(scope="module")
+def study():
+    rules = {"_tuned $": (optax.sgd, rates(*RATES)), "fixed": optax.sgd(0.5)}
+    return jaxgd.compare(bowl, random_start, rules, steps=20, seeds=4)
+
+
+def test_curves_are_medians_inside_their_quantile_bands(study):
+    ax = plot.study(study, "evaluations", band=(0.1, 0.9))
+    assert legend_of(ax) == ["_tuned $, learning_rate=1.5", "fixed"]
+    assert_array_equal(ax.lines[0].get_xdata(), np.arange(1, 22))
+    assert_allclose(ax.lines[0].get_ydata(), [np.median(finals(1.5, k)) for k in range(21)])
+    outline = ax.collections[0].get_paths()[0].vertices
+    assert_allclose(
+        np.unique(outline[outline[:, 0] == 21, 1]), np.quantile(finals(1.5), [0.1, 0.9])
+    )
+    assert_nothing_is_clipped(ax)
+
+
+def test_final_values_against_a_setting_mark_the_best_and_the_diverged(study):
+    ax = plot.study(study, "learning_rate", minimum=-1.0)
+    tuned, crosses, star, fixed, _ = ax.lines
+    assert_allclose(tuned.get_ydata(), [*(np.median(finals(x)) + 1 for x in RATES[:4]), np.nan])
+    assert (list(crosses.get_xdata()), list(star.get_xdata())) == ([1e12], [1.5])
+    assert_allclose(fixed.get_ydata(), np.median(finals(0.5)) + 1)
+    assert legend_of(ax) == ["_tuned $", "fixed", "diverged"]
+    assert (ax.get_xscale(), ax.get_ylabel()) == ("log", "final value − minimum")
+    assert_nothing_is_clipped(ax)
+
+
+@any_winner
+def test_a_sweep_shows_its_winner_at_zero_and_is_not_dwarfed_by_a_blow_up():
+    def make(rate, kind):
+        return optax.sgd(rate)
+
+    grid = {"rate": np.arange(1, 31) / 16, "kind": ["$plain"]}
+    study = jaxgd.sweep(lambda x: x**2, 1.0, make, grid, steps=20)
+    ax = plot.study(study)
+    assert len(ax.lines) == 7 and "rate=0.5, kind=$plain" in legend_of(ax)
+    assert ax.get_ylim()[0] < 0 < ax.get_ylim()[1] < 100
+    assert_nothing_is_clipped(ax)
+    assert [text.get_text() for text in plot.study(study, "kind").get_xticklabels()] == ["$plain"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_study_in_which_everything_diverged_can_be_drawn():
+    with pytest.warns(jaxgd.ConvergenceWarning):
+        study = jaxgd.sweep(bowl, np.ones(3), optax.sgd, rates(1e12, 1e13, 1e14), steps=30)
+    for against in ("steps", "learning_rate"):
+        ax = plot.study(study, against)
+        assert "diverged" in legend_of(ax)[-1]
+        assert_nothing_is_clipped(ax)
+
+
+def test_bad_input_is_named(study):
+    with pytest.raises(ValueError, match="'steps', 'evaluations', 'learning_rate', got 'lr'"):
+        plot.study(study, "lr")
+    with pytest.raises(ValueError, match="band must be two quantiles"):
+        plot.study(study, band=(25, 75))
+    with pytest.raises(TypeError, match="must be a jaxgd.Study, got dict"):
+        plot.study(study.table())

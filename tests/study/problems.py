@@ -1,0 +1,42 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+CURVATURES = np.array([0.1, 0.5, 1.0])
+
+_rng = np.random.default_rng(0)
+X = _rng.normal(size=(53, 3))
+Y = X @ [1.0, -2.0, 0.5] + _rng.normal(size=53)
+
+# For tests about something else than where the winner lies.
+any_winner = pytest.mark.filterwarnings("ignore:The best of:jaxgd.ConvergenceWarning")
+
+
+def bowl(x):
+    return jnp.sum(CURVATURES * x**2) / 2
+
+
+def descended(x0, rate, steps):
+    """The bowl's value after plain descent, in closed form."""
+    return np.sum(CURVATURES * (x0 * (1 - rate * CURVATURES) ** steps) ** 2) / 2
+
+
+def random_start(key):
+    return np.asarray(jax.random.normal(key, (3,)), np.float64)
+
+
+def squared_error(w, batch):
+    return jnp.mean((batch[0] @ w - batch[1]) ** 2)
+
+
+def rates(*values):
+    return {"learning_rate": list(values)}
+
+
+def assert_same_run(ours, alone, rtol=1e-9):
+    assert jax.tree.structure(ours) == jax.tree.structure(alone)
+    assert type(jax.tree.leaves(ours.params)[0]) is type(jax.tree.leaves(alone.params)[0])
+    for found, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(alone), strict=True):
+        if hasattr(expected, "dtype"):
+            np.testing.assert_allclose(found, expected, rtol=rtol, atol=rtol * 1e-2)

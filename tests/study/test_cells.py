@@ -1,0 +1,182 @@
+"""Each cell of a study is the run made alone, however it was mapped."""
+
+import dataclasses
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxgd
+from tests.study.problems import (
+    X,
+    Y,
+    any_winner,
+    assert_same_run,
+    bowl,
+    descended,
+    random_start,
+    rates,
+    squared_error,
+)
+
+pytestmark = any_winner
+
+
+def test_batch_cells_equal_minimize_in_groups_that_do_not_divide_the_grid(compilations):
+    grid = {"learning_rate": [0.01, 0.1, 1], "b1": [0.5, 0.9, 0.8]}
+    options = {"steps": 20, "seeds": [7, 3, 5], "record_params": True, "runs_at_once": 7}
+    random_start(jax.random.key(0))
+    with compilations() as seen:
+        study = jaxgd.sweep(bowl, random_start, optax.adam, grid, **options)
+    assert len(seen) == 1
+    assert len(study.candidates) == 9
+    for candidate in study.candidates:
+        assert [run.seed for run in candidate.runs] == [7, 3, 5]
+        for run in candidate.runs:
+            x0 = random_start(jax.random.key(run.seed))
+            with jax.enable_x64(True):  # as arrays, the settings cost no compilation each
+                rule = optax.adam(*(jnp.array(float(x)) for x in candidate.settings.values()))
+            alone = jaxgd.minimize(bowl, x0, rule, max_steps=20, tol=0, record_params=True)
+            assert_same_run(run.result, alone)
+
+
+def test_stochastic_cells_equal_train_and_are_scored_on_all_rows():
+    options = {"batch_size": 10, "epochs": 2}
+    grid = rates(0.01, 0.1)
+    study = jaxgd.sweep(
+        squared_error,
+        random_start,
+        optax.sgd,
+        grid,
+        data=(X, Y),
+        seeds=3,
+        runs_at_once=2,
+        **options,
+    )
+    for candidate in study.candidates:
+        for run in candidate.runs:
+            x0, rule = random_start(jax.random.key(run.seed)), optax.sgd(**candidate.settings)
+            alone = jaxgd.train(squared_error, x0, (X, Y), rule, seed=run.seed, **options)
+            on_all_rows = np.mean((X @ alone.params - Y) ** 2)
+            assert_same_run(run.result, dataclasses.replace(alone, value=on_all_rows))
+
+
+def test_validation_scores_a_keyed_stateful_loss_in_inference_mode():
+    def loss(w, batch, scale, key, state):
+        return scale * squared_error(w + jax.random.normal(key, (3,)), batch), state + 1
+
+    def held_out(w, batch, scale, state):
+        return scale * squared_error(w, batch) + state
+
+    options = {"keyed": True, "state": 0.0, "args": (2.0,), "batch_size": 8, "steps": 5}
+    options |= {"data": (X[:40], Y[:40]), "validation": (X[40:], Y[40:])}
+    rules = {"sgd": optax.sgd(0.05)}
+    study = jaxgd.compare(loss, np.zeros(3), rules, validation_loss=held_out, **options)
+    result = study.best.result
+    assert result.value == pytest.approx(2 * np.mean((X[40:] @ result.params - Y[40:]) ** 2) + 5)
+    assert "Ranked by validation loss" in str(study)
+
+
+def test_settings_that_cannot_be_traced_are_looped_over(compilations):
+    def repeated(learning_rate, times, halve):
+        rate = learning_rate / 2 if halve else learning_rate
+        return optax.chain(*[optax.scale(1.1)] * times, optax.sgd(rate))
+
+    grid = {"learning_rate": [0.1, 0.2, 0.3], "times": [1, 2], "halve": [False, True]}
+    with compilations() as seen:
+        table = jaxgd.sweep(bowl, np.ones(3), repeated, grid, steps=5).table()
+    assert len(seen) == 4
+    rate = table["learning_rate"] * 1.1 ** table["times"] / (1 + table["halve"])
+    assert_allclose(table["value"], [descended(1, each, 5) for each in rate], rtol=1e-12)
+
+
+def test_numbers_and_schedules_may_share_a_grid():
+    grid = rates(0.25, optax.constant_schedule(0.5), 1, optax.constant_schedule(0.75))
+    table = jaxgd.sweep(bowl, np.ones(3), optax.sgd, grid, steps=5).table()
+    assert_allclose(table["value"], [descended(1, each, 5) for each in (0.25, 0.5, 1, 0.75)])
+    assert len(set(table["learning_rate"])) == 4
+
+
+def test_a_repeated_study_compiles_nothing_and_is_never_stale(compilations):
+    centre = np.zeros(3)
+
+    def values(*grid):
+        study = jaxgd.sweep(
+            lambda x: bowl(x - centre), np.ones(3), optax.sgd, rates(*grid), steps=9
+        )
+        return study.table()["value"]
+
+    assert_allclose(values(0.1, 0.2), [descended(1, 0.1, 9), descended(1, 0.2, 9)], rtol=1e-12)
+    centre += 5
+    with compilations() as seen:
+        found = values(0.3, 0.4)
+    assert not seen
+    assert_allclose(found, [descended(-4, 0.3, 9), descended(-4, 0.4, 9)], rtol=1e-12)
+
+
+def test_float64_holds_after_the_callers_float32_jit_and_leaves_it_working():
+    centre = np.array([1 / 3, 1 / 7, 1 / 11])
+
+    def fun(x):
+        return jnp.sum((x - jnp.asarray(centre)) ** 2)
+
+    own = jax.jit(fun)
+    before = own(jnp.zeros(3))
+    study = jaxgd.sweep(fun, np.zeros(3), optax.sgd, rates(0.4, 0.5), steps=3)
+    assert_allclose(study.best.result.params, centre, rtol=1e-15)
+    assert jax.jit(lambda x: fun(x))(jnp.zeros(3)) == before
+
+
+def test_a_model_is_a_start_and_a_function_of_a_key_makes_one():
+    def make(key):
+        return eqx.nn.MLP(3, "scalar", 4, 1, key=key)
+
+    def loss(model):
+        return jnp.mean((jax.vmap(model)(X) - Y) ** 2)
+
+    grid = rates(0.01, 0.05)
+    drawn = jaxgd.sweep(loss, make, optax.sgd, grid, steps=5, seeds=2).candidates[1].runs[1]
+    given = jaxgd.sweep(loss, make(jax.random.key(1)), optax.sgd, grid, steps=5, seeds=2)
+    assert [run.value for run in given.candidates[1].runs] == [pytest.approx(drawn.value)] * 2
+    assert isinstance(drawn.result.params.layers[0].weight, jax.Array)
+    assert eqx.filter_jit(loss)(drawn.result.params) == pytest.approx(drawn.value, rel=1e-5)
+
+
+def test_leaves_that_pass_through_may_differ_between_seeds():
+    def start(key):
+        return {"x": np.zeros(()), "goal": np.asarray(jax.random.randint(key, (), 1, 1000))}
+
+    rules = {"exact": optax.sgd(0.5)}
+    study = jaxgd.compare(lambda p: (p["x"] - p["goal"]) ** 2, start, rules, steps=1, seeds=3)
+    goals = [start(jax.random.key(seed))["goal"] for seed in range(3)]
+    for name in ("x", "goal"):
+        assert_array_equal([run.result.params[name] for run in study.best.runs], goals)
+
+
+def test_a_mapped_setting_widens_no_parameter():
+    def make(learning_rate):
+        def scale(grad, _):
+            assert (learning_rate * grad).dtype == jnp.bfloat16
+            return -learning_rate * grad
+
+        return optax.stateless_with_tree_map(scale)
+
+    x0 = jnp.ones(2, jnp.bfloat16)
+    study = jaxgd.sweep(lambda x: jnp.sum(x**2), x0, make, rates(0.25, 0.125), steps=2)
+    assert_array_equal(study.table()["value"], [2 * 0.5**4, np.float32(jnp.bfloat16(2 * 0.75**4))])
+
+
+def test_groups_are_sized_by_what_each_run_needs_for_itself(monkeypatch):
+    monkeypatch.setattr("jaxgd._runs.study.groups.CPU_GROUP_BYTES", 2**21)
+
+    def group_sizes(fun, size):
+        study = jaxgd.sweep(fun, np.ones(size), optax.sgd, rates(*np.arange(1, 9) / 99), steps=2)
+        return np.unique(study.table()["seconds"], return_counts=True)[1].tolist()
+
+    shared = np.ones((1000, 1000))
+    assert group_sizes(lambda x: (2 * shared).mean() * jnp.sum(x**2), 3) == [8]
+    assert group_sizes(lambda x: jnp.sum(x**2), 100_000) == [1] * 8
