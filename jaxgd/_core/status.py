@@ -90,8 +90,8 @@ MESSAGES = {
         "Raise tol, leave it as None, or use float64."
     ),
     Cause.OUT_OF_ROUNDS: (
-        "The fit did not converge in {steps} steps. Raise max_rounds or add l2; if the method was "
-        "'stochastic', try 'batch'."
+        "The fit did not converge in {steps} steps. Raise max_rounds, add l2, use "
+        "method='batch', or fix the family's delta or size."
     ),
     Cause.SEPARATED: (
         "The data are separated: after {steps} steps some slopes were still growing without "
