@@ -1,10 +1,8 @@
-"""Blocks of minibatches from arrays: gathered on the host or on the accelerator that has them."""
+"""Blocks of minibatches from arrays: row numbers if the device holds the arrays, else rows."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,12 +10,15 @@ from jaxgd._core import precision
 from jaxgd._core.launch import launch
 from jaxgd._core.trees import total_bytes
 from jaxgd._data import block as blocks
-from jaxgd._data.block import Block
+from jaxgd._data.block import Batches, Block
 from jaxgd._data.order import Order
 from jaxgd._data.placement import Placement
+from jaxgd._data.resident import can_be_resident, resident
 from jaxgd._data.table import Table, check_values, run_dtype
 
 CHECKED_FIRST_BYTES = 2**30  # larger host data is checked as it is read, to spare a whole pass
+_INDEXED_ON_HOST = 2**17
+_INDEXED_ON_DEVICE = 2**23
 _SAMPLE_ROWS = 1024
 _SAMPLE_BYTES = 2**24
 
@@ -29,26 +30,33 @@ class ArraySource:
         self.order, self.structure = order, table.structure
         self._placement, self._allow_nan = placement, allow_nan
         self._words = np.asarray(words)
-        self.on_device = gathers_on_device(table, placement)
-        self._table = table.on_device() if self.on_device else table.on_host()
-        self._checks_late = not self.on_device and (
+        self._known_indices = 0, np.empty((0, order.size), np.int32)
+        self._is_resident = can_be_resident(table, order.size, placement)
+        self._table = table if self._is_resident else table.on_host()
+        self._checks_late = not self._is_resident and (
             placement.spans_processes or total_bytes(table.leaves) > CHECKED_FIRST_BYTES
         )
+        self._given = self._table
+        if self._is_resident:
+            self._table = resident(table, placement)
+            rows = _INDEXED_ON_HOST if placement.on_cpu else _INDEXED_ON_DEVICE
+            self._capacity = blocks.block_steps(order.size, rows)
+        else:
+            room = blocks.CPU_BLOCK_BYTES if placement.on_cpu else blocks.TRANSFER_BLOCK_BYTES
+            self._capacity = blocks.block_steps(order.size * table.row_bytes, room)
+
+    def check(self) -> None:
+        """Refuse missing values, and values that the run's precision cannot hold."""
         if not self._checks_late:
-            self._table.check_values(allow_nan)
-        host_bytes = blocks.CPU_BLOCK_BYTES if placement.on_cpu else blocks.TRANSFER_BLOCK_BYTES
-        self._capacity = blocks.block_steps(
-            order.size * table.row_bytes,
-            blocks.DEVICE_BLOCK_BYTES if self.on_device else host_bytes,
-        )
+            self._given.check_values(self._allow_nan)
 
     def blocks(self, step: int, stop: int, epoch: int = 0, epoch_start: int = 0) -> Iterator[Block]:
         """The batches of the steps from `step` up to `stop`."""
         order = self.order
         for first in range(step, stop, self._capacity):
             count = min(self._capacity, stop - first)
-            rows = self._read(first, count, self._capacity)
-            yield Block(rows, first, count, order.size, order.short_size, order.epoch_steps)
+            batches = self._read(first, count, self._capacity)
+            yield Block(batches, first, count, order.size, order.short_size, order.epoch_steps)
 
     def one_pass(self) -> Iterator[Block]:
         """An epoch in blocks of equal batches; the short batch is a block of its own."""
@@ -63,7 +71,7 @@ class ArraySource:
 
     def in_background(self, steps: int) -> bool:
         """Whether a thread should read ahead for a run of this many steps."""
-        return not self.on_device and steps > self._capacity
+        return not self._is_resident and steps > self._capacity
 
     def first_batch(self) -> list[np.ndarray]:
         return self._host_rows(self.order.indices(self._words, 0, 1)[0])
@@ -83,34 +91,39 @@ class ArraySource:
         return facts, sample
 
     def _host_rows(self, indices: np.ndarray) -> list[np.ndarray]:
-        table = self._table
+        table = self._given.on_host() if self._placement.on_cpu else self._given
         return [
             precision.narrowed(path, np.asarray(x[indices]))
             for path, x in zip(table.paths, table.leaves, strict=True)
         ]
 
-    def _read(self, first: int, count: int, capacity: int) -> list[jax.Array]:
-        width = self._placement.padded(self.order.size)
-        read: Callable[[slice], Any]
-        if self.on_device:
-            rows = launch(
-                gather,
-                self._table.leaves,
-                self._words,
-                np.int32(first),
-                order=self.order,
-                count=capacity,
-                width=width,
-            )
-            read = functools.partial(_columns, rows, width)
+    def _read(self, first: int, count: int, capacity: int) -> Batches:
+        placement, width = self._placement, self._placement.padded(self.order.size)
+        if not self._is_resident:
+            indices = _widen(np, self._indices(first, count), width)
+            return Batches(placement.block(width, lambda at: self._take(indices[:, at], capacity)))
+        if placement.on_cpu:
+            indices = np.zeros((capacity, width), np.int32)
+            indices[:count] = _widen(np, self._indices(first, count), width)
         else:
-            indices = _widen(np, self.order.indices(self._words, first, count), width)
-            read = functools.partial(self._take, indices, capacity)
-        return self._placement.block(width, read)
+            sizes: Any = {"order": self.order, "count": capacity, "width": width}
+            indices = launch(_indices_on_device, self._words, np.int32(first), **sizes)
+        return Batches(self._table.leaves, placement.block(width, lambda at: [indices[:, at]])[0])
 
-    def _take(self, indices: np.ndarray, capacity: int, columns: slice) -> list[np.ndarray]:
-        count, width = indices[:, columns].shape
-        chosen = indices[:, columns].astype(np.intp).ravel()
+    def _indices(self, first: int, count: int) -> np.ndarray:
+        """Row numbers, computed for several blocks at once, which costs much less a row."""
+        start, known = self._known_indices
+        if not start <= first <= start + len(known) - count:
+            several = max(1, _INDEXED_ON_HOST // (self._capacity * self.order.size))
+            steps = count * several if count == self._capacity else count
+            start, known = self._known_indices = (
+                first,
+                self.order.indices(self._words, first, steps),
+            )
+        return known[first - start : first - start + count]
+
+    def _take(self, indices: np.ndarray, capacity: int) -> list[np.ndarray]:
+        (count, width), chosen = indices.shape, indices.astype(np.intp).ravel()
         taken = []
         for path, x in zip(self._table.paths, self._table.leaves, strict=True):
             rows = blocks.empty_rows((capacity, width, *x.shape[1:]), run_dtype(x))
@@ -126,24 +139,8 @@ class ArraySource:
         return taken
 
 
-def gathers_on_device(table: Table, placement: Placement) -> bool:
-    """On an accelerator, data that is there already or that fits easily is gathered there."""
-    if placement.on_cpu or placement.spans_processes:
-        return False
-    to_move = [x for x in table.leaves if not isinstance(x, jax.Array)]
-    if any(isinstance(x, np.memmap) for x in to_move):
-        return False
-    memory = placement.device.memory_stats() or {}
-    return (
-        total_bytes(to_move) <= (memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)) / 4
-    )
-
-
-def gather(
-    leaves: list[jax.Array], words: Any, first: Any, *, order: Order, count: int, width: int
-) -> list[jax.Array]:
-    indices = _widen(jnp, order.indices(jnp.asarray(words), first, count), width)
-    return [x.at[indices].get(mode="promise_in_bounds") for x in leaves]
+def _indices_on_device(words: Any, first: Any, *, order: Order, count: int, width: int) -> Any:
+    return _widen(jnp, order.indices(words, first, count), width)
 
 
 def _widen(xp: Any, indices: Any, width: int) -> Any:
@@ -151,11 +148,9 @@ def _widen(xp: Any, indices: Any, width: int) -> Any:
     return xp.pad(indices, ((0, 0), (0, missing)), mode="edge") if missing else indices
 
 
-def _columns(rows: list[jax.Array], width: int, columns: slice) -> list[jax.Array]:
-    return rows if columns == slice(0, width) else [x[:, columns] for x in rows]
-
-
 def in_order(table: Table, batch_size: int, placement: Placement, allow_nan: bool) -> ArraySource:
     """A source that reads `table` from its first row to its last."""
     order = Order(table.rows, batch_size, "sequential")
-    return ArraySource(table, order, np.zeros(2, np.uint32), placement, allow_nan)
+    source = ArraySource(table, order, np.zeros(2, np.uint32), placement, allow_nan)
+    source.check()
+    return source

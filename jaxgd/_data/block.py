@@ -1,28 +1,63 @@
-"""Consecutive minibatches, stacked so that one compiled loop can step through them."""
+"""Consecutive minibatches, held so that one compiled loop can step through them."""
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 
-MAX_BLOCK_STEPS = 2**15
+from jaxgd._core.trees import total_bytes
+from jaxgd._data.placement import split_rows
+
+MAX_BLOCK_STEPS = 2**17
 CPU_BLOCK_BYTES = 2**22  # still in the processor's cache when the loop reads it
 TRANSFER_BLOCK_BYTES = 2**25
-DEVICE_BLOCK_BYTES = 2**28
+LARGE_BATCH_BYTES = 2**14  # from here on, a gather inside each step costs less than stacking
 _ALIGNMENT = 64  # JAX's CPU back end uses a buffer with this alignment without copying it
+
+
+class Batches(NamedTuple):
+    """Either `leaves` of shape (slot, row, ...), or whole arrays and `indices` of (slot, row)."""
+
+    leaves: list[jax.Array]
+    indices: jax.Array | None = None
+
+    @property
+    def slots(self) -> int:
+        return len(self.leaves[0] if self.indices is None else self.indices)
+
+    @property
+    def own_bytes(self) -> int:
+        return total_bytes(self.leaves if self.indices is None else self.indices)
+
+    def shapes(self, size: int) -> tuple[jax.ShapeDtypeStruct, ...]:
+        leading = 2 if self.indices is None else 1
+        return tuple(jax.ShapeDtypeStruct((size, *x.shape[leading:]), x.dtype) for x in self.leaves)
+
+    def read(self, slot: jax.Array, size: int, mesh: Any) -> list[jax.Array]:
+        """Inside compiled code, the first `size` rows of a slot."""
+        if self.indices is not None:
+            chosen = read_slot(self.indices, slot)[:size]
+            rows = [take_rows(x, chosen) for x in self.leaves]
+        else:
+            rows = [read_slot(x, slot)[:size] for x in self.leaves]
+            if self.own_bytes < LARGE_BATCH_BYTES * self.slots:
+                return split_rows(mesh, rows)
+        # Unfused, the step is the same code in both forms, and so rounds the same way.
+        return lax.optimization_barrier(split_rows(mesh, rows))
 
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """`rows[leaf][i, :size]` is the batch of step `first + i`, for each i below `count`.
+    """Slot i holds the `size` rows of step `first + i`, for each i below `count`.
 
     With `short_size`, each `epoch_steps`-th step of the run has only that many rows. A stream,
     whose epochs have no known length, marks an epoch's end with a block of no steps.
     """
 
-    rows: list[jax.Array]
+    batches: Batches
     first: int
     count: int
     size: int
@@ -33,9 +68,6 @@ class Block:
     def end(self) -> int:
         return self.first + self.count
 
-    def batch_shapes(self, size: int) -> tuple[jax.ShapeDtypeStruct, ...]:
-        return tuple(jax.ShapeDtypeStruct((size, *x.shape[2:]), x.dtype) for x in self.rows)
-
     def sizes(self, start: int, stop: int) -> np.ndarray:
         """The number of rows in each of the run's steps from `start` up to `stop`."""
         sizes = np.full(stop - start, float(self.size))
@@ -44,12 +76,25 @@ class Block:
         return sizes
 
 
-def block_steps(batch_bytes: int, block_bytes: int) -> int:
-    return max(1, min(MAX_BLOCK_STEPS, block_bytes // batch_bytes))
+def read_slot(x: jax.Array, slot: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(x, slot, keepdims=False, allow_negative_indices=False)
+
+
+def take_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
+    return x.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def block_steps(step_size: int, block_size: int) -> int:
+    return max(1, min(MAX_BLOCK_STEPS, block_size // step_size))
 
 
 def empty_rows(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An array that JAX's CPU back end need not copy."""
     length = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(length + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
     return raw[start : start + length].view(dtype).reshape(shape)
+
+
+def is_aligned(x: np.ndarray) -> bool:
+    return x.flags.c_contiguous and x.ctypes.data % _ALIGNMENT == 0

@@ -118,8 +118,8 @@ def _mix(x: Any) -> Any:
     return x ^ (x >> u32(16))
 
 
-def _subkey(key: Any, number: int) -> Any:
-    return _mix(key + u32((number + 1) * 0x9E3779B9 % 2**32))
+def _subkey(key: Any, number: Any) -> Any:
+    return _mix(key + np.asarray((number + 1) * 0x9E3779B9 % 2**32).astype(u32))
 
 
 def _divmod(x: Any, divisor: int) -> tuple[Any, Any]:
@@ -138,16 +138,27 @@ def _permute(xp: Any, x: Any, size: int, key: Any) -> Any:
     bits = (size - 1).bit_length() // 2
     radix = -(-size // 2**bits)
 
+    # In-place operators spare NumPy a new array for each operation.
     def scramble(digit: Any, round_key: Any) -> Any:
-        h = (digit ^ round_key) * u32(0x7FEB352D)
-        return ((h ^ (h >> u32(15))) * u32(0x846CA68B)) >> u32(16)
+        h = digit ^ round_key
+        h *= u32(0x7FEB352D)
+        h ^= h >> u32(15)
+        h *= u32(0x846CA68B)
+        return h
 
     def network(x: Any, key: Any) -> Any:
+        round_keys = _subkey(key[None], np.arange(_FEISTEL_ROUNDS).reshape(-1, *[1] * key.ndim))
         high, low = x >> u32(bits), x & u32(2**bits - 1)
         for number in range(0, _FEISTEL_ROUNDS, 2):
-            low = low ^ (scramble(high, _subkey(key, number)) >> u32(16 - bits))
-            high = high + ((scramble(low, _subkey(key, number + 1)) * u32(radix)) >> u32(16))
-            high = xp.minimum(high, high - u32(radix))  # wraps upward unless high >= radix
+            flip = scramble(high, round_keys[number])
+            flip >>= u32(32 - bits)
+            flip ^= low
+            low, turn = flip, scramble(flip, round_keys[number + 1])
+            turn >>= u32(16)
+            turn *= u32(radix)
+            turn >>= u32(16)
+            turn += high
+            high = xp.minimum(turn, turn - u32(radix))  # wraps upward unless turn >= radix
         return (high << u32(bits)) | low
 
     return _walk(network, x, key, size - 1)

@@ -1,9 +1,10 @@
-"""Read blocks on a second thread while the device works on earlier ones."""
+"""Read data on a second thread while the first one traces, or waits for the device."""
 
 import contextlib
 import queue
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -28,17 +29,15 @@ def prefetch(
     """
     ready: queue.Queue[Any] = queue.Queue(_BLOCKS_AHEAD)
     cancelled = threading.Event()
-    x64, device = precision.x64_enabled(), jax.default_device.value
 
     def read() -> None:
         outcome: Any = _END
         try:
-            with jax.enable_x64(x64), jax.default_device(device):  # both are thread-local
-                for block in blocks:
-                    if block is not None and not cancelled.is_set():
-                        ready.put(block)
-                    if cancelled.is_set():
-                        return
+            for block in blocks:
+                if block is not None and not cancelled.is_set():
+                    ready.put(block)
+                if cancelled.is_set():
+                    return
         except BaseException as error:
             outcome = error
         ready.put(outcome)
@@ -55,7 +54,7 @@ def prefetch(
                 raise item
             yield item
 
-    thread = threading.Thread(target=read, name="jaxgd-prefetch", daemon=True)
+    thread = threading.Thread(target=_in_this_scope(read), name="jaxgd-prefetch", daemon=True)
     thread.start()
     try:
         yield receive()
@@ -67,3 +66,22 @@ def prefetch(
         thread.join(_GRACE_SECONDS)
         while thread.is_alive() and not in_a_hurry():
             thread.join(_POLL_SECONDS)
+
+
+@contextlib.contextmanager
+def alongside(work: Callable[[], None]) -> Iterator[None]:
+    """Do `work` on a second thread during the `with` block, and raise its error at the end."""
+    with ThreadPoolExecutor(1) as pool:
+        done = pool.submit(_in_this_scope(work))
+        yield
+        done.result()
+
+
+def _in_this_scope(work: Callable[[], None]) -> Callable[[], None]:
+    x64, device = precision.x64_enabled(), jax.default_device.value  # both are thread-local
+
+    def scoped() -> None:
+        with jax.enable_x64(x64), jax.default_device(device):
+            work()
+
+    return scoped

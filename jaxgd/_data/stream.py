@@ -12,7 +12,7 @@ import numpy as np
 from jaxgd._core import precision
 from jaxgd._core.checks import MAX_COUNT
 from jaxgd._data import block as blocks
-from jaxgd._data.block import Block
+from jaxgd._data.block import Batches, Block
 from jaxgd._data.placement import Placement
 from jaxgd._data.table import Table, table_of
 
@@ -59,10 +59,13 @@ class StreamSource:
                 yield block
             if step in (stop, epoch_start):
                 return
-            yield Block([], step, 0, 0)
+            yield Block(Batches([]), step, 0, 0)
             if not self.repeats:
                 return
             epoch, epoch_start, skip = epoch + 1, step, 0
+
+    def check(self) -> None:
+        """Nothing to do: each batch is checked as it comes."""
 
     def one_pass(self) -> Iterator[Block]:
         return self._stack(itertools.islice(self._open(), MAX_COUNT), 0)
@@ -161,7 +164,7 @@ class _Stack:
 
     def block(self) -> Block:
         rows = self._placement.block(self._width, functools.partial(_columns, self._rows))
-        return Block(rows, self._first, self._count, self._size)
+        return Block(Batches(rows), self._first, self._count, self._size)
 
 
 def _columns(rows: list[np.ndarray], columns: slice) -> list[np.ndarray]:

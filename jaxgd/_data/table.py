@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxgd._core import precision
 from jaxgd._core.checks import MAX_COUNT
+from jaxgd._core.launch import on_cpu
 from jaxgd._core.trees import PyTree, is_inexact, named_leaves
 
 
@@ -118,6 +119,8 @@ def check_values(path: str, leaf: Any, allow_nan: bool, row_numbers: Any = None)
     narrows = run_dtype(leaf).itemsize < leaf.dtype.itemsize
     if not (narrows or (is_inexact(leaf) and not allow_nan)):
         return
+    if isinstance(leaf, jax.Array) and on_cpu(leaf):
+        leaf = np.asarray(leaf)
     xp: Any = jnp if isinstance(leaf, jax.Array) else np
     # The minimum is NaN if any entry is, and finding it takes no memory.
     quick = xp is np and leaf.dtype.kind in "iuf" and leaf.dtype.itemsize >= 4

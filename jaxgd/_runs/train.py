@@ -18,6 +18,7 @@ from jaxgd._core.trees import PyTree, is_array, total_bytes
 from jaxgd._data.arrays import ArraySource, in_order
 from jaxgd._data.order import SAMPLINGS, Order, seed_words
 from jaxgd._data.placement import Placement, placement_of
+from jaxgd._data.prefetch import alongside
 from jaxgd._data.stream import StreamSource
 from jaxgd._data.table import is_stream, table_of
 from jaxgd._engine.checkpoint_folder import CheckpointFolder
@@ -227,9 +228,11 @@ def _train(
     placement = placement_of(devices, start[0])
     source, settings = _open_data(inputs, settings, problem, placement)
     settings = _within_limits(settings, start[0])
-    stepper = Stepper(
-        problem, placement, source.structure, source.first_batch(), start, settings.record_params
-    )
+    batch = source.first_batch()
+    with alongside(source.check):
+        stepper = Stepper(
+            problem, placement, source.structure, batch, start, settings.record_params
+        )
     validator = None
     if inputs.validation is not None:
         validator = Validator(stepper, _open_validation(inputs, placement), inputs.validation_loss)

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
-from jaxgd._data import arrays, block, placement
+from jaxgd._data import arrays, block, placement, resident
 from tests.train.problems import assert_same_bits, batches_of, plain_sgd, regression, squared_error
 
 DATA = regression()
@@ -94,6 +94,27 @@ def test_the_kind_of_array_changes_no_bit(tmp_path):
         assert_same_bits(run(optax.adam(0.1), (other, y), epochs=4).params, expected.params)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_large_batches_give_the_same_bits_in_place_and_streamed(tmp_path, monkeypatch, dtype):
+    def loss(w, batch):
+        x, y = batch
+        return squared_error(w, (jnp.tanh(x) - x.mean(0), y)) + jnp.sum(x * w) / x.size
+
+    def fit(x):
+        return jaxgd.train(loss, np.zeros(70, dtype), (x, y), optax.adam(0.1), **options).params
+
+    (x, y), options = regression(700, 70, dtype=dtype), {"batch_size": 64, "epochs": 2}
+    np.save(tmp_path / "x.npy", x)
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
+    expected = fit(x)
+    assert_same_bits(fit(mapped), expected)
+    monkeypatch.setattr(resident, "MAPPED_BYTES", 0)
+    assert_same_bits(fit(mapped), expected)
+    path, _, _ = plain_sgd((x, y), 0.01, batches_of(700, 64, 22))
+    plain = jaxgd.train(squared_error, np.zeros(70, dtype), (x, y), optax.sgd(0.01), **options)
+    assert_allclose(plain.params, path[-1], atol=1e3 * np.finfo(dtype).eps)
+
+
 def test_blocks_that_straddle_epochs_and_records_give_the_same_steps(monkeypatch):
     monkeypatch.setattr(block, "MAX_BLOCK_STEPS", 3)
     result = run(epochs=4, record_every=4, record_params=True)
@@ -104,7 +125,7 @@ def test_blocks_that_straddle_epochs_and_records_give_the_same_steps(monkeypatch
 @pytest.mark.parametrize("record_params", [False, True])
 def test_the_accelerators_loop_and_gather_give_the_same_steps(monkeypatch, record_params):
     monkeypatch.setattr(placement.Placement, "on_cpu", False)
-    monkeypatch.setattr(arrays, "gathers_on_device", lambda *_: True)
+    monkeypatch.setattr(arrays, "can_be_resident", lambda *_: True)
     options = {"batch_size": 2, "record_every": 40, "record_params": record_params}
     result = run(steps=200, validation=DATA, **options)
     path, _, norms = plain_sgd(DATA, 0.05, batches_of(103, 2, 200))

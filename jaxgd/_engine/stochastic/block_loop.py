@@ -1,4 +1,4 @@
-"""The compiled loop over a block's steps. It holds no gather, no random number and no check."""
+"""The compiled loop over a block's steps. It holds no shuffling and no check."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,8 +10,9 @@ from jax import lax
 
 from jaxgd._core.staging import Staged
 from jaxgd._core.trees import PyTree, all_finite, max_abs
-from jaxgd._data.placement import keep_replicated, split_rows
-from jaxgd._engine.kernel import as_one_kernel
+from jaxgd._data.block import Batches
+from jaxgd._data.placement import keep_replicated
+from jaxgd._engine.kernel import as_one_kernel, as_one_step
 from jaxgd._engine.stochastic.step import at_least_float32, is_metric
 
 # An accelerator asks the host before each turn of a loop whose length is not a constant.
@@ -58,19 +59,18 @@ class _Loop(NamedTuple):
 
 
 def take_steps(
-    carry: list[jax.Array], steps: Steps, rows: list[jax.Array], span: jax.Array, *, plan: Plan
+    carry: list[jax.Array], steps: Steps, batches: Batches, span: jax.Array, *, plan: Plan
 ) -> tuple[list[jax.Array], Report]:
     """Take the steps in slots `span[0]` up to `span[1]`, in segments that end at each record."""
     lo, hi, first, epoch_steps, stride = span
-    slots = rows[0].shape[0]
+    slots = batches.slots
     outcome = steps.full.out_shape[1]
     aux_shapes = jax.tree.leaves(outcome.aux)
     blank = jnp.zeros(slots, outcome.loss.dtype)
 
     def step_with(staged: Any, size: int) -> Callable[[jax.Array, _Loop], _Loop]:
         def step(slot: jax.Array, loop: _Loop) -> _Loop:
-            batch = split_rows(plan.mesh, [read_slot(x, slot)[:size] for x in rows])
-            carry, seen = staged(loop.carry, batch, first + slot)
+            carry, seen = staged(loop.carry, batches.read(slot, size, plan.mesh), first + slot)
             aux = jax.tree.leaves(seen.aux)
             metrics = [x for x, shape in zip(aux, aux_shapes, strict=True) if is_metric(shape)]
             grad = jax.tree.leaves(seen.grad)
@@ -84,7 +84,7 @@ def take_steps(
                 grad if plan.on_cpu else write_slot(loop.gradients, max_abs(grad), slot),
             )
 
-        return step
+        return as_one_step(step) if plan.one_kernel else step
 
     def segment(outer: tuple[Any, ...]) -> tuple[Any, ...]:
         slot, loop, norms, kept, records = outer
@@ -138,10 +138,6 @@ def repeat(lo: Any, hi: Any, body: Callable[[Any, Any], Any], state: Any, on_cpu
     groups = (hi - lo) // ACCELERATOR_GROUP
     state = lax.fori_loop(jnp.int32(0), groups, group, state)
     return lax.fori_loop(lo + groups * ACCELERATOR_GROUP, hi, body, state)
-
-
-def read_slot(x: jax.Array, slot: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(x, slot, keepdims=False, allow_negative_indices=False)
 
 
 def write_slot(buffer: jax.Array, x: jax.Array, slot: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ from jaxgd._data.block import Block
 from jaxgd._engine.stochastic import safeguard
 from jaxgd._engine.stochastic.block_loop import Report
 from jaxgd._engine.stochastic.progress import Progress
-from jaxgd._engine.stochastic.records import MAX_RECORDS
+from jaxgd._engine.stochastic.records import default_stride
 from jaxgd._engine.stochastic.settings import Settings
 from jaxgd._engine.stochastic.stepper import Stepper
 
@@ -65,7 +65,7 @@ class Feed:
                 records.epoch_is_over = True
                 return
             self.block = block
-            stop = min(target, block.end, self._room_in_history(queued))
+            stop = self._room_in_history(queued, min(target, block.end))
             report = self._stepper.advance(block, queued, stop, records.stride)
             self._pending.append((block, queued, stop, report))
             queued = stop
@@ -76,20 +76,17 @@ class Feed:
         while self._pending:
             self._absorb(*self._pending.popleft())
 
-    def _room_in_history(self, step: int) -> int:
-        """How far the next launch may go. A full default history is thinned first."""
+    def _room_in_history(self, step: int, stop: int) -> int:
+        """How far toward `stop` the next launch may go. A default history is thinned first."""
         records, settings = self._progress.records, self._settings
-        limit = settings.steps
-        if settings.record_every is None:
-            while step >= records.stride * MAX_RECORDS:
-                self._drain()
-                records.coarsen(2 * records.stride)
-            limit = records.stride * MAX_RECORDS
-        if settings.record_params:
-            size = (step // records.stride + 2) * self._stepper.params_bytes
-            fits_in_memory("record_params", size, "raise record_every")
-            limit = min(limit, step + self._stepper.kept_capacity * records.stride)
-        return limit
+        if settings.record_every is None and default_stride(stop) > records.stride:
+            self._drain()
+            records.coarsen(default_stride(stop))
+        if not settings.record_params:
+            return stop
+        size = (step // records.stride + 2) * self._stepper.params_bytes
+        fits_in_memory("record_params", size, "raise record_every")
+        return min(stop, step + self._stepper.kept_capacity * records.stride)
 
     def _absorb(self, block: Block, start: int, stop: int, report: Report) -> None:
         if self.met_non_finite:

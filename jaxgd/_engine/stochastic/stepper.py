@@ -10,9 +10,9 @@ import numpy as np
 from jaxgd._core.launch import launch, run_once
 from jaxgd._core.staging import Staged, stage
 from jaxgd._core.trees import PyTree, cast_like, total_bytes
-from jaxgd._data.block import Block
+from jaxgd._data.block import LARGE_BATCH_BYTES, Block
 from jaxgd._data.placement import Placement
-from jaxgd._engine.kernel import fits_one_kernel
+from jaxgd._engine.kernel import ONE_KERNEL_OPTIONS, fits_one_kernel
 from jaxgd._engine.stochastic import block_loop
 from jaxgd._engine.stochastic.step import Carry, Problem, answer, widened
 from jaxgd._methods.optax_rule import init_rule
@@ -87,9 +87,9 @@ class Stepper:
 
     def advance(self, block: Block, start: int, stop: int, stride: int) -> block_loop.Report:
         """Queue the run's steps from `start` up to `stop`, all within `block`, and do not wait."""
-        full, small = self._step_for(block.batch_shapes(block.size))
+        full, small = self._step_for(block.batches.shapes(block.size))
         short = (
-            self._step_for(block.batch_shapes(block.short_size))[0] if block.short_size else None
+            self._step_for(block.batches.shapes(block.short_size))[0] if block.short_size else None
         )
         span = (
             start - block.first,
@@ -98,26 +98,29 @@ class Stepper:
             block.epoch_steps or 1,
             stride,
         )
+        small &= total_bytes(block.batches.shapes(block.size)) < LARGE_BATCH_BYTES
+        one_kernel = small and self.placement.on_cpu and self.placement.mesh is None
         self.leaves, report = launch(
             block_loop.take_steps,
             self.leaves,
             block_loop.Steps(full, short, self._recorded),
-            block.rows,
+            block.batches,
             np.array(span, np.int32),
             donate=(0,),
+            cpu_options=ONE_KERNEL_OPTIONS if one_kernel else (),
             plan=block_loop.Plan(
                 block.size,
                 block.short_size,
                 self.kept_capacity,
                 self.placement.mesh,
                 self.placement.on_cpu,
-                one_kernel=small and self.placement.on_cpu and self.placement.mesh is None,
+                one_kernel,
             ),
         )
         return report
 
     def aux_shapes(self, block: Block, size: int) -> PyTree:
-        return self._step_for(block.batch_shapes(size))[0].out_shape[1].aux
+        return self._step_for(block.batches.shapes(size))[0].out_shape[1].aux
 
     def _flat_point(self, leaves: Leaves) -> tuple[Leaves, Leaves]:
         carry = self.structure.unflatten(leaves)

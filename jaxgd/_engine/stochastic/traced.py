@@ -10,7 +10,7 @@ from jax import lax
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, all_finite, cast_like, max_abs, select, total_bytes
-from jaxgd._data.arrays import gather
+from jaxgd._data.block import take_rows
 from jaxgd._data.order import Order
 from jaxgd._data.table import Table
 from jaxgd._engine.stochastic import safeguard
@@ -146,8 +146,8 @@ class TracedRun:
         return moved & grown & safeguard.far_above(losses[-1], losses[0])
 
     def _rows(self, first: Any, count: int) -> list[jax.Array]:
-        words, order = self._problem.seed_words, self._order
-        return gather(self._table.leaves, words, first, order=order, count=count, width=order.size)
+        indices = self._order.indices(jnp.asarray(self._problem.seed_words), first, count)
+        return [take_rows(x, indices) for x in self._table.leaves]
 
     def _is_short(self, number: Any) -> Any:
         return ((number + 1) % self._order.epoch_steps == 0) & (self._order.short_size > 0)

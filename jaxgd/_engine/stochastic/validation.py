@@ -11,11 +11,11 @@ import numpy as np
 from jaxgd._core import checks
 from jaxgd._core.launch import launch, run_once
 from jaxgd._core.staging import Staged, stage
-from jaxgd._core.trees import PyTree, total_bytes
-from jaxgd._data.block import Block
-from jaxgd._data.placement import keep_replicated, split_rows
+from jaxgd._core.trees import PyTree
+from jaxgd._data.block import Batches, Block
+from jaxgd._data.placement import keep_replicated
 from jaxgd._engine.driver import Pacer
-from jaxgd._engine.stochastic.block_loop import read_slot, repeat, write_slot
+from jaxgd._engine.stochastic.block_loop import repeat, write_slot
 from jaxgd._engine.stochastic.step import at_least_float32
 from jaxgd._engine.stochastic.stepper import Stepper
 
@@ -34,7 +34,7 @@ class Scorer:
     def losses(self, point: Point, block: Block, lo: int, hi: int) -> np.ndarray:
         """The loss of each batch in the block's slots from `lo` up to `hi`."""
         placement = self._stepper.placement
-        batch = block.batch_shapes(block.size)
+        batch = block.batches.shapes(block.size)
         if batch not in self._staged:
             shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), point)
             self._staged[batch] = placement.replicate(stage(self._flat_loss, shapes, list(batch)))
@@ -42,7 +42,7 @@ class Scorer:
             _block_losses,
             self._staged[batch],
             point,
-            block.rows,
+            block.batches,
             np.array([lo, hi], np.int32),
             size=block.size,
             mesh=placement.mesh,
@@ -56,13 +56,12 @@ class Scorer:
 
 
 def _block_losses(
-    loss: Staged, point: Point, rows: Any, span: Any, *, size: int, mesh: Any, on_cpu: bool
+    loss: Staged, point: Point, batches: Batches, span: Any, *, size: int, mesh: Any, on_cpu: bool
 ) -> jax.Array:
     def score(slot: jax.Array, losses: jax.Array) -> jax.Array:
-        batch = split_rows(mesh, [read_slot(x, slot)[:size] for x in rows])
-        return write_slot(losses, loss(point, batch), slot)
+        return write_slot(losses, loss(point, batches.read(slot, size, mesh)), slot)
 
-    blank = jnp.zeros(rows[0].shape[0], loss.out_shape.dtype)
+    blank = jnp.zeros(batches.slots, loss.out_shape.dtype)
     return keep_replicated(mesh, repeat(span[0], span[1], score, blank, on_cpu))
 
 
@@ -96,7 +95,7 @@ class Validator:
         """`None` if the run is interrupted first."""
         losses, sizes, seen, seen_bytes = [], [], [], 0
         for block in self._blocks or self.source.one_pass():
-            seen_bytes += total_bytes(block.rows)
+            seen_bytes += block.batches.own_bytes
             if seen_bytes <= _KEPT_BLOCKS_BYTES:
                 seen.append(block)
             lo = 0

@@ -1,0 +1,58 @@
+"""Whether the device holds a whole table, so that each step can gather its own batch."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._core.trees import total_bytes
+from jaxgd._data import block as blocks
+from jaxgd._data.placement import Placement
+from jaxgd._data.table import Table, run_dtype
+
+MAPPED_BYTES = 2**30  # a larger file may be out of the page cache, and is better read ahead
+_COPIED_BYTES = 2**28
+
+
+def can_be_resident(table: Table, batch_size: int, placement: Placement) -> bool:
+    mapped = [x for x in table.leaves if isinstance(x, np.memmap)]
+    if placement.spans_processes or total_bytes(mapped) > MAPPED_BYTES:
+        return False
+    if not placement.on_cpu:
+        there = [x for x in table.leaves if _is_on(x, placement) and placement.mesh is None]
+        memory = placement.device.memory_stats() or {}
+        free = memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
+        return total_bytes(table.leaves) - total_bytes(there) <= free / 4
+    to_copy = [x for x in table.leaves if not (_is_on(x, placement) or _is_usable_in_place(x))]
+    return (
+        placement.mesh is None
+        and batch_size * table.row_bytes >= blocks.LARGE_BATCH_BYTES
+        and total_bytes(to_copy) <= _COPIED_BYTES
+        and all(map(_is_usable_in_place, mapped))
+    )
+
+
+def resident(table: Table, placement: Placement) -> Table:
+    """The table on the run's devices."""
+    leaves = jax.device_put(list(map(_ready_to_send, table.leaves)), placement.device)
+    return dataclasses.replace(table, leaves=placement.replicate(leaves))
+
+
+def _is_on(x: Any, placement: Placement) -> bool:
+    return isinstance(x, jax.Array) and x.devices() == {placement.device}
+
+
+def _is_usable_in_place(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype == run_dtype(x) and blocks.is_aligned(x)
+
+
+def _ready_to_send(x: Any) -> Any:
+    if isinstance(x, jax.Array):
+        return x if x.dtype == run_dtype(x) else x.astype(run_dtype(x))
+    if _is_usable_in_place(x):
+        return x.view(np.ndarray)  # a new view, for which JAX remembers no converted copy
+    copy = blocks.empty_rows(x.shape, run_dtype(x))
+    with np.errstate(over="ignore"):  # the source's check names such a value
+        copy[...] = x
+    return copy
