@@ -14,6 +14,7 @@ from jaxgd._core.status import Cause
 from jaxgd._methods.base import first_that_holds
 from jaxgd._methods.curvature import Weakest, model_at, noise
 from jaxgd._methods.flat import Flat, Vector, dot, largest, or_one
+from jaxgd._methods.lanes import when
 
 PROBE_LENGTHS = 14  # each is half of the one before
 SADDLE_LENGTHS = 100  # negative curvature proves a way down, however short
@@ -68,7 +69,7 @@ class Inspection:
     def probe(self, start: Vector, wanted: jax.Array) -> Probe:
         """Look for a lower point around a stationary one. `start` is where the run began."""
         nothing = Probe(jnp.int32(0), jnp.array(False), self.x, jnp.int32(0))
-        return lax.cond(wanted, self._probe, lambda _: nothing, start)
+        return when(wanted, lambda: self._probe(start), nothing)
 
     def _probe(self, start: Vector) -> Probe:
         flat, model, x = self.flat, self.model, self.x

@@ -17,6 +17,7 @@ from jaxgd._methods import review
 from jaxgd._methods.base import EXAMINE, Goal, Iterate, Problem, first_that_holds, static
 from jaxgd._methods.curvature import DENSE_LIMIT
 from jaxgd._methods.flat import Flat, Sample, Vector, dot, largest, or_one
+from jaxgd._methods.lanes import when
 from jaxgd._methods.optimality import looks_settled
 
 MAX_BACKTRACKS = 60
@@ -65,10 +66,10 @@ class Proximal:
         return iterate._replace(cause=first_that_holds((settled, EXAMINE), otherwise=Cause.RUNNING))
 
     def step(self, iterate: Iterate, last: jax.Array) -> Iterate:
-        resting = iterate.state.review.advice == review.REST
         if self.goal is not Goal.BUDGET:
             return self._step(iterate, last)
-        return lax.cond(resting, lambda iterate, _: iterate, self._step, iterate, last)
+        busy = iterate.state.review.advice != review.REST
+        return when(busy, lambda: self._step(iterate, last), iterate)
 
     def _step(self, iterate: Iterate, last: jax.Array) -> Iterate:
         flat = Flat(self.problem, iterate.params)
@@ -83,7 +84,7 @@ class Proximal:
         newton, halvings = _along_newton(flat, here.x, iterate.value + slack, notes.move, follows)
         ahead = flat.feasible(jnp.where(follows, newton, ahead))
         moved = jnp.any(ahead != here.x)
-        base = lax.cond(moved, flat.sample, lambda _: here, ahead)
+        base = when(moved, lambda: flat.sample(ahead), here)
         base = select(all_finite(base[:3]), base, here)
 
         there, steps, trials = _backtrack(flat, base, own.steps, slack)

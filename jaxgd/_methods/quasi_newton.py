@@ -13,6 +13,7 @@ from jaxgd._methods.base import EXAMINE, Goal, Iterate, Problem, first_that_hold
 from jaxgd._methods.curvature import DENSE_LIMIT
 from jaxgd._methods.flat import Flat, Sample, Vector, dot, largest, or_one
 from jaxgd._methods.inverse_hessian import InverseHessian, first_estimate
+from jaxgd._methods.lanes import when
 from jaxgd._methods.line_search import search
 from jaxgd._methods.optimality import looks_settled
 
@@ -47,10 +48,10 @@ class QuasiNewton:
         return _iterate(flat, here, jnp.int32(1), state)._replace(cause=cause)
 
     def step(self, iterate: Iterate, last: jax.Array) -> Iterate:
-        resting = iterate.state.review.advice == review.REST
         if self.goal is not Goal.BUDGET:
             return self._step(iterate, last)
-        return jax.lax.cond(resting, lambda iterate, _: iterate, self._step, iterate, last)
+        busy = iterate.state.review.advice != review.REST
+        return when(busy, lambda: self._step(iterate, last), iterate)
 
     def _step(self, iterate: Iterate, last: jax.Array) -> Iterate:
         flat = Flat(self.problem, iterate.params)

@@ -20,6 +20,7 @@ from jaxgd._methods.base import (
     static,
 )
 from jaxgd._methods.flat import Flat
+from jaxgd._methods.lanes import when
 from jaxgd._methods.optax_rule import evaluation_point, iterate_from, states_named
 from jaxgd._methods.optimality import looks_settled
 from jaxgd._methods.staged_rule import StagedRule, line_searches
@@ -111,9 +112,7 @@ class RuleMethod:
             still |= watching.same(
                 params, self.rule.update(params, state.rule, value, state.grad)[0]
             )
-        return jax.lax.cond(
-            still, lambda: ~self._looks_settled(params, value, state.grad), lambda: jnp.array(False)
-        )
+        return when(still, lambda: ~self._looks_settled(params, value, state.grad), still)
 
     def rule_state(self, iterate: Iterate) -> PyTree:
         return iterate.state.rule

@@ -104,11 +104,12 @@ def test_a_repeated_call_compiles_nothing_and_is_never_stale(compilations):
 
 
 def test_edited_args_and_jitted_losses_are_read_afresh():
-    data = np.array([3.0])
+    data, copies = np.array([3.0]), []
     for value in (3, 7):
         data[0] = value
         assert descend(60, fun=lambda p, t: jnp.sum((p - t) ** 2), args=(data,)).params == value
-        jitted = jax.jit(lambda p, t=data.copy(): jnp.sum((p - t) ** 2))
+        copies.append(data.copy())
+        jitted = jax.jit(lambda p: jnp.sum((p - copies[-1]) ** 2))
         assert descend(60, fun=jitted).params == value
 
 

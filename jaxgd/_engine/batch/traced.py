@@ -4,7 +4,6 @@ A run that ends early repeats its last record to the end of the history.
 """
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,8 @@ from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, select
 from jaxgd._engine.batch.run import Carry, Record, Run
-from jaxgd._methods.base import EXAMINE
+from jaxgd._methods.base import EXAMINE, Goal
+from jaxgd._methods.lanes import any_lane, when
 
 _State = tuple[Carry, Record]
 
@@ -26,14 +26,16 @@ def run_unrolled(run: Run, params: PyTree, rule_state: PyTree, steps: int, strid
         if not run.method.examines:
             return carry
         frozen_run, frozen = lax.stop_gradient((run, carry))
-        seen = _when(carry.cause == EXAMINE, frozen_run.examine, frozen).iterate
+        seen = when(carry.cause == EXAMINE, lambda: frozen_run.examine(frozen), frozen).iterate
         state = carry.iterate.state._replace(watch=seen.state.watch)
         news = {"cause": seen.cause, "evaluations": seen.evaluations, "state": state}
         return carry._replace(iterate=carry.iterate._replace(**news))
 
     def step(carry: Carry, _: None) -> tuple[Carry, None]:
-        # Under `vmap`, a `cond` would give each lane its own copy of the objective's data.
-        return examined(select(carry.cause == Cause.RUNNING, run.step(carry), carry)), None
+        running = carry.cause == Cause.RUNNING
+        if run.method.goal is Goal.BUDGET and run.stop is None:  # it seldom ends early
+            return select(running, run.step(carry), carry), None
+        return examined(when(running, lambda: run.step(carry), carry)), None
 
     def stretch(carry: Carry, length: int) -> _State:
         carry = step(carry, None)[0] if length == 1 else lax.scan(step, carry, length=length)[0]
@@ -61,14 +63,14 @@ def run_until_done(run: Run, params: PyTree, rule_state: PyTree, steps: int, str
         return carry, jax.tree.map(lambda rows, x: rows.at[row].set(x), state[1], run.record(carry))
 
     def take_steps(state: _State) -> _State:
-        return lax.while_loop(lambda state: _any_lane(can_step(state[0])), step, state)
+        return lax.while_loop(lambda state: any_lane(can_step(state[0])), step, state)
 
     def steps_then_test(state: _State) -> _State:
         carry, table = take_steps(state)
-        return _when(carry.cause == EXAMINE, run.examine, carry), table
+        return when(carry.cause == EXAMINE, lambda: run.examine(carry), carry), table
 
     def unfinished(state: _State) -> jax.Array:
-        return _any_lane(can_step(state[0]) | (state[0].cause == EXAMINE))
+        return any_lane(can_step(state[0]) | (state[0].cause == EXAMINE))
 
     first = run.begin(params, rule_state)
     count = -(-steps // stride) + 1
@@ -92,22 +94,3 @@ def _result(run: Run, first: Carry, carry: Carry, table: Record, stride: int) ->
 
 def _as_block(record: Record) -> Record:
     return jax.tree.map(lambda x: x[None], record)
-
-
-def _when(needed: jax.Array, change: Callable[[Carry], Carry], carry: Carry) -> Carry:
-    """`change(carry)` where it is needed. Under `vmap` it is skipped if no lane needs it."""
-    return lax.cond(_any_lane(needed), lambda c: select(needed, change(c), c), lambda c: c, carry)
-
-
-@jax.custom_batching.custom_vmap
-def _any_lane(flag: jax.Array) -> jax.Array:
-    """`flag`, joined over the lanes of every enclosing `vmap`.
-
-    With a condition for each lane, JAX would copy the whole history on every turn of a loop.
-    """
-    return flag
-
-
-@_any_lane.def_vmap
-def _join_lanes(_size: int, _batched: list[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
-    return _any_lane(jnp.any(flags)), False
