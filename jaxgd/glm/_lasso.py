@@ -13,7 +13,7 @@ from jaxgd import penalties
 from jaxgd._core.launch import launch
 from jaxgd._methods.flat import matmul
 from jaxgd._runs.minimize import minimize
-from jaxgd.glm._padding import next_size, pad
+from jaxgd.glm._padding import COMPILE_QUICKLY, next_size, pad
 from jaxgd.glm._problem import Point, Problem
 from jaxgd.glm._rounds import Leg, Survey
 
@@ -69,7 +69,9 @@ def _solve_model(hessian: np.ndarray, *vectors: np.ndarray) -> tuple[np.ndarray,
     count, size = len(hessian), next_size(len(hessian), MODEL_SIZES)
     padded = np.eye(size)
     padded[:count, :count] = hessian
-    end, solved = launch(_minimize_model, padded, *(pad(x, size) for x in vectors))
+    options = COMPILE_QUICKLY if size == MODEL_SIZES[0] else ()
+    inputs = padded, *(pad(x, size) for x in vectors)
+    end, solved = launch(_minimize_model, *inputs, cpu_options=options)
     return np.asarray(end)[:count], bool(solved)
 
 

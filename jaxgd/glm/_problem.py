@@ -29,6 +29,11 @@ class Point:
         return float(np.sqrt(np.sum(self.rows.curvature * self.f**2)))
 
     @property
+    def misfit(self) -> float:
+        """A typical residual, in the same units."""
+        return float(abs(self.rows.slope).sum() / np.sqrt(self.rows.curvature.sum() or 1))
+
+    @property
     def bulk(self) -> float:
         """A size for the value, of which a millionth is still more than its rounding error."""
         return abs(self.value) + 1e-6 * self.magnitude**2

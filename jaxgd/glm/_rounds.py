@@ -52,7 +52,7 @@ class Outcome:
 
 
 def descend(problem: Problem, solver: Solver, max_rounds: int, may_separate: bool) -> Outcome:
-    point, unit = problem.start(), problem.null.distance
+    point = problem.start()
     records: list[tuple[int, float, float]] = []
     steps, evaluations, idle, escape = 0, 1, 0, None
     before = nearest = np.inf
@@ -60,7 +60,8 @@ def descend(problem: Problem, solver: Solver, max_rounds: int, may_separate: boo
         survey = solver.survey(point)
         distance = survey.distance
         records.append((steps, point.value, distance))
-        rounding = 4 * EPS * point.magnitude
+        # Without an intercept, a fit can be far worse than the best constant.
+        unit, rounding = max(problem.null.distance, point.misfit), 4 * EPS * point.magnitude
         goal = solver.tolerance * unit + rounding
         changed = abs(point.value - before) > 1e-10 * point.bulk  # a new nuisance may raise it
         idle = 0 if changed or distance < 0.95 * nearest else idle + 1

@@ -14,14 +14,14 @@ from jaxgd._runs.minimize import minimize
 from jaxgd.families import Family, Gaussian
 from jaxgd.families._base import Sample
 from jaxgd.glm._columns import StoredColumns
-from jaxgd.glm._padding import SMALL_ROWS, block_count, pad
+from jaxgd.glm._padding import COMPILE_QUICKLY, SMALL_ROWS, block_count, pad, padded_shape
 from jaxgd.glm._problem import Point, Problem
 from jaxgd.glm._response import risk_of
 from jaxgd.glm._rounds import Leg, Survey
 
 ROUND_STEPS = 20
 LINE_SEARCH_STEPS = 60
-ROWS_PER_COLUMN = 200
+SAMPLED_ROWS, ROWS_PER_COLUMN = 20_000, 20  # for a Hessian; more after a slow round
 FAR = 0.03  # of the null fit's distance; from here the Hessian will still change a good deal
 
 
@@ -35,13 +35,8 @@ class SmoothSolver:
         in_blocks = on_cpu(self._matrix) and not problem.response.coupled
         self._blocks = block_count(rows, self._width) if in_blocks else 1
         self._ridge = jax.device_put(pad(problem.ridge(), self._width, self._width))
-        self._samples = ROWS_PER_COLUMN * min(
-            max(
-                columns.width,
-                20,
-            ),
-            max(100, columns.width // 10),
-        )
+        self._samples = max(SAMPLED_ROWS, ROWS_PER_COLUMN * columns.width)
+        self._options = COMPILE_QUICKLY if columns.padded.shape == padded_shape(1, 1) else ()
         self._nuisance = np.nan
         self.tolerance = 1e-6
         if self._matrix.dtype == np.float64:  # a small fit can afford its last digits
@@ -66,9 +61,10 @@ class SmoothSolver:
             np.float64(distance),
         )
         tol = np.float64(max(goal / distance / len(frame) ** 0.5, self._enough(point, distance)))
-        response = problem.response
-        run = launch(_descend, response.family, response.sample, inputs, tol, blocks=self._blocks)
-        run = jax.device_get(run)
+        given = problem.response.family, problem.response.sample, inputs, tol
+        run = jax.device_get(
+            launch(_descend, *given, cpu_options=self._options, blocks=self._blocks)
+        )
         steps = int(run.steps)
         if steps == ROUND_STEPS:
             self._samples *= 4
@@ -87,7 +83,7 @@ class SmoothSolver:
         drift, self._nuisance = abs(self._nuisance / nuisance - 1), nuisance
         if distance > FAR * problem.null.distance and not isinstance(family, Gaussian):
             return 0.1 / problem.columns.width**0.5
-        return 1e-4 if drift > 0 else 0.0
+        return 1e-4 if drift > 0 else float(np.finfo(self._matrix.dtype).eps) ** 0.75
 
 
 class _Round(NamedTuple):

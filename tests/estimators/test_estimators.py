@@ -1,0 +1,118 @@
+import inspect
+import pickle
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
+from sklearn.datasets import load_iris
+from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import GridSearchCV
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import (
+    check_dataframe_column_names_consistency,
+    parametrize_with_checks,
+)
+
+from jaxgd import boosting, glm
+from jaxgd.estimators import BoostingClassifier, BoostingRegressor, GLMClassifier, GLMRegressor
+from tests.glm.problems import data
+
+ESTIMATORS = [GLMRegressor(), GLMClassifier(), BoostingRegressor(), BoostingClassifier()]
+each_estimator = pytest.mark.parametrize("estimator", ESTIMATORS, ids=repr)
+
+
+def function_of(estimator):
+    return glm.fit if "GLM" in repr(estimator) else boosting.fit
+
+
+# scikit-learn's toy data is often separable, or has more columns than rows.
+@pytest.mark.filterwarnings("ignore::jaxgd.glm.SeparationWarning")
+@pytest.mark.filterwarnings("ignore::jaxgd.glm.CollinearityWarning")
+@parametrize_with_checks(ESTIMATORS)
+def test_scikit_learn_checks(estimator, check):
+    check(estimator)
+
+
+@each_estimator
+def test_column_names_are_checked(estimator):
+    check_dataframe_column_names_consistency(type(estimator).__name__, estimator)
+
+
+@each_estimator
+def test_parameters_are_the_options_of_fit(estimator):
+    options = inspect.signature(function_of(estimator)).parameters
+    left_out = {"X", "y", "weights", "offset", "progress"}
+    left_out |= {"family"} if hasattr(estimator, "predict_proba") else set()
+    expected = {name: option.default for name, option in options.items() if name not in left_out}
+    assert estimator.get_params() == expected
+
+
+@each_estimator
+@pytest.mark.parametrize("frame_type", [pd.DataFrame, pl.DataFrame])
+def test_a_frame_with_text_weights_and_an_offset_fits_as_the_function_does(estimator, frame_type):
+    X, y = data("binomial")
+    frame = frame_type({"dose": X[:, 0], "site": np.where(X[:, 1] > 0, "north", "east")})
+    weights, offset, classifies = abs(X[:, 2]), X[:, 3], hasattr(estimator, "predict_proba")
+    family = "binomial" if classifies else "gaussian"
+    model = function_of(estimator)(frame, y, family=family, weights=weights, offset=offset)
+    labels = np.where(y, "sick", "healthy") if classifies else y
+    fitted = clone(estimator).fit(frame, labels, sample_weight=weights, offset=offset)
+    fitted = pickle.loads(pickle.dumps(fitted))
+
+    assert list(fitted.feature_names_in_) == ["dose", "site"]
+    assert list(fitted.terms_) == ["dose", "site[north]"]
+    assert_allclose(np.append(fitted.intercept_, fitted.coef_), [model.intercept, *model.slopes])
+    expected = model.predict(frame, offset=offset)
+    if classifies:
+        assert_allclose(fitted.predict_proba(frame, offset), np.c_[1 - expected, expected])
+        assert_array_equal(
+            fitted.predict(frame, offset), np.where(expected > 0.5, "sick", "healthy")
+        )
+    else:
+        assert_allclose(fitted.predict(frame, offset), expected)
+
+
+def test_a_grid_search_over_a_pipeline_matches_ridge_and_compiles_nothing(compilations):
+    X, y = data(rows=99)
+    strengths = np.array([1e-3, 0.1, 10])
+    GLMRegressor().fit(X, y)
+
+    def scores(estimator, grid):
+        search = GridSearchCV(make_pipeline(StandardScaler(), estimator), grid, cv=3)
+        return search.fit(X, y).cv_results_["mean_test_score"]
+
+    with compilations() as seen:
+        ours = scores(GLMRegressor(), {"glmregressor__l2": strengths})
+    assert not seen
+    assert_allclose(ours, scores(Ridge(), {"ridge__alpha": 66 * strengths}))
+
+
+def test_a_grid_search_chooses_steps_with_a_spline():
+    X, y = data(rows=99)
+    frame = pd.DataFrame(X, columns=list("abcde"))
+    estimator = BoostingRegressor(learners={"a": boosting.spline()})
+    search = GridSearchCV(estimator, {"steps": np.array([0, 60])}, cv=3).fit(frame, y + frame.a**2)
+    assert search.best_params_ == {"steps": 60}
+    assert search.best_estimator_.model_.effect("a", 2.0) > 1
+
+
+def test_more_classes_go_through_one_against_the_rest():
+    X, y = load_iris(return_X_y=True)
+    with pytest.raises(ValueError, match="3 classes.*OneVsRestClassifier"):
+        GLMClassifier().fit(X, y)
+    assert OneVsRestClassifier(GLMClassifier(l2=1e-3)).fit(X, y).score(X, y) > 0.95
+
+
+def test_a_failed_fit_leaves_no_old_model_behind():
+    X, y = data()
+    estimator = GLMRegressor().fit(X, y)
+    with pytest.raises(ValueError, match="y has 300 missing"):
+        estimator.fit(X, y * np.nan)
+    with pytest.raises(NotFittedError):
+        estimator.predict(X)

@@ -1,0 +1,89 @@
+"""Tall, wide and narrow-typed X, and what many fits cost."""
+
+import gc
+import weakref
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.linear_model import Ridge
+
+from jaxgd import glm
+from tests.glm.problems import coefficients, data, kkt_violation
+
+
+def test_a_tall_fit_sees_the_rows_that_its_samples_miss():
+    X, y = data("binomial", rows=60_001, columns=8)
+    X[:, 0], X[:, 1] = 0, 1
+    X[[7, 8, 9], 0], y[[7, 8, 9]] = 1, [0, 1, 1]
+    model = glm.fit(X, y, family="binomial")
+    assert model.slopes[0] != 0 and model.slopes[1] == 0
+    assert kkt_violation(model, X, y).max() < 1e-10
+
+    y[7] = 1
+    with pytest.warns(glm.SeparationWarning, match="separated by 'x0',  *so"):
+        glm.fit(X, y, family="binomial")
+
+
+def test_a_missing_value_that_no_sample_holds_is_still_named():
+    X, y = data(rows=20_000)
+    X[12_345, 3] = np.inf
+    for options in ({}, {"l1": 0.1}, {"method": "stochastic"}):
+        with pytest.raises(ValueError, match="column 'x3' of X has 1 infinite"):
+            glm.fit(X, y, **options)
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+def test_wide_ridge_matches_scikit_learn(intercept):
+    X, y = data(rows=25, columns=400)
+    X = (X + 2) * np.geomspace(0.01, 100, 400)
+    theirs = Ridge(0.1 * 25, fit_intercept=intercept, solver="svd").fit(X, y)
+    model = glm.fit(X, y, l2=0.1, intercept=intercept)
+    assert_allclose(coefficients(model), [theirs.intercept_, *theirs.coef_], rtol=1e-6, atol=1e-12)
+
+
+def test_a_gram_matrix_that_cannot_fit_is_never_needed_or_is_refused():
+    X, y = data("binomial", rows=20, columns=200_000)  # its Gram matrix would take 320 GB
+    for penalty in ({"l2": 1.0}, {"l1": 0.1}):
+        model = glm.fit(X, y, family="binomial", **penalty)
+        assert kkt_violation(model, X, y, **penalty).max() < 1e-7
+    with pytest.warns(glm.CollinearityWarning, match="200,000 terms are too many for 20 rows"):
+        assert np.count_nonzero(glm.fit(X, y).slopes) == 19
+    with pytest.raises(ValueError, match=r"200,000 x 200,000 Gram matrix .* [\d,.]+ GB"):
+        glm.fit(X, y, l2=1.0, method="stochastic")
+
+
+@pytest.mark.parametrize("options", [{}, {"l1": 0.01}, {"l2": 0.01}])
+def test_float32_is_as_right_as_its_data(options):
+    X, y = data("binomial")
+    X = (X + [0, 1000, 0, 0, 0] + 30 * X[:, :1]).astype(np.float32)
+    narrow, wide = (glm.fit(x, y, family="binomial", **options) for x in (X, X.astype(float)))
+    assert_allclose(narrow.slopes, wide.slopes, atol=1e-4)
+    assert_allclose(narrow.predict(X), wide.predict(X), atol=1e-5)
+
+
+def test_any_layout_and_type_of_array_gives_the_same_fit():
+    X, y = data()
+    X = np.round(10 * X)
+    expected = coefficients(glm.fit(X, y))
+    X.setflags(write=False)
+    forms = np.asfortranarray(X), X.astype(np.int8), X.astype(">f8"), X.repeat(2, 1)[:, ::2]
+    for form in (*forms, X.tolist(), jax.numpy.asarray(X, int)):
+        assert_allclose(coefficients(glm.fit(form, y)), expected, rtol=1e-10)
+
+
+def test_small_fits_share_their_programs_and_keep_nothing(compilations):
+    def fit(seed):
+        X, y = data("binomial", rows=100 + 37 * seed, columns=2 + 2 * seed, seed=seed)
+        penalties = {"l1": 0.01 * (seed % 2), "l2": 0.1 * seed}
+        return weakref.ref(X), glm.fit(X, y, family="binomial", **penalties)
+
+    fit(0), fit(1)
+    gc.collect()
+    arrays = len(jax.live_arrays())
+    with compilations() as seen:
+        fits = [fit(seed) for seed in range(10)]
+    gc.collect()
+    assert not seen and len(jax.live_arrays()) == arrays
+    assert all(X() is None for X, _ in fits)
