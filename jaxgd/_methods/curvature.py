@@ -10,6 +10,7 @@ on the units of the objective or of any parameter. Small problems use the eigenv
 matrix; large ones use conjugate gradients, in memory proportional to the parameters.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -120,7 +121,11 @@ class DenseModel(Model):
         batches = -(-size // HESSIAN_BATCH)
         width = -(-size // batches)
         units = jnp.eye(batches * width, size, dtype=length.dtype).reshape(batches, width, size)
-        matrix = _finite(lax.map(jax.vmap(self.hessian), units).reshape(-1, size)[:size])
+        if self._cost == 1:
+            matrix = lax.map(jax.vmap(self.hessian), units).reshape(-1, size)[:size]
+        else:  # an objective with no second derivative, such as a callback, may not batch either
+            matrix = lax.map(self.hessian, units.reshape(-1, size)[:size])
+        matrix = _finite(matrix)
         self._matrix = matrix / 2 + matrix.T / 2
         self.hessian = lambda v: matmul(self._matrix, v)
         self.products = 1 + size * self._cost
@@ -167,7 +172,7 @@ class _Conjugate(NamedTuple):
     direction: Vector
     square: jax.Array
     curvature: jax.Array
-    count: jax.Array
+    iterations: jax.Array
 
 
 class IterativeModel(Model):
@@ -209,7 +214,7 @@ class IterativeModel(Model):
             size * (size * dot(rhs, end.solution)) / 2,
             size * end.residual,
             size * (size * end.square / floor) / 2,
-            end.count * self._cost,
+            end.iterations * self._cost,
         )
 
     def solve_closely(self, rhs: Vector) -> Vector:
@@ -225,9 +230,11 @@ class IterativeModel(Model):
         end = self._conjugate_gradients(start, lambda now: now.square > small, SADDLE_ITERATIONS)
         direction = jnp.where(end.curvature <= 0, end.direction, end.solution)
         curvature = jnp.where(end.square > small, jnp.minimum(end.curvature, 0), 1)
-        return Weakest(direction, end.solution, curvature, end.count * self._cost)
+        return Weakest(direction, end.solution, curvature, end.iterations * self._cost)
 
-    def _conjugate_gradients(self, rhs: Vector, unfinished: object, budget: object) -> _Conjugate:
+    def _conjugate_gradients(
+        self, rhs: Vector, unfinished: Callable[[_Conjugate], jax.Array], budget: jax.Array | int
+    ) -> _Conjugate:
         """Ends early, with that direction, on meeting a curvature that is not positive."""
 
         def iterate(now: _Conjugate) -> _Conjugate:
@@ -243,7 +250,7 @@ class IterativeModel(Model):
                 jnp.where(bend > 0, turned, now.direction),
                 square,
                 bend / dot(now.direction, now.direction),
-                now.count + 1,
+                now.iterations + 1,
             )
 
         square = dot(rhs, rhs)
@@ -251,7 +258,9 @@ class IterativeModel(Model):
             jnp.zeros_like(rhs), rhs, rhs, square, jnp.ones_like(square), jnp.int32(0)
         )
         return lax.while_loop(
-            lambda now: unfinished(now) & (now.curvature > 0) & (now.count < budget), iterate, start
+            lambda now: unfinished(now) & (now.curvature > 0) & (now.iterations < budget),
+            iterate,
+            start,
         )
 
 

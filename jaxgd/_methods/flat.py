@@ -66,7 +66,8 @@ class Flat:
 
     def __init__(self, problem: Problem, params: PyTree) -> None:
         self.problem = problem
-        leaves, self._treedef = jax.tree.flatten(params)
+        leaves = jax.tree.leaves(params)
+        self._treedef: Any = jax.tree.structure(params)
         self._leaves = [(x.shape, x.dtype, jnp.iscomplexobj(x)) for x in leaves]
         self._sizes = [x.size * (1 + jnp.iscomplexobj(x)) for x in leaves]
         self._value_dtype = problem.objective.out_shape[0].dtype

@@ -39,18 +39,18 @@ class RecentSteps(NamedTuple):
 
     steps: jax.Array
     changes: jax.Array
-    count: jax.Array
+    next_slot: jax.Array
     diagonal: Vector
     scaled: jax.Array
 
     def times(self, grad: Vector) -> Vector:
         def backward(vector: Vector, age: jax.Array) -> tuple[Vector, jax.Array]:
-            slot = (self.count - 1 - age) % MEMORY
+            slot = (self.next_slot - 1 - age) % MEMORY
             share = dot(self.steps[slot], vector)
             return vector - share * self.changes[slot], share
 
         def forward(vector: Vector, item: tuple[jax.Array, jax.Array]) -> tuple[Vector, None]:
-            slot = (self.count - 1 - item[0]) % MEMORY
+            slot = (self.next_slot - 1 - item[0]) % MEMORY
             return vector + (item[1] - dot(self.changes[slot], vector)) * self.steps[slot], None
 
         ages = jnp.arange(MEMORY, dtype=jnp.int32)
@@ -58,7 +58,7 @@ class RecentSteps(NamedTuple):
         return lax.scan(forward, self.diagonal * vector, (ages, shares), reverse=True)[0]
 
     def updated(self, step: Vector, change: Vector) -> "RecentSteps":
-        root, slot = jnp.sqrt(dot(step, change)), self.count % MEMORY
+        root, slot = jnp.sqrt(dot(step, change)), self.next_slot % MEMORY
         step, change = step / root, change / root
         return RecentSteps(
             self.steps.at[slot].set(step),

@@ -33,7 +33,7 @@ def init_rule(rule: Any, params: PyTree) -> PyTree:
         if states_named(state, name):
             raise ValueError(f"rule is not supported: {reason}, which jaxgd's loops do not provide")
     free = states_named(state, "ScheduleFreeState")
-    if len(free) > 1 or (free and jax.tree.structure(free[0].z) != jax.tree.structure(params)):
+    if len(free) > 1 or (free and not _same_structure(free[0].z, params)):
         raise ValueError(
             "rule is not supported: optax.contrib.schedule_free must cover all of the parameters, "
             "once; put the mask or partition inside it"
@@ -41,10 +41,14 @@ def init_rule(rule: Any, params: PyTree) -> PyTree:
     return strongly_typed(state)
 
 
+def _same_structure(a: PyTree, b: PyTree) -> bool:
+    structure: Any = jax.tree.structure(a)
+    return structure == jax.tree.structure(b)
+
+
 def adopt_state(given: PyTree, expected: PyTree) -> PyTree:
     """A caller's `rule_state`, checked against the state (or its shapes) that the rule makes."""
-    same_tree = jax.tree.structure(given) == jax.tree.structure(expected)
-    if not same_tree or any(
+    if not _same_structure(given, expected) or any(
         np.shape(a) != b.shape
         for a, b in zip(jax.tree.leaves(given), jax.tree.leaves(expected), strict=True)
     ):

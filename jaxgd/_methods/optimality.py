@@ -64,6 +64,8 @@ class Inspection:
         self.level = solution.flat_fall <= self.negligible + curved_fall  # in the flat directions
         self.rounding = tol.grain * model.coupling / model.scale
         self.products = model.products + solution.products
+        # The value may be a small difference of terms this large, as in x**2 - 6 * x + 9.
+        self.worst_noise = tol.value * (abs(value) + self._size**2)
         self._stationary = jnp.all(force == 0)
 
     def probe(self, start: Vector, wanted: jax.Array) -> Probe:
@@ -83,13 +85,12 @@ class Inspection:
         lengths = jnp.where(saddle, SADDLE_LENGTHS, jnp.where(doubtful, PROBE_LENGTHS, 0))
         lowest, value, changed = self._try_points(weakest, idle, start, lengths)
 
-        margin = 2 * self.fall + flat.tol.value * (abs(self.value) + self._size**2)
-        found_lower = value < self.value - margin
+        found_lower = value < self.value - 2 * self.fall - self.worst_noise
         unmoved = jnp.all(x == start) & self._stationary & ~jnp.any(model.curved)
         objection = first_that_holds(
             # At a bound, the way down from a saddle may be closed.
             (found_lower | (saddle & (not flat.constrained)), Cause.SADDLE),
-            (unmoved & ~changed & doubtful, Cause.FLAT),
+            (unmoved & ~changed & ~saddle, Cause.FLAT),
             otherwise=0,
         )
         return Probe(objection, found_lower, lowest, weakest.products)

@@ -105,7 +105,7 @@ def _spread_bounds(bounds: Any, params: PyTree) -> tuple[PyTree, PyTree] | None:
         if isinstance(low, np.ndarray) and isinstance(high, np.ndarray):
             _check_order(path, *np.broadcast_arrays(low, high))
         sides.append((_in_dtype(low, x.dtype), _in_dtype(high, x.dtype)))
-    structure = jax.tree.structure(params)
+    structure: Any = jax.tree.structure(params)
     return structure.unflatten(s[0] for s in sides), structure.unflatten(s[1] for s in sides)
 
 

@@ -29,7 +29,7 @@ class Review(NamedTuple):
     interval: jax.Array
     idle: jax.Array
     lowest_grad_norm: jax.Array
-    # At the last test:
+    # The best that the tests have seen:
     value: jax.Array
     fall: jax.Array
     fruitless: jax.Array
@@ -95,7 +95,9 @@ def examine(
     """Run the test: its findings, the advice, and the iterate with its new cause."""
     x, tol = flat.ravel(iterate.params), flat.tol
     seen = Inspection(flat, x, iterate.value, grad, review.extent, 100 + iterate.evaluations)
-    stuck = ~(seen.value < review.value - seen.value_noise) & ~(seen.fall < review.fall / 2)
+    # Along a kink, where the model is blind, the value can creep down for ever.
+    least_gain = seen.value_noise + jnp.where(seen.level, 0, tol.tight * abs(seen.value))
+    stuck = ~(seen.value < review.value - least_gain) & ~(seen.fall < review.fall / 2)
     unsettled = ~(abs(seen.step) <= tol.tight * abs(x) + seen.rounding)
     near, low = ~jnp.any(unsettled), seen.fall <= seen.negligible
     arrived = seen.level & ((near & low) | (stuck & (near | low)) | (last & near))
@@ -125,16 +127,19 @@ def examine(
         otherwise=NEWTON,
     )
     newton = seen.step + jnp.where(seen.level, 0, seen.flat_step)
+    trusted = (
+        stuck & seen.level & jnp.all(abs(seen.step) <= 10 * tol.loose * abs(x) + seen.rounding)
+    )
     review = review._replace(
         advice=advice,
         move=jnp.where(advice == JUMP, jnp.where(probe.found_lower, probe.lowest, origin), newton),
-        value_noise=seen.value_noise,
+        value_noise=seen.value_noise + jnp.where(trusted, seen.worst_noise, 0),
         steps=jnp.int32(0),
         interval=jnp.where(
             review.steps >= review.interval, review.interval * 3 // 2, review.interval
         ),
         idle=jnp.int32(0),
-        value=seen.value,
+        value=jnp.minimum(seen.value, review.value),
         fall=jnp.where(stuck, jnp.minimum(seen.fall, review.fall), seen.fall),
         fruitless=fruitless,
     )

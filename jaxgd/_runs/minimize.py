@@ -189,11 +189,13 @@ def _solve_traced(
 ) -> Result:
     inputs = run, params, state
     if not unrolled:
-        result = run_until_done(*jax.lax.stop_gradient(inputs), max_steps, stride)
+        inputs = jax.lax.stop_gradient(inputs)
+        result = run_until_done(*inputs, max_steps, stride)
         return with_implicit_derivatives(result, run.method.problem)
     if isinstance(run.method, RuleMethod):
         return run_unrolled(*inputs, max_steps, stride)
-    return run_until_done(*without_derivatives(inputs, _CANNOT_UNROLL), max_steps, stride)
+    inputs = without_derivatives(inputs, _CANNOT_UNROLL)
+    return run_until_done(*inputs, max_steps, stride)
 
 
 def _exported(layout: Layout, result: Result) -> Result:

@@ -125,6 +125,17 @@ def test_a_kink_is_followed_and_never_taken_for_a_minimum_too_soon(start):
     assert result.evaluations < 10_000
 
 
+def test_least_absolute_deviations_end_promptly_at_the_answer():
+    random = np.random.default_rng(0)
+    for _ in range(5):
+        X = random.normal(size=(100, 5))
+        y = X.sum(1) + random.normal(size=100)
+        result = minimize(lambda b, X, y: jnp.sum(abs(X @ b - y)), np.zeros(5), args=(X, y))
+        dual = scipy.optimize.linprog(-y, A_eq=X.T, b_eq=np.zeros(5), bounds=(-1, 1))
+        assert_allclose(result.value, -dual.fun, rtol=1e-6)
+        assert result.status == Status.STALLED and result.steps < 1000
+
+
 def test_a_start_at_the_minimum_takes_no_step():
     assert solve("bowl", [3, -1])[0].steps == 0
     again, _ = solve("barrier", solve("barrier", [50, 0])[1])

@@ -125,7 +125,7 @@ def test_small_steps_prove_nothing(rate, status):
 
 def test_a_rate_that_decays_too_soon_stalls():
     with pytest.warns(ConvergenceWarning, match="stopped changing"):
-        result = minimize(q, 0.0, optax.sgd(optax.linear_schedule(0.02, 0, 10)))
+        result = minimize(q, 0.0, optax.sgd(optax.linear_schedule(0.02, 0, 8)))
     assert result.status == Status.STALLED
 
 

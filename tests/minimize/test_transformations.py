@@ -70,7 +70,7 @@ def test_the_hypergradient_of_a_ridge_matches_its_closed_form(float64):
 
 
 def test_the_hypergradient_of_a_bounded_lasso_matches_its_closed_form(float64):
-    y = X @ [2, -1, 0, 5] + Y / 10
+    y = X @ [2, -1, -0.3, 5] + Y / 10
 
     def solve(weight, upper):
         def fun(b):

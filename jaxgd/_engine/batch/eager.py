@@ -50,7 +50,7 @@ def run_eagerly(
         _refuse(start)
     log = _Log(jax.device_get(run.record(carry)), record_every)
     small = tiny and isinstance(run.method, RuleMethod)
-    options = {"rows": log.chunk_rows, "small": small, "cpu_options": ONE_KERNEL_OPTIONS * small}
+    options: dict[str, Any] = {"rows": log.chunk_rows, "small": small}
 
     def result(cause: Cause | None = None) -> Result:
         so_far = launch(_conclude, run, carry, start, cpu_options=seldom)
@@ -74,7 +74,9 @@ def run_eagerly(
                 log.limit(step, ahead),
             )
             span = np.array([until, log.stride, step // log.stride + 1], np.int32)
-            carry, rows = launch(_advance, run, carry, span, **options)
+            carry, rows = launch(
+                _advance, run, carry, span, cpu_options=ONE_KERNEL_OPTIONS * small, **options
+            )
             before, step = step, int(carry.step)
             log.add(rows, before, step)
             driver.end_chunk(step, value=float(carry.iterate.value))

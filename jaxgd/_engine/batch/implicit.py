@@ -22,7 +22,7 @@ def with_implicit_derivatives(result: Result, problem: Problem) -> Result:
     inputs, structure = jax.tree.flatten(problem)
 
     def flat_of(inputs: list[Any]) -> Flat:
-        return Flat(structure.unflatten(inputs), shapes)
+        return Flat(jax.tree.unflatten(structure, inputs), shapes)
 
     @jax.custom_jvp
     def minimum(inputs: list[Any], x: Vector, extent: Vector, converged: jax.Array) -> Vector:
@@ -71,4 +71,4 @@ def without_derivatives(tree: PyTree, reason: str) -> PyTree:
         raise ValueError(reason)
 
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten(guard(leaves))
+    return jax.tree.unflatten(structure, guard(leaves))

@@ -1,7 +1,7 @@
 """A batch run as pure functions: its start, one step, the optimality test and its end."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +46,7 @@ class Record(NamedTuple):
     metrics: PyTree
     params: PyTree
 
-    def as_history(self, step: jax.Array) -> History:
+    def as_history(self, step: jax.typing.ArrayLike) -> History:
         return History(step=step, **self._asdict())
 
 
@@ -56,7 +56,7 @@ class Run:
     """A method with the caller's conditions for ending it."""
 
     method: Method
-    max_steps: jax.Array
+    max_steps: Any  # an int32 scalar, so that a new budget needs no new program
     tol: jax.Array | None
     stop: Staged | None
     record_params: bool = static()
