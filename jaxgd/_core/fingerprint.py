@@ -62,6 +62,11 @@ class Reading:
                 # The rule is a new closure on each trace. `stage` reads it by differentiating.
                 self.has_custom_derivative = True
                 params = {"call_jaxpr": params["call_jaxpr"]}
+            elif equation.primitive.name == "custom_vmap_call":
+                # JAX wraps the rule anew on each trace. Only jaxgd's own are known to hold no data.
+                rule = getattr(params["rule"], "__wrapped__", None)
+                if getattr(rule, "__module__", "").startswith("jaxgd."):
+                    params = {**params, "rule": rule}
             for name, value in params.items():
                 add(name)
                 self._read_param(value)
