@@ -112,7 +112,7 @@ class ElasticNet:
         shares = _floating(params), _mask(self.where, params)
         return [
             [
-                jnp.where(chosen, jnp.asarray(weight, jnp.finfo(x.dtype).dtype), 0)
+                jnp.where(chosen, _as_input(weight, jnp.finfo(x.dtype).dtype), 0)
                 for x, chosen, weight in zip(*shares, spread(name, w, params, 0.0), strict=True)
             ]
             for name, w in (("the l1 weight", self.l1), ("the l2 weight", self.l2))
@@ -157,7 +157,7 @@ class GroupL1:
         squares = _joined([_square(x) for x in _floating(params)])
         sums = jax.ops.segment_sum(squares, _joined(members), count + 1)
         norms = jnp.where(sums > 0, jnp.sqrt(jnp.where(sums > 0, sums, 1)), 0)
-        weight = jnp.asarray(self.weight, norms.dtype)
+        weight = _as_input(self.weight, norms.dtype)
         if weight.shape not in ((), (count,)):
             raise ValueError(
                 f"the weight of group_l1 must be a number or one for each of the {count} groups, "
@@ -193,6 +193,12 @@ def _floating(params: PyTree) -> list[Any]:
     if not leaves:
         raise TypeError(f"params must hold floating arrays, got {params!r}")
     return leaves
+
+
+def _as_input(weight: Any, dtype: Any) -> jax.Array:
+    """JAX compiles a scalar in, but passes an array: a new weight must not mean a new program."""
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(weight))
+    return jnp.asarray((jnp if traced else np).asarray(weight)[None], dtype)[0]
 
 
 def _joined(arrays: list[Any]) -> jax.Array:

@@ -65,8 +65,7 @@ def test_bounds_that_hold_fix_or_hide_a_way_down():
 @pytest.mark.parametrize(("l1", "l2"), [(0.2, 0.0), (0.02, 0.0), (0.1, 0.3), (1e5, 0.0)])
 def test_the_elastic_net_matches_scikit_learn_with_exact_zeros(seed, l1, l2):
     X, y = regression(seed, decades=seed // 2)
-    penalty = penalties.elastic_net(jnp.float32(l1), jnp.float32(l2), where={"w": True, "b": False})
-    l1, l2 = float(np.float32(l1)), float(np.float32(l2))
+    penalty = penalties.elastic_net(l1, l2, where={"w": True, "b": False})
 
     def fun(p):
         return squares(p["w"], X, y - p["b"])
@@ -79,6 +78,16 @@ def test_the_elastic_net_matches_scikit_learn_with_exact_zeros(seed, l1, l2):
     assert_array_equal(w == 0, exact.coef_ == 0)
     fit = np.mean((exact.predict(X) - y) ** 2) / 2
     assert_allclose(result.value, fit + l1 * abs(w).sum() + l2 / 2 * w @ w)
+
+
+def test_a_new_weight_compiles_nothing(compilations):
+    def run(weight):
+        return minimize(lambda p: (p - 3) ** 2 / 2, 0.0, penalty=penalties.l1(weight)).params
+
+    assert_allclose(run(1.0), 2)
+    with compilations() as seen:
+        assert_allclose([run(0.1), run(2), run(5.0)], [2.9, 1, 0])
+    assert not seen
 
 
 def test_a_wide_lasso_with_bounds_matches_scikit_learn():

@@ -7,7 +7,6 @@ import pytest
 import scipy.optimize
 from numpy.testing import assert_allclose
 
-from benchmarks.classical_problems import PROBLEMS
 from jaxgd import ConvergenceWarning, Status, minimize
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
@@ -25,21 +24,24 @@ SURFACES = {
     "flat saddle": lambda x, y: x**2 + y**6 - y**4,
     "inflection": lambda x, y: x**2 + y**3 + y**4,
     "narrow well": lambda x, y: x**2 - jnp.exp(-(y**2)),
-    "steps": lambda x, y: jnp.floor(x / 100) ** 2,
+    "steps": lambda x, y: jnp.sign(x - 100),
     "kink": lambda x, y: 10 * abs(x - y**2) + (y - 1) ** 2,
     "slope": lambda x, y: x + y**2,
     "dome": lambda x, y: -(x**2) - y**2,
     "asymptote": lambda x, y: jnp.exp(-x) + jnp.exp(-y),
     "barrier": lambda x, y: x - 3 * jnp.log(x) + (y + 1) ** 2,
-    "rosenbrock": lambda x, y: PROBLEMS["rosenbrock"].objective(jnp.array([x, y])),
-    "beale": lambda x, y: PROBLEMS["beale"].objective(jnp.array([x, y])),
-    "brown": lambda x, y: PROBLEMS["brown_badly_scaled"].objective(jnp.array([x, y])),
+    "rosenbrock": lambda x, y: 100 * (y - x**2) ** 2 + (1 - x) ** 2,
+    "beale": lambda x, y: sum((3 - 3 / 2**i - x * (1 - y**i)) ** 2 for i in (1, 2, 3)),
+    "brown": lambda x, y: (x - 1e6) ** 2 + (y - 2e-6) ** 2 + (x * y - 2) ** 2,
 }
 
 
 def solve(name, start, dtype=np.float64, units=(1, 1), factor=1.0, **options):
     def fun(p, which, units, factor):
-        return factor * jax.lax.switch(which, list(SURFACES.values()), *(p / units))
+        return factor * sum(
+            jnp.where(which == i, surface(*jnp.where(which == i, p / units, 1)), 0)
+            for i, surface in enumerate(SURFACES.values())
+        )
 
     units = np.array(units, dtype)
     args = np.int32(list(SURFACES).index(name)), units, dtype(factor)
