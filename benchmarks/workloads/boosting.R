@@ -30,7 +30,7 @@ if (task == "gaussian" || task == "binomial") {
   labels <- read("folds", rows)
   folds <- 1 * outer(labels, sort(unique(labels)), "!=")
   model <- binomial_fit(boost_control(mstop = 1))
-  run <- timed(cvrisk(model, folds = folds, grid = 0:control$mstop, papply = lapply))
+  run <- timed(cvrisk(model, folds = folds, grid = 0:control$mstop))
   answer <- colMeans(run$value)
 } else if (task == "aic") {
   model <- gaussian_fit()

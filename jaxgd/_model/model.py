@@ -93,6 +93,7 @@ class Model:
             name: The column.
             x: Its values: numbers, or a factor's levels. The reference level's effect is 0.
         """
+        name = str(name)
         slopes, label = self.slopes[self.design.span(name)], f"x for column {name!r}"
         if np.ndim(x) == 0:
             return self.effect(name, [x])[0]

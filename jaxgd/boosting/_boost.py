@@ -8,6 +8,7 @@ from jaxgd._engine.driver import Driver
 from jaxgd.boosting import _gram_loop, _log
 from jaxgd.boosting._gradient_loop import GradientLoop
 from jaxgd.boosting._gram_loop import GramLoop
+from jaxgd.boosting._parts import widest
 from jaxgd.boosting._path import Path
 from jaxgd.boosting._problem import Problem
 from jaxgd.families import Gaussian
@@ -41,7 +42,8 @@ def boost(
             f"the {family.name} loss is not finite at the start, {start:g}; "
             "check y, offset and start"
         )
-    logs, step, seen = [np.zeros((0, _log.COEFFICIENTS + max(p.shape[1] for p in parts)))], 0, set()
+    logs, step = [np.zeros((0, _log.COEFFICIENTS + widest(parts)))], 0
+    seen: set[float] = set()
     while step < steps and not driver.interrupted and len(seen) < (distinct or np.inf):
         count = min(steps - step, driver.start_chunk(), _log.LENGTH)
         log = loop.advance(min(count, 32 + step // 2) if distinct else count)

@@ -73,7 +73,8 @@ def cross_validate(
 
 
 def run(problem: Problem, folds: Folds, steps: Any, progress: bool | None) -> CrossValidation:
-    steps, risks = problem.check_steps(steps, paths=2 * folds.number), []
+    steps = problem.check_steps(steps, paths=2 * folds.number)
+    risks: list[np.ndarray] = []
     with Driver(folds.number * steps, progress) as driver:
         for k in range(folds.number):
             uses = folds.uses(k)

@@ -66,7 +66,9 @@ def _fit(problem: Problem, steps: int | str, progress: bool | None) -> BoostedMo
         best = _search(by_aic, "AIC")
         return models["last"].at(best)
     if steps == "cv":
-        folds = _folds.read_folds(problem, min(10, len(problem.table)), "kfold", seed=0)
+        if (rows := len(problem.table)) < 2:
+            raise ValueError("steps='cv' needs at least 2 rows, got 1")
+        folds = _folds.read_folds(problem, min(10, rows), "kfold", seed=0)
         steps = _search(
             lambda length: _cross_validation.run(problem, folds, length, progress).best_steps,
             "cross-validated risk",

@@ -43,7 +43,11 @@ class Lines:
         return len(self.values), 1
 
     def correlate(self, weighted: jax.Array) -> jax.Array:
-        sums = dot(self.values, weighted.astype(self.values.dtype))
+        if self.values.dtype == weighted.dtype:
+            sums = dot(self.values, weighted)
+        else:  # in float32 the units of y could overflow or underflow
+            unit = jnp.maximum(jnp.sum(jnp.abs(weighted)), jnp.finfo(weighted.dtype).tiny)
+            sums = unit * dot(self.values, (weighted / unit).astype(self.values.dtype))
         return ((sums - self.centre * sums[0]) * self.scale)[:, None]
 
     def scores(self, z: jax.Array) -> jax.Array:

@@ -72,7 +72,8 @@ class Path:
 
     def slopes_at(self, steps: np.ndarray) -> tuple[np.ndarray, dict[int, np.ndarray]]:
         """The intercept after each of `steps`, and the slope of each term that ever has one."""
-        intercept, slopes = np.full(len(steps), self.start), {}
+        intercept = np.full(len(steps), self.start)
+        slopes: dict[int, np.ndarray] = {}
         for number, own, increments in self.by_learner(0, len(self)):
             wins = np.searchsorted(own, steps)
             sums = np.where(wins > 0, increments.cumsum(axis=0)[wins - 1].T, 0)

@@ -20,7 +20,8 @@ from jaxgd.boosting._parts import Bands, Lines, dot
 from jaxgd.boosting._smoothing import smoother
 
 # Small tables are padded to round sizes with rows of no weight, so that they share programs.
-SMALL_ROWS, ROUND_ROWS, ROUND_COLUMNS = 4096, 264, 16
+SMALL_ROWS, SMALL_COLUMNS = 4096, 1024
+ROUND_ROWS, ROUND_COLUMNS = 264, 16  # rows a power of two apart would collide in the cache
 _TILE_COLUMNS, _TILE_ENTRIES = 256, 2**16
 
 
@@ -44,7 +45,7 @@ class Store:
 
     def __init__(self, table: Table, roster: Roster) -> None:
         self._table, self._roster = table, roster
-        small = len(table) <= SMALL_ROWS
+        small = len(table) <= SMALL_ROWS and len(roster.linear) <= SMALL_COLUMNS
         self.rows = _round_up(len(table), ROUND_ROWS if small else 1)
         lines = _round_up(len(roster.linear), ROUND_COLUMNS if small else 1)
         size = self.rows * (lines * table.dtype.itemsize + 12 * len(roster.blocks))
@@ -102,10 +103,11 @@ class Store:
     def parts(self, share: np.ndarray) -> tuple[Any, ...]:
         """The linear learners and then the stacks of blocks, orthonormal under `share`."""
         centre, variance = np.array(launch(_moments, self.values, share))
-        if not np.isfinite(variance).all():
+        underflows = (variance < 1e-290) & (centre != 0) & (np.abs(centre) < 1e-145)
+        if (unusable := underflows | ~np.isfinite(variance)).any():
             self._table.check_finite()
-            name = self._roster.name(int(self.numbers[np.argmin(np.isfinite(variance))]))
-            raise ValueError(f"column {name!r} of X is too large to be squared; rescale it")
+            name = self._roster.name(int(self.numbers[np.argmax(unusable)]))
+            raise ValueError(f"column {name!r} of X is too large or small to square; rescale it")
         # A column that differs from a constant only by rounding gets no scale, so it never wins.
         rounding = np.finfo(self.values.dtype).eps * np.abs(self.shift + centre)
         spread = np.sqrt(variance)
@@ -123,7 +125,8 @@ class Store:
             own = slice(block.basis.width)
             gram = block.basis.gram(cell[j], along[j], share)
             rotation[j, own, own], shrink[j, own] = smoother(block, gram)
-        return Bands(stack.cell, stack.along, *jax.device_put((rotation, shrink)), stack.degree)
+        rotations, shrinks = jax.device_put((rotation, shrink))
+        return Bands(stack.cell, stack.along, rotations, shrinks, stack.degree)
 
 
 def _round_up(size: int, unit: int) -> int:

@@ -23,6 +23,7 @@ def problem(seed, rows=ROWS):
 
 
 def textbook(X, y, weights, mean, start):
+    """It leaves out the last column, a copy of the first, which must never win."""
     centred = np.column_stack([np.ones(len(y)), X - np.average(X, 0, weights)])[:, :-1]
     norms, f, winners = weights @ centred**2, np.full(len(y), start), []
     for _ in range(STEPS):
@@ -108,3 +109,13 @@ def test_the_gram_path_keeps_the_risk_of_a_nearly_perfect_fit():
     for steps in (200, 400, 600, 1500):
         residual = y - model.at(steps).predict(X)
         assert model.risk[steps] == pytest.approx(np.mean(residual**2), rel=1e-4, abs=0)
+
+
+def test_tall_data_are_summed_a_stretch_at_a_time():
+    rng = np.random.default_rng(0)
+    X, weights = rng.normal(size=(40_001, 8)), rng.uniform(0.5, 2, 40_001)
+    y = X[:, :3].sum(axis=1) + rng.normal(size=len(X))
+    model = boosting.fit(X[:, :-1], y, steps=STEPS, weights=weights)
+    selected, f = textbook(X, y, weights, lambda f: f, model.start)
+    assert model.selected == selected
+    assert_allclose(model.predict(X[:, :-1]), f, rtol=0, atol=1e-10)

@@ -172,6 +172,9 @@ def test_float32_and_integer_arrays():
     expected = line(boosting.fit(whole, Y))
     assert_array_equal(line(boosting.fit(whole.astype(int), Y)), expected)
     assert_allclose(line(boosting.fit(jnp.asarray(whole, "float32"), Y)), expected, rtol=1e-4)
+    for unit in (1e-25, 1e25):
+        scaled = boosting.fit((unit * whole).astype(np.float32), unit * Y)
+        assert_allclose(scaled.slopes, expected[1:], rtol=1e-4)
     codes = np.abs(whole).astype(np.uint8)
     assert_array_equal(line(boosting.fit(codes, Y)), line(boosting.fit(1.0 * codes, Y)))
 
@@ -291,6 +294,7 @@ NAN = np.where(np.arange(150)[:, None] < [0, 2, 0], np.nan, X)
         ({"X": NAN, "weights": np.arange(150) > 5}, ValueError, "column 'x1' of X has 2 missing"),
         ({"X": NAN, "learners": {"x1": spline()}}, ValueError, "column 'x1' of X has 2 missing"),
         ({"X": X * 1e200}, ValueError, "column 'x0' of X is too large"),
+        ({"X": X * 1e-200}, ValueError, "column 'x0' of X is too large or small"),
         ({"y": NAN[:, 1]}, ValueError, "y has 2 missing"),
         ({"y": Y[1:]}, ValueError, "X has 150 rows, but y has 149"),
         ({"X": FRAME, "y": pd.Series(Y)[::-1]}, ValueError, "index of y differs"),
