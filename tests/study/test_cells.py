@@ -133,7 +133,7 @@ def test_float64_holds_after_the_callers_float32_jit_and_leaves_it_working():
 
 def test_a_model_is_a_start_and_a_function_of_a_key_makes_one():
     def make(key):
-        return eqx.nn.MLP(3, "scalar", 4, 1, key=key)
+        return eqx.nn.Sequential([eqx.nn.Linear(3, "scalar", key=key), eqx.nn.Lambda(jnp.tanh)])
 
     def loss(model):
         return jnp.mean((jax.vmap(model)(X) - Y) ** 2)

@@ -127,13 +127,16 @@ def test_a_setting_named_like_a_column_keeps_its_own():
     assert_allclose(study.table()["value"], [descended(1, 1, 2), descended(1, 2, 2)])
 
 
-def test_none_is_the_default_method_and_takes_a_penalty():
+def test_none_is_the_default_method_and_takes_a_penalty(compilations):
     penalty = jaxgd.penalties.l1(1.0)
 
     def fun(x):
         return jnp.sum((x - jnp.array([3, 0.5])) ** 2) / 2
 
-    study = jaxgd.compare(fun, np.zeros(2), {"own": None}, steps=30, penalty=penalty)
+    for _ in range(2):
+        with compilations() as seen:
+            study = jaxgd.compare(fun, np.zeros(2), {"own": None}, steps=30, penalty=penalty)
+    assert not seen
     assert_allclose(study.best.result.params, [2, 0], atol=1e-7)
 
 
