@@ -89,6 +89,14 @@ class Columns:
             total += rows.T @ rows
         return total
 
+    def terms_in(self, direction: np.ndarray) -> np.ndarray:
+        """The terms of X that have a real part in a move of the coefficients, largest first."""
+        plain = Columns(self.table, dataclasses.replace(self.basis, mix=None), self.share)
+        reach = np.max([abs(plain.rows(chunk)).max(axis=0) for chunk in self.chunks()], axis=0)
+        parts = abs(self.basis.unmixed(direction) * reach)[self.basis.ones :]
+        order = np.argsort(-parts)
+        return self.basis.kept[order[parts[order] > 0.01 * parts.max(initial=0)]]
+
 
 class StoredColumns(Columns):
     """The same, made once. `padded` holds them in the corner of an array of zeros."""

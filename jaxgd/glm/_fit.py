@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxgd._core import checks, precision
-from jaxgd._core.status import Cause, warn_short
+from jaxgd._core.status import Cause, Interrupted, warn_short
 from jaxgd._design.reading import read_table
 from jaxgd._design.table import Table
 from jaxgd._model.observations import Observations, read_observations
@@ -20,7 +20,7 @@ from jaxgd.glm._model import GLM
 from jaxgd.glm._padding import padded_shape
 from jaxgd.glm._problem import NullFit, Problem
 from jaxgd.glm._response import Response
-from jaxgd.glm._rounds import Outcome, Solver, descend
+from jaxgd.glm._rounds import Descent, Solver
 from jaxgd.glm._smooth import SmoothSolver
 from jaxgd.glm._stochastic import StochasticSolver
 from jaxgd.glm._warnings import warn_collinear, warn_separated
@@ -61,6 +61,9 @@ def fit(
     Returns:
         A `GLM`, whose `result` is the run.
 
+    Raises:
+        Interrupted: On Ctrl-C. Its `result` is the model after the last whole round.
+
     Warns:
         SeparationWarning: If no finite fit exists. It names the columns.
         CollinearityWarning: If columns were left out as combinations of earlier ones.
@@ -84,6 +87,8 @@ def fit(
     observed = read_observations(table, options.family, y, weights, offset)
     with precision.scope(True), np.errstate(all="ignore"):  # what is not finite is looked for
         model = _fit(table.referenced_by(observed.weights), observed, options)
+    if model.result.cause == Cause.CTRL_C:
+        raise Interrupted(model)
     if model.result.cause in (Cause.OUT_OF_ROUNDS, Cause.FIT_STALLED):
         warn_short(model.result.message)
     return model
@@ -123,18 +128,17 @@ def _fit(table: Table, observed: Observations, options: _Options) -> GLM:
     family, terms = options.family, table.design.terms
     problem, solver, collinear = _prepare(table, observed, options)
     may_separate = isinstance(family, Binomial | Counts | Cox | Custom)
-    may_separate &= not (options.l1 or options.l2)
-    outcome = descend(problem, solver, options.max_rounds, may_separate)
-    intercept, slopes = problem.columns.basis.original(outcome.point.coefficients, len(terms))
+    descent = Descent(problem, solver, may_separate and not (options.l1 or options.l2))
+    result = descent.run(options.max_rounds)
+    intercept, slopes = problem.columns.basis.original(descent.point.coefficients, len(terms))
     if isinstance(family, Cox):  # no intercept is estimated; this one keeps hazards in range
-        intercept = (
-            -float(problem.response.share @ table.times(slopes)) if options.intercept else 0.0
-        )
+        mean_fit = float(problem.response.share @ table.times(slopes))
+        intercept = -mean_fit if options.intercept else 0.0
 
     if collinear.terms:
         warn_collinear(collinear, terms, int(np.count_nonzero(observed.weights)))
-    if outcome.escape is not None:
-        warn_separated(family, [terms[x] for x in _escaping_terms(problem, outcome)])
+    if descent.escape is not None:
+        warn_separated(family, [terms[x] for x in problem.columns.terms_in(descent.escape)])
     return GLM(
         family=family,
         design=table.design,
@@ -143,27 +147,26 @@ def _fit(table: Table, observed: Observations, options: _Options) -> GLM:
         has_offset=observed.has_offset,
         intercept=intercept,
         slopes=slopes,
-        nuisance=outcome.point.rows.nuisance,
+        nuisance=descent.point.rows.nuisance,
         l1=options.l1,
         l2=options.l2,
         collinear=tuple(terms[x] for x in collinear.terms),
-        result=outcome.result,
+        result=result,
     )
 
 
 def _prepare(
     table: Table, observed: Observations, options: _Options
 ) -> tuple[Problem, Solver, Collinear]:
-    rows, l1, l2 = len(table), options.l1, options.l2
+    rows, terms, l1, l2 = len(table), len(table.design.terms), options.l1, options.l2
     if options.stochastic:
-        refuse_large_square(len(table.design.terms))
-    share = observed.weights / observed.weights.max()
-    share /= share.sum()
-    basis = centred_basis(table, share, ones=options.intercept or isinstance(options.family, Cox))
+        refuse_large_square(terms)
+    table = dataclasses.replace(table, data=table.matrix())  # a frame is slow to read by rows
+    response = Response(options.family, observed, padded_shape(rows, min(terms, rows) + 1)[0])
+    null, share, collinear = NullFit.of(response), response.share, NONE_COLLINEAR
+    basis = centred_basis(table, share, ones=options.intercept or response.coupled)
     if not basis.width:
         raise ValueError("X is 0 in every row and intercept is False, so there is nothing to fit")
-    response = Response(options.family, observed, padded_shape(rows, min(basis.width, rows + 1))[0])
-    null, collinear = NullFit.of(response), NONE_COLLINEAR
     if not l1:
         basis, collinear = conditioned_basis(Columns(table, basis, share), l2 / null.curvature)
     columns = Columns(table, basis, share)
@@ -174,14 +177,3 @@ def _prepare(
     stored = StoredColumns(columns, shape)
     problem = Problem(stored, response, null, l1, l2)
     return problem, LassoSolver(problem) if l1 else SmoothSolver(problem, stored), collinear
-
-
-def _escaping_terms(problem: Problem, outcome: Outcome) -> np.ndarray:
-    """The terms that take a real part in the escape, the largest first."""
-    table, basis = problem.columns.table, problem.columns.basis
-    assert outcome.escape is not None
-    plain = Columns(table, dataclasses.replace(basis, mix=None), problem.columns.share)
-    reach = np.max([abs(plain.rows(chunk)).max(axis=0) for chunk in plain.chunks()], axis=0)
-    parts = abs(basis.unmixed(outcome.escape) * reach)[basis.ones :]
-    order = np.argsort(-parts)
-    return basis.kept[order[parts[order] > 0.01 * parts.max(initial=0)]]

@@ -13,12 +13,13 @@ from jaxgd import penalties
 from jaxgd._core.launch import launch
 from jaxgd._methods.flat import matmul
 from jaxgd._runs.minimize import minimize
+from jaxgd.glm._metric import FLAT
 from jaxgd.glm._padding import COMPILE_QUICKLY, next_size, pad
 from jaxgd.glm._problem import Point, Problem
 from jaxgd.glm._rounds import Leg, Survey
 
 MODEL_SIZES = (32, 256, 1024)
-MODEL_STEPS = 2000
+MODEL_STEPS = 300
 NEWCOMERS = 100  # slopes that may always join in a round
 
 
@@ -31,8 +32,8 @@ class LassoSolver:
         self.tolerance = 1e-9 if problem.columns.table.dtype == np.float64 else 1e-6
 
     def survey(self, point: Point) -> Survey:
-        problem, violation = self._problem, self._problem.kkt_violation(point)
-        if not violation.any():
+        problem = self._problem
+        if not problem.kkt_violation(point).any():
             return Survey(0.0, None)
         among = self._working_set(point)
         hessian = problem.hessian(point, among=among)
@@ -41,14 +42,12 @@ class LassoSolver:
         # The intercept has no kink, so it may count from here; from 0 it could dwarf the rest.
         is_slope = problem.is_slope[among]
         start = is_slope * point.coefficients[among] * scale
-        end, solved = _solve_model(
-            hessian, start, point.gradient[among] / scale, problem.l1 * is_slope / scale
-        )
+        gradient, l1 = point.gradient[among] / scale, problem.l1 * is_slope / scale
+        end = _solve_model(hessian, start, gradient, l1)
         move, step = end - start, np.zeros_like(point.coefficients)
         step[among] = np.where(is_slope & (end == 0), -point.coefficients[among], move / scale)
         bend = abs(move @ hessian @ move)
-        distance = max(bend**0.5, 0 if solved else abs(violation[among] / scale).max())
-        return Survey(distance, None, (step, bend / (move @ move or 1)))
+        return Survey(bend**0.5, None, (step, bend / (move @ move or 1)))
 
     def advance(self, point: Point, survey: Survey, goal: float) -> Leg:
         step, curvature = survey.plan
@@ -65,14 +64,14 @@ class LassoSolver:
         return np.flatnonzero(chosen)
 
 
-def _solve_model(hessian: np.ndarray, *vectors: np.ndarray) -> tuple[np.ndarray, bool]:
+def _solve_model(hessian: np.ndarray, *vectors: np.ndarray) -> np.ndarray:
     count, size = len(hessian), next_size(len(hessian), MODEL_SIZES)
     padded = np.eye(size)
     padded[:count, :count] = hessian
     options = COMPILE_QUICKLY if size == MODEL_SIZES[0] else ()
     inputs = padded, *(pad(x, size) for x in vectors)
     end, solved = launch(_minimize_model, *inputs, cpu_options=options)
-    return np.asarray(end)[:count], bool(solved)
+    return np.asarray(end)[:count] if solved else _solve_by_pivots(hessian, *vectors)
 
 
 def _minimize_model(hessian: Any, start: Any, gradient: Any, l1: Any) -> tuple[Any, Any]:
@@ -81,3 +80,23 @@ def _minimize_model(hessian: Any, start: Any, gradient: Any, l1: Any) -> tuple[A
 
     run = minimize(model, start, penalty=penalties.l1(l1), max_steps=MODEL_STEPS)
     return run.params, run.converged
+
+
+def _solve_by_pivots(
+    hessian: np.ndarray, start: np.ndarray, gradient: np.ndarray, l1: np.ndarray
+) -> np.ndarray:
+    """For a model too flat for descent, as with more slopes than rows and a very small `l1`.
+
+    Its dual asks for the shortest vector within some half-spaces, and that reduces to least
+    squares in unknowns that are not negative: here the two signs of each slope.
+    """
+    from scipy.optimize import nnls
+
+    values, vectors = np.linalg.eigh(hessian)
+    root = (vectors * np.sqrt(np.maximum(values, FLAT))).T
+    pull = hessian @ start - gradient
+    unit = abs(pull).max()
+    margins = np.concatenate([pull - l1, -pull - l1]) / unit
+    system = np.vstack([np.hstack([root, -root]), margins])
+    parts = nnls(system, np.eye(len(system))[-1], maxiter=100 * len(margins))[0]
+    return unit * np.subtract(*np.split(parts, 2)) / (1 - margins @ parts)

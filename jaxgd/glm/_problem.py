@@ -130,9 +130,8 @@ class Problem:
         """The smooth part's Hessian for the columns `among`, estimated from `samples` rows."""
         if self.response.coupled:
             matrix = self.columns.rows(slice(None))
-            hessian = self.response.coupled_hessian(
-                point.f, matrix[:, among if among is not None else slice(None)]
-            )
+            matrix = matrix if among is None else matrix[:, among]
+            hessian = self.response.coupled_hessian(point.f, matrix)
             hessian[0, 0] = 1  # the ones have no effect, so any curvature leaves them at rest
         else:
             hessian = self.columns.gram(point.rows.curvature, samples, among)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.launch import launch
+from jaxgd._data.block import empty_rows
 from jaxgd._model.observations import Observations
 from jaxgd.families import Cox, Family
 from jaxgd.families._base import Sample
@@ -33,16 +34,19 @@ class Response:
         self.count, self.length = len(observed.y), length
         self.coupled = isinstance(family, Cox)  # its rows have no loss of their own
         self.offset = observed.offset
-        # A row without weight borrows from one that has some, so that its loss is finite.
         weights = pad(observed.weights / observed.weights.max(), length)
-        self._source = np.where(weights > 0, np.arange(length), np.argmax(weights))
-        self._host_sample = family.sample(observed.y[self._source], weights)
+        self._idle, self._heaviest = weights == 0, np.argmax(weights)
+        self.sample = jax.device_put(family.sample(self.padded(observed.y), weights))
+        self._host_sample = jax.tree.map(np.asarray, self.sample)
         self.y, self.share = self._host_sample.y, self._host_sample.share[: self.count]
         self.family = family.traced(self._host_sample)
-        self.sample = jax.device_put(self._host_sample)
 
-    def padded(self, f: np.ndarray) -> np.ndarray:
-        return f[self._source]
+    def padded(self, values: np.ndarray) -> np.ndarray:
+        """A row without weight borrows from one that has some, so that its loss is finite."""
+        padded = empty_rows((self.length, *values.shape[1:]), np.float64)
+        padded[: self.count] = values
+        padded[self._idle] = values[self._heaviest]
+        return padded
 
     def best_constant(self) -> float:
         return self.family.best_constant(self._host_sample, self.padded(self.offset))

@@ -1,6 +1,5 @@
 """A fit is a few rounds of descent. Before each, the Hessian says how far the minimum still is."""
 
-import dataclasses
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -42,52 +41,81 @@ class Solver(Protocol):
     def advance(self, point: Point, survey: Survey, goal: float) -> Leg: ...
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """`escape` is the direction in which the coefficients run off, if there is no minimum."""
+class Descent:
+    """Runs the rounds, and keeps the last whole one.
 
-    point: Point
-    result: Result
-    escape: np.ndarray | None
+    Attributes:
+        point: The fit so far.
+        escape: The direction in which the coefficients run off, if there is no minimum.
+    """
 
+    def __init__(self, problem: Problem, solver: Solver, may_separate: bool) -> None:
+        self._problem, self._solver, self._may_separate = problem, solver, may_separate
+        self._accepted = AS_GOOD_AS_IT_GETS[problem.columns.table.dtype.name]
+        self.point = problem.start()
+        self.escape: np.ndarray | None = None
+        self._records = [(0, self.point.value, np.inf)]  # step, value and distance
+        self._evaluations, self._idle_rounds = 1, 0
+        self._last_value = self._nearest = np.inf
 
-def descend(problem: Problem, solver: Solver, max_rounds: int, may_separate: bool) -> Outcome:
-    point = problem.start()
-    records: list[tuple[int, float, float]] = []
-    steps, evaluations, idle, escape = 0, 1, 0, None
-    before = nearest = np.inf
-    for rounds in range(max_rounds + 1):
-        survey = solver.survey(point)
-        distance = survey.distance
-        records.append((steps, point.value, distance))
+    def run(self, max_rounds: int) -> Result:
+        try:
+            cause = self._rounds(max_rounds)
+        except KeyboardInterrupt:
+            cause = Cause.CTRL_C
+        step, value, distance = (np.array(column) for column in zip(*self._records, strict=True))
+        return Result(
+            params=None,
+            value=value[-1],
+            steps=step[-1],
+            evaluations=np.int64(self._evaluations),
+            grad_norm=distance[-1],
+            cause=np.int32(cause),
+            history=History(step, value, distance),
+            rule_state=None,
+        )
+
+    def _rounds(self, max_rounds: int) -> Cause:
+        for rounds_left in range(max_rounds, -1, -1):
+            point, steps = self.point, self._records[-1][0]
+            survey = self._solver.survey(point)
+            self._records[-1] = steps, point.value, survey.distance
+            stalled = self._has_stalled(survey.distance)
+            goal = self._goal(stalled)
+            if self._may_separate and survey.distance <= max(goal, NEARLY_LEVEL * self._unit()):
+                self.escape = _escape(self._problem, point, survey)
+            if self.escape is not None:
+                return Cause.SEPARATED
+            if survey.distance <= goal:
+                return Cause.OPTIMAL
+            if stalled:
+                return Cause.FIT_STALLED
+            if rounds_left:
+                leg = self._solver.advance(point, survey, goal)
+                end = steps + max(leg.steps, 1)
+                self._records += zip(range(steps + 1, end), leg.values, leg.distances, strict=False)
+                self._records.append((end, leg.point.value, np.inf))
+                self.point, self._evaluations = leg.point, self._evaluations + leg.evaluations + 1
+        return Cause.OUT_OF_ROUNDS
+
+    def _unit(self) -> float:
         # Without an intercept, a fit can be far worse than the best constant.
-        unit, rounding = max(problem.null.distance, point.misfit), 4 * EPS * point.magnitude
-        goal = solver.tolerance * unit + rounding
-        changed = abs(point.value - before) > 1e-10 * point.bulk  # a new nuisance may raise it
-        idle = 0 if changed or distance < 0.95 * nearest else idle + 1
-        before, nearest = point.value, distance if changed else min(nearest, distance)
-        stalled = idle >= solver.patience
-        if stalled:
-            goal = max(
-                goal, AS_GOOD_AS_IT_GETS[problem.columns.table.dtype.name] * unit + 100 * rounding
-            )
+        return max(self._problem.null.distance, self.point.misfit)
 
-        if may_separate and distance <= max(goal, NEARLY_LEVEL * unit):
-            escape = _escape(problem, point, survey)
-        endings = {
-            Cause.SEPARATED: escape is not None,
-            Cause.OPTIMAL: distance <= goal,
-            Cause.FIT_STALLED: stalled,
-            Cause.OUT_OF_ROUNDS: rounds == max_rounds,
-        }
-        if cause := next((cause for cause, holds in endings.items() if holds), None):
-            break
-        leg = solver.advance(point, survey, goal)
-        records += zip(range(steps + 1, steps + leg.steps), leg.values, leg.distances, strict=False)
-        point, steps = leg.point, steps + max(leg.steps, 1)
-        evaluations += leg.evaluations + 1
-    assert cause is not None
-    return Outcome(point, _result(records, evaluations, cause), escape)
+    def _goal(self, stalled: bool) -> float:
+        tolerance, rounding = self._solver.tolerance, 4 * EPS * self.point.magnitude
+        if stalled:
+            tolerance, rounding = max(tolerance, self._accepted), 100 * rounding
+        return tolerance * self._unit() + rounding
+
+    def _has_stalled(self, distance: float) -> bool:
+        value = self.point.value  # a new nuisance may raise it, which is progress too
+        changed = abs(value - self._last_value) > self._accepted**1.5 * self.point.bulk
+        closer = distance < 0.95 * self._nearest
+        self._idle_rounds = 0 if changed or closer else self._idle_rounds + 1
+        self._last_value = value
+        self._nearest = distance if changed else min(self._nearest, distance)
+        return self._idle_rounds >= self._solver.patience
 
 
 def _escape(problem: Problem, point: Point, survey: Survey) -> np.ndarray | None:
@@ -103,17 +131,3 @@ def _escape(problem: Problem, point: Point, survey: Survey) -> np.ndarray | None
     step = survey.metric.newton_step(point.gradient)
     move = abs(problem.columns.times(step))[point.rows.curvature > 0].max(initial=0)
     return step if move > 0.1 * problem.null.residual + 1e-6 * abs(point.f).mean() else None
-
-
-def _result(records: list[tuple[int, float, float]], evaluations: int, cause: Cause) -> Result:
-    step, value, distance = (np.array(column) for column in zip(*records, strict=True))
-    return Result(
-        params=None,
-        value=value[-1],
-        steps=step[-1],
-        evaluations=np.int64(evaluations),
-        grad_norm=distance[-1],
-        cause=np.int32(cause),
-        history=History(step, value, distance),
-        rule_state=None,
-    )

@@ -70,13 +70,13 @@ class StochasticSolver:
         l1 = problem.l1 * problem.is_slope * np.diag(frame)
         kink, l1, rate = (jnp.asarray(x, self._dtype) for x in (kink, l1, rate))
         response = problem.response
-        per_row = response.y[:rows], rows * response.share, response.padded(point.f)[:rows]
+        per_row = response.y[:rows], response.share, response.padded(point.f)[:rows]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)  # a bad round is judged below
             run = train(
                 self._loss(point, frame),
                 np.zeros(len(frame), self._dtype),
-                (self._matrix, np.column_stack([*per_row, rows * point.rows.slope])),
+                (self._matrix, *per_row, point.rows.slope),
                 _proximal_descent(rate, l1, kink),
                 batch_size=self._batch_size,
                 epochs=epochs,
@@ -86,9 +86,8 @@ class StochasticSolver:
                 progress=False,
             )
         at_kink = (np.asarray(l1) > 0) & (run.params == np.asarray(kink))
-        after, length = problem.towards(
-            point, np.where(at_kink, -point.coefficients, frame @ run.params)
-        )
+        step = np.where(at_kink, -point.coefficients, frame @ run.params)
+        after, length = problem.towards(point, step)
         healthy = length == 1 and run.steps == epochs * epoch_steps
         self._caution = min(1.0, self._caution * (1.2 if healthy else 0.25))
         return Leg(after, int(run.steps), int(run.steps))
@@ -112,15 +111,14 @@ class StochasticSolver:
         # What rounding the centre to float32 moved is put back through the intercept.
         shift = (centre[basis.kept] - basis.centre) @ plain[basis.ones :] + basis.ones * plain[0]
         ridge, gradient = frame.T @ problem.ridge() @ frame, point.gradient @ frame
-        nuisance = jnp.asarray(point.rows.nuisance)
+        nuisance, rows = jnp.asarray(point.rows.nuisance), jnp.asarray(float(len(point.f)))
 
-        def loss(z: jax.Array, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
-            x, (y, weight, f, slope) = batch[0], batch[1].T
+        def loss(z: jax.Array, batch: tuple[jax.Array, ...]) -> jax.Array:
+            x, y, share, f, slope = batch
             move = matmul(x.astype(dtype) - centre, matmul(to_slopes, z)) + jnp.sum(shift * z)
-            move = jnp.where(weight > 0, move, 0)
-            sample = Sample(y, weight / len(y), 1.0)
-            change = risk_of(problem.response.family, sample, f + move, nuisance)
-            change -= jnp.mean(slope * move)
+            move = jnp.where(share > 0, move, 0)
+            risk = risk_of(problem.response.family, Sample(y, share, 1.0), f + move, nuisance)
+            change = rows / len(y) * (risk - jnp.sum(slope * move))
             return change + jnp.sum(z * (gradient + matmul(ridge, z) / 2))
 
         return loss

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import jaxgd
 from jaxgd import families, glm
+from jaxgd.glm._smooth import SmoothSolver
 from tests.glm.problems import coefficients, data, kkt_violation
 
 
@@ -88,3 +89,21 @@ def test_a_custom_loss_with_a_kink_is_not_called_converged():
     with pytest.warns(jaxgd.ConvergenceWarning, match="did not converge"):
         model = glm.fit(X, y, family=families.Custom(lambda y, f: jnp.abs(y - f)), max_rounds=20)
     assert not model.result.converged
+
+
+def test_ctrl_c_hands_back_the_model_so_far(monkeypatch):
+    X, y = data("poisson")
+    with pytest.warns(jaxgd.ConvergenceWarning):
+        one_round = glm.fit(X, y, family="poisson", max_rounds=1)
+    advance = SmoothSolver.advance
+
+    def interrupt_the_second(solver, point, *args):
+        if point.coefficients[1]:
+            raise KeyboardInterrupt
+        return advance(solver, point, *args)
+
+    monkeypatch.setattr(SmoothSolver, "advance", interrupt_the_second)
+    with pytest.raises(jaxgd.Interrupted) as caught:
+        glm.fit(X, y, family="poisson")
+    assert caught.value.result.result.status is jaxgd.Status.INTERRUPTED
+    assert caught.value.result.coef == one_round.coef

@@ -87,3 +87,12 @@ def test_small_fits_share_their_programs_and_keep_nothing(compilations):
     gc.collect()
     assert not seen and len(jax.live_arrays()) == arrays
     assert all(X() is None for X, _ in fits)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_a_tiny_lasso_on_wide_correlated_columns_is_solved(family):
+    X, y = data(family, rows=15, columns=30)
+    X += 10 * X[:, :1]
+    model = glm.fit(X, y, family=family, l1=1e-5)
+    assert np.count_nonzero(model.slopes) < 15
+    assert kkt_violation(model, X, y, l1=1e-5).max() < 1e-9
