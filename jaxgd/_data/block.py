@@ -11,7 +11,7 @@ from jax import lax
 from jaxgd._core.trees import total_bytes
 from jaxgd._data.placement import split_rows
 
-MAX_BLOCK_STEPS = 2**17
+MAX_BLOCK_STEPS = 2**16
 CPU_BLOCK_BYTES = 2**22  # still in the processor's cache when the loop reads it
 TRANSFER_BLOCK_BYTES = 2**25
 LARGE_BATCH_BYTES = 2**14  # from here on, a gather inside each step costs less than stacking
@@ -69,10 +69,11 @@ class Block:
         return self.first + self.count
 
     def sizes(self, start: int, stop: int) -> np.ndarray:
-        """The number of rows in each of the run's steps from `start` up to `stop`."""
+        """The rows in each of the run's steps from `start` up to `stop`; one entry if all agree."""
+        if not (self.short_size and self.epoch_steps):
+            return np.array([self.size], float)
         sizes = np.full(stop - start, float(self.size))
-        if self.short_size and self.epoch_steps:
-            sizes[(-1 - start) % self.epoch_steps :: self.epoch_steps] = self.short_size
+        sizes[(-1 - start) % self.epoch_steps :: self.epoch_steps] = self.short_size
         return sizes
 
 

@@ -15,12 +15,11 @@ from jaxgd._core.trees import is_key
 
 SAMPLINGS = ("shuffle", "replace", "sequential", "blocks")
 
-_FEISTEL_ROUNDS = 6
 _SORTED_UP_TO = 256  # a Feistel network on fewer items is measurably uneven
 _RUN_NUMBERS = 2**16  # "blocks" reads runs of about this many numbers
 _RUNS_IN_WINDOW = 256
 
-u32 = np.uint32
+u16, u32 = np.uint16, np.uint32
 
 
 def seed_words(seed: Any) -> Any:
@@ -135,31 +134,32 @@ def _uniform(counter: Any, size: int) -> Any:
 
 def _permute(xp: Any, x: Any, size: int, key: Any) -> Any:
     """A keyed permutation of 0 to size - 1: a Feistel network on (high, low) digits."""
-    bits = (size - 1).bit_length() // 2
-    radix = -(-size // 2**bits)
+    high_bits = (size - 1).bit_length() // 2
+    low_bits = (size - 1).bit_length() - high_bits
+    radix = -(-size // 2**low_bits)
+    round_count = 6 if high_bits >= 7 else 12  # short digits mix slowly
 
-    # In-place operators spare NumPy a new array for each operation.
-    def scramble(digit: Any, round_key: Any) -> Any:
+    # Digits of 16 bits and in-place operators each nearly halve NumPy's time.
+    def scramble(digit: Any, round_key: Any, bits: int) -> Any:
         h = digit ^ round_key
-        h *= u32(0x7FEB352D)
-        h ^= h >> u32(15)
-        h *= u32(0x846CA68B)
+        h *= u16(0x88B5)
+        h ^= h >> u16(7)
+        h *= u16(0xDB2D)
+        h >>= u16(16 - bits)
         return h
 
+    def wrapped(digit: Any) -> Any:
+        return xp.minimum(digit, digit - u16(radix))  # wraps upward unless digit >= radix
+
     def network(x: Any, key: Any) -> Any:
-        round_keys = _subkey(key[None], np.arange(_FEISTEL_ROUNDS).reshape(-1, *[1] * key.ndim))
-        high, low = x >> u32(bits), x & u32(2**bits - 1)
-        for number in range(0, _FEISTEL_ROUNDS, 2):
-            flip = scramble(high, round_keys[number])
-            flip >>= u32(32 - bits)
-            flip ^= low
-            low, turn = flip, scramble(flip, round_keys[number + 1])
-            turn >>= u32(16)
-            turn *= u32(radix)
-            turn >>= u32(16)
-            turn += high
-            high = xp.minimum(turn, turn - u32(radix))  # wraps upward unless turn >= radix
-        return (high << u32(bits)) | low
+        rounds = np.arange(round_count).reshape(-1, *[1] * key.ndim)
+        round_keys = _subkey(key[None], rounds).astype(u16)
+        high, low = (x >> u32(low_bits)).astype(u16), x.astype(u16) & u16(2**low_bits - 1)
+        for number in range(0, round_count, 2):
+            low ^= scramble(high, round_keys[number], low_bits)
+            high += wrapped(scramble(low, round_keys[number + 1], high_bits))
+            high = wrapped(high)
+        return (high.astype(u32) << u32(low_bits)) | low
 
     return _walk(network, x, key, size - 1)
 

@@ -53,8 +53,16 @@ def test_computed_shuffles_spread_rows_and_neighbours_evenly(rows):
     epochs = Order(rows, rows, "shuffle").indices(seed_words(1), 0, 4000)
     for draws in (epochs[:, 0], epochs[:, -1], epochs.argmin(axis=1)):
         assert stats.chisquare(np.bincount(draws, minlength=rows)).pvalue > 1e-3
-    gaps = (epochs[:, 1] - epochs[:, 0]) % rows
+    gaps = np.ravel((epochs[:, 1:200:2] - epochs[:, :200:2]) % rows)
     assert stats.chisquare(np.bincount(gaps, minlength=rows)[1:]).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("rows", [10**6, 2**20 + 1])
+def test_a_large_shuffle_shows_no_pattern_between_places(rows):
+    bins = epoch(Order(rows, 1000, "shuffle"), 0).astype(np.int64) * 64 // rows
+    for lag in (1, 2, 1024, 2048):
+        pairs = (64 * bins[:-lag] + bins[lag:])[np.arange(rows - lag) // lag % 2 == 0]
+        assert stats.chisquare(np.bincount(pairs, minlength=64**2)).pvalue > 1e-3
 
 
 def test_seeds_give_uniform_and_unrelated_shuffles():

@@ -47,16 +47,14 @@ class Records:
         epoch_steps: int | None,
     ) -> None:
         """Take in the steps from `start` on, given an entry per step, and params per `ends`."""
-        ends = self.ends(start, start + len(sizes))
-        begins = np.concatenate([[0], ends[:-1] - start])
+        ends = self.ends(start, start + len(grad_norms))
+        epoch_start = (ends[-1] - 1) // epoch_steps * epoch_steps if epoch_steps else -1
+        if self.epoch_is_over or epoch_start >= start:
+            self.epoch_sums, self.epoch_is_over = np.zeros(2), False
         with np.errstate(over="ignore", invalid="ignore"):
-            weighted = [sizes, *(x * sizes for x in figures)]
-            sums = np.stack([np.add.reduceat(x, begins) for x in weighted], axis=1)
-            epoch_start = (ends[-1] - 1) // epoch_steps * epoch_steps if epoch_steps else -1
-            if self.epoch_is_over or epoch_start >= start:
-                self.epoch_sums, self.epoch_is_over = np.zeros(2), False
-            inside = slice(max(0, epoch_start - start), None)
-            self.epoch_sums = self.epoch_sums + [x[inside].sum() for x in weighted[:2]]
+            sums = _weighted_sums(sizes, figures, np.append(0, ends[:-1] - start))
+            in_epoch = _weighted_sums(sizes, figures[:1], np.array([max(0, epoch_start - start)]))
+            self.epoch_sums = self.epoch_sums + in_epoch[0]
         kept = [x[: len(ends)].copy() for x in params]
         self._append(ends, sums, grad_norms[ends - start - 1], kept)
 
@@ -99,3 +97,11 @@ class Records:
     @property
     def train_loss(self) -> float:
         return self.epoch_sums[1] / self.epoch_sums[0] if self.epoch_sums[0] else np.nan
+
+
+def _weighted_sums(sizes: np.ndarray, figures: list[np.ndarray], begins: np.ndarray) -> np.ndarray:
+    """A row for each stretch of steps: its rows of data, then each figure times those rows."""
+    if len(sizes) > 1:
+        return np.stack([np.add.reduceat(x * sizes, begins) for x in (1, *figures)], axis=1)
+    sums = [np.add.reduceat(x, begins, dtype=float) for x in figures]
+    return np.stack([np.diff(begins, append=len(figures[0])), *sums], axis=1) * sizes
