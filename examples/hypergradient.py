@@ -4,6 +4,8 @@ Each of 40 coefficients gets its own ridge weight, far too many for a grid searc
 the columns matter, and the tuning has to find that out.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,22 +29,25 @@ def squared_error(coef, X, y):
     return jnp.mean((X @ coef - y) ** 2)
 
 
-def fit(log_weights):
+@jax.jit
+@partial(jax.grad, has_aux=True)
+def hypergradient(log_weights):
     ridge = jaxgd.penalties.l2(jnp.exp(log_weights))
-    return jaxgd.minimize(squared_error, jnp.zeros(truth.size), args=train, penalty=ridge).params
+    coef = jaxgd.minimize(squared_error, jnp.zeros(truth.size), args=train, penalty=ridge).params
+    return squared_error(coef, *validation), coef
 
 
-def validation_loss(log_weights):
-    return squared_error(fit(log_weights), *validation)
+adam = optax.adam(0.1)
+log_weights = jnp.full(truth.size, -2.0)
+state = adam.init(log_weights)
+for step in range(101):
+    gradient, coef = hypergradient(log_weights)
+    if step % 25 == 0:
+        print(f"step {step:3}: test error {squared_error(coef, *test):.3f}")
+    updates, state = adam.update(gradient, state)
+    log_weights += updates
 
-
-start = jnp.full(truth.size, -2.0)
-tuned = jaxgd.minimize(validation_loss, start, optax.adam(0.1), tol=0, max_steps=100)
-weights = np.exp(tuned.params)
-
-errors = jax.vmap(lambda w: squared_error(fit(w), *test))(jnp.stack([start, tuned.params]))
-print(f"test error with one weight for all: {errors[0]:.3f}")
-print(f"test error with tuned weights:      {errors[1]:.3f}")
-print(f"test error of the true model:       {squared_error(truth, *test):.3f}")
+weights = np.exp(log_weights)
+print(f"true model: test error {squared_error(truth, *test):.3f}")
 print(f"median weight of the 5 real columns: {np.median(weights[:5]):.3f}")
 print(f"median weight of the other 35:       {np.median(weights[5:]):.3f}")

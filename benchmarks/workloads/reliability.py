@@ -153,7 +153,8 @@ def classical_cases() -> Iterator[Case]:
         def objective(x: Any, units: Any, factor: Any, problem: Any = problem) -> Any:
             return factor * problem.objective(x / units)
 
-        size = max(100.0, float(problem.objective(problem.start)))
+        with jax.enable_x64(True):
+            size = max(100.0, float(problem.objective(problem.start)))
         ones = np.ones_like(problem.start)
         variants = {"": (1, ones, 1.0), " from 10 x0": (10, ones, 1.0)}
         for factor in (1e-8, 1e8):

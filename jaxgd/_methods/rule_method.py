@@ -16,6 +16,7 @@ from jaxgd._methods.base import (
     Problem,
     first_that_holds,
     held,
+    in_half_precision,
     metrics_of,
     static,
 )
@@ -107,7 +108,7 @@ class RuleMethod:
     def is_frozen(self, iterate: Iterate, start: PyTree) -> jax.Array:
         params, value, state = iterate.params, iterate.value, iterate.state
         still = watching.same(params, start)
-        if any(jnp.finfo(x.dtype).bits < 32 for x in jax.tree.leaves(params)):
+        if in_half_precision(params):
             # Half precision can lose a step of any size, long before the minimum.
             still |= watching.same(
                 params, self.rule.update(params, state.rule, value, state.grad)[0]

@@ -17,9 +17,8 @@ from jaxgd._core.staging import stage
 from jaxgd._core.status import Cause, Interrupted, Status, warn_short
 from jaxgd._core.trees import PyTree, total_bytes
 from jaxgd._engine.batch.eager import run_eagerly
-from jaxgd._engine.batch.implicit import with_implicit_derivatives, without_derivatives
 from jaxgd._engine.batch.run import MAX_RECORDS, Run, default_stride
-from jaxgd._engine.batch.traced import run_unrolled, run_until_done
+from jaxgd._engine.batch.traced import run_traced
 from jaxgd._methods.base import Goal, Method, Problem
 from jaxgd._methods.optax_rule import adopt_state
 from jaxgd._methods.problem import stage_problem
@@ -28,11 +27,6 @@ from jaxgd._methods.quasi_newton import QuasiNewton
 from jaxgd._methods.rule_method import RuleMethod
 from jaxgd._methods.staged_rule import stage_rule
 from jaxgd.stop import Snapshot, Stop
-
-_CANNOT_UNROLL = (
-    "the default method cannot be differentiated step by step. Give a rule, such as "
-    "optax.sgd(0.1), or differentiate the minimum: tol=None with adjoint='implicit'."
-)
 
 
 def minimize(
@@ -125,7 +119,7 @@ def minimize(
         )
         if traced:
             stride = record_every or default_stride(max_steps)
-            return _exported(layout, _solve_traced(run, params, state, max_steps, stride, unrolled))
+            return _exported(layout, run_traced(run, params, state, max_steps, stride, unrolled))
         return run_eagerly(
             run,
             params,
@@ -182,20 +176,6 @@ def _method_for(rule: Any, problem: Problem, params: PyTree, goal: Goal) -> Meth
 def _staged(stop: Stop | None, problem: Problem, params: PyTree) -> Any:
     point = Snapshot(params, problem.objective.out_shape[0])
     return None if stop is None else stage(stop.test, point, point)
-
-
-def _solve_traced(
-    run: Run, params: PyTree, state: PyTree, max_steps: int, stride: int, unrolled: bool
-) -> Result:
-    inputs = run, params, state
-    if not unrolled:
-        inputs = jax.lax.stop_gradient(inputs)
-        result = run_until_done(*inputs, max_steps, stride)
-        return with_implicit_derivatives(result, run.method.problem)
-    if isinstance(run.method, RuleMethod):
-        return run_unrolled(*inputs, max_steps, stride)
-    inputs = without_derivatives(inputs, _CANNOT_UNROLL)
-    return run_until_done(*inputs, max_steps, stride)
 
 
 def _exported(layout: Layout, result: Result) -> Result:

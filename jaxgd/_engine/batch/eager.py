@@ -17,7 +17,7 @@ from jaxgd._engine.batch.columns import by_columns
 from jaxgd._engine.batch.run import Carry, Point, Record, Run, default_stride
 from jaxgd._engine.driver import Driver
 from jaxgd._engine.kernel import ONE_KERNEL_OPTIONS, as_one_kernel, as_one_step, fits_one_kernel
-from jaxgd._methods.base import EXAMINE
+from jaxgd._methods.base import EXAMINE, Goal, in_half_precision
 from jaxgd._methods.rule_method import RuleMethod
 
 SMALL_CHUNK = 1024  # steps that need no timing first, if each takes microseconds
@@ -53,8 +53,18 @@ def run_eagerly(
     options: dict[str, Any] = {"rows": log.chunk_rows, "small": small}
 
     def result(cause: Cause | None = None) -> Result:
-        so_far = launch(_conclude, run, carry, start, cpu_options=seldom)
-        history = log.history(step, jax.device_get(run.record(carry)))
+        last = jax.device_get(run.record(carry))
+        history = log.history(step, last)
+        # Most runs have plainly moved, and are spared compiling the objective once more.
+        level = last.value == history.value[0] or in_half_precision(params)
+        so_far = launch(
+            _conclude,
+            run,
+            carry,
+            start,
+            cpu_options=seldom,
+            may_be_frozen=bool(level) and run.method.goal is Goal.BUDGET,
+        )
         ending = so_far.cause if cause is None else np.int32(cause)
         return export(dataclasses.replace(so_far, history=history, cause=ending))
 
@@ -119,8 +129,8 @@ def _examine(run: Run, carry: Carry) -> Carry:
     return run.examine(carry)
 
 
-def _conclude(run: Run, carry: Carry, start: Point) -> Result:
-    return run.conclude(carry, start)
+def _conclude(run: Run, carry: Carry, start: Point, may_be_frozen: bool) -> Result:
+    return run.conclude(carry, start, may_be_frozen)
 
 
 def _advance(

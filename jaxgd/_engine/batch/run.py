@@ -86,13 +86,13 @@ class Run:
         params = now.params if self.record_params else None
         return Record(now.value, now.grad_norm, now.evaluations, now.metrics, params)
 
-    def conclude(self, carry: Carry, start: Point) -> Result:
+    def conclude(self, carry: Carry, start: Point, may_be_frozen: bool = True) -> Result:
         """The result so far, without its history."""
         only_budget = self.method.goal is Goal.BUDGET and self.stop is None
         cause = jnp.where(carry.cause == EXAMINE, Cause.RUNNING, carry.cause)
         spent = (cause == Cause.RUNNING) & (carry.step >= self.max_steps)
         frozen = jnp.array(False)
-        if self.method.goal is Goal.BUDGET:
+        if self.method.goal is Goal.BUDGET and may_be_frozen:
             method, iterate, first = jax.lax.stop_gradient(
                 (self.method, carry.iterate, start.params)
             )

@@ -12,14 +12,41 @@ from jax import lax
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, select
+from jaxgd._engine.batch.implicit import with_implicit_derivatives, without_derivatives
 from jaxgd._engine.batch.run import Carry, Record, Run
 from jaxgd._methods.base import EXAMINE, Goal
 from jaxgd._methods.lanes import any_lane, when
+from jaxgd._methods.rule_method import RuleMethod
 
 _State = tuple[Carry, Record]
 
+_CANNOT_UNROLL = (
+    "the default method cannot be differentiated step by step. Give a rule, such as "
+    "optax.sgd(0.1), or differentiate the minimum: tol=None with adjoint='implicit'."
+)
 
-def run_unrolled(run: Run, params: PyTree, rule_state: PyTree, steps: int, stride: int) -> Result:
+
+def run_traced(
+    run: Run, params: PyTree, rule_state: PyTree, steps: int, stride: int, unrolled: bool
+) -> Result:
+    """Run to the end, with derivatives through the steps if `unrolled`, else implicit ones."""
+    leaves, structure = jax.tree.flatten((run, params, rule_state))
+
+    @jax.jit  # under `grad` or `vmap` alone, JAX would compile each operation by itself
+    def minimize(leaves: list[jax.Array]) -> Result:
+        run, params, rule_state = inputs = jax.tree.unflatten(structure, leaves)
+        if unrolled and isinstance(run.method, RuleMethod):
+            return _by_scan(run, params, rule_state, steps, stride)
+        inputs = (
+            without_derivatives(inputs, _CANNOT_UNROLL) if unrolled else lax.stop_gradient(inputs)
+        )
+        result = _by_while(inputs[0], inputs[1], inputs[2], steps, stride)
+        return result if unrolled else with_implicit_derivatives(result, run.method.problem)
+
+    return minimize(leaves)
+
+
+def _by_scan(run: Run, params: PyTree, rule_state: PyTree, steps: int, stride: int) -> Result:
     """A `scan` over the whole budget, which reverse mode can pass."""
 
     def examined(carry: Carry) -> Carry:
@@ -51,7 +78,7 @@ def run_unrolled(run: Run, params: PyTree, rule_state: PyTree, steps: int, strid
     return _result(run, first, carry, table, stride)
 
 
-def run_until_done(run: Run, params: PyTree, rule_state: PyTree, steps: int, stride: int) -> Result:
+def _by_while(run: Run, params: PyTree, rule_state: PyTree, steps: int, stride: int) -> Result:
     """`while_loop`s that end with the run. Under `vmap`, lanes share each optimality test."""
 
     def can_step(carry: Carry) -> jax.Array:
