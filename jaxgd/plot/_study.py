@@ -98,6 +98,7 @@ class _Canvas:
             if sane.min() == 0:  # a run that hit zero exactly is the one to see
                 least = 10 ** np.floor(np.log10(max(least, sane.max() / WIDEST_RANGE)))
                 self.ax.set_yscale("symlog", linthresh=least)
+                self.ax.locator_params("y", numticks=9)
             else:
                 self.ax.set_yscale("log")
             if cropped or sane.min() == 0:
