@@ -45,7 +45,8 @@ def fit(
         progress: Whether to show a bar. `None` shows one after two seconds in a terminal.
 
     Returns:
-        The model. After Ctrl-C, the model so far is the `result` of `jaxgd.Interrupted`.
+        The model. After Ctrl-C, the `result` of `jaxgd.Interrupted` is the model so far, or the
+        finished folds if it came during cross-validation.
     """
     if isinstance(steps, str):
         checks.choice("steps, unless it is a number,", steps, ("aic", "cv"))

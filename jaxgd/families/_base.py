@@ -47,6 +47,7 @@ class Family:
 
     @property
     def has_nuisance(self) -> bool:
+        """Whether `fit_nuisance` does anything."""
         return type(self).fit_nuisance is not Family.fit_nuisance
 
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:

@@ -110,6 +110,9 @@ reference <- list(
   splines = describe(
     gamboost(y$real ~ bbs(a) + bbs(b) + bbs(c), data = X, control = control), "corrected"
   ),
+  own_intercepts = describe(
+    gamboost(y$real ~ bols(a) + bols(b) + bbs(c), data = X, control = control)
+  ),
   weighted = describe(smooth(y$real, Gaussian(), weights = weights)),
   folded = list(
     gaussian = folded(y$real, Gaussian()),

@@ -104,6 +104,12 @@ def test_aic_of_splines():
     assert_same_criterion(boosting.aic(model, X, Y["real"]), reference["corrected"], 1e-6)
 
 
+def test_centred_lines_give_the_gaussian_fit_of_lines_with_their_own_intercepts():
+    frame = X[["a", "b", "c"]]
+    model = boosting.fit(frame, Y["real"], steps=STEPS, learners={"c": spline()})
+    assert_same_path(model, R["own_intercepts"], frame.columns, model.predict(X), tolerance=1e-6)
+
+
 def test_weighted_splines_and_a_plain_factor():
     frame, weights = X[list(SMOOTH)], R["weights"]
     model = boosting.fit(frame, Y["real"], steps=STEPS, learners=SMOOTH, weights=weights)
