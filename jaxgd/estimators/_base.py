@@ -20,6 +20,7 @@ class Estimator(BaseEstimator):
     """A subclass names a `fit` function, whose options are the parameters of its `__init__`."""
 
     _fit_model: ClassVar[Callable[..., Model]]
+    model_: Model
 
     def _fit(self, X: Any, y: np.ndarray, weights: Any, offset: Any, **options: Any) -> None:
         options |= self.get_params(deep=False)
@@ -33,7 +34,8 @@ class Estimator(BaseEstimator):
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
-        vars(self).pop("model_", None)  # if this fit fails, the last must not answer for it
+        if hasattr(self, "model_"):
+            del self.model_  # if this fit fails, the last must not answer for it
         return self._read(X, reset=True), column_or_1d(y, warn=True)
 
     def _read(self, X: Any, reset: bool) -> Any:

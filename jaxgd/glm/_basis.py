@@ -148,5 +148,5 @@ def _independent(unit: np.ndarray, rounding: np.ndarray) -> tuple[np.ndarray, np
                     inside,
                     length,
                 )
-                chosen.append(place)
+                chosen.append(int(place))
     return np.array(chosen, int), triangle[: len(chosen), : len(chosen)]

@@ -8,6 +8,7 @@ import numpy as np
 from jaxgd._core.result import History, Result
 from jaxgd._model.model import Model
 
+_NUMBERS = ("intercept", "nuisance", "l1", "l2")
 _FIGURES = ("value", "steps", "evaluations", "grad_norm", "cause")
 _RECORDS = ("step", "value", "grad_norm")
 
@@ -37,7 +38,7 @@ class GLM(Model):
         object.__setattr__(self, "result", dataclasses.replace(self.result, params=params))
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        names = ("intercept", "nuisance", "l1", "l2", "collinear")
+        names = (*_NUMBERS, "collinear")
         arrays = {name: getattr(self.result, name) for name in _FIGURES}
         arrays |= {f"history.{name}": getattr(self.result.history, name) for name in _RECORDS}
         return {name: getattr(self, name) for name in names}, arrays | {"slopes": self.slopes}
@@ -52,9 +53,9 @@ class GLM(Model):
             rule_state=None,
             **{name: arrays[name][()] for name in _FIGURES},
         )
+        shared |= {name: float(description[name]) for name in _NUMBERS}
         return cls(
             **shared,
-            **{name: float(description[name]) for name in ("intercept", "nuisance", "l1", "l2")},
             slopes=arrays["slopes"].reshape(len(shared["design"].terms)),
             collinear=tuple(description["collinear"]),
             result=result,

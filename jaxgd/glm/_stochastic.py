@@ -4,6 +4,7 @@ Each minibatch corrects the whole gradient at the round's start by how its own r
 since (SVRG: Johnson and Zhang, 2013). The noise then dies out, so the rate need not.
 """
 
+import math
 import warnings
 from typing import Any
 
@@ -23,7 +24,7 @@ from jaxgd.glm._response import risk_of
 from jaxgd.glm._rounds import Leg, Survey
 
 BATCH_SIZE = 256
-MIN_STEPS = 256  # in a round
+MIN_STEPS, MAX_STEPS = 256, 8192  # in a round, before rounding up to whole epochs
 TRAVEL = 4.0  # a round's rates add up to this many Newton steps
 ROWS_PER_COLUMN = 100
 IN_BLOCKS_BYTES = 2**30  # a larger X is read in runs of rows, as it may not be in memory
@@ -60,15 +61,16 @@ class StochasticSolver:
             self._caution /= 2
         self._distance = survey.distance
         epoch_steps = -(-rows // self._batch_size)
-        epochs = -(-MIN_STEPS // epoch_steps)
         frame, steepest, inflation = self._coordinates(survey)
         stable = 0.5 / (steepest + len(frame) / self._batch_size)
-        rate = self._caution * min(stable, TRAVEL * inflation / (epochs * epoch_steps))
+        travel = TRAVEL * inflation
+        epochs = math.ceil(np.clip(travel / stable, MIN_STEPS, MAX_STEPS) / epoch_steps)
+        rate = self._caution * min(stable, travel / (epochs * epoch_steps))
 
         # The parameters are the move itself, but the kink of the lasso is where a slope is 0.
         kink = -point.coefficients / np.diag(frame) if problem.l1 else np.zeros(len(frame))
         l1 = problem.l1 * problem.is_slope * np.diag(frame)
-        kink, l1, rate = (jnp.asarray(x, self._dtype) for x in (kink, l1, rate))
+        kink, l1 = kink.astype(self._dtype), l1.astype(self._dtype)
         response = problem.response
         per_row = response.y[:rows], response.share, response.padded(point.f)[:rows]
         with warnings.catch_warnings():
@@ -77,7 +79,7 @@ class StochasticSolver:
                 self._loss(point, frame),
                 np.zeros(len(frame), self._dtype),
                 (self._matrix, *per_row, point.rows.slope),
-                _proximal_descent(rate, l1, kink),
+                _proximal_descent(*(jnp.asarray(x, self._dtype) for x in (rate, l1, kink))),
                 batch_size=self._batch_size,
                 epochs=epochs,
                 seed=int(self._seeds.integers(2**31)),
@@ -85,7 +87,7 @@ class StochasticSolver:
                 allow_nan=True,  # X has been read whole by now
                 progress=False,
             )
-        at_kink = (np.asarray(l1) > 0) & (run.params == np.asarray(kink))
+        at_kink = (l1 > 0) & (run.params == kink)
         step = np.where(at_kink, -point.coefficients, frame @ run.params)
         after, length = problem.towards(point, step)
         healthy = length == 1 and run.steps == epochs * epoch_steps
@@ -110,12 +112,16 @@ class StochasticSolver:
         centre[basis.kept], to_slopes[basis.kept] = basis.centre, plain[basis.ones :]
         # What rounding the centre to float32 moved is put back through the intercept.
         shift = (centre[basis.kept] - basis.centre) @ plain[basis.ones :] + basis.ones * plain[0]
-        ridge, gradient = frame.T @ problem.ridge() @ frame, point.gradient @ frame
-        nuisance, rows = jnp.asarray(point.rows.nuisance), jnp.asarray(float(len(point.f)))
+        fixed = to_slopes, shift.astype(dtype), frame.T @ problem.ridge() @ frame
+        slopes_of, intercept_of, ridge = jax.device_put(fixed)
+        origin, gradient = jax.device_put((centre, point.gradient @ frame))
+        nuisance, rows = jax.device_put((point.rows.nuisance, float(len(point.f))))
 
         def loss(z: jax.Array, batch: tuple[jax.Array, ...]) -> jax.Array:
             x, y, share, f, slope = batch
-            move = matmul(x.astype(dtype) - centre, matmul(to_slopes, z)) + jnp.sum(shift * z)
+            move = matmul(x.astype(dtype) - origin, matmul(slopes_of, z)) + jnp.sum(
+                intercept_of * z
+            )
             move = jnp.where(share > 0, move, 0)
             risk = risk_of(problem.response.family, Sample(y, share, 1.0), f + move, nuisance)
             change = rows / len(y) * (risk - jnp.sum(slope * move))
