@@ -1,6 +1,7 @@
 """`jaxgd.glm.fit`."""
 
 import dataclasses
+import gc
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,7 @@ def fit(
     observed = read_observations(table, options.family, y, weights, offset)
     with precision.scope(True), np.errstate(all="ignore"):  # what is not finite is looked for
         model = _fit(table.referenced_by(observed.weights), observed, options)
+    gc.collect(0)  # JAX lets go of the working copy of X only at a collection
     if model.result.cause == Cause.CTRL_C:
         raise Interrupted(model)
     if model.result.cause in (Cause.OUT_OF_ROUNDS, Cause.FIT_STALLED):

@@ -36,7 +36,8 @@ class StochasticSolver:
     def __init__(self, problem: Problem, seed: int) -> None:
         self._problem = problem
         table = problem.columns.table
-        self._matrix, self._dtype = table.matrix(), table.dtype
+        # `train` may copy an ordinary array for speed, but never a memory map.
+        self._matrix, self._dtype = table.matrix().view(np.memmap), table.dtype
         self._batch_size = min(BATCH_SIZE, len(table))
         self._samples = ROWS_PER_COLUMN * max(problem.columns.width, 40)
         self._seeds = np.random.default_rng(seed)

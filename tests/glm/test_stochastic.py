@@ -50,8 +50,9 @@ def test_separated_and_collinear_columns_are_named():
 
 def test_a_memory_map_is_not_copied(tmp_path):
     X, y = data(rows=100_000, columns=200)
-    np.save(tmp_path / "X.npy", X.astype(np.float32))
-    mapped = np.load(tmp_path / "X.npy", mmap_mode="r")
+    # After a short header, the rows are not aligned as JAX needs to use them in place.
+    np.memmap(tmp_path / "X", np.float32, "w+", offset=8, shape=X.shape)[:] = X
+    mapped = np.memmap(tmp_path / "X", np.float32, "r", offset=8, shape=X.shape)
     tracemalloc.start()
     model = glm.fit(mapped, y, method="stochastic")
     peak = tracemalloc.get_traced_memory()[1]
