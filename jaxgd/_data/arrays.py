@@ -91,7 +91,7 @@ class ArraySource:
         return facts, sample
 
     def _host_rows(self, indices: np.ndarray) -> list[np.ndarray]:
-        table = self._given.on_host() if self._placement.on_cpu else self._given
+        table = self._given.on_host() if self._placement.on_cpu else self._table
         return [
             precision.narrowed(path, np.asarray(x[indices]))
             for path, x in zip(table.paths, table.leaves, strict=True)

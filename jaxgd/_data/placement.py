@@ -63,6 +63,17 @@ class Placement:
             lambda x: x.addressable_data(0) if isinstance(x, jax.Array) else x, tree
         )
 
+    def off_mesh(self, tree: PyTree) -> PyTree:
+        """Arrays that lie on a mesh of the caller's, whose axes would clash with the run's own."""
+
+        def move(x: Any) -> Any:
+            if not (isinstance(x, jax.Array) and isinstance(x.sharding, NamedSharding)):
+                return x
+            whole = x.addressable_data(0) if x.is_fully_replicated else x
+            return jax.device_put(whole, self.device)
+
+        return jax.tree.map(move, tree)
+
     def block(self, width: int, read: Callable[[slice], Sequence[Any]]) -> list[jax.Array]:
         """Assemble a block from `read(columns)`, asking only for this process's rows."""
         if self.mesh is None:

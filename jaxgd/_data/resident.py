@@ -35,7 +35,7 @@ def can_be_resident(table: Table, batch_size: int, placement: Placement) -> bool
 
 def resident(table: Table, placement: Placement) -> Table:
     """The table on the run's devices."""
-    leaves = jax.device_put(list(map(_ready_to_send, table.leaves)), placement.device)
+    leaves = jax.device_put([_ready_to_send(x, placement) for x in table.leaves], placement.device)
     return dataclasses.replace(table, leaves=placement.replicate(leaves))
 
 
@@ -47,10 +47,10 @@ def _is_usable_in_place(x: Any) -> bool:
     return isinstance(x, np.ndarray) and x.dtype == run_dtype(x) and blocks.is_aligned(x)
 
 
-def _ready_to_send(x: Any) -> Any:
+def _ready_to_send(x: Any, placement: Placement) -> Any:
     if isinstance(x, jax.Array):
         return x if x.dtype == run_dtype(x) else x.astype(run_dtype(x))
-    if _is_usable_in_place(x):
+    if _is_usable_in_place(x) or (x.dtype == run_dtype(x) and not placement.on_cpu):
         return x.view(np.ndarray)  # a new view, for which JAX remembers no converted copy
     copy = blocks.empty_rows(x.shape, run_dtype(x))
     with np.errstate(over="ignore"):  # the source's check names such a value

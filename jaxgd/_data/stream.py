@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxgd._core import precision
@@ -31,7 +30,7 @@ class StreamSource:
         first = next(iterator, _NOTHING)
         if first is _NOTHING:
             raise ValueError(f"{name} is empty: the iterable gave no batch")
-        self.structure = jax.tree.structure(first)
+        self.structure = table_of(first, f"{name}[batch 0]").structure
         table = self._checked(first, 0)
         self._first = [
             precision.narrowed(path, x, copy=True)
@@ -47,10 +46,10 @@ class StreamSource:
         A resumed run is `step - epoch_start` batches into epoch number `epoch`. Each earlier epoch
         is opened for one batch, so that an iterable that reshuffles itself reaches the same order.
         """
-        for _ in range(epoch):
+        for _ in range(epoch if self.repeats else 0):
             next(self._open(), None)
             yield None
-        skip = step - epoch_start
+        skip = step - epoch_start if self.repeats else step
         while step < stop and (self._epochs is None or epoch < self._epochs):
             iterator = self._open()
             yield from self._skip(iterator, skip)

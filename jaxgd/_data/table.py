@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -56,13 +56,15 @@ def run_dtype(x: Any) -> Any:
 def is_stream(data: Any) -> bool:
     """Whether `data` is an iterable of batches rather than a pytree of arrays."""
     is_leaf = jax.tree_util.all_leaves([data])
-    if not is_leaf or hasattr(data, "__array__") or isinstance(data, str | bytes):
+    if not is_leaf or hasattr(data, "__array__") or isinstance(data, str | bytes | Mapping):
         return False
     return isinstance(data, Iterable) or hasattr(data, "__getitem__")
 
 
 def table_of(data: PyTree, name: str) -> Table:
     """Check the shapes and types of `data`, reading none of its values."""
+    if isinstance(data, Mapping) and jax.tree_util.all_leaves([data]):
+        data = dict(data)  # an .npz file, or a tokeniser's output
     named = named_leaves(data, name)
     if not named:
         raise ValueError(f"{name} is empty: expected a pytree of arrays, got {data!r}")
@@ -95,7 +97,7 @@ def _as_rows(path: str, leaf: Any) -> Any:
                 f"{path} must be an array with one row per example, got {type(leaf).__name__}; "
                 "convert lists with np.asarray"
             )
-        leaf = np.asarray(leaf)
+        leaf = _as_array(leaf)
     if leaf.ndim == 0:
         raise ValueError(
             f"{path} must have one row per example, got a scalar; put constants in args, "
@@ -107,6 +109,15 @@ def _as_rows(path: str, leaf: Any) -> Any:
             "columns to numbers, and fill or drop missing values."
         )
     return leaf
+
+
+def _as_array(leaf: Any) -> np.ndarray:
+    array = np.asarray(leaf)
+    # pandas gives objects for a frame with nullable columns, or with booleans beside numbers.
+    dtypes = getattr(leaf, "dtypes", None) if array.dtype == object and array.ndim == 2 else None
+    if dtypes is not None and all(getattr(x, "kind", "O") in "biuf" for x in dtypes):
+        return leaf.to_numpy(np.float64, na_value=np.nan)
+    return array
 
 
 def check_values(path: str, leaf: Any, allow_nan: bool, row_numbers: Any = None) -> None:

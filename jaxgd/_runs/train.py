@@ -170,7 +170,8 @@ def train(
         start = _start(layout, state, rule_state)
         if precision.under_transformation():
             return _train_traced(problem, start, inputs, settings)
-        result = _train(problem, start, inputs, settings, devices, checkpoint)
+        with jax.set_mesh(None):  # the run has a mesh of its own
+            result = _train(problem, start, inputs, settings, devices, checkpoint)
     if result.cause in _FALLS_SHORT:
         warn_short(result.message)
     return result
@@ -226,6 +227,9 @@ def _train(
     problem: Problem, start: Any, inputs: _Inputs, settings: Settings, devices: Any, checkpoint: Any
 ) -> Result:
     placement = placement_of(devices, start[0])
+    start, args, leaves = placement.off_mesh((start, problem.args, problem.layout.leaves))
+    layout = dataclasses.replace(problem.layout, leaves=leaves)
+    problem = dataclasses.replace(problem, args=args, layout=layout)
     source, settings = _open_data(inputs, settings, problem, placement)
     settings = _within_limits(settings, start[0])
     batch = source.first_batch()
@@ -253,6 +257,8 @@ def _open_data(
             raise ValueError(f"sampling={inputs.sampling!r} needs arrays, but data is an iterable")
         if (settings.epochs or 1) > 1:
             _must_repeat(f"data, for epochs={settings.epochs},", inputs.data)
+        if settings.patience and not settings.validate_every:
+            _must_repeat("data, for patience without validate_every,", inputs.data)
         return StreamSource(
             inputs.data, "data", settings.epochs, placement, inputs.allow_nan
         ), settings

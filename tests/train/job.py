@@ -77,7 +77,10 @@ def simulated_devices(folder):
     jax.config.update("jax_num_cpu_devices", 4)
     found = several_fits(folder, jax.make_mesh((2, 2), ("a", "b")))
     result = jaxgd.train(squared_error, jnp.zeros(3), DATA, optax.sgd(0.1), devices=jax.devices())
-    return found | {"float32": result.params.tolist()}
+    with jax.set_mesh(mesh := jax.make_mesh((4,), ("batch",))):
+        x0 = jax.device_put(jnp.zeros(3), jax.P())
+        on_mesh = jaxgd.train(squared_error, x0, DATA, optax.sgd(0.1), devices=mesh)
+    return found | {"float32": result.params.tolist(), "on a mesh": on_mesh.params.tolist()}
 
 
 def one_of_two(folder, port, rank):

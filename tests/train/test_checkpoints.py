@@ -210,3 +210,64 @@ def test_an_iterable_resumes_at_its_next_batch(tmp_path, fail_after):
     resumed, unbroken = (run(path, data=Reshuffling(), **budget) for path in (tmp_path, None))
     assert_same_bits(resumed.params, unbroken.params)
     assert resumed.train_loss == pytest.approx(unbroken.train_loss, rel=1e-12)
+
+
+def test_an_iterator_that_ran_out_repeats_no_batch(tmp_path):
+    batches = list(Reshuffling())
+    for _ in range(2):
+        with pytest.warns(jaxgd.ConvergenceWarning, match="ran out after 6 steps"):
+            run(tmp_path, data=iter(batches[:6]), steps=9)
+    resumed, unbroken = (run(path, data=iter(batches), steps=9) for path in (tmp_path, None))
+    assert_same_bits(resumed.params, unbroken.params)
+
+
+def test_a_finite_blow_up_does_not_replace_good_checkpoints(tmp_path):
+    rule = optax.sgd(lambda step: jnp.where(step < 20, 0.05, 100.0))
+    with pytest.warns(jaxgd.ConvergenceWarning, match="out of control"):
+        run(tmp_path, rule=rule, steps=50, checkpoint_every=10)
+    assert files(tmp_path)[-1] == "step-0000000020.safetensors"
+
+
+def test_a_stalled_run_is_still_stalled_when_repeated(tmp_path):
+    for _ in range(2):
+        with pytest.warns(jaxgd.ConvergenceWarning, match="stopped changing"):
+            run(tmp_path, x0=jnp.full(3, 256, jnp.bfloat16), rule=optax.sgd(1e-6))
+
+
+def test_a_rule_behind_gradient_accumulation_is_told_apart(tmp_path):
+    def accumulating(rate, k=16, later=0.1):
+        return optax.MultiSteps(optax.adam(lambda update: jnp.where(update < 2, rate, later)), k)
+
+    run(tmp_path, rule=accumulating(0.1))
+    for other in (accumulating(0.2), accumulating(0.1, 17)):
+        with pytest.raises(ValueError, match="the rule or its learning rate"):
+            run(tmp_path, rule=other, steps=40)
+    assert run(tmp_path, rule=accumulating(0.1, later=0.01), steps=40).steps == 40
+
+
+def test_force_uses_the_new_injected_rate(tmp_path):
+    first = run(tmp_path, rule=optax.inject_hyperparams(optax.sgd)(0.1))
+    forced = run(tmp_path, rule=optax.inject_hyperparams(optax.sgd)(0.0), steps=30, resume="force")
+    assert_array_equal(forced.params, first.params)
+    assert forced.rule_state.count == 30
+
+
+def test_force_continues_with_a_guard_around_the_same_rule(folder):
+    guarded = {"rule": optax.apply_if_finite(optax.adam(0.1), 3), "steps": 22}
+    with pytest.raises(ValueError, match=r"the rule has a state of another structure.*force"):
+        run(folder, **guarded)
+    assert run(folder, resume="force", **guarded).steps == 22
+
+
+def test_force_with_another_loss_forgets_the_old_validations(tmp_path):
+    options = {"validation": (X, Y), "patience": 9}
+    run(tmp_path, **options)
+    shifted = lambda w, batch: squared_error(w, batch) + 100  # noqa: E731
+    forced = run(tmp_path, loss=shifted, steps=30, resume="force", **options)
+    assert forced.value == pytest.approx(100 + np.mean((X @ forced.params - Y) ** 2) / 2)
+
+
+def test_a_key_in_aux_and_text_in_x0_survive_a_resume(tmp_path):
+    options = {"x0": {"w": np.zeros(3), "names": np.array(["a"])}, "keyed": True, "has_aux": True}
+    options["loss"] = lambda p, batch, key: (squared_error(p["w"], batch), key)
+    assert run(tmp_path, **options).aux == run(tmp_path, **options).aux

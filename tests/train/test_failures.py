@@ -40,7 +40,10 @@ def train(**changes):
         ({"validation": (X, HOLED)}, r"validation\[1\] has 3 missing"),
         ({"batch_size": 0}, "batch_size must be a whole number from 1"),
         ({"batch_size": 2.5}, "batch_size must be a whole number"),
-        ({"batch_size": 2**31 - 1, "sampling": "replace"}, "batch_size would take"),
+        (
+            {"data": np.zeros((1, 10**4)), "batch_size": 2**31 - 1, "sampling": "replace"},
+            "batch_size would take",
+        ),
         ({"steps": 2**31}, "steps must be a whole number"),
         ({"epochs": 2**30}, "4,294,967,296 steps"),
         ({"steps": 5, "epochs": 1}, "epochs or steps, not both"),
@@ -60,6 +63,8 @@ def train(**changes):
         ({"validation": (X, Y), "keyed": True}, "validation_loss is required"),
         ({"validation": iter([(X, Y)])}, "can be read only once"),
         ({"data": iter([(X, Y)]), "epochs": 2}, "can be read only once"),
+        ({"data": iter([(X, Y)]), "validation": (X, Y), "patience": 2}, "without validate_every"),
+        ({"loss": lambda w, _: (w.sum(), {"tag": "a"}), "has_aux": True}, r"aux\['tag'\] is 'a'"),
         ({"devices": ["cpu"]}, "devices must be a list of JAX devices"),
         ({"trainable": False}, "holds no numbers to optimise"),
         (
@@ -85,6 +90,7 @@ def test_nan_is_allowed_for_a_loss_that_masks_it():
 
 def test_data_too_large_to_check_first_is_checked_as_it_is_read(monkeypatch):
     monkeypatch.setattr(arrays, "CHECKED_FIRST_BYTES", 0)
+    monkeypatch.setattr(arrays, "can_be_resident", lambda *_: False)
     with pytest.raises(ValueError, match=r"data\[1\] has a missing value \(NaN\) in row 17"):
         train(data=(X, HOLED), sampling="sequential")
     with pytest.raises(ValueError, match=r"data\[1\] holds 17000"):
@@ -127,3 +133,11 @@ def test_half_precision_that_cannot_move_is_stalled():
     with pytest.warns(jaxgd.ConvergenceWarning, match="stopped changing"):
         result = train(loss=loss, x0=jnp.bfloat16(256), data=np.full(8, 300.0), steps=50)
     assert result.status == jaxgd.Status.STALLED
+
+
+def test_rare_events_are_no_divergence():
+    # The first and the last batch hold no event, so the start fits both of them exactly.
+    y = np.where(np.arange(97) == 50, 100.0, 0.0)
+    loss = lambda p, y: jnp.mean((p - y) ** 2)  # noqa: E731
+    result = train(loss=loss, x0=0.0, data=iter(np.split(y, [32, 64, 96])))
+    assert result.status == jaxgd.Status.MAX_STEPS and result.params > 0

@@ -112,3 +112,25 @@ def test_bfloat16_compute_keeps_float32_parameters():
     result = jaxgd.train(loss, jnp.zeros(3), data, optax.sgd(0.1), epochs=40)
     assert result.params.dtype == jnp.float32
     assert_allclose(result.params, [1, 2, 3], atol=0.05)
+
+
+def test_a_frozen_numpy_table_can_be_indexed_by_the_batch():
+    x, y = DATA
+    x0 = {"w": np.zeros(3, np.float32), "table": x}
+    loss = lambda p, batch: squared_error(p["w"], (p["table"][batch[0]], batch[1]))  # noqa: E731
+    data, trainable = (np.arange(96), y), {"w": True, "table": False}
+    result = jaxgd.train(loss, x0, data, optax.sgd(0.1), trainable=trainable)
+    plain = jaxgd.train(squared_error, x0["w"], DATA, optax.sgd(0.1))
+    assert_allclose(result.params["w"], plain.params, rtol=1e-5)
+    assert result.params["table"] is x
+
+
+def test_an_aux_may_be_squeezed_to_a_scalar_by_a_batch_of_one_row():
+    def aux_after(data):
+        loss = lambda p, y: (p**2, y.squeeze())  # noqa: E731
+        options = {"batch_size": 2, "sampling": "sequential", "has_aux": True}
+        return jaxgd.train(loss, jnp.ones(()), data, optax.sgd(0.1), **options).aux
+
+    y = np.arange(3.0)
+    for aux in (aux_after(y), aux_after(iter([y[:2], y[2:]])), jax.jit(aux_after)(y)):
+        assert aux.tolist() == [2]

@@ -89,6 +89,7 @@ def test_four_devices_agree_with_one(on_one_device, tmp_path):
         assert_allclose(found[name], expected, rtol=1e-10)
     alone = jaxgd.train(squared_error, jnp.zeros(3), job.DATA, optax.sgd(0.1))
     assert_allclose(found["float32"], alone.params, rtol=1e-5)
+    assert_allclose(found["on a mesh"], alone.params, rtol=1e-5)
     assert_allclose(job.fit(epochs=4, checkpoint=tmp_path), job.fit(epochs=4), rtol=1e-10)
 
 

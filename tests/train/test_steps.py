@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -92,6 +93,28 @@ def test_the_kind_of_array_changes_no_bit(tmp_path):
     mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
     for other in (mapped, np.asfortranarray(x), x.astype(">f8"), np.repeat(x, 2, axis=0)[::2]):
         assert_same_bits(run(optax.adam(0.1), (other, y), epochs=4).params, expected.params)
+
+
+def test_a_frame_of_mixed_columns_equals_its_numbers():
+    x, y = DATA
+    frame = pd.DataFrame({"a": x[:, 0], "b": x[:, 1] > 0, "c": pd.array(x[:, 2], "Float64")})
+    numbers = np.column_stack([x[:, 0], x[:, 1] > 0, x[:, 2]])
+    assert_same_bits(run(data=(frame, pd.Series(y))).params, run(data=(numbers, y)).params)
+    frame.loc[5, "c"] = pd.NA
+    with pytest.raises(ValueError, match=r"1 missing values.*row 5"):
+        run(data=(frame, y))
+
+
+def test_a_mapping_is_read_as_a_dict(tmp_path):
+    def fit(data):
+        loss = lambda w, batch: squared_error(w, (batch["x"], batch["y"]))  # noqa: E731
+        return jaxgd.train(loss, np.zeros(3), data, optax.sgd(0.05), batch_size=103).params
+
+    np.savez(tmp_path / "rows.npz", x=DATA[0], y=DATA[1])
+    expected = plain_sgd(DATA, 0.05, [np.arange(103)])[0][-1]
+    with np.load(tmp_path / "rows.npz") as rows:
+        assert_allclose(fit(rows), expected, rtol=1e-12)
+        assert_allclose(fit(iter([rows])), expected, rtol=1e-12)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -29,6 +29,7 @@ class Feed:
         self._tolerant = safeguard.skips_bad_steps(stepper.carry.rule_state)
         self._pending: collections.deque[tuple[Block, int, int, Report]] = collections.deque()
         self.block: Block | None = None
+        self.largest_block: Block | None = None  # a fair sample of the data
         self.exhausted = False
         self.met_non_finite = False
         self.recent_loss = np.nan
@@ -64,7 +65,9 @@ class Feed:
                 progress.epoch, progress.epoch_start = progress.epoch + 1, queued
                 records.epoch_is_over = True
                 return
-            self.block = block
+            self.block, largest = block, self.largest_block or block
+            if block.count * block.size >= largest.count * largest.size:
+                self.largest_block = block
             stop = self._room_in_history(queued, min(target, block.end))
             report = self._stepper.advance(block, queued, stop, records.stride)
             self._pending.append((block, queued, stop, report))

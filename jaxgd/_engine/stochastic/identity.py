@@ -23,11 +23,15 @@ _TOLERANCE_ELSEWHERE = 2e-2  # another back end may multiply matrices with 10 bi
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """`facts` must be equal. Each sketch is rows of (weighted sum, norm), and must be close."""
+    """`facts` must be equal. Each sketch is rows of (weighted sum, norm), and must be close.
+
+    Unless `loss_repeats`, the loss may round differently in each process on the same device.
+    """
 
     facts: dict[str, Any]
     sketches: dict[str, np.ndarray]
     computed_by: str
+    loss_repeats: bool = True
 
     def differences(self, saved: "Identity", step: int) -> dict[str, str]:
         """What sets this run apart from a saved one that has taken `step` steps, by topic."""
@@ -37,6 +41,7 @@ class Identity:
             if self.facts.get(name) != saved.facts.get(name)
         }
         computed = _TOLERANCE if self.computed_by == saved.computed_by else _TOLERANCE_ELSEWHERE
+        of_loss = computed if self.loss_repeats else _TOLERANCE_ELSEWHERE
 
         def compare(name: str, tolerance: float, remark: str, rows: int | None = None) -> None:
             mine, theirs = (x.sketches.get(name, np.empty((0, 2)))[:rows] for x in (self, saved))
@@ -47,9 +52,9 @@ class Identity:
         compare("data", _TOLERANCE / 10, "the data has other values")
         compare("validation", _TOLERANCE / 10, "the validation data has other values")
         if not found:  # any other difference changes the loss's numbers too
-            compare("loss", computed, "the loss or its args give other values or gradients")
-        if not found:
-            compare("validation_loss", computed, "the validation loss gives other values")
+            compare("loss", of_loss, "the loss or its args give other values or gradients")
+        if not found.keys() & {"start", "validation"}:
+            compare("validation_loss", of_loss, "the validation loss gives other values")
         # What a schedule does after the checkpoint's step has not happened yet, and may change.
         taken = sum(probed < step for probed in PROBED_STEPS)
         if "the parameters' layout" not in found:
@@ -74,6 +79,8 @@ def sketch(tree: PyTree) -> np.ndarray:
     rows = [np.empty((0, 2))]
     for leaf in filter(is_array, jax.tree.leaves(tree)):
         flat = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf).ravel()
+        if flat.dtype.kind in "OSU":
+            continue
         for part in np.array_split(flat, max(1, min(_PARTS, flat.size // 16))):
             values = np.nan_to_num(_real(part, np).astype(np.float64), nan=0, posinf=1, neginf=-1)
             weights = _pattern(np, values.size, 0)
@@ -119,8 +126,7 @@ def _probe_rule(rule: Any, like: PyTree) -> jax.Array:
     watched = optax.chain(rule, keep_updates)
     params = _pattern_like(like, 2)
 
-    def update(state: PyTree, probe: tuple[jax.Array, jax.Array]) -> tuple[PyTree, jax.Array]:
-        number, step = probe
+    def update(state: PyTree, number: Any) -> PyTree:
         target = _pattern_like(like, number + 3)
         size = jnp.array([1.0, 1e-2, 30.0])[number % 3]  # so that a clip shows
 
@@ -129,17 +135,37 @@ def _probe_rule(rule: Any, like: PyTree) -> jax.Array:
             total = sum(jnp.sum(jnp.abs(at_least_float32(gap)) ** 2) for gap in gaps)
             return (size * total).astype(jnp.result_type(total))
 
-        def at_step(path: Any, x: jax.Array) -> jax.Array:
-            counts = getattr(path[-1], "name", None) == "count" and x.shape == ()
-            return step.astype(x.dtype) if counts else x
-
-        state = jax.tree.map_with_path(at_step, state)
         value, grad = jax.value_and_grad(value_fn)(params)
         _, new = optax_rule.apply_rule(watched, state, params, value, grad, value_fn)
-        return cast_like(jax.tree.map(jnp.asarray, new), state), _summary(new[1])
+        return cast_like(jax.tree.map(jnp.asarray, new), state)
+
+    # `MultiSteps` moves only on the last of its k steps, so each probe is made that one. It counts
+    # modulo k, which makes k - 1 the successor of -2.
+    first, period = optax_rule.init_rule(watched, params), 1
+    if optax_rule.states_named(first, "MultiStepsState"):
+        wrapped = update(_with_counter(first, "mini_step", -2), 0)
+        period = optax_rule.states_named(wrapped, "MultiStepsState")[0].mini_step + 1
+
+    def look(state: PyTree, probe: tuple[jax.Array, jax.Array]) -> tuple[PyTree, jax.Array]:
+        number, step = probe
+        state = _with_counter(state, "mini_step", period - 1)
+        state = update(_with_counter(state, "count", step, period), number)
+        return state, period * _summary(state[1])
 
     probes = jnp.arange(len(PROBED_STEPS)), jnp.array(PROBED_STEPS)
-    return jax.lax.scan(update, optax_rule.init_rule(watched, params), probes)[1]
+    return jax.lax.scan(look, first, probes)[1]
+
+
+def _with_counter(state: PyTree, name: str, value: Any, period: Any = 1) -> PyTree:
+    """Set each counter of this name. Those inside `MultiSteps` run `period` times slower."""
+
+    def replace(path: Any, x: jax.Array) -> jax.Array:
+        names = [getattr(entry, "name", None) for entry in path]
+        if names[-1] != name or x.shape != ():
+            return x
+        return jnp.asarray(value // period if "inner_opt_state" in names else value, x.dtype)
+
+    return jax.tree.map_with_path(replace, state)
 
 
 def _summary(tree: PyTree) -> jax.Array:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.trees import is_key, named_leaves
@@ -60,6 +61,11 @@ def saved_identity(contents: Contents) -> Identity:
     return Identity(description["facts"], _under(arrays, "identity"), description["computed_by"])
 
 
+def fits_rule(contents: Contents, stepper: Stepper) -> bool:
+    stored = _under(contents[1], "rule_state")
+    return _on_host(stored, jax.tree.leaves(stepper.carry.rule_state)) is not None
+
+
 def unpack(
     contents: Contents, stepper: Stepper, fresh: Progress, differences: dict[str, str]
 ) -> Progress:
@@ -70,6 +76,9 @@ def unpack(
         leaves = _restored(_under(arrays, name), jax.tree.leaves(part), stepper)
         new_rule = name == "rule_state" and "rule" in differences
         if leaves is not None and not (new_rule and description["paths"][name] != _paths(part)):
+            if new_rule:  # `inject_hyperparams` keeps the rate in the state, and the new one counts
+                pairs = zip(named_leaves(part, ""), leaves, strict=True)
+                leaves = [new if ".hyperparams[" in path else old for (path, new), old in pairs]
             carry[name] = jax.tree.unflatten(jax.tree.structure(part), leaves)
         elif not new_rule:
             raise ValueError(f"the checkpoint's {name} has another structure than this run's")
@@ -125,12 +134,15 @@ def _under(arrays: dict[str, np.ndarray], group: str) -> dict[str, np.ndarray]:
 
 def _restored(stored: dict[str, np.ndarray], like: list[Any], stepper: Stepper) -> list[Any] | None:
     """The leaves of a group on the run's devices, or `None` if they are not like `like`."""
+    leaves = _on_host(stored, like)
+    return None if leaves is None else stepper.adopt(leaves)
+
+
+def _on_host(stored: dict[str, np.ndarray], like: list[Any]) -> list[Any] | None:
     if len(stored) != len(like):
         return None
     leaves = [_loaded(stored[str(i)], x) for i, x in enumerate(like)]
-    if [x.shape for x in leaves] != [x.shape for x in like]:
-        return None
-    return stepper.adopt(leaves)
+    return leaves if [x.shape for x in leaves] == [x.shape for x in like] else None
 
 
 def _stored(x: Any) -> np.ndarray:
@@ -140,7 +152,7 @@ def _stored(x: Any) -> np.ndarray:
 
 def _loaded(array: Any, like: Any) -> Any:
     if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(like))
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
     if like.dtype.kind == "c":
         array = array[..., 0] + 1j * array[..., 1]
     return np.asarray(array, like.dtype)

@@ -85,7 +85,7 @@ class Run:
             )
             if (cause := self._cause_to_end(any(votes[:, 0]), any(votes[:, 1]))) is not None:
                 return cause
-            if self._saver and votes[0, 2]:
+            if self._saver and votes[0, 2] and not self._has_blown_up():
                 self._saver.save(progress)
 
             self._fallback.propose(self._stepper.point())
@@ -140,21 +140,25 @@ class Run:
 
     def _verdict(self, cause: Cause) -> Cause:
         """Look again at a run that seems to have ended well."""
-        if cause not in (Cause.BUDGET_USED, Cause.DATA_ENDED) or self._feed.block is None:
+        records = self._progress.records
+        if cause not in (Cause.BUDGET_USED, Cause.DATA_ENDED) or not records.pieces:
             return cause
-        columns = self._progress.records.columns()
-        first_loss = columns["sums"][0, 1]
-        if safeguard.far_above(self._feed.recent_loss, first_loss) and self._has_blown_up():
+        if self._has_blown_up():
             return Cause.BLOW_UP
         params = jax.tree.leaves(self._stepper.carry.params)
-        if columns["grad_norm"][-1] > 0 and safeguard.is_frozen(self._start[0], params):
+        if records.columns()["grad_norm"][-1] > 0 and safeguard.is_frozen(self._start[0], params):
             return Cause.NO_PROGRESS
         return cause
 
     def _has_blown_up(self) -> bool:
         """Compare the start and the end on the same rows, as single batches may differ widely."""
-        stepper, block, end = self._stepper, self._feed.block, self._stepper.point()
-        assert block is not None
+        stepper, block = self._stepper, self._feed.largest_block
+        if block is None:
+            return False
+        first_loss = self._progress.records.pieces[0]["sums"][0, 1]
+        if not safeguard.far_above(self._feed.recent_loss, first_loss):
+            return False
+        end = stepper.point()
         if not safeguard.moved_far(*jax.device_get((self._start[0], end[0]))):
             return False
         scorer = Scorer(stepper, stepper.batch_structure, stepper.problem.value)
@@ -162,7 +166,6 @@ class Run:
             scorer.losses(point, block, 0, min(block.count, _BLOW_UP_BATCHES)).mean()
             for point in (self._start, end)
         )
-        first_loss = self._progress.records.columns()["sums"][0, 1]
         return not np.isfinite(after) or bool(safeguard.far_above(after, max(before, first_loss)))
 
     def _result(self, cause: Cause, driver: Driver) -> Result:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxgd._core.trees import PyTree, named_leaves
 from jaxgd._engine.checkpoint_folder import CheckpointFolder
 from jaxgd._engine.stochastic import identity
-from jaxgd._engine.stochastic.progress import Progress, pack, saved_identity, unpack
+from jaxgd._engine.stochastic.progress import Progress, fits_rule, pack, saved_identity, unpack
 from jaxgd._engine.stochastic.settings import Settings
 from jaxgd._engine.stochastic.step import is_metric
 from jaxgd._engine.stochastic.stepper import Stepper
@@ -43,6 +43,10 @@ class Saver:
         if contents is None:
             return fresh
         differences = self._identity.differences(saved_identity(contents), step)
+        if not (
+            differences.keys() & {"rule", *_NEVER_FORCED} or fits_rule(contents, self._stepper)
+        ):
+            differences["rule"] = "the rule has a state of another structure"
         self._refuse(differences, contents[0])
         progress = unpack(contents, self._stepper, fresh, differences)
         self._saved = _mark(progress)
@@ -114,4 +118,6 @@ def identify(
         value = validator.on_first_batch(params, state, identity.nudged)
         sketches["validation_loss"] = np.array([[value, abs(value)]])
     computed_by = f"jax {jax.__version__} on {stepper.placement.device.device_kind}"
-    return identity.Identity(facts, sketches, computed_by)
+    # An accelerator picks its kernels by timing them, and they round differently.
+    loss_repeats = stepper.placement.on_cpu or problem.layout.float64
+    return identity.Identity(facts, sketches, computed_by, loss_repeats)

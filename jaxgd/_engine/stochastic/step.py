@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxgd._core import checks
 from jaxgd._core.layout import Layout
-from jaxgd._core.trees import PyTree, cast_like, named_leaves, strongly_typed
+from jaxgd._core.trees import PyTree, cast_like, is_array, is_inexact, named_leaves, strongly_typed
 from jaxgd._methods import optax_rule
 
 
@@ -43,6 +43,15 @@ class Problem:
     stateful: bool
     has_aux: bool
     average_from: int | None
+
+    def model(self, params: PyTree) -> PyTree:
+        """What the loss gets. A frozen table is a JAX array too, so that a batch can index it."""
+        layout = self.layout
+        leaves = [
+            jnp.asarray(x) if is_inexact(x) and x.ndim and not trained else x
+            for x, trained in zip(layout.leaves, layout.optimised, strict=True)
+        ]
+        return dataclasses.replace(layout, leaves=tuple(leaves)).merge(params)
 
     def start(self, params: PyTree, state: PyTree, given_rule_state: PyTree) -> Carry:
         rule_state = optax_rule.init_rule(self.rule, params)
@@ -82,7 +91,7 @@ class Problem:
         if self.keyed:
             root = jax.random.wrap_key_data(jnp.asarray(self.seed_words), impl="threefry2x32")
             options["key"] = jax.random.fold_in(root, number)
-        out = self.loss(self.layout.merge(params), batch, *self.args, **options)
+        out = self.loss(self.model(params), batch, *self.args, **options)
         new_state = aux = None
         if self.stateful and self.has_aux:
             expected = "(value, (new_state, aux)) when given state and has_aux"
@@ -93,6 +102,9 @@ class Problem:
         elif self.has_aux:
             out, aux = checks.pair("loss", out, "(value, aux) when has_aux is set")
         _check_new_state(state, new_state)
+        for path, leaf in named_leaves(aux, "aux"):
+            if not (is_array(leaf) or isinstance(leaf, int | float | complex)):
+                raise TypeError(f"loss must return only arrays and numbers, but {path} is {leaf!r}")
         return checks.real_scalar("loss", out), (new_state, aux)
 
 
@@ -114,6 +126,11 @@ def is_metric(leaf: Any) -> bool:
         or jnp.issubdtype(leaf.dtype, jnp.integer)
         or leaf.dtype == bool
     )
+
+
+def unsqueezed(aux: PyTree, like: PyTree) -> PyTree:
+    """Give back the batch axis that a `squeeze` in the loss takes from a batch of one row."""
+    return jax.tree.map(lambda x, full: x[None] if x.ndim < full.ndim else x, aux, like)
 
 
 def metrics_tree(aux_shape: PyTree, columns: Any) -> PyTree:

@@ -14,7 +14,7 @@ from jaxgd._data.block import LARGE_BATCH_BYTES, Block
 from jaxgd._data.placement import Placement
 from jaxgd._engine.kernel import ONE_KERNEL_OPTIONS, fits_one_kernel
 from jaxgd._engine.stochastic import block_loop
-from jaxgd._engine.stochastic.step import Carry, Problem, answer, widened
+from jaxgd._engine.stochastic.step import Carry, Problem, answer, unsqueezed, widened
 from jaxgd._methods.optax_rule import init_rule
 
 _KEPT_PARAMS_BYTES = 2**24
@@ -138,7 +138,10 @@ class Stepper:
                 self.structure.unflatten(leaves), self.batch_structure.unflatten(rows), number
             )
             new = jax.tree.leaves(carry)
-            return cast_like(new, leaves) if cast else new, outcome
+            if not cast:
+                return new, outcome
+            aux = unsqueezed(outcome.aux, self.aux_shape)
+            return cast_like(new, leaves), outcome._replace(aux=aux)
 
         return stage(flat_step, self._shapes, list(batch), _STEP_NUMBER)
 

@@ -17,7 +17,15 @@ from jaxgd._engine.stochastic import safeguard
 from jaxgd._engine.stochastic.block_loop import padded_like, zeros
 from jaxgd._engine.stochastic.records import default_stride
 from jaxgd._engine.stochastic.settings import Settings
-from jaxgd._engine.stochastic.step import Carry, Outcome, Problem, answer, is_metric, widened
+from jaxgd._engine.stochastic.step import (
+    Carry,
+    Outcome,
+    Problem,
+    answer,
+    is_metric,
+    unsqueezed,
+    widened,
+)
 from jaxgd._engine.stochastic.traced_records import Seen, TracedFallback, TracedRecords
 
 # Small, since `vmap` multiplies a block by the number of runs.
@@ -117,6 +125,7 @@ class TracedRun:
     def _step_on(self, size: int, moving: _Moving, number: jax.Array, rows: Any) -> Any:
         batch = self._table.structure.unflatten([x[:size] for x in rows])
         carry, outcome = self._problem.step(moving[0], batch, number)
+        outcome = outcome._replace(aux=unsqueezed(outcome.aux, self._full.aux))
         aux = jax.tree.map(padded_like, outcome.aux, self._full.aux)
         return (cast_like(carry, moving[0]), aux), *_summary(outcome)
 
@@ -160,6 +169,7 @@ class TracedRun:
         if not (self._problem.has_aux and self._is_short(self._total - 1)):
             return aux
         shapes = self._shapes_after_step(self._start, self._order.short_size)[1].aux
+        shapes = jax.eval_shape(unsqueezed, shapes, aux)
         return jax.tree.map(lambda x, like: x[tuple(map(slice, like.shape))], aux, shapes)
 
 

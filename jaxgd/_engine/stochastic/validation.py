@@ -75,7 +75,7 @@ class Validator:
             if loss is None:
                 return problem.value(params, state, batch)
             options = {"state": state} if problem.stateful else {}
-            value = loss(problem.layout.merge(params), batch, *problem.args, **options)
+            value = loss(problem.model(params), batch, *problem.args, **options)
             if isinstance(value, tuple):
                 raise TypeError("validation_loss must return a scalar alone, got a tuple")
             return checks.real_scalar("validation_loss", jnp.asarray(value) * 1.0)
