@@ -17,6 +17,7 @@ from jaxgd.boosting import _log
 from jaxgd.boosting._parts import TIE, Lines, Part, choose, dot, first_best, widened, with_winner
 from jaxgd.boosting._step_length import State, evaluate, move
 from jaxgd.families._base import Family, Sample
+from jaxgd.families._residual import Kinked
 
 SHORTLIST = 32
 SHORTLIST_GROWTH = 4
@@ -41,6 +42,7 @@ class GradientLoop:
         self, family: Family, sample: Sample, parts: tuple[Any, ...], f: np.ndarray, rate: float
     ) -> None:
         self._family, self._parts, self._rate = family, parts, np.float64(rate)
+        self._outlying = family.outlying(sample, f) if isinstance(family, Kinked) else None
         self._sample = jax.device_put(sample)
         self._state = launch(evaluate, family, self._sample, f, np.float64(1))
         self.first_risk, self.first_nuisance = map(float, self._state[2:])
@@ -71,7 +73,7 @@ class GradientLoop:
         self._state, log, taken = launch(
             _steps,
             *(self._family, self._sample, parts, self._state, bound, fresh),
-            *(self._rate, np.int64(count)),
+            *(self._rate, self._outlying, np.int64(count)),
             cpu_options=_CPU_OPTIONS,
         )
         self._step += int(taken)
@@ -119,6 +121,7 @@ def _steps(
     bound: Bound | None,
     fresh: jax.Array,
     rate: jax.Array,
+    outlying: jax.Array | None,
     count: jax.Array,
 ) -> tuple[State, jax.Array, jax.Array]:
     """Take `count` steps, or stop where the bound fails. A `fresh` shortlist holds the winner."""
@@ -141,7 +144,8 @@ def _steps(
         coefficients, curve, slope = with_winner(parts, winner, fit)
         # Rows without weight stay at the start, where their loss cannot overflow.
         direction = jnp.where(sample.share > 0, curve, 0)
-        state, length = move(family, sample, state, direction, slope, jnp.where(certain, rate, 0))
+        whole = jnp.where(certain, rate, 0)
+        state, length = move(family, sample, state, direction, slope, whole, outlying)
         entry = _log.entry(winner, length, state.risk, state.nuisance, length * coefficients)
         return (
             state,

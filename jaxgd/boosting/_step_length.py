@@ -43,11 +43,15 @@ def move(
     direction: jax.Array,
     slope: jax.Array,
     rate: jax.Array,
+    outlying: jax.Array | None,
 ) -> tuple[State, jax.Array]:
     """The state after a step, and the step's length: `rate`, halved until the risk falls enough.
 
     The risk falls at `slope` along `direction`, which is also about the direction's mean square.
+    A kinked loss gives the size of an `outlying` residual.
     """
+    if outlying is not None:
+        rate = _despite_outliers(family, sample, state, direction, rate, outlying)
     if not family.can_overshoot:
         return evaluate(family, sample, state.f + rate * direction, state.nuisance), rate
     rounding = 1e-13 * jnp.sqrt(sample.mean(state.f**2) / slope)
@@ -76,3 +80,29 @@ def move(
     if family.has_nuisance:
         moved = evaluate(family, sample, moved.f, moved.nuisance)
     return moved, length
+
+
+def _despite_outliers(
+    family: Family,
+    sample: Sample,
+    state: State,
+    direction: jax.Array,
+    rate: jax.Array,
+    outlying: jax.Array,
+) -> jax.Array:
+    """A kinked step has the size of the mean residual, which one outlier can make absurd.
+
+    It is halved while it passes the minimum, but not below the size that the other rows give it:
+    there it would stall at a kink.
+    """
+    size = jnp.abs(sample.y - state.f)
+    usual = sample.mean(jnp.where(size <= outlying, size, 0)) / state.nuisance
+    shortest = rate * jnp.maximum(usual, 0.5**_MAX_HALVINGS)
+
+    def attempt(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        length = carry[0]
+        descent = family.descent(sample, state.f + length * direction, state.nuisance)
+        too_far = sample.mean(descent * direction) < 0
+        return jnp.where(too_far, length / 2, length), too_far & (length > 4 * shortest)
+
+    return lax.while_loop(lambda carry: carry[1], attempt, (rate, rate > 2 * shortest))[0]

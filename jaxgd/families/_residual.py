@@ -1,5 +1,6 @@
 """Losses of the residual y - f."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -41,6 +42,12 @@ class Kinked(Family):
 
     def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Any) -> jax.Array:
         return sample.mean(jnp.abs(sample.y - f))
+
+    def outlying(self, sample: Sample, f: np.ndarray) -> np.float64:
+        """The size beyond which a residual is an outlier: ten times the median that is not 0."""
+        size = np.abs(sample.y - f)
+        share = sample.share * (size > 0)
+        return np.float64(share.any() and 10 * weighted_quantile(size, share / share.sum(), 0.5))
 
 
 @settings_only
@@ -98,7 +105,8 @@ class Expectile(Family):
 class Huber(Family):
     """Half the squared error up to `delta`, and linear beyond it.
 
-    With `delta=None` the threshold follows the fit: it is the median absolute residual.
+    With `delta=None` the threshold follows the fit: it is the median absolute residual. If
+    most of y is one value, that median is over the other rows.
     """
 
     delta: float | None = None
@@ -124,6 +132,35 @@ class Huber(Family):
         # When most rows are fitted exactly, the median alone would freeze the fit of the others.
         middle = _median(size, sample)
         return jnp.where(middle > 0, middle, sample.mean(size))
+
+    def traced(self, sample: Sample) -> Family:
+        if self.delta is not None:
+            return self
+        others = sample.share * (sample.y != weighted_quantile(sample.y, sample.share, 0.5))
+        return TiedHuber(others / others.sum()) if 0 < others.sum() < 0.5 else self
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class TiedHuber(Family):
+    """Huber's loss where most of y is one value, which would draw the threshold to 0.
+
+    `share` weights the other rows, which alone set the threshold.
+    """
+
+    share: Any
+    name = "huber"
+    has_likelihood = False
+    can_overshoot = False
+
+    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+        return Huber().loss(y, f, nuisance)
+
+    def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+        return Huber().descent(sample, f, nuisance)
+
+    def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Any) -> jax.Array:
+        return Huber().fit_nuisance(dataclasses.replace(sample, share=self.share), f, previous)
 
 
 def _median(size: jax.Array, sample: Sample) -> jax.Array:
