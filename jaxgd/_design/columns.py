@@ -13,6 +13,7 @@ import numpy as np
 # Digits with any decimal or thousands marks, a sign, a currency, an exponent or a per cent sign.
 _NUMBER = re.compile(r"[-+−<>]?[$€£]?\s?[-+−]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[%$€£]?")
 _NUMERIC = (numbers.Real, decimal.Decimal, np.bool_)
+_FEWEST_IDENTIFIERS = 20  # in a smaller table, true levels may happen not to repeat
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -77,7 +78,8 @@ def read_column(label: str, values: Any) -> Column:
 def _from_series(label: str, series: Any) -> Column:
     dtype = series.dtype
     if dtype.is_numeric() or dtype == nw.Boolean:
-        return (series if dtype == nw.Float32 else series.cast(nw.Float64)).to_numpy()
+        array = (series if dtype == nw.Float32 else series.cast(nw.Float64)).to_numpy()
+        return array.astype(bool) if dtype == nw.Boolean and not np.isnan(array).any() else array
     if dtype in (nw.Categorical, nw.Enum):
         ordered = series.implementation.is_pandas_like() or nw.is_ordered_categorical(series)
         order = series.cat.get_categories().to_list() if ordered else None
@@ -153,6 +155,16 @@ def refuse_numbers_as_text(label: str, factor: Factor) -> None:
         f"{label} holds numbers stored as text, such as {example!r}{beside}. Convert it to "
         "numbers, or give it a categorical dtype if these are labels."
     )
+
+
+def refuse_identifiers(label: str, factor: Factor) -> None:
+    """A level for each row could predict no new row, and would put every row in a saved model."""
+    if not factor.declared and len(factor.values) == len(factor.codes) >= _FEWEST_IDENTIFIERS:
+        raise ValueError(
+            f"{label} holds different text in each of its {len(factor.codes):,} rows, as names, "
+            "identifiers and dates do. Leave it out, convert it to numbers, or give it a "
+            "categorical dtype to fit that many levels."
+        )
 
 
 def missing_rows(column: Column) -> np.ndarray:

@@ -64,7 +64,10 @@ class _Source:
             self.index, self.length = nw.maybe_get_index(self.data), len(self.data)
             self._name(self.data.columns)
         elif isinstance(X, Mapping):
-            lengths = {key: len(x) if hasattr(x, "__len__") else 1 for key, x in X.items()}
+            for key, x in X.items():
+                if isinstance(x, str) or not hasattr(x, "__len__"):
+                    raise ValueError(f"{column_label(key)} must be a list of values, got {x!r}")
+            lengths = {key: len(x) for key, x in X.items()}
             if len(set(lengths.values())) > 1:
                 raise ValueError(f"the columns of X differ in length: {lengths}")
             self.length = max(lengths.values(), default=0)
@@ -106,7 +109,7 @@ def _as_matrix(X: Any) -> np.ndarray:
     array = columns.as_array("X", X)
     if array.ndim != 2:
         got = f"shape {array.shape}" if array.ndim else type(X).__name__
-        hint = "; for a single column, reshape it to (-1, 1)" if array.ndim == 1 else ""
+        hint = "; a single column or row needs two dimensions too" if array.ndim == 1 else ""
         raise ValueError(f"X must be a 2-D array or a data frame, got {got}{hint}")
     return array
 
@@ -141,6 +144,7 @@ def _from_columns(
         label = column_label(name)
         if isinstance(column, Factor) and column.values and not design and name not in factors:
             columns.refuse_numbers_as_text(label, column)
+            columns.refuse_identifiers(label, column)
         columns.refuse_missing(column_label(name, empty_rows, len(read)), column)
         if design and name in factors:
             data.append(columns.codes_in(label, column, design.levels[name]))

@@ -12,10 +12,11 @@ from jaxgd._core.launch import launch
 from jaxgd._core.status import Interrupted
 from jaxgd._engine.driver import Driver
 from jaxgd.boosting._boost import boost
-from jaxgd.boosting._folds import Folds, read_folds
+from jaxgd.boosting._folds import Folds, naming, read_folds
 from jaxgd.boosting._optimum import first_minimum, warn_if_last
 from jaxgd.boosting._path import Path
 from jaxgd.boosting._problem import Problem, read_problem
+from jaxgd.families import Cox
 from jaxgd.families._base import Family, Sample
 
 
@@ -74,11 +75,18 @@ def cross_validate(
 
 def run(problem: Problem, folds: Folds, steps: Any, progress: bool | None) -> CrossValidation:
     steps = problem.check_steps(steps, paths=2 * folds.number)
+    held_out = (np.count_nonzero(folds.uses(k) == 0) for k in range(folds.number))
+    if isinstance(problem.family, Cox) and all(count < 2 for count in held_out):
+        raise ValueError(
+            "the cox loss compares held-out rows with one another, but each fold holds out only "
+            "one; cross-validate with fewer folds"
+        )
     risks: list[np.ndarray] = []
     with Driver(folds.number * steps, progress) as driver:
         for k in range(folds.number):
             uses = folds.uses(k)
-            path = boost(problem, problem.observations.weights * uses, steps, driver, k * steps)
+            with naming(f"fold {k + 1} of {folds.number}"):
+                path = boost(problem, problem.observations.weights * uses, steps, driver, k * steps)
             if driver.interrupted:
                 raise Interrupted(CrossValidation(np.array(risks)) if risks else None)
             risks.append(_held_out_risk(problem, path, np.flatnonzero(uses == 0)))
@@ -94,6 +102,9 @@ def _held_out_risk(problem: Problem, path: Path, held: np.ndarray) -> np.ndarray
     sample = problem.family.sample(observations.y, observations.weights)
     family, length = problem.family.traced(sample), max(1, min(128, 2**20 // len(padded)))
     nuisance = np.pad(path.nuisance, (0, -len(path.nuisance) % length), "edge").reshape(-1, length)
+    if not family.has_likelihood:
+        # Huber's threshold defines the loss, and steps can only be compared under one loss.
+        nuisance[:] = path.nuisance[0]
     fits = path.fits(problem.table.rows(padded), observations.offset, length)
     risks = [
         np.asarray(launch(_risks, family, sample, f, own))
@@ -104,10 +115,4 @@ def _held_out_risk(problem: Problem, path: Path, held: np.ndarray) -> np.ndarray
 
 
 def _risks(family: Family, sample: Sample, fits: jax.Array, nuisance: jax.Array) -> jax.Array:
-    def one(step: tuple[jax.Array, jax.Array]) -> jax.Array:
-        f, fitted = step
-        # Huber's threshold is not a parameter: that of an overfitted model would flatter it.
-        own = fitted if family.has_likelihood else family.fit_nuisance(sample, f, fitted)
-        return family.risk(sample, f, own)
-
-    return lax.map(one, (fits, nuisance))
+    return lax.map(lambda step: family.risk(sample, *step), (fits, nuisance))

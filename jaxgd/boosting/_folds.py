@@ -1,5 +1,6 @@
 """Folds, as the number of times that each row is used for training. Unused rows are held out."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -47,6 +48,15 @@ def halves(problem: Problem, pairs: int, seed: int) -> Iterator[np.ndarray]:
     for _ in range(pairs):
         labels = _deal(problem, 2, rng)
         yield from (labels == 0, labels == 1)
+
+
+@contextlib.contextmanager
+def naming(rows: str) -> Iterator[None]:
+    """Say which rows were being fitted, since a fault of theirs need not be one of all the data."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"in {rows}, {error}") from error
 
 
 def _strata(problem: Problem) -> np.ndarray:

@@ -10,7 +10,7 @@ from jaxgd._core.status import Interrupted, warn_short
 from jaxgd._engine.driver import Driver
 from jaxgd._model.model import SUMMARY_ROWS, summary
 from jaxgd.boosting._boost import boost
-from jaxgd.boosting._folds import halves
+from jaxgd.boosting._folds import halves, naming
 from jaxgd.boosting._learners import INTERCEPT
 from jaxgd.boosting._problem import Problem, read_problem
 
@@ -110,7 +110,8 @@ def _count_wins(
     wins, short, taken = np.zeros(len(problem.roster.widths)), 0, 0
     with Driver(None, progress) as driver:
         for done, half in enumerate(halves(problem, pairs, seed), 1):
-            path = boost(problem, problem.observations.weights * half, steps, driver, taken, q)
+            with naming("a random half of the rows"):
+                path = boost(problem, problem.observations.weights * half, steps, driver, taken, q)
             if driver.interrupted:
                 raise Interrupted(None)
             first = list(dict.fromkeys(path.winners.tolist()))[:q]

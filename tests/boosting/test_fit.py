@@ -121,6 +121,23 @@ def test_a_quantile_fit_starts_at_the_quantile_and_nears_the_regression():
     assert model.risk[-1] == pytest.approx(np.mean(residual * (0.9 - (residual < 0))), rel=0.01)
 
 
+@pytest.mark.parametrize("family", ["laplace", families.Quantile(0.9)], ids=str)
+@pytest.mark.parametrize("outlier", [999_999, 1e37])
+def test_an_outlier_does_not_throw_a_quantile_fit(family, outlier):
+    q, design = getattr(family, "q", 0.5), sm.add_constant(X)
+    model = boosting.fit(X, np.append(outlier, Y[1:]), family=family, steps=300)
+    # The quantile regression is the same however far above it a row lies.
+    expected = sm.QuantReg(np.append(20, Y[1:]), design).fit(q).fittedvalues
+    assert np.mean(np.abs(model.predict(X) - expected)) < 0.15
+
+
+@pytest.mark.parametrize("family", ["laplace", "huber"])
+def test_a_robust_fit_finds_a_group_when_most_of_y_is_zero(family):
+    group = X[:, 0] > 0.5
+    model = boosting.fit(group[:, None], group * (10 + Y / 5), family=family)
+    assert_allclose(line(model), [0, 10], atol=0.6)
+
+
 def test_a_custom_loss_with_a_kink_does_not_stall_on_ties():
     y = np.round(3 * SIGNAL)
     family = families.Custom(lambda y, f: jnp.abs(y - f))
@@ -185,6 +202,7 @@ def test_binomial_labels():
         model = boosting.fit(X, y, family="binomial")
         assert_array_equal(model.predict(X), expected)
         assert list(model.classes) == sorted(set(y.tolist()))
+    assert str(boosting.fit(X, pd.Series(Y > 0), family="binomial").classes) == "(False, True)"
 
 
 def test_at_is_a_shorter_fit_and_leaves_the_model_alone():
@@ -295,6 +313,8 @@ NAN = np.where(np.arange(150)[:, None] < [0, 2, 0], np.nan, X)
         ({"X": NAN, "learners": {"x1": spline()}}, ValueError, "column 'x1' of X has 2 missing"),
         ({"X": X * 1e200}, ValueError, "column 'x0' of X is too large"),
         ({"X": X * 1e-200}, ValueError, "column 'x0' of X is too large or small"),
+        ({"X": FRAME.assign(id=FRAME.a.map("p{}".format))}, ValueError, "'id'.*different text"),
+        ({"X": {"a": 1.5, "g": "west"}}, ValueError, "'a' of X must be a list of values, got 1.5"),
         ({"y": NAN[:, 1]}, ValueError, "y has 2 missing"),
         ({"y": Y[1:]}, ValueError, "X has 150 rows, but y has 149"),
         ({"X": FRAME, "y": pd.Series(Y)[::-1]}, ValueError, "index of y differs"),

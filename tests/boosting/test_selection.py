@@ -132,6 +132,15 @@ def test_an_overfitted_huber_threshold_does_not_flatter_the_held_out_risk():
     assert found.best_steps < 1000
 
 
+@short_path
+def test_the_size_of_an_outlier_does_not_decide_where_huber_stops():
+    def falls(outlier):
+        y = np.append(outlier, Y[1:18])
+        return np.diff(boosting.cross_validate(X[:18], y, 3, family="huber").risk)
+
+    assert_allclose(falls(1e6), falls(100), rtol=0, atol=1e-8)
+
+
 def test_stability_finds_the_true_columns():
     found = boosting.stability(pd.DataFrame(X).add_prefix("v"), Y, q=3, cutoff=0.9)
     assert found.stable == ["v0", "v1"]
@@ -148,6 +157,10 @@ def test_false_selections_stay_below_the_bound():
     assert np.mean([len(x.stable) for x in found]) <= found[0].error_bound
 
 
+LEAVE_ONE_OUT = {"y": (COUNTS, Y > 0), "family": "cox", "folds": 90}
+ONE_CASE = {"y": np.arange(90) == 0, "family": "binomial"}
+
+
 @pytest.mark.parametrize(
     ("function", "options", "error", "message"),
     [
@@ -159,10 +172,13 @@ def test_false_selections_stay_below_the_bound():
         (boosting.cross_validate, {"steps": "cv"}, TypeError, "steps must be a whole number"),
         (boosting.cross_validate, {"steps": 1e9}, ValueError, "would take [0-9.]+ GB"),
         (boosting.cross_validate, {"nu": 0.1}, TypeError, "'nu' is not an option"),
+        (boosting.cross_validate, LEAVE_ONE_OUT, ValueError, "each fold holds out only one"),
+        (boosting.cross_validate, ONE_CASE, ValueError, "in fold 10 of 10, y holds only one class"),
+        (boosting.stability, {"q": 2, **ONE_CASE}, ValueError, "in a random half.*only one class"),
         (boosting.stability, {"q": 13}, ValueError, "at most the 12 learners"),
         (boosting.stability, {"q": 2, "cutoff": 0.5}, ValueError, "cutoff must be above 0.5"),
     ],
 )
 def test_bad_input_is_refused(function, options, error, message):
     with pytest.raises(error, match=message):
-        function(X, Y, **options)
+        function(**{"X": X, "y": Y, **options})
