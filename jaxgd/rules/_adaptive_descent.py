@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxgd._core.trees import PyTree, cast_like, strongly_typed
-from jaxgd.rules._vectors import PROBE, norm, probe_rate, ratio, require, scalar, scaled
+from jaxgd.rules._vectors import PROBE, norm, probe_rate, ratio, reach, require, scalar, scaled
 
 _AFTER_PROBE = PROBE**-2  # stands in for the paper's infinite first growth
 
@@ -52,8 +52,9 @@ def adaptive_descent() -> optax.GradientTransformationExtraArgs:
         turned = norm(optax.tree.sub(grads, state.previous_grad))
         grad_norm = norm(grads)
         ceiling = jnp.sqrt(1 + state.growth) * state.rate
-        rate = jnp.minimum(ceiling, ratio(moved, 2 * turned, ceiling))
-        # Where the gradient vanishes nothing is learnt, and a growing rate would overflow.
+        # Where a bound undoes the step or the gradient vanishes, a growing rate would overflow.
+        unlearnt = jnp.where(moved > 0, ceiling, ratio(reach(params), grad_norm, ceiling))
+        rate = jnp.minimum(ceiling, ratio(moved, 2 * turned, unlearnt))
         rate = jnp.where(grad_norm > 0, rate, state.rate)
         # The leap from the probe to the first real rate is no trend to follow.
         growth = jnp.where(state.growth == _AFTER_PROBE, 1, ratio(rate, state.rate, 1))

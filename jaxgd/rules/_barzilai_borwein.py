@@ -73,7 +73,7 @@ def barzilai_borwein(variant: str = "short") -> optax.GradientTransformationExtr
             rate = ratio(inner(s, s), curvature, rate)
 
         went_uphill = 2 * end_slope > curvature  # the trapezoid rule, exact on a quadratic
-        fell_short = state.was_cut & (end_slope <= 0)
+        fell_short = state.was_cut & (end_slope < 0)  # 0 if a bound undid the step
         radius = state.radius * jnp.where(went_uphill, SHRINK, jnp.where(fell_short, GROW, 1))
 
         first = state.rate == 0

@@ -72,6 +72,18 @@ def test_gradients_alone_are_enough_and_half_precision_keeps_its_dtype(rule):
     np.testing.assert_allclose(np.asarray(x, float), 3, atol=0.05)
 
 
+@pytest.mark.parametrize("rule", ALL[:2], ids=["adaptive", "bb"])
+def test_a_long_rest_against_a_bound_overflows_nothing(rule):
+    def step(_, carry):
+        x, state = carry
+        updates, state = rule.update(x - np.float32([3, 0]), state, x)
+        return jnp.clip(x + updates, -1, 1), state
+
+    x0 = np.zeros(2, np.float32)
+    x, _ = jax.jit(lambda x: jax.lax.fori_loop(0, 1000, step, (x, rule.init(x))))(x0)
+    np.testing.assert_array_equal(x, [1, 0])
+
+
 @pytest.mark.parametrize("make", UNTUNED)
 def test_a_missing_argument_is_named(make):
     rule, x = make(), jnp.ones(2)
