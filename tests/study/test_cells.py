@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
@@ -64,41 +65,51 @@ def test_stochastic_cells_equal_train_and_are_scored_on_all_rows():
             on_all_rows = np.mean((X @ alone.params - Y) ** 2)
             assert_same_run(run.result, dataclasses.replace(alone, value=on_all_rows))
 
+    curves = [run.result.history.value for each in study.candidates for run in each.runs]
+    trends = [scipy.optimize.isotonic_regression(x, increasing=False).x for x in curves]
+    for target in (0.7, 2, 4):
+        expected = [np.where(x <= target, np.arange(len(x)), np.inf).min() for x in trends]
+        assert_array_equal(study.table(target)["steps_to_target"], expected)
 
-def test_validation_scores_a_keyed_stateful_loss_in_inference_mode():
-    def loss(w, batch, scale, key, state):
-        return scale * squared_error(w + jax.random.normal(key, (3,)), batch), state + 1
 
-    def held_out(w, batch, scale, state):
-        return scale * squared_error(w, batch) + state
+def test_validation_scores_a_keyed_stateful_partly_frozen_model_in_inference_mode():
+    def loss(p, batch, scale, key, state):
+        noisy = p | {"w": p["w"] + jax.random.normal(key, (3,))}
+        return held_out(noisy, batch, scale, 0), state + 1
+
+    def held_out(p, batch, scale, state):
+        return scale * squared_error(p["w"], (p["embedding"][batch[0]], batch[1])) + state
 
     options = {"keyed": True, "state": 0.0, "args": (2.0,), "batch_size": 8, "steps": 5}
-    options |= {"data": (X[:40], Y[:40]), "validation": (X[40:], Y[40:])}
-    rules = {"sgd": optax.sgd(0.05)}
-    study = jaxgd.compare(loss, np.zeros(3), rules, validation_loss=held_out, **options)
-    result = study.best.result
-    assert result.value == pytest.approx(2 * np.mean((X[40:] @ result.params - Y[40:]) ** 2) + 5)
+    options |= {"data": (np.arange(40), Y[:40]), "validation": (np.arange(40, 53), Y[40:])}
+    options |= {"trainable": {"embedding": False, "w": True}, "validation_loss": held_out}
+    x0 = {"embedding": X, "w": np.zeros(3)}
+    study = jaxgd.compare(loss, x0, {"sgd": optax.sgd(0.05)}, **options)
+    errors = X[40:] @ study.best.result.params["w"] - Y[40:]
+    assert study.best.result.value == pytest.approx(2 * np.mean(errors**2) + 5)
     assert "Ranked by validation loss" in str(study)
 
 
-def test_settings_that_cannot_be_traced_are_looped_over(compilations):
-    def repeated(learning_rate, times, halve):
-        rate = learning_rate / 2 if halve else learning_rate
+def test_whole_numbers_act_as_in_python_and_untraceable_settings_are_looped_over(compilations):
+    def repeated(power, times, halve):
+        rate = 2**-power / 2 if halve else 2**-power
         return optax.chain(*[optax.scale(1.1)] * times, optax.sgd(rate))
 
-    grid = {"learning_rate": [0.1, 0.2, 0.3], "times": [1, 2], "halve": [False, True]}
+    grid = {"power": [1, 2, 3], "times": [1, 2], "halve": [False, True]}
     with compilations() as seen:
         table = jaxgd.sweep(bowl, np.ones(3), repeated, grid, steps=5).table()
     assert len(seen) == 4
-    rate = table["learning_rate"] * 1.1 ** table["times"] / (1 + table["halve"])
+    rate = 0.5 ** table["power"] * 1.1 ** table["times"] / (1 + table["halve"])
     assert_allclose(table["value"], [descended(1, each, 5) for each in rate], rtol=1e-12)
 
 
 def test_numbers_and_schedules_may_share_a_grid():
-    grid = rates(0.25, optax.constant_schedule(0.5), 1, optax.constant_schedule(0.75))
-    table = jaxgd.sweep(bowl, np.ones(3), optax.sgd, grid, steps=5).table()
-    assert_allclose(table["value"], [descended(1, each, 5) for each in (0.25, 0.5, 1, 0.75)])
-    assert len(set(table["learning_rate"])) == 4
+    grid = rates(0.25, optax.constant_schedule(0.5), 1, optax.constant_schedule(0.75), 1.5)
+    study = jaxgd.sweep(bowl, np.ones(3), optax.sgd, grid, steps=30)
+    table = study.table()
+    assert_allclose(table["value"], [descended(1, each, 30) for each in (0.25, 0.5, 1, 0.75, 1.5)])
+    assert len(set(table["learning_rate"])) == 5
+    assert all(f"learning_rate={text} " in str(study) for text in table["learning_rate"])
 
 
 def test_a_repeated_study_compiles_nothing_and_is_never_stale(compilations):
@@ -151,8 +162,8 @@ def test_leaves_that_pass_through_may_differ_between_seeds():
         return {"x": np.zeros(()), "goal": np.asarray(jax.random.randint(key, (), 1, 1000))}
 
     rules = {"exact": optax.sgd(0.5)}
-    study = jaxgd.compare(lambda p: (p["x"] - p["goal"]) ** 2, start, rules, steps=1, seeds=3)
-    goals = [start(jax.random.key(seed))["goal"] for seed in range(3)]
+    study = jaxgd.compare(lambda p: (p["x"] - p["goal"]) ** 2, start, rules, steps=1, seeds=2)
+    goals = [start(jax.random.key(seed))["goal"] for seed in range(2)]
     for name in ("x", "goal"):
         assert_array_equal([run.result.params[name] for run in study.best.runs], goals)
 

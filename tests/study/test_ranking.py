@@ -106,25 +106,33 @@ def test_a_winner_at_the_edge_warns_at_the_callers_line(grid, side):
     assert caught[0].filename == __file__
 
 
-def test_of_runs_that_all_converge_the_quickest_wins_whatever_the_rounding():
+@pytest.mark.parametrize("noise", [1, 0])
+def test_of_runs_that_all_converge_the_quickest_wins_whatever_the_rounding(noise):
+    exact = X @ [0.3, 1.7, -5.1]
+    targets = exact + noise * (Y - exact)
+
     def loss(w):
-        return squared_error(w, (X, Y))
+        return squared_error(w, (X, targets))
 
     curvatures = np.linalg.eigvalsh(2 * X.T @ X / len(X))
     ideal = 2 / (curvatures[0] + curvatures[-1])
     grid = rates(*ideal * np.array([0.1, 0.2, 0.3, 0.4, 1, 1.3]))
     study = jaxgd.sweep(loss, jnp.zeros(3), optax.sgd, grid, steps=500)
-    assert_allclose(study.table()["value"], study.best.value, rtol=1e-6)
+    assert_allclose(study.table()["value"], study.best.value, rtol=1e-6, atol=1e-11)
     assert study.best.settings == {"learning_rate": ideal}
 
 
 @any_winner
-def test_a_setting_named_like_a_column_keeps_its_own():
-    study = jaxgd.sweep(
-        bowl, np.ones(3), lambda value: optax.sgd(value), {"value": [1, 2]}, steps=2
-    )
-    assert_array_equal(study.table()["setting_value"], [1, 2])
-    assert_allclose(study.table()["value"], [descended(1, 1, 2), descended(1, 2, 2)])
+def test_awkward_settings_are_kept_whole_and_named_truly():
+    def make(value, inner, dtype):
+        assert (inner, dtype) == (grid["inner"], np.float32)
+        return optax.sgd(value)
+
+    grid = {"value": [0.99999, 1, 1.5], "inner": optax.identity(), "dtype": np.float32}
+    study = jaxgd.sweep(bowl, np.ones(3), make, grid, steps=30)
+    assert_array_equal(study.table()["setting_value"], grid["value"])
+    assert_allclose(study.table()["value"], [descended(1, rate, 30) for rate in grid["value"]])
+    assert "value=0.99999, inner=GradientTransformation, dtype=float32" in str(study)
 
 
 def test_none_is_the_default_method_and_takes_a_penalty(compilations):

@@ -64,10 +64,10 @@ def conduct(
         except KeyboardInterrupt:  # a second Ctrl-C gives up the current group, but not the others
             driver.interrupted = True
     candidates = [
-        Candidate(grid.name, settings, _for_each(seeds, runs[point]), grid.edges(settings))
+        Candidate(grid.name, point, grid.text(point), _for_each(seeds, runs[i]), grid.edges(point))
         for grid, runs in zip(grids, finished, strict=True)
-        for point, settings in enumerate(grid.points())
-        if len(runs.get(point, ())) == distinct
+        for i, point in enumerate(grid.points())
+        if len(runs.get(i, ())) == distinct
     ]
     study = Study(candidates, scored_on=next(reversed(task.tables), None))
     if driver.interrupted:

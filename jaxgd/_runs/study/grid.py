@@ -40,6 +40,17 @@ class Grid:
             if is_number(value) and (side := self._ends[key].get(value))
         ]
 
+    def text(self, settings: dict[str, Any]) -> str:
+        """`settings` in words that no other point of the grid shares."""
+        return ", ".join(f"{key}={self._labels[key][identity(x)]}" for key, x in settings.items())
+
+    @functools.cached_property
+    def _labels(self) -> dict[str, dict[Any, str]]:
+        return {
+            key: dict(zip(map(identity, axis), labels(axis), strict=True))
+            for key, axis in self.axes.items()
+        }
+
     @functools.cached_property
     def _ends(self) -> dict[str, dict[Any, str]]:
         ends = {}
@@ -58,7 +69,7 @@ def grid_of(name: str, entry: Any, seeds: int) -> Grid:
     """Read a rule, `None`, or a pair of a function that makes one and its settings."""
     if not isinstance(name, str):
         raise TypeError(f"the names in rules must be strings, got {name!r}")
-    if entry is None or (hasattr(entry, "init") and hasattr(entry, "update")):
+    if entry is None or _is_rule(entry):
         return Grid(name, lambda: entry, {})
     if callable(entry):
         entry = entry, {}
@@ -90,7 +101,13 @@ def grid_of(name: str, entry: Any, seeds: int) -> Grid:
     return grid
 
 
+def _is_rule(value: Any) -> bool:
+    return hasattr(value, "init") and hasattr(value, "update")
+
+
 def _values(name: str, key: str, given: Any) -> list[Any]:
+    if _is_rule(given) or isinstance(given, type):  # a rule is a tuple, and a dtype has `__array__`
+        return [given]
     is_array = hasattr(given, "__array__")
     if is_array and np.ndim(given) > 0:
         given = np.asarray(given)
@@ -121,10 +138,11 @@ def identity(value: Any) -> Any:
 
 def describe(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:.4g}"
+        return f"{value:.6g}"
     if isinstance(value, str):
         return value
-    return getattr(value, "__name__", None) or " ".join(str(value).split())
+    text = getattr(value, "__name__", None) or " ".join(str(value).split())
+    return type(value).__name__ if " at 0x" in text else text
 
 
 def labels(values: list[Any]) -> list[str]:

@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd._core.checks import MAX_COUNT
 from jaxgd._core.result import Result
 from jaxgd._core.staging import Staged, stage
 from jaxgd._core.trees import PyTree
 from jaxgd._runs.study.grid import Grid, identity, is_number
 from jaxgd._runs.study.starts import Starts
 from jaxgd._runs.study.task import Task
+
+_LARGEST_WHOLE = 2**24  # float32 holds every whole number up to here
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,10 +31,12 @@ class Program:
 def programs_of(task: Task, grid: Grid, families: list[Starts]) -> Iterator[Program]:
     """Programs that cover the grid, traced as they are asked for."""
     points = grid.points()
-    dtypes = {key: dtype for key, axis in grid.axes.items() if (dtype := _dtype(axis))}
+    # Whole numbers are mapped as floats too: with a JAX integer, `10**-k` is 0 and `2**k` wraps.
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    mapped = [key for key, axis in grid.axes.items() if _is_mapped(axis)]
 
     def trace(members: list[int], keys: list[str], starts: Starts) -> Program:
-        numbers = {key: np.array([points[i][key] for i in members], dtypes[key]) for key in keys}
+        numbers = {key: np.array([points[i][key] for i in members], dtype) for key in keys}
         run = functools.partial(_run, task, grid, points[members[0]], starts)
         examples = starts.params[0], np.uint32(0), {key: x[0] for key, x in numbers.items()}
         return Program(stage(run, *examples, task.tables), members, numbers, starts)
@@ -62,7 +65,7 @@ def programs_of(task: Task, grid: Grid, families: list[Starts]) -> Iterator[Prog
             yield from cover(part, [] if alone == varied else alone, starts)
 
     for starts in families:
-        yield from cover(list(range(len(points))), list(dtypes), starts)
+        yield from cover(list(range(len(points))), mapped, starts)
 
 
 def _run(
@@ -76,21 +79,15 @@ def _run(
     tables: PyTree,
 ) -> Result:
     # Weakly typed, like the Python numbers that they stand for, so that they widen no parameter.
-    weak = {
-        key: jax.lax.full_like(0.0 if x.dtype.kind == "f" else 0, x) for key, x in numbers.items()
-    }
+    weak = {key: jax.lax.full_like(0.0, x) for key, x in numbers.items()}
     return task.run(grid.make(**settings | weak), starts.layout, params, seed, tables)
 
 
-def _dtype(axis: list[Any]) -> np.dtype | None:
-    """The dtype in which a setting's numbers are mapped, if it has several."""
+def _is_mapped(axis: list[Any]) -> bool:
+    """Whether a setting has several numbers, and a float can stand for each."""
     numbers = list(filter(is_number, axis))
-    if len(numbers) < 2:
-        return None
-    whole = all(isinstance(x, int) for x in numbers)
-    if whole and max(map(abs, numbers)) > MAX_COUNT:
-        return None
-    return jax.dtypes.canonicalize_dtype(int if whole else float)
+    too_long = any(isinstance(x, int) and abs(x) > _LARGEST_WHOLE for x in numbers)
+    return len(numbers) > 1 and not too_long
 
 
 def _split(points: list[dict[str, Any]], members: list[int], keys: list[str]) -> list[list[int]]:

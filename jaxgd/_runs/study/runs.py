@@ -12,9 +12,8 @@ from jaxgd._core import precision
 from jaxgd._core.layout import Layout
 from jaxgd._core.result import Result
 from jaxgd._core.status import CAUSES_PER_STATUS, Status
-from jaxgd._runs.study.grid import describe
 
-TIE_ROUNDINGS = 4  # values this many machine epsilons apart, relative to their size, are level
+TIE_ROUNDINGS = 4  # machine epsilons of error allowed in a value, and in the parameters
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,6 +47,19 @@ class Run:
     def evaluations(self) -> int:
         return int(self._results.evaluations[self._place])
 
+    @functools.cached_property
+    def rounding(self) -> float:
+        """How much of the value may be rounding error. At a minimum of zero, that is all of it."""
+        if self.failed:
+            return 0.0
+        share = TIE_ROUNDINGS * float(jnp.finfo(self.value.dtype).eps)
+        results, place = self._results, self._place
+        size = sum(np.abs(x[place]).sum(dtype=float) for x in jax.tree.leaves(results.params))
+        # Two estimates of what rounding the parameters costs. Each alone can be far too high.
+        by_slope = share * float(results.grad_norm[place]) * size
+        by_start = share**2 * abs(float(results.history.value[place][0]))
+        return share * abs(float(self.value)) + min(by_start, by_slope)
+
     def curve(self, against: str) -> tuple[np.ndarray, np.ndarray]:
         """The "steps" or "evaluations" of each record, and its value."""
         history = self._results.history
@@ -58,6 +70,13 @@ class Run:
         """What the run had spent when it first recorded `level` or less; infinite if never."""
         cost, values = self.curve(against)
         return float(np.where(values <= level, cost, np.inf).min())
+
+    def trend_cost_to(self, level: float, against: str) -> float:
+        """As `cost_to`, for the falling curve that best fits noisy records."""
+        cost, values = self.curve(against)
+        # That curve crosses `level` where the running sum of the excess over it peaks.
+        crossing = np.nancumsum([0, *(values - level)]).argmax()
+        return np.inf if self.failed or crossing == len(cost) else float(cost[crossing])
 
     def value_after(self, spent: Any, against: str) -> Any:
         """The last value recorded for no more than `spent`; infinite once the run has diverged."""
@@ -83,6 +102,7 @@ class Candidate:
 
     name: str
     settings: dict[str, Any]
+    settings_text: str
     runs: list[Run]
     edges: list[str]  # words for each setting that is the lowest or highest of its grid
 
@@ -110,10 +130,6 @@ class Candidate:
     def _median_run(self) -> Run:
         return sorted(self.runs, key=lambda run: (run.failed, run.value))[(len(self.runs) - 1) // 2]
 
-    @property
-    def settings_text(self) -> str:
-        return ", ".join(f"{key}={describe(value)}" for key, value in self.settings.items())
-
     def __repr__(self) -> str:
         return f"Candidate({self.name}({self.settings_text}), value={self.value:.6g})"
 
@@ -126,13 +142,13 @@ def ranked(candidates: list[Candidate], exact_curves: bool) -> list[Candidate]:
     """
     ties: list[tuple[float, list[Candidate]]] = []
     for candidate in sorted(candidates, key=lambda candidate: candidate.value):
-        if not ties or candidate.value > ties[-1][0]:
-            ties.append((_just_above(candidate.value, candidate.runs[0]), []))
+        if not ties or candidate.value > ties[-1][0] + candidate._median_run.rounding:
+            ties.append((candidate.value, []))
         ties[-1][1].append(candidate)
 
     def cost(level: float, candidate: Candidate) -> tuple[float, ...]:
         spent = [
-            run.cost_to(_just_above(min(level, run.value), run), "evaluations")
+            run.cost_to(min(level, float(run.value)) + run.rounding, "evaluations")
             if exact_curves and not run.failed
             else run.evaluations
             for run in candidate.runs
@@ -143,7 +159,3 @@ def ranked(candidates: list[Candidate], exact_curves: bool) -> list[Candidate]:
     for level, tied in ties:
         order += sorted(tied, key=functools.partial(cost, level)) if len(tied) > 1 else tied
     return order
-
-
-def _just_above(value: Any, run: Run) -> float:
-    return float(value) + TIE_ROUNDINGS * float(jnp.finfo(run.value.dtype).eps) * abs(float(value))

@@ -56,6 +56,7 @@ class Study:
         Args:
             target: A value of the objective. It adds `steps_to_target` and
                 `evaluations_to_target`, which are infinite for a run that never got there.
+                Stochastic runs are judged by the trend of their minibatch losses.
 
         Returns:
             The columns name, one for each setting, seed, value, status, steps, evaluations,
@@ -72,8 +73,9 @@ class Study:
         columns["status"] = np.array([run.status.name for run in runs])
         if target is not None:
             level = checks.number_between("target", target, -np.inf, np.inf)
+            cost_to = Run.trend_cost_to if self.scored_on else Run.cost_to
             for cost in ("steps", "evaluations"):
-                columns[f"{cost}_to_target"] = np.array([run.cost_to(level, cost) for run in runs])
+                columns[f"{cost}_to_target"] = np.array([cost_to(run, level, cost) for run in runs])
         return columns
 
     def leaderboard(self) -> str:

@@ -11,7 +11,7 @@ from jaxgd._core import checks
 from jaxgd._core.arguments import prepare_args
 from jaxgd._core.layout import Layout
 from jaxgd._core.result import Result
-from jaxgd._core.trees import PyTree, total_bytes
+from jaxgd._core.trees import PyTree, is_inexact, total_bytes
 from jaxgd._data.table import is_stream, table_of
 from jaxgd._runs.minimize import minimize
 from jaxgd._runs.study.searches import charged, counting
@@ -66,10 +66,12 @@ class Task:
     def _mean_loss(self, result: Result, table: PyTree) -> jax.Array:
         """The loss over all rows, in batches of the size that the run used, weighted by rows."""
         state = {} if result.state is None else {"state": result.state}
+        # As in `train`, a frozen leaf is a JAX array too, so that a batch can index it.
+        params = jax.tree.map(lambda x: jnp.asarray(x) if is_inexact(x) else x, result.params)
 
         def loss(batch: PyTree) -> jax.Array:
             fun = self.validation_loss or self.fun
-            value = fun(result.params, batch, *self.options["args"], **state)
+            value = fun(params, batch, *self.options["args"], **state)
             if self.validation_loss is None:
                 value = value[0] if self.options.get("has_aux") else value
             elif isinstance(value, tuple):
