@@ -47,8 +47,8 @@ class Path:
     ) -> np.ndarray:
         """`fun(params, *args)` in the run's precision, with each row of `points` in turn taking
         the place of these `columns` of the answer."""
-
-        def run() -> np.ndarray:
+        leaves = jax.tree.leaves(self._template)
+        with precision.scope(any(is_inexact(x) and precision.is_wide(x.dtype) for x in leaves)):
             given, rows, answer = prepare_args(args), jnp.array(points), jnp.array(self.answer)
             staged = stage(
                 lambda row: fun(self._unflatten(answer.at[columns].set(row)), *given),
@@ -56,12 +56,8 @@ class Path:
             )
             return np.asarray(launch(_at_each, staged, rows)).astype(float)
 
-        leaves = jax.tree.leaves(self._template)
-        with precision.scope(any(is_inexact(x) and precision.is_wide(x.dtype) for x in leaves)):
-            return run()
-
     def _unflatten(self, row: jax.Array) -> PyTree:
-        leaves = jax.tree.leaves(self._template)
+        leaves = [jnp.asarray(x) if is_inexact(x) else x for x in jax.tree.leaves(self._template)]
         used = 0
         for i in np.flatnonzero(self._recorded):
             like = leaves[i]

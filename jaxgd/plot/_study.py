@@ -142,7 +142,8 @@ def _spread(study: Study) -> list[Candidate]:
 def _draw_finals(canvas: _Canvas, study: Study, key: str) -> None:
     ax = canvas.ax
     places = _places(ax, [each.settings[key] for each in study.candidates if key in each.settings])
-    ends = [min(places.values()), max(places.values())]
+    low, high = min(places.values()), max(places.values())
+    ends = [low, high] if low < high else low + (abs(low) or 1) * np.array([-0.5, 0.5])
     crosses = 0
     for name, leader in study.leaders.items():
         if key not in leader.settings:
@@ -173,8 +174,11 @@ def _places(ax: Axes, values: Sequence[Any]) -> dict[Any, float]:
     distinct = {identity(value): value for value in values}
     if all(is_number(x) and np.isfinite(x) for x in distinct.values()):
         numbers = np.array(list(distinct.values()), float)
-        if numbers.min() > 0 and numbers.max() >= 30 * numbers.min():
+        least = numbers[numbers > 0].min(initial=np.inf)
+        if numbers.max() >= 30 * least and numbers.min() > 0:
             ax.set_xscale("log")
+        elif numbers.max() >= 30 * least and numbers.min() == 0:  # as in a grid of weight decays
+            ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(least)))
         return dict(zip(distinct, numbers, strict=True))
     ax.set_xticks(range(len(distinct)), labels(list(distinct.values())), **VERBATIM)
     return {key: float(i) for i, key in enumerate(distinct)}
@@ -187,4 +191,8 @@ def _finals(candidates: list[Candidate]) -> np.ndarray:
 
 
 def _start(study: Study) -> float:
-    return max(run.curve("steps")[1][0] for run in study.ranking[0].runs)
+    """The first value, unless a lucky first batch or a score in other units lies below the best."""
+    leader = study.ranking[0]
+    curves = [run.curve("steps")[1] for run in leader.runs]
+    later = [] if leader.failures else [leader.value, *map(np.median, curves)]
+    return max([curve[0] for curve in curves] + later)

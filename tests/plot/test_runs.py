@@ -155,7 +155,12 @@ def test_animate_saves_frames_that_end_on_the_whole_path(run, tmp_path):
 
 def test_fits_draws_the_model_at_the_chosen_steps(trained):
     x, y = pd.Series(X, name="$ paid, in $"), pd.Series(Y, name="_gain")
-    ax = plot.fits(trained, line, x, y, steps=[0, 3, 40])
+    frozen = dataclasses.replace(trained, params=trained.params | {"table": np.zeros(11)})
+
+    def predict(p, x):
+        return line(p, x) + p["table"][x.astype(int)]
+
+    ax = plot.fits(frozen, predict, x, y, steps=[0, 3, 40])
     assert legend_of(ax) == ["data", "step 0", "step 3", "step 40"]
     across, up = ax.lines[2].get_data()
     assert_allclose(up, line(jax.tree.map(lambda p: p[3], trained.history.params), across))

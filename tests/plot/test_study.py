@@ -59,13 +59,23 @@ def test_a_sweep_shows_its_winner_at_zero_and_is_not_dwarfed_by_a_blow_up():
     def make(rate, kind):
         return optax.sgd(rate)
 
-    grid = {"rate": np.arange(1, 31) / 16, "kind": ["$plain"]}
+    grid = {"rate": np.arange(31) / 16, "kind": ["$plain"]}
     study = jaxgd.sweep(lambda x: x**2, 1.0, make, grid, steps=20)
     ax = plot.study(study)
     assert len(ax.lines) == 7 and "rate=0.5, kind=$plain" in legend_of(ax)
     assert ax.get_ylim()[0] < 0 < ax.get_ylim()[1] < 100
     assert_nothing_is_clipped(ax)
     assert [text.get_text() for text in plot.study(study, "kind").get_xticklabels()] == ["$plain"]
+    assert plot.study(study, "rate").get_xscale() == "symlog"
+
+
+def test_neither_a_lucky_first_batch_nor_a_lone_setting_hides_a_line():
+    targets = np.array([0.001, 1, -1, 2, -2, 1, -1, 2])
+    options = {"data": targets, "batch_size": 1, "sampling": "sequential", "epochs": 1}
+    rules = {"tuned": (optax.sgd, rates(0.01)), "fixed": optax.sgd(0.01)}
+    study = jaxgd.compare(lambda w, y: (w - y[0]) ** 2, 0.0, rules, **options)
+    assert plot.study(study).get_ylim()[1] > 4
+    assert_allclose(plot.study(study, "learning_rate").lines[-1].get_xdata(), [0.005, 0.015])
 
 
 @pytest.mark.filterwarnings("error")
