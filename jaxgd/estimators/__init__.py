@@ -4,7 +4,8 @@ import importlib.util
 
 if importlib.util.find_spec("sklearn") is None:
     raise ModuleNotFoundError(
-        "jaxgd.estimators needs scikit-learn: pip install 'jaxgd[sklearn]'", name="sklearn"
+        "jaxgd.estimators needs scikit-learn: run pip install '.[sklearn]' in a clone of jaxgd",
+        name="sklearn",
     )
 
 from jaxgd.estimators._boosting import BoostingClassifier, BoostingRegressor
