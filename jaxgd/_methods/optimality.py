@@ -66,6 +66,10 @@ class Inspection:
         self.products = model.products + solution.products
         # The value may be a small difference of terms this large, as in x**2 - 6 * x + 9.
         self.worst_noise = tol.value * (abs(value) + self._size**2)
+        # A large constant in the objective hides such a fall from the value, not from the gradient.
+        self.hidden_fall = (self.fall <= 4 * self.value_noise) & (
+            self.fall > tol.eps * self._size**2 + tol.value**2 * abs(value)
+        )
         self._stationary = jnp.all(force == 0)
 
     def probe(self, start: Vector, wanted: jax.Array) -> Probe:

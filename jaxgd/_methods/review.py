@@ -28,6 +28,7 @@ class Review(NamedTuple):
     steps: jax.Array
     interval: jax.Array
     idle: jax.Array
+    travelled: jax.Array
     lowest_grad_norm: jax.Array
     # The best that the tests have seen:
     value: jax.Array
@@ -46,6 +47,7 @@ def first_review(x: Vector, interval: int) -> Review:
         steps=zero,
         interval=jnp.int32(interval),
         idle=zero,
+        travelled=jnp.array(False),
         lowest_grad_norm=never,
         value=never,
         fall=never,
@@ -85,6 +87,7 @@ def after_step(
         value_noise=jnp.where(fell, review.value_noise / 2, review.value_noise),
         steps=review.steps + 1,
         idle=idle,
+        travelled=review.travelled | ~moved_under(flat.tol.loose),
         lowest_grad_norm=jnp.minimum(review.lowest_grad_norm, grad_norm),
     ), cause
 
@@ -98,6 +101,7 @@ def examine(
     # Along a kink, where the model is blind, the value can creep down for ever.
     least_gain = seen.value_noise + jnp.where(seen.level, 0, tol.tight * abs(seen.value))
     stuck = ~(seen.value < review.value - least_gain) & ~(seen.fall < review.fall / 2)
+    stuck &= ~(seen.level & seen.hidden_fall & review.travelled)
     unsettled = ~(abs(seen.step) <= tol.tight * abs(x) + seen.rounding)
     near, low = ~jnp.any(unsettled), seen.fall <= seen.negligible
     arrived = seen.level & ((near & low) | (stuck & (near | low)) | (last & near))
@@ -139,6 +143,7 @@ def examine(
             review.steps >= review.interval, review.interval * 3 // 2, review.interval
         ),
         idle=jnp.int32(0),
+        travelled=jnp.array(False),
         value=jnp.minimum(seen.value, review.value),
         fall=jnp.where(stuck, jnp.minimum(seen.fall, review.fall), seen.fall),
         fruitless=fruitless,
