@@ -157,9 +157,13 @@ class Flat:
         Where it can, this avoids the subtraction, which would round a small gradient to zero.
         """
         penalty = self.problem.penalty
-        z = self.prox(x - steps * grad, steps, bounded)
+        moved = x - steps * grad
         if penalty is not None and penalty.even_out is None:
-            return (x - z) / steps
+            # One step length serves all, so a parameter in small units loses its move to rounding.
+            lost = (x - moved) - steps * grad
+            z, regained = jax.jvp(lambda u: self.prox(u, steps), (moved,), (lost,))
+            return ((x - z) - jnp.where(jnp.isfinite(regained), regained, 0)) / steps
+        z = self.prox(moved, steps, bounded)
         pinned = jnp.zeros(x.shape, bool)
         if penalty is not None:
             grad = grad + jax.grad(lambda z: self.total(jnp.zeros(()), z))(z)
