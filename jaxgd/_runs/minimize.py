@@ -174,8 +174,13 @@ def _method_for(rule: Any, problem: Problem, params: PyTree, goal: Goal) -> Meth
 
 
 def _staged(stop: Stop | None, problem: Problem, params: PyTree) -> Any:
+    if stop is None:
+        return None
     point = Snapshot(params, problem.objective.out_shape[0])
-    return None if stop is None else stage(stop.test, point, point)
+    test = stage(stop.test, point, point)
+    if getattr(test.out_shape, "shape", None) != () or test.out_shape.dtype != bool:
+        raise TypeError(f"the test of stop must return one boolean, got {test.out_shape}")
+    return test
 
 
 def _exported(layout: Layout, result: Result) -> Result:

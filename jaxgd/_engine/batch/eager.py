@@ -15,7 +15,7 @@ from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, total_bytes
 from jaxgd._engine.batch.columns import by_columns
 from jaxgd._engine.batch.run import Carry, Point, Record, Run, default_stride
-from jaxgd._engine.driver import Driver
+from jaxgd._engine.driver import Driver, asks_to_stop
 from jaxgd._engine.kernel import ONE_KERNEL_OPTIONS, as_one_kernel, as_one_step, fits_one_kernel
 from jaxgd._methods.base import EXAMINE, Goal, in_half_precision
 from jaxgd._methods.rule_method import RuleMethod
@@ -94,18 +94,13 @@ def run_eagerly(
             going = int(carry.cause) in (Cause.RUNNING, EXAMINE)
             if callback is not None and on_record:
                 answer = callback(result(Cause.RUNNING))
-                if going and _is_true(answer):
+                if going and asks_to_stop(answer):
                     return result(Cause.CALLBACK)
 
 
 def _pieces(run: Run) -> list[Staged]:
     nodes = jax.tree.leaves(run, is_leaf=lambda x: isinstance(x, Staged))
     return [x for x in nodes if isinstance(x, Staged)]
-
-
-def _is_true(answer: Any) -> bool:
-    """Only a boolean stops a run; `log.write(...)` in a lambda returns a count."""
-    return isinstance(answer, bool | np.bool_ | jax.Array) and bool(answer)
 
 
 def _refuse(start: Point) -> None:

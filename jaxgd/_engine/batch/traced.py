@@ -17,12 +17,17 @@ from jaxgd._engine.batch.run import Carry, Record, Run
 from jaxgd._methods.base import EXAMINE, Goal
 from jaxgd._methods.lanes import any_lane, when
 from jaxgd._methods.rule_method import RuleMethod
+from jaxgd._methods.staged_rule import line_searches
 
 _State = tuple[Carry, Record]
 
 _CANNOT_UNROLL = (
     "the default method cannot be differentiated step by step. Give a rule, such as "
     "optax.sgd(0.1), or differentiate the minimum: tol=None with adjoint='implicit'."
+)
+_CANNOT_UNROLL_SEARCH = (
+    "a rule with a line search cannot be differentiated step by step. Give a rule without one, "
+    "or differentiate the minimum: tol=None with adjoint='implicit'."
 )
 
 
@@ -36,6 +41,8 @@ def run_traced(
     def minimize(leaves: list[jax.Array]) -> Result:
         run, params, rule_state = inputs = jax.tree.unflatten(structure, leaves)
         if unrolled and isinstance(run.method, RuleMethod):
+            if line_searches(run.method.rule.init.out_shape):
+                run, params, rule_state = without_derivatives(inputs, _CANNOT_UNROLL_SEARCH)
             return _by_scan(run, params, rule_state, steps, stride)
         inputs = (
             without_derivatives(inputs, _CANNOT_UNROLL) if unrolled else lax.stop_gradient(inputs)
