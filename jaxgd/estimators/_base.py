@@ -7,10 +7,11 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from scipy.special import expit
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import Tags, assert_all_finite
+from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
+from jaxgd._design import columns
 from jaxgd._model.model import Model
 from jaxgd.families import Gamma, _names
 from jaxgd.families._likelihood import Counts
@@ -36,13 +37,13 @@ class Estimator(BaseEstimator):
             )
         if hasattr(self, "model_"):
             del self.model_  # if this fit fails, the last must not answer for it
-        return self._read(X, reset=True), column_or_1d(y, warn=True)
+        return self._read(X, reset=True), column_or_1d(_unmasked(y), warn=True)
 
     def _read(self, X: Any, reset: bool) -> Any:
         """A frame goes to jaxgd as it is, for the sake of its text and categorical columns."""
         is_frame = isinstance(nw.from_native(X, pass_through=True), nw.DataFrame)
         checks = {} if is_frame else {"accept_sparse": "csr", "ensure_all_finite": False}
-        return validate_data(self, X, reset=reset, skip_check_array=is_frame, **checks)
+        return validate_data(self, _unmasked(X), reset=reset, skip_check_array=is_frame, **checks)
 
     def _predict(self, X: Any, offset: Any, scale: str) -> np.ndarray:
         check_is_fitted(self, "model_")
@@ -52,6 +53,12 @@ class Estimator(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+
+def _unmasked(values: Any) -> Any:
+    """scikit-learn would drop a mask, and use the values that it hides."""
+    hides = np.ma.isMaskedArray(values) and values.mask.any()
+    return values.astype(object).filled(np.nan) if hides else values
 
 
 def _by_position(values: Any) -> np.ndarray | None:
@@ -98,13 +105,16 @@ class Classifier(ClassifierMixin, Estimator):
             offset: A known term of each row's log-odds. Predictions then need one too.
         """
         X, y = self._read_fit(X, y)
-        assert_all_finite(y, input_name="y")
+        columns.refuse_missing("y", columns.read_column("y", y))
         check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)
+        shown = ", ".join(map(repr, classes[:5].tolist())) + ", ..." * (len(classes) > 5)
+        if len(classes) == 1:
+            raise ValueError(f"y must hold two classes, got only one class: {shown}")
         if len(classes) > 2:
             raise ValueError(
-                f"Only binary classification is supported. y has {len(classes):,} classes; wrap "
-                "the estimator in sklearn.multiclass.OneVsRestClassifier."
+                f"Only binary classification is supported. y has {len(classes):,} classes: "
+                f"{shown}. For more than two, use sklearn.multiclass.OneVsRestClassifier."
             )
         self._fit(X, codes, sample_weight, offset, family="binomial")
         self.classes_ = classes

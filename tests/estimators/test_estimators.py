@@ -109,6 +109,27 @@ def test_more_classes_go_through_one_against_the_rest():
     assert OneVsRestClassifier(GLMClassifier(l2=1e-3)).fit(X, y).score(X, y) > 0.95
 
 
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (["a", "b", None], "y has 1 missing"),
+        (pd.Series(["a", "b", None], dtype="string"), "y has 1 missing"),
+        (pl.Series(["a", "b", None]), "y has 1 missing"),
+        (np.ma.masked_equal([0, 1, -9], -9), "y has 1 missing"),
+        (["a", "b", "a "], "3 classes: 'a', 'a ', 'b'"),
+        (["a", "a", "a"], "only one class: 'a'"),
+    ],
+)
+def test_faulty_labels_are_named(labels, message):
+    with pytest.raises(ValueError, match=message):
+        GLMClassifier().fit(np.eye(3), labels)
+
+
+def test_a_masked_value_is_missing():
+    with pytest.raises(ValueError, match="'x0' of X has 1 missing"):
+        GLMRegressor().fit(np.ma.masked_equal([[1], [2], [-9]], -9), [1, 2, 3])
+
+
 def test_a_failed_fit_leaves_no_old_model_behind():
     X, y = data()
     estimator = GLMRegressor().fit(X, y)
