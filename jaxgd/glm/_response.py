@@ -11,6 +11,7 @@ from jaxgd._data.block import empty_rows
 from jaxgd._model.observations import Observations
 from jaxgd.families import Cox, Family
 from jaxgd.families._base import Sample
+from jaxgd.families._likelihood import LogLink
 from jaxgd.glm._padding import pad
 
 # A row without curvature, as in Huber's tails, gets this share of its secant's.
@@ -33,6 +34,8 @@ class Response:
     def __init__(self, family: Family, observed: Observations, length: int) -> None:
         self.count, self.length = len(observed.y), length
         self.coupled = isinstance(family, Cox)  # its rows have no loss of their own
+        # Through exp, a fit near 0 is rounded as coarsely as a fit of this size.
+        self.least_size = float(isinstance(family, LogLink))
         self.offset = observed.offset
         weights = pad(observed.weights / observed.weights.max(), length)
         self._idle, self._heaviest = weights == 0, np.argmax(weights)

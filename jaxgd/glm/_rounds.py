@@ -103,7 +103,8 @@ class Descent:
         return max(self._problem.null.distance, self.point.misfit)
 
     def _goal(self, stalled: bool) -> float:
-        tolerance, rounding = self._solver.tolerance, 4 * EPS * self.point.magnitude
+        least = self._problem.response.least_size * self.point.rows.curvature.sum() ** 0.5
+        tolerance, rounding = self._solver.tolerance, 4 * EPS * max(self.point.magnitude, least)
         if stalled:
             tolerance, rounding = max(tolerance, self._accepted), 100 * rounding
         return tolerance * self._unit() + rounding
@@ -130,4 +131,5 @@ def _escape(problem: Problem, point: Point, survey: Survey) -> np.ndarray | None
         return flat @ np.linalg.lstsq(flat, point.coefficients)[0]
     step = survey.metric.newton_step(point.gradient)
     move = abs(problem.columns.times(step))[point.rows.curvature > 0].max(initial=0)
-    return step if move > 0.1 * problem.null.residual + 1e-6 * abs(point.f).mean() else None
+    size = max(abs(point.f).mean(), problem.response.least_size)
+    return step if move > 0.1 * problem.null.residual + 1e-6 * size else None

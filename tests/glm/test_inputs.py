@@ -78,6 +78,13 @@ def test_nothing_to_explain_gives_the_best_constant(options):
     assert_allclose(coefficients(glm.fit(column(7), [5], **options)), [5, 0])
 
 
+@pytest.mark.parametrize("family", ["poisson", "gamma", "negative_binomial"])
+def test_a_log_link_converges_where_the_exact_fit_is_zero(family):
+    model = glm.fit(column(1, 2, 4), [1, 1, 1], family=family)
+    assert model.result.converged
+    assert_allclose(coefficients(model), 0, atol=1e-14)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import statsmodels.api as sm
+from jax.scipy.special import ndtr
 from numpy.testing import assert_allclose
 from sklearn import linear_model
 
@@ -89,11 +90,9 @@ def test_an_expectile_is_least_squares_with_its_own_weights():
 
 
 def test_a_custom_loss_fits_a_probit_and_sees_what_it_captured():
-    from jax.scipy.special import log_ndtr
-
     X, y = data("binomial")
     stretch = np.ones(1)
-    probit = families.Custom(lambda y, f: -log_ndtr((2 * y - 1) * f * jnp.sum(stretch)))
+    probit = families.Custom(lambda y, f: -jnp.log(ndtr((2 * y - 1) * f * jnp.sum(stretch))))
     theirs = sm.Probit(y, sm.add_constant(X)).fit(tol=1e-12, disp=False).params
     assert_allclose(coefficients(glm.fit(X, y, family=probit)), theirs, atol=1e-8)
     stretch[0] = 2

@@ -1,6 +1,7 @@
 """Tall, wide and narrow-typed X, and what many fits cost."""
 
 import gc
+import types
 import weakref
 
 import jax
@@ -14,7 +15,7 @@ from tests.glm.problems import coefficients, data, kkt_violation
 
 
 def test_a_tall_fit_sees_the_rows_that_its_samples_miss():
-    X, y = data("binomial", rows=60_001, columns=8)
+    X, y = data("binomial", rows=35_001, columns=8)
     X[:, 0], X[:, 1] = 0, 1
     X[[7, 8, 9], 0], y[[7, 8, 9]] = 1, [0, 1, 1]
     model = glm.fit(X, y, family="binomial")
@@ -27,11 +28,11 @@ def test_a_tall_fit_sees_the_rows_that_its_samples_miss():
 
 
 def test_a_missing_value_that_no_sample_holds_is_still_named():
-    X, y = data(rows=20_000)
+    X, y = data("binomial", rows=35_001)
     X[12_345, 3] = np.inf
     for options in ({}, {"l1": 0.1}, {"method": "stochastic"}):
         with pytest.raises(ValueError, match="column 'x3' of X has 1 infinite"):
-            glm.fit(X, y, **options)
+            glm.fit(X, y, family="binomial", **options)
 
 
 @pytest.mark.parametrize("intercept", [True, False])
@@ -43,14 +44,15 @@ def test_wide_ridge_matches_scikit_learn(intercept):
     assert_allclose(coefficients(model), [theirs.intercept_, *theirs.coef_], rtol=1e-6, atol=1e-12)
 
 
-def test_a_gram_matrix_that_cannot_fit_is_never_needed_or_is_refused():
-    X, y = data("binomial", rows=20, columns=200_000)  # its Gram matrix would take 320 GB
+def test_a_gram_matrix_that_cannot_fit_is_never_needed_or_is_refused(monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(total=1e9))
+    X, y = data("binomial", rows=20, columns=5000)  # its Gram matrix and factors take 1.2 GB
     for penalty in ({"l2": 1.0}, {"l1": 0.1}):
         model = glm.fit(X, y, family="binomial", **penalty)
         assert kkt_violation(model, X, y, **penalty).max() < 1e-7
-    with pytest.warns(glm.CollinearityWarning, match="200,000 terms are too many for 20 rows"):
+    with pytest.warns(glm.CollinearityWarning, match="5,000 terms are too many for 20 rows"):
         assert np.count_nonzero(glm.fit(X, y).slopes) == 19
-    with pytest.raises(ValueError, match=r"200,000 x 200,000 Gram matrix .* [\d,.]+ GB"):
+    with pytest.raises(ValueError, match="5,000 x 5,000 Gram matrix .* 1.2 GB"):
         glm.fit(X, y, l2=1.0, method="stochastic")
 
 
