@@ -69,8 +69,11 @@ class Problem:
 
 
 def clip(x: jax.Array, lower: jax.Array, upper: jax.Array) -> jax.Array:
-    """Unlike `jnp.clip`, this does not halve the derivative of an entry that lies on a bound."""
-    return jnp.where(x < lower, lower, jnp.where(x > upper, upper, x))
+    """Unlike `jnp.clip`, this does not halve the derivative of an entry that lies on a bound.
+
+    An entry between equal bounds follows them, even where nothing pushes it against either.
+    """
+    return jnp.where(x > upper, upper, jnp.where((x < lower) | (lower == upper), lower, x))
 
 
 def held(x: jax.Array, grad: jax.Array, lower: jax.Array, upper: jax.Array) -> jax.Array:
