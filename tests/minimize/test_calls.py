@@ -18,6 +18,10 @@ def q(p):
     return jnp.sum((p - 3) ** 2)
 
 
+def rosenbrock(p):
+    return 100 * (p[1] - p[0] ** 2) ** 2 + (1 - p[0]) ** 2
+
+
 def descend(steps, x0=0.0, fun=q, **options):
     return minimize(fun, x0, optax.sgd(0.25), tol=0, max_steps=steps, **options)
 
@@ -65,7 +69,8 @@ def test_a_callback_sees_each_record_and_can_stop_the_run():
     result = descend(100, record_every=3, callback=callback)
     assert seen == [(3, None, 3), (6, None, 6)]
     assert (result.status, result.steps) == (Status.STOPPED, 6)
-    assert descend(9, record_every=3, callback=lambda result: 17).steps == 9
+    for number in (17, np.float32(1), jnp.float32(1)):
+        assert descend(9, record_every=3, callback=lambda _, x=number: x).steps == 9
 
 
 def test_ctrl_c_hands_back_the_run_so_far():
@@ -76,15 +81,18 @@ def test_ctrl_c_hands_back_the_run_so_far():
 
 
 @pytest.mark.parametrize("rule", [optax.adam(0.1), optax.contrib.schedule_free_adamw(0.1), None])
-def test_a_run_continues_from_its_result(rule):
+def test_a_run_continues_from_its_result(rule, unoptimised):
     def run(x0, steps, state=None):
-        def fun(p):
-            return 100 * (p[1] - p[0] ** 2) ** 2 + (1 - p[0]) ** 2
-
-        return minimize(fun, x0, rule, tol=0, max_steps=steps, rule_state=state)
+        return minimize(rosenbrock, x0, rule, tol=0, max_steps=steps, rule_state=state)
 
     first = run([-1.2, 1.0], 6)
     assert_allclose(run(first.params, 6, first.rule_state).params, run([-1.2, 1.0], 12).params)
+
+
+def test_tol_zero_takes_every_step_without_more_evaluations(unoptimised):
+    result = minimize(rosenbrock, [-1.2, 1.0], tol=0, max_steps=500)
+    assert (result.status, result.steps) == (Status.MAX_STEPS, 500)
+    assert abs(result.params - 1).max() < 1e-9 and result.evaluations < 100
 
 
 def test_a_repeated_call_compiles_nothing_and_is_never_stale(compilations):
@@ -144,6 +152,7 @@ def test_a_tall_matrix_gives_the_steps_of_a_numpy_loop(product):
         ({"tol": -1}, ValueError, "tol must be finite"),
         ({"tol": "1e-3"}, TypeError, "tol must be a number"),
         ({"stop": 1e-3}, TypeError, "jaxgd.stop"),
+        ({"stop": stop.Stop(lambda _, after: after.params > 1)}, TypeError, "one boolean"),
         ({"adjoint": "forward"}, ValueError, "'implicit'"),
         ({"record_every": 0}, ValueError, "record_every"),
         ({"penalty": 0.1}, TypeError, "jaxgd.penalties"),

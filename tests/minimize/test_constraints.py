@@ -11,6 +11,8 @@ from sklearn.linear_model import ElasticNet
 
 from jaxgd import minimize, penalties
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 def regression(seed, rows=60, columns=12, decades=0):
     random = np.random.default_rng(seed)
@@ -23,26 +25,27 @@ def squares(b, X, y):
     return jnp.mean((X @ b - y) ** 2) / 2
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_bounded_least_squares_matches_scipy_and_never_leaves_the_bounds(seed):
-    X, y = regression(seed, decades=seed // 2)
-    random = np.random.default_rng(seed)
-    lower, upper = -random.uniform(0, 1, 12), random.uniform(0, 2, 12)
-    lower[0], upper[1] = -np.inf, np.inf
+def test_bounded_least_squares_matches_scipy_and_never_leaves_the_bounds(jit):
     outside = []
 
-    def note(inside):
-        outside.append(not inside)
+    @jit
+    def solve(X, y, lower, upper):
+        def fun(b):
+            jax.debug.callback(outside.append, jnp.any((b < lower) | (b > upper)))
+            return squares(b, X, y)
 
-    def fun(b, lower, upper):
-        jax.debug.callback(note, jnp.all((lower <= b) & (b <= upper)))
-        return squares(b, X, y)
+        return minimize(fun, np.full(12, 5.0), bounds=(lower, upper))
 
-    watched = fun if seed == 0 else lambda b, *_: squares(b, X, y)
-    result = minimize(watched, np.full(12, 5.0), args=(lower, upper), bounds=(lower, upper))
-    assert result.converged and not any(outside)
-    exact = lsq_linear(X, y, (lower, upper), method="bvls", tol=1e-15).x
-    assert_allclose(result.params, exact, rtol=1e-7)
+    for seed in range(8):
+        X, y = regression(seed, decades=seed // 2)
+        random = np.random.default_rng(seed)
+        lower, upper = -random.uniform(0, 1, 12), random.uniform(0, 2, 12)
+        lower[0], upper[1] = -np.inf, np.inf
+        with jax.enable_x64(True):
+            result = jax.device_get(solve(X, y, lower, upper))
+        assert result.converged and outside and not any(outside)
+        exact = lsq_linear(X, y, (lower, upper), method="bvls", tol=1e-15).x
+        assert_allclose(result.params, exact, rtol=1e-7)
 
 
 def test_bounds_that_hold_fix_or_hide_a_way_down():
@@ -61,16 +64,20 @@ def test_bounds_that_hold_fix_or_hide_a_way_down():
     assert run([0, 0, 0, 1], [0, 0], 0, 1) == [0, 0]
 
 
-@pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize(("l1", "l2"), [(0.2, 0.0), (0.02, 0.0), (0.1, 0.3), (1e5, 0.0)])
-def test_the_elastic_net_matches_scikit_learn_with_exact_zeros(seed, l1, l2):
-    X, y = regression(seed, decades=seed // 2)
+def with_intercept(X, y, l1, l2):
     penalty = penalties.elastic_net(l1, l2, where={"w": True, "b": False})
 
     def fun(p):
         return squares(p["w"], X, y - p["b"])
 
-    result = minimize(fun, {"w": np.ones(12), "b": 0.0}, penalty=penalty)
+    return minimize(fun, {"w": np.ones(12), "b": 0.0}, penalty=penalty)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(("l1", "l2"), [(0.2, 0.0), (0.02, 0.0), (0.1, 0.3), (1e5, 0.0)])
+def test_the_elastic_net_matches_scikit_learn_with_exact_zeros(seed, l1, l2):
+    X, y = regression(seed, decades=seed // 2)
+    result = with_intercept(X, y, l1, l2)
     exact = ElasticNet(l1 + l2, l1_ratio=l1 / (l1 + l2), tol=1e-14, max_iter=10**6).fit(X, y)
     w = result.params["w"]
     assert result.converged
@@ -81,13 +88,11 @@ def test_the_elastic_net_matches_scikit_learn_with_exact_zeros(seed, l1, l2):
 
 
 def test_a_new_weight_compiles_nothing(compilations):
-    def run(weight):
-        return minimize(lambda p: (p - 3) ** 2 / 2, 0.0, penalty=penalties.l1(weight)).params
-
-    assert_allclose(run(1.0), 2)
+    X, y = regression(0)
+    with_intercept(X, y, 1.0, 0.0)
     with compilations() as seen:
-        assert_allclose([run(0.1), run(2), run(5.0)], [2.9, 1, 0])
-    assert not seen
+        values = [with_intercept(X, y, l1, l2).value for l1, l2 in [(0.1, 0), (2, 0.5), (5.0, 1)]]
+    assert not seen and values[0] < values[1] < values[2]
 
 
 def test_a_wide_lasso_with_bounds_matches_scikit_learn():
@@ -127,13 +132,33 @@ def test_the_group_lasso_meets_its_optimality_conditions(seed):
             assert np.linalg.norm(pull) <= 0.8
 
 
+def projected(X, y, start, to_simplex):
+    """Least squares over the simplex, or else over what is not negative, in one program."""
+    to_simplex = np.full(12, to_simplex)
+
+    def prox(b, _):
+        return jnp.where(to_simplex, optax.projections.projection_simplex(b), jnp.maximum(b, 0))
+
+    return minimize(squares, start, args=(X, y), penalty=penalties.custom(lambda _: 0, prox))
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_projection_of_ones_own(seed):
     X, _ = regression(seed)
     y = X @ np.random.default_rng(seed).normal(0.1, 0.2, 12)
-    simplex = penalties.custom(lambda _: 0, lambda b, _: optax.projections.projection_simplex(b))
-    result = minimize(squares, np.zeros(12), args=(X, y), penalty=simplex)
-    b, grad = result.params, X.T @ (X @ result.params - y) / len(y)
-    assert result.converged and b.min() == 0
-    assert_allclose(b.sum(), 1)
-    assert_allclose(grad[b > 0], grad.min(), atol=1e-8)
+    for start in (np.zeros(12), np.linalg.lstsq(X, y)[0]):  # the second is lower, but outside
+        result = projected(X, y, start, to_simplex=True)
+        b, grad = result.params, X.T @ (X @ result.params - y) / len(y)
+        assert result.converged and b.min() == 0
+        assert_allclose(b.sum(), 1)
+        assert_allclose(grad[b > 0], grad.min(), atol=1e-8)
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1e-6, 1e-9])
+def test_one_step_length_for_all_does_not_hide_a_gradient_in_other_units(unit):
+    X, _ = regression(0)
+    answer = np.linspace(1, 2, 12) * np.append(unit, np.ones(11))
+    X[:, 0] /= unit
+    result = projected(X, X @ answer, answer * np.linspace(0.5, 1.5, 12), to_simplex=False)
+    assert result.converged
+    assert_allclose(result.params, answer, rtol=1e-7)

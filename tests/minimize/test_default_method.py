@@ -9,13 +9,15 @@ from numpy.testing import assert_allclose
 
 from jaxgd import ConvergenceWarning, Status, minimize
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning"),
+    pytest.mark.usefixtures("unoptimised"),
+]
 
 # One program holds all of these, since compiling takes far longer than solving.
 SURFACES = {
     "bowl": lambda x, y: (x - 3) ** 2 + (y + 1) ** 2,
     "cancelling bowl": lambda x, y: x**2 - 6 * x + 9 + y**2 + 2 * y + 1,
-    "raised bowl": lambda x, y: 1e12 + (x - 3) ** 2 + (y + 1) ** 2,
     "quartic": lambda x, y: (x - 3) ** 4 + (y + 1) ** 4,
     "quartic at zero": lambda x, y: x**4 + (x + y) ** 2,
     "unused": lambda x, y: (x - 3) ** 2,
@@ -36,16 +38,18 @@ SURFACES = {
 }
 
 
-def solve(name, start, dtype=np.float64, units=(1, 1), factor=1.0, **options):
-    def fun(p, which, units, factor):
-        return factor * sum(
-            jnp.where(which == i, surface(*jnp.where(which == i, p / units, 1)), 0)
-            for i, surface in enumerate(SURFACES.values())
-        )
+@jax.jit  # so that it is traced once
+def any_surface(p, which, units, factor, offset):
+    return offset + factor * sum(
+        jnp.where(which == i, surface(*jnp.where(which == i, p / units, 1)), 0)
+        for i, surface in enumerate(SURFACES.values())
+    )
 
+
+def solve(name, start, dtype=np.float64, units=(1, 1), factor=1.0, offset=0.0):
     units = np.array(units, dtype)
-    args = np.int32(list(SURFACES).index(name)), units, dtype(factor)
-    result = minimize(fun, np.array(start, dtype) * units, args=args, **options)
+    args = np.int32(list(SURFACES).index(name)), units, dtype(factor), dtype(offset)
+    result = minimize(any_surface, np.array(start, dtype) * units, args=args)
     return result, result.params / units
 
 
@@ -78,9 +82,18 @@ def test_a_minimum_is_found_in_any_units(name, start, answer, dtype, rtol, decad
 
 
 def test_the_gradient_leads_on_where_the_value_is_only_noise():
-    result, found = solve("raised bowl", [0, 0])
+    result, found = solve("bowl", [0, 0], offset=1e12)
     assert result.converged
     assert_allclose(found, [3, -1], rtol=1e-9)
+
+
+@pytest.mark.parametrize("start", [[-1.2, 1], [-12, 10], [3, -3]])
+@pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 1e-7), (np.float32, 3e-4)])
+def test_a_large_constant_does_not_end_a_run_in_a_curved_valley(start, dtype, rtol):
+    for size in (0.01, 0.1, 1, 10):
+        result, found = solve("rosenbrock", start, dtype, offset=size / np.finfo(dtype).eps)
+        assert result.converged
+        assert_allclose(found, 1, rtol=rtol)
 
 
 def test_a_minimum_far_smaller_than_the_start_is_not_taken_for_zero():
@@ -150,12 +163,6 @@ def test_a_numeric_tol_bounds_the_gradient():
 
     assert run(1e-3).converged and 1e-12 < run(1e-3).grad_norm <= 1e-3
     assert run(1e-300).grad_norm == 0 or "above tol" in run(1e-300).message
-
-
-def test_tol_zero_takes_every_step_without_more_evaluations():
-    result = minimize(lambda x: jnp.cosh(x - 3), 0, tol=0, max_steps=500)
-    assert (result.status, result.steps) == (Status.MAX_STEPS, 500)
-    assert abs(result.params - 3) < 1e-9 and result.evaluations < 50
 
 
 @pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 1e-7), (np.float32, 2e-3)])

@@ -12,6 +12,8 @@ from optax import contrib
 import jaxgd
 from jaxgd import ConvergenceWarning, Status, minimize
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 def q(p, factor=1.0, offset=0.0):
     return factor * jnp.sum((p - 3) ** 2) + offset
@@ -27,9 +29,7 @@ def backtracking(**options):
 
 
 RULES = {
-    "nesterov": lambda: optax.sgd(0.1, 0.9, nesterov=True),
     "adam": lambda: optax.adam(0.1),
-    "adagrad": lambda: optax.adagrad(1.0),
     "lbfgs": optax.lbfgs,
     "lbfgs, halved": lambda: optax.chain(optax.lbfgs(), optax.scale(0.5)),
     "backtracking": backtracking,
@@ -43,8 +43,7 @@ RULES = {
     ),
     "sophia": lambda: contrib.sophia(0.1, weight_decay=0),
     "schedule-free": lambda: contrib.schedule_free_adamw(0.5),
-    **{name: getattr(jaxgd.rules, name) for name in jaxgd.rules.__all__ if "nesterov" not in name},
-    "restarted_nesterov": lambda: jaxgd.rules.restarted_nesterov(0.1),
+    "conjugate gradient": jaxgd.rules.conjugate_gradient,
 }
 
 

@@ -24,12 +24,12 @@ def q(p):
 
 
 @pytest.mark.parametrize("tol", [0, 1e-3, None])
-def test_each_lane_has_its_own_status_and_history(tol):
+def test_each_lane_has_its_own_status_and_history(tol, jit, unoptimised):
     def run(rate, x0):
         return minimize(q, x0, optax.sgd(rate), tol=tol, max_steps=101, record_every=2)
 
     rates, starts = jnp.array([0.1, 1e-4, 1e3, 0.1]), jnp.array([0, 0, 0, jnp.nan])
-    lanes = jax.jit(jax.vmap(run))(rates, starts)
+    lanes = jit(jax.vmap(run))(rates, starts)
     first = Status.MAX_STEPS if tol == 0 else Status.CONVERGED
     assert_array_equal(lanes.status, [first, Status.MAX_STEPS, Status.DIVERGED, Status.DIVERGED])
     assert lanes.steps[3] == 0 and lanes.params[2] == 0
@@ -44,15 +44,15 @@ def test_each_lane_has_its_own_status_and_history(tol):
 
 
 @pytest.mark.parametrize("options", [{"tol": 0}, {"adjoint": "unrolled"}])
-def test_unrolled_gradients_reach_the_rate_and_the_start(options):
+def test_unrolled_gradients_reach_the_rate_and_the_start(options, jit):
     def final(rate, x0):
         return minimize(q, x0, optax.sgd(rate), max_steps=5, **options).params
 
-    by_rate, by_start = jax.jit(jax.grad(final, (0, 1)))(0.1, 1.0)
+    by_rate, by_start = jit(jax.grad(final, (0, 1)))(0.1, 1.0)
     assert_allclose([by_rate, by_start], [20 * 0.8**4, 0.8**5], rtol=1e-5)
 
 
-def test_the_hypergradient_of_a_ridge_matches_its_closed_form(float64):
+def test_the_hypergradient_of_a_ridge_matches_its_closed_form(float64, jit):
     def exact(weight):
         b = jnp.linalg.solve(X.T @ X + weight * jnp.eye(4), X.T @ Y)
         return b, jnp.sum((X @ b - Y) ** 2) / 2 + weight * b @ b / 2, b.sum()
@@ -65,11 +65,11 @@ def test_the_hypergradient_of_a_ridge_matches_its_closed_form(float64):
         return result.params, result.value, result.aux
 
     weights = jnp.array([0.1, 30.0])
-    ours, theirs = (jax.jit(jax.vmap(jax.jacrev(f)))(weights) for f in (found, exact))
+    ours, theirs = (jit(jax.vmap(jax.jacrev(f)))(weights) for f in (found, exact))
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-8), ours, theirs)
 
 
-def test_the_hypergradient_of_a_bounded_lasso_matches_its_closed_form(float64):
+def test_the_hypergradient_of_a_bounded_lasso_matches_its_closed_form(float64, jit):
     y = X @ [2, -1, -0.3, 5] + Y / 10
 
     def solve(weight, upper):
@@ -79,14 +79,25 @@ def test_the_hypergradient_of_a_bounded_lasso_matches_its_closed_form(float64):
         b = minimize(fun, jnp.zeros(4), penalty=penalties.l1(weight), bounds=(None, upper)).params
         return b, b
 
-    (by_weight, by_bound), b = jax.jit(jax.jacrev(solve, (0, 1), has_aux=True))(12.0, 4.0)
+    (by_weight, by_bound), b = jit(jax.jacrev(solve, (0, 1), has_aux=True))(12.0, 4.0)
     assert b[2] == 0 and b[3] == 4
     free = X[:, :2]
     assert_allclose(by_weight, [*-np.linalg.solve(free.T @ free, [1, -1]), 0, 0], atol=1e-10)
     assert_allclose(by_bound, [*-np.linalg.lstsq(free, X[:, 3])[0], 0, 1], atol=1e-10)
 
 
-def test_a_large_hypergradient_is_exact_or_nan(float64):
+def test_a_parameter_between_equal_bounds_follows_them_though_its_gradient_is_zero(jit):
+    def solve(target, fixed):
+        def fun(p):
+            return (p[0] - p[1]) ** 2 + (p[0] - target) ** 2
+
+        bounds = [None, fixed], [None, fixed]
+        return minimize(fun, jnp.full(2, 2.0), optax.sgd(0.1), bounds=bounds, tol=1e-5).params
+
+    assert_allclose(jit(jax.jacrev(solve, (0, 1)))(2.0, 2.0), [[0.5, 0], [0.5, 1]], atol=1e-6)
+
+
+def test_a_large_hypergradient_is_exact_or_nan(float64, jit):
     curvatures = jnp.geomspace(1, 30, 300)
 
     def total(shift, rate):
@@ -95,23 +106,24 @@ def test_a_large_hypergradient_is_exact_or_nan(float64):
 
         return minimize(fun, jnp.zeros(300), optax.sgd(rate), tol=1e-9).params.sum()
 
-    slope = jax.jit(jax.grad(total))
+    slope = jit(jax.grad(total))
     hessian = np.diag(curvatures) + 2 / 300**2
     assert_allclose(slope(2.0, 0.05), np.linalg.solve(hessian, np.ones(300)).sum(), rtol=1e-9)
     assert np.isnan(slope(2.0, 1e-9))
 
 
-def test_implicit_derivatives_of_second_order(float64):
+def test_implicit_derivatives_of_second_order(float64, jit):
     def root(a):
         return minimize(lambda x: jnp.exp(x) - a * x, 0.0, optax.sgd(0.3), tol=1e-12).params
 
-    assert_allclose(jax.jit(jax.hessian(root))(2.0), -1 / 4)
+    assert_allclose(jit(jax.hessian(root))(2.0), -1 / 4)
 
 
 def test_what_cannot_be_transformed_is_refused():
     with pytest.raises(ValueError, match="callback needs the host"):
         jax.jit(lambda x: minimize(q, x, callback=print))(0.0)
-    with pytest.raises(ValueError, match="step by step"):
-        jax.grad(lambda x: minimize(q, x, tol=0).value)(0.0)
+    for rule in (None, optax.lbfgs()):
+        with pytest.raises(ValueError, match="step by step"):
+            jax.grad(lambda x, rule=rule: minimize(q, x, rule, tol=0).value)(0.0)
     with pytest.raises(TypeError, match="max_steps must be a plain integer"):
         jax.jit(lambda n: minimize(q, 0.0, max_steps=n))(5)
