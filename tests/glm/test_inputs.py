@@ -25,8 +25,8 @@ def column(*values):
 @METHODS
 def test_a_large_offset_in_x(method, rtol):
     i = np.arange(6.0)
-    model = glm.fit(column(*(2e12 + 1000 * i)), 3 + i, method=method)
-    assert_allclose(coefficients(model), [3 - 2e9, 0.001], rtol=rtol)
+    model = glm.fit(np.column_stack([2e12 + 1000 * i, np.ones(6)]), 3 + i, method=method)
+    assert_allclose(coefficients(model), [3 - 2e9, 0.001, 0], rtol=rtol)
 
 
 @METHODS

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxgd import glm
+from jaxgd import ConvergenceWarning, glm
 from tests.glm.problems import coefficients, data
 
 
@@ -43,9 +43,10 @@ def test_separated_and_collinear_columns_are_named():
     X[:, 4] = (np.arange(len(y)) < 60) * y
     with pytest.warns(glm.SeparationWarning, match="separated by 'x4', so"):
         glm.fit(X, y, family="binomial", method="stochastic")
-    X[:, 4] = X[:, 0] - X[:, 1]
-    with pytest.warns(glm.CollinearityWarning, match="'x4' is a linear combination"):
-        assert glm.fit(X, y, method="stochastic").slopes[4] == 0
+    i = np.arange(6.0)
+    with pytest.warns(glm.CollinearityWarning, match="'x1' is a linear combination"):
+        model = glm.fit(np.column_stack([i, 1 - 2 * i]), 3 + i, method="stochastic")
+    assert_allclose(coefficients(model), [3, 1, 0], rtol=1e-4)
 
 
 def test_a_memory_map_is_not_copied(tmp_path):
@@ -53,8 +54,10 @@ def test_a_memory_map_is_not_copied(tmp_path):
     # After a short header, the rows are not aligned as JAX needs to use them in place.
     np.memmap(tmp_path / "X", np.float32, "w+", offset=8, shape=X.shape)[:] = X
     mapped = np.memmap(tmp_path / "X", np.float32, "r", offset=8, shape=X.shape)
-    tracemalloc.start()
     model = glm.fit(mapped, y, method="stochastic")
+    tracemalloc.start()  # it is slow, so it watches one round, which is compiled by now
+    with pytest.warns(ConvergenceWarning):
+        glm.fit(mapped, y, method="stochastic", max_rounds=1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < mapped.nbytes * 0.75
