@@ -139,7 +139,11 @@ class Problem:
                 return self.hessian(point, None, among)
         if not np.isfinite(hessian).all():
             raise ValueError("the products of the columns of X overflow; rescale X and y")
-        return hessian + self.ridge(among)
+        hessian = hessian + self.ridge(among)
+        wanted = (point.coefficients == 0) & (abs(point.gradient) > self.l1)
+        if self.l1 and not np.diag(hessian)[wanted if among is None else wanted[among]].all():
+            raise ValueError("the products of the columns of X underflow; rescale X and y")
+        return hessian
 
     def metric(self, point: Point, samples: int) -> Metric:
         """From `samples` rows if they span the columns, and otherwise from all."""

@@ -103,6 +103,7 @@ def test_a_log_link_converges_where_the_exact_fit_is_zero(family):
         ({"family": families.Quantile(0.9)}, ValueError, "family must be smooth"),
         ({"family": "cox", "method": "stochastic"}, ValueError, "method must be 'batch'"),
         ({"family": "poisson", "y": [0, 0, 0]}, ValueError, "y is 0 in every row"),
+        ({"X": column(1, 2, 4) * 1e-200, "l1": 1e-203}, ValueError, "underflow; rescale X"),
         ({"y": [1e200, 0, -1e200]}, ValueError, "rescale y"),
     ],
 )
