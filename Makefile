@@ -11,6 +11,8 @@ demo: $(VENV)/.base
 	$(BIN)/python examples/stochastic.py
 	$(BIN)/python examples/boosting.py
 
+# Idle BLAS threads spin, and would take cores from the compiler.
+test: export OPENBLAS_NUM_THREADS = 1
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q --durations 10 -n auto --maxprocesses 4 --dist loadfile
 
