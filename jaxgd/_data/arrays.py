@@ -1,5 +1,6 @@
 """Blocks of minibatches from arrays: row numbers if the device holds the arrays, else rows."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxgd._data import block as blocks
 from jaxgd._data.block import Batches, Block
 from jaxgd._data.order import Order
 from jaxgd._data.placement import Placement
+from jaxgd._data.prefetch import alongside
 from jaxgd._data.resident import can_be_resident, resident
 from jaxgd._data.table import Table, check_values, run_dtype
 
@@ -101,7 +103,9 @@ class ArraySource:
         placement, width = self._placement, self._placement.padded(self.order.size)
         if not self._is_resident:
             indices = _widen(np, self._indices(first, count), width)
-            return Batches(placement.block(width, lambda at: self._take(indices[:, at], capacity)))
+            with self._indexing_ahead(first + count, count):
+                rows = placement.block(width, lambda at: self._take(indices[:, at], capacity))
+            return Batches(rows)
         if placement.on_cpu:
             indices = np.zeros((capacity, width), np.int32)
             indices[:count] = _widen(np, self._indices(first, count), width)
@@ -121,6 +125,13 @@ class ArraySource:
                 self.order.indices(self._words, first, steps),
             )
         return known[first - start : first - start + count]
+
+    def _indexing_ahead(self, first: int, count: int) -> contextlib.AbstractContextManager[None]:
+        """Copying rows mostly waits for memory, so the next row numbers are found meanwhile."""
+        start, known = self._known_indices
+        if count < self._capacity or first < start + len(known):
+            return contextlib.nullcontext()
+        return alongside(lambda: self._indices(first, count))
 
     def _take(self, indices: np.ndarray, capacity: int) -> list[np.ndarray]:
         (count, width), chosen = indices.shape, indices.astype(np.intp).ravel()

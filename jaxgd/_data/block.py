@@ -11,7 +11,7 @@ from jax import lax
 from jaxgd._core.trees import total_bytes
 from jaxgd._data.placement import split_rows
 
-MAX_BLOCK_STEPS = 2**16
+MAX_BLOCK_STEPS = 2**17
 CPU_BLOCK_BYTES = 2**22  # still in the processor's cache when the loop reads it
 TRANSFER_BLOCK_BYTES = 2**25
 LARGE_BATCH_BYTES = 2**14  # from here on, a gather inside each step costs less than stacking

@@ -69,7 +69,7 @@ def prefetch(
 
 
 @contextlib.contextmanager
-def alongside(work: Callable[[], None]) -> Iterator[None]:
+def alongside(work: Callable[[], Any]) -> Iterator[None]:
     """Do `work` on a second thread during the `with` block, and raise its error at the end."""
     with ThreadPoolExecutor(1) as pool:
         done = pool.submit(_in_this_scope(work))
@@ -77,7 +77,7 @@ def alongside(work: Callable[[], None]) -> Iterator[None]:
         done.result()
 
 
-def _in_this_scope(work: Callable[[], None]) -> Callable[[], None]:
+def _in_this_scope(work: Callable[[], Any]) -> Callable[[], None]:
     x64, device = precision.x64_enabled(), jax.default_device.value  # both are thread-local
 
     def scoped() -> None:

@@ -13,8 +13,9 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core.launch import launch
+from jaxgd._core.products import dot
 from jaxgd.boosting import _log
-from jaxgd.boosting._parts import TIE, Lines, Part, choose, dot, first_best, widened, with_winner
+from jaxgd.boosting._parts import TIE, Lines, Part, choose, first_best, widened, with_winner
 from jaxgd.boosting._step_length import State, evaluate, move
 from jaxgd.families._base import Family, Sample
 from jaxgd.families._residual import Kinked

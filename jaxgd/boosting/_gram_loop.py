@@ -13,9 +13,10 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core.launch import launch
+from jaxgd._core.products import dot
 from jaxgd._core.trees import total_bytes
 from jaxgd.boosting import _gram_rows, _log
-from jaxgd.boosting._parts import Part, choose, dot, widened, with_winner
+from jaxgd.boosting._parts import Part, choose, widened, with_winner
 
 BATCH = 48
 SPARE_BYTES = 2**25  # the matrix may take this much more than the learners themselves

@@ -13,20 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgd._core.products import dot
 from jaxgd._design.splines import pieces
 
 TIE = 1e-12  # scores this close are equal, so that rounding cannot separate identical columns
 _SMALL_STACK = 2**16
-
-
-def dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    """A product in full precision. The CPU always gives that, but far more slowly if asked."""
-    if jnp.result_type(a, b) == jnp.float64:
-        return jnp.matmul(a, b, precision="default")
-    return lax.platform_dependent(
-        cpu=lambda: jnp.matmul(a, b, precision="default"),
-        default=lambda: jnp.matmul(a, b, precision="highest"),
-    )
 
 
 @jax.tree_util.register_dataclass

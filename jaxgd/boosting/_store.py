@@ -14,9 +14,10 @@ from jax import lax
 
 from jaxgd._core import checks
 from jaxgd._core.launch import launch
+from jaxgd._core.products import dot
 from jaxgd._design.table import Table
 from jaxgd.boosting._learners import Block, Roster
-from jaxgd.boosting._parts import Bands, Lines, dot
+from jaxgd.boosting._parts import Bands, Lines
 from jaxgd.boosting._smoothing import smoother
 
 # Small tables are padded to round sizes with rows of no weight, so that they share programs.

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from jaxgd._core.launch import launch, on_cpu
-from jaxgd._methods.flat import matmul
+from jaxgd._core.products import dot
 from jaxgd._runs.minimize import minimize
 from jaxgd.families import Family, Gaussian
 from jaxgd.families._base import Sample
@@ -105,8 +105,8 @@ def _descend(family: Family, sample: Sample, inputs: _Round, tol: Any, blocks: i
     risk = _risk if blocks == 1 else functools.partial(_risk_in_blocks, blocks)
 
     def objective(z: jax.Array) -> jax.Array:
-        move = matmul(inputs.frame, z)
-        ridge = jnp.sum(move * (inputs.ridge_gradient + matmul(inputs.ridge, move) / 2))
+        move = dot(inputs.frame, z)
+        ridge = jnp.sum(move * (inputs.ridge_gradient + dot(inputs.ridge, move) / 2))
         return (
             risk(move, family, inputs.nuisance, rows) + ridge + inputs.lift
         ) / inputs.distance**2
@@ -119,7 +119,7 @@ def _descend(family: Family, sample: Sample, inputs: _Round, tol: Any, blocks: i
 
 def _risk(move: jax.Array, family: Family, nuisance: Any, rows: Any) -> jax.Array:
     matrix, f, sample = rows
-    return risk_of(family, sample, f + matmul(matrix, move.astype(matrix.dtype)), nuisance)
+    return risk_of(family, sample, f + dot(matrix, move.astype(matrix.dtype)), nuisance)
 
 
 def _one_pass(
