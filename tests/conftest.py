@@ -1,10 +1,13 @@
 import contextlib
 import os
+import signal
 
 import jax
 import pytest
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+# A job that a shell starts in the background ignores Ctrl-C, which some tests send to themselves.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _compilations = []
 jax.monitoring.register_event_duration_secs_listener(
