@@ -15,12 +15,14 @@ from jaxgd._data.block import Batches, Block
 from jaxgd._data.order import Order
 from jaxgd._data.placement import Placement
 from jaxgd._data.prefetch import alongside
-from jaxgd._data.resident import can_be_resident, resident
+from jaxgd._data.resident import Use, can_be_resident, resident
 from jaxgd._data.table import Table, check_values, run_dtype
 
 CHECKED_FIRST_BYTES = 2**30  # larger host data is checked as it is read, to spare a whole pass
-_INDEXED_ON_HOST = 2**17
-_INDEXED_ON_DEVICE = 2**23
+_INDEXED_AT_ONCE = 2**17
+_ROWS_IN_CPU_BLOCK = 2**18
+_ROWS_IN_DEVICE_BLOCK = 2**23
+_OPENING_SHARE = 16
 _SAMPLE_ROWS = 1024
 _SAMPLE_BYTES = 2**24
 
@@ -33,13 +35,13 @@ class ArraySource:
         words: Any,
         placement: Placement,
         allow_nan: bool,
-        reread: bool,
+        use: Use,
     ) -> None:
         self.order, self.structure = order, table.structure
         self._placement, self._allow_nan = placement, allow_nan
         self._words = np.asarray(words)
         self._known_indices = 0, np.empty((0, order.size), np.int32)
-        self._is_resident = can_be_resident(table, order.size, placement, reread)
+        self._is_resident = can_be_resident(table, order.size, placement, use)
         self._table = table if self._is_resident else table.on_host()
         self._checks_late = not self._is_resident and (
             placement.spans_processes or total_bytes(table.leaves) > CHECKED_FIRST_BYTES
@@ -47,7 +49,7 @@ class ArraySource:
         self._given = self._table
         if self._is_resident:
             self._table = resident(table, placement)
-            rows = _INDEXED_ON_HOST if placement.on_cpu else _INDEXED_ON_DEVICE
+            rows = _ROWS_IN_CPU_BLOCK if placement.on_cpu else _ROWS_IN_DEVICE_BLOCK
             self._capacity = blocks.block_steps(order.size, rows)
         else:
             room = blocks.block_bytes(placement, table.rows * table.row_bytes)
@@ -60,11 +62,15 @@ class ArraySource:
 
     def blocks(self, step: int, stop: int, epoch: int = 0, epoch_start: int = 0) -> Iterator[Block]:
         """The batches of the steps from `step` up to `stop`."""
-        order = self.order
-        for first in range(step, stop, self._capacity):
-            count = min(self._capacity, stop - first)
-            batches = self._read(first, count, self._capacity)
-            yield Block(batches, first, count, order.size, order.short_size, order.epoch_steps)
+        order, capacity = self.order, self._capacity
+        # A short first block gives the device work while the next is read.
+        opening = max(1, capacity // _OPENING_SHARE) if stop - step > capacity else capacity
+        count = min(opening, stop - step)
+        while count > 0:
+            batches = self._read(step, count, capacity)
+            yield Block(batches, step, count, order.size, order.short_size, order.epoch_steps)
+            step += count
+            count = min(capacity, stop - step)
 
     def one_pass(self) -> Iterator[Block]:
         """An epoch in blocks of equal batches; the short batch is a block of its own."""
@@ -124,7 +130,7 @@ class ArraySource:
         """Row numbers, computed for several blocks at once, which costs much less a row."""
         start, known = self._known_indices
         if not start <= first <= start + len(known) - count:
-            several = max(1, _INDEXED_ON_HOST // (self._capacity * self.order.size))
+            several = max(1, _INDEXED_AT_ONCE // (self._capacity * self.order.size))
             steps = count * several if count == self._capacity else count
             start, known = self._known_indices = (
                 first,
@@ -168,6 +174,8 @@ def _widen(xp: Any, indices: Any, width: int) -> Any:
 def in_order(table: Table, batch_size: int, placement: Placement, allow_nan: bool) -> ArraySource:
     """A source that reads `table` from its first row to its last."""
     order = Order(table.rows, batch_size, "sequential")
-    source = ArraySource(table, order, np.zeros(2, np.uint32), placement, allow_nan, reread=True)
+    source = ArraySource(
+        table, order, np.zeros(2, np.uint32), placement, allow_nan, Use(reread=True)
+    )
     source.check()
     return source

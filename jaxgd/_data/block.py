@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ _TRANSFER_BLOCK_BYTES = 2**25
 LARGE_BATCH_BYTES = 2**14  # from here on, a gather inside each step costs less than stacking
 CACHED_BYTES = 2**25  # data that a processor's cache may hold
 _WINDOW_BYTES = 2**21
+_NARROW_BYTES = 8
 _ALIGNMENT = 64  # JAX's CPU back end uses a buffer with this alignment without copying it
 
 
@@ -38,25 +40,40 @@ class Batches(NamedTuple):
         leading = 2 if self.indices is None else 1
         return tuple(jax.ShapeDtypeStruct((size, *x.shape[leading:]), x.dtype) for x in self.leaves)
 
-    def window(self, params_bytes: int) -> int:
-        """How many slots a CPU should gather at once.
-
-        Only a large gather is spread over the cores. That pays where waiting for rows is most of
-        a step; a larger model would rather keep the cache for itself.
-        """
+    @property
+    def window(self) -> int:
+        """How many slots a CPU should gather at once. Only a large gather uses every core."""
         if self.indices is None:
             return 1
         step_bytes = total_bytes(self.shapes(self.indices.shape[1]))
-        waits = total_bytes(self.leaves) > CACHED_BYTES and params_bytes < step_bytes
-        if waits or step_bytes < LARGE_BATCH_BYTES:
+        if total_bytes(self.leaves) > CACHED_BYTES or step_bytes < LARGE_BATCH_BYTES:
             return min(self.slots, block_steps(step_bytes, _WINDOW_BYTES))
         return 1
 
-    def gathered(self, first: jax.Array, count: int) -> "Batches":
-        """Inside compiled code, the rows of `count` slots from `first`."""
-        assert self.indices is not None
-        chosen = lax.dynamic_slice_in_dim(self.indices, first, count, allow_negative_indices=False)
-        return Batches(lax.optimization_barrier([take_rows(x, chosen) for x in self.leaves]))
+    def gatherer(self, count: int) -> Callable[[jax.Array], "Batches"]:
+        """Inside compiled code, a function that gives the rows of `count` slots from a first one.
+
+        A narrow leaf, such as the labels, is gathered for all slots at once: between windows, the
+        wide leaves would push it out of the cache.
+        """
+        indices = self.indices
+        assert indices is not None
+        stacked = [
+            take_rows(x, indices) if total_bytes(x) <= _NARROW_BYTES * len(x) else None
+            for x in self.leaves
+        ]
+
+        def gather(first: jax.Array) -> Batches:
+            def cut(x: jax.Array) -> jax.Array:
+                return lax.dynamic_slice_in_dim(x, first, count, allow_negative_indices=False)
+
+            rows = [
+                take_rows(x, cut(indices)) if ready is None else cut(ready)
+                for x, ready in zip(self.leaves, stacked, strict=True)
+            ]
+            return Batches(lax.optimization_barrier(rows))
+
+        return gather
 
     def read(self, slot: jax.Array, size: int, mesh: Any) -> list[jax.Array]:
         """Inside compiled code, the first `size` rows of a slot."""

@@ -1,7 +1,7 @@
 """Whether the device holds a whole table, so that each step can gather its own batch."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,10 +14,19 @@ from jaxgd._data.table import Table, run_dtype
 MAPPED_BYTES = 2**30  # a larger file may be out of the page cache, and is better read ahead
 _COPIED_BYTES = 2**28
 _CACHE_LINE_BYTES = 64
+# A model this many times a row's size steps for longer than a second thread takes to gather.
+_HIDES_GATHER = 64
 
 
-def can_be_resident(table: Table, batch_size: int, placement: Placement, reread: bool) -> bool:
-    """On a CPU, copying a table takes as long as an epoch, so it pays only if it is `reread`."""
+class Use(NamedTuple):
+    """What a run does with a table: whether it reads it twice, and the size of what it trains."""
+
+    reread: bool
+    params_bytes: int = 0
+
+
+def can_be_resident(table: Table, batch_size: int, placement: Placement, use: Use) -> bool:
+    """On a CPU, copying a table takes as long as an epoch, so it pays only if it is reread."""
     mapped = [x for x in table.leaves if isinstance(x, np.memmap)]
     if placement.spans_processes or total_bytes(mapped) > MAPPED_BYTES:
         return False
@@ -30,8 +39,9 @@ def can_be_resident(table: Table, batch_size: int, placement: Placement, reread:
     bulky = table.row_bytes >= _CACHE_LINE_BYTES and total_bytes(table.leaves) > blocks.CACHED_BYTES
     return (
         placement.mesh is None
+        and use.params_bytes < _HIDES_GATHER * table.row_bytes
         and (bulky or batch_size * table.row_bytes >= blocks.LARGE_BATCH_BYTES)
-        and total_bytes(to_copy) <= (_COPIED_BYTES if reread else blocks.CACHED_BYTES)
+        and total_bytes(to_copy) <= (_COPIED_BYTES if use.reread else blocks.CACHED_BYTES)
         and all(map(_is_usable_in_place, mapped))
     )
 

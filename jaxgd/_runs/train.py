@@ -15,7 +15,7 @@ from jaxgd._core.layout import Layout, layout_of
 from jaxgd._core.recording import check_history_fits
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause, warn_short
-from jaxgd._core.trees import PyTree, is_array
+from jaxgd._core.trees import PyTree, is_array, total_bytes
 from jaxgd._data.order import SAMPLINGS, seed_words
 from jaxgd._data.placement import placement_of
 from jaxgd._data.prefetch import alongside
@@ -214,7 +214,9 @@ def _train(
     start, args, leaves = placement.off_mesh((start, problem.args, problem.layout.leaves))
     layout = dataclasses.replace(problem.layout, leaves=leaves)
     problem = dataclasses.replace(problem, args=args, layout=layout)
-    source, settings = inputs.open_data(settings, problem.seed_words, placement)
+    source, settings = inputs.open_data(
+        settings, problem.seed_words, placement, total_bytes(start[0])
+    )
     _check_limits(settings, start[0])
     batch = source.first_batch()
     with alongside(source.check):

@@ -10,6 +10,7 @@ from jaxgd._core import checks
 from jaxgd._data.arrays import ArraySource, in_order
 from jaxgd._data.order import Order
 from jaxgd._data.placement import Placement
+from jaxgd._data.resident import Use
 from jaxgd._data.stream import StreamSource
 from jaxgd._data.table import Table, is_stream, table_of
 from jaxgd._engine.stochastic.settings import Settings
@@ -25,7 +26,7 @@ class Inputs:
     validation_loss: Callable[..., Any] | None
 
     def open_data(
-        self, settings: Settings, seed_words: Any, placement: Placement
+        self, settings: Settings, seed_words: Any, placement: Placement, params_bytes: int
     ) -> tuple[ArraySource | StreamSource, Settings]:
         if is_stream(self.data):
             return self._open_stream(settings, placement), settings
@@ -33,8 +34,8 @@ class Inputs:
         if self.validation is not None and settings.validate_every is None:
             settings = dataclasses.replace(settings, validate_every=order.epoch_steps)
         checks.fits_in_memory("batch_size", order.size * table.row_bytes, "lower batch_size")
-        reread = settings.steps >= 2 * order.epoch_steps
-        return ArraySource(table, order, seed_words, placement, self.allow_nan, reread), settings
+        use = Use(settings.steps >= 2 * order.epoch_steps, params_bytes)
+        return ArraySource(table, order, seed_words, placement, self.allow_nan, use), settings
 
     def open_traced(self, settings: Settings) -> tuple[Table, Order, Settings]:
         checks.host_only(**{"an iterable as data": is_stream(self.data)})

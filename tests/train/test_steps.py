@@ -169,8 +169,35 @@ def test_the_gradient_norm_of_a_large_leaf_sees_every_entry():
     assert result.history.grad_norm.tolist() == [5, 5, 6, 7]
 
 
-def test_blocks_that_straddle_epochs_and_records_give_the_same_steps(monkeypatch):
-    monkeypatch.setattr(block, "MAX_BLOCK_STEPS", 3)
+def test_the_gradient_norm_spans_leaves_of_any_size_and_precision():
+    def loss(p, x):
+        return sum(jnp.sum(leaf * slope) for leaf, slope in zip(p, x[0], strict=True))
+
+    x0 = [jnp.zeros((40, 30), jnp.bfloat16), jnp.zeros(()), jnp.zeros(2048)]
+    slopes = np.float32([[-4, 1, 2], [1, -3, 2], [1, 2, -5]])
+    result = jaxgd.train(loss, x0, slopes, optax.sgd(1.0), batch_size=1, sampling="sequential")
+    assert result.history.grad_norm.tolist() == [4, 4, 3, 5]
+
+
+def test_a_large_model_has_its_rows_gathered_on_the_host_to_the_same_bits(monkeypatch):
+    def fit():
+        loss = lambda w, batch: squared_error(w.mean(1), batch)  # noqa: E731
+        return jaxgd.train(loss, np.zeros((70, 80)), data, optax.adam(0.1), **options).params
+
+    data, options = regression(700, 70), {"batch_size": 64, "epochs": 2}
+    moved, move = [], arrays.resident
+    monkeypatch.setattr(arrays, "resident", lambda *args: moved.append(1) or move(*args))
+    with jax.default_device(jax.devices("cpu")[0]):
+        on_host = fit()
+        assert not moved
+        monkeypatch.setattr(arrays, "can_be_resident", lambda *_: True)
+        assert_same_bits(fit(), on_host)
+    assert moved
+
+
+@pytest.mark.parametrize("block_steps", [3, 32, 43, 44])
+def test_blocks_that_straddle_epochs_and_records_give_the_same_steps(monkeypatch, block_steps):
+    monkeypatch.setattr(block, "MAX_BLOCK_STEPS", block_steps)
     result = run(epochs=4, record_every=4, record_params=True)
     path, _, _ = plain_sgd(DATA, 0.05, batches_of(103, 10, 44))
     assert_allclose(result.history.params, path[::4], rtol=1e-12)

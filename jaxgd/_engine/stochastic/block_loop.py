@@ -19,7 +19,7 @@ from jaxgd._engine.stochastic.step import at_least_float32
 # An accelerator asks the host before each turn of a loop whose length is not a constant.
 ACCELERATOR_GROUP = 16
 ACCELERATOR_UNROLL = 4
-_FOLDS, _FOLDED_FROM = 16, 4096
+_FOLDS, _FOLDED_FROM = 16, 1024
 
 
 class Steps(NamedTuple):
@@ -110,7 +110,7 @@ def take_steps(
                 full_end, end, step_with(steps.short, plan.short_size, window), loop
             )
         if plan.on_cpu:
-            norms = write_slot(norms, max_abs(list(map(_folded, loop.gradients))), end - 1)
+            norms = write_slot(norms, _norm_on_cpu(loop.gradients), end - 1)
         if steps.recorded_params is not None:
             params = steps.recorded_params(loop.carry)
             kept = [write_slot(*pair, records) for pair in zip(kept, params, strict=True)]
@@ -123,10 +123,10 @@ def take_steps(
 
         return as_one_kernel(run, outer) if plan.one_kernel else run(outer)
 
-    def gather_and_step(outer: tuple[Any, ...]) -> tuple[Any, ...]:
+    def gather_and_step(gather: Callable[..., Batches], outer: tuple[Any, ...]) -> tuple[Any, ...]:
         start = jnp.minimum(outer[0], slots - plan.window)
         end = jnp.minimum(hi, start + plan.window)
-        return through(_Window(batches.gathered(start, plan.window), start, end), outer)
+        return through(_Window(gather(start), start, end), outer)
 
     figures = list(map(at_least_float32, zeros(outcome.figures, slots)))
     gradients = zeros(jax.tree.leaves(outcome.grad)) if plan.on_cpu else blank
@@ -134,7 +134,8 @@ def take_steps(
     recorded = [] if steps.recorded_params is None else steps.recorded_params.out_shape
     outer = (lo, loop, blank, zeros(recorded, min(slots, plan.kept_capacity) + 1), jnp.int32(0))
     if plan.window > 1:
-        outer = lax.while_loop(lambda x: x[0] < hi, gather_and_step, outer)
+        gather = batches.gatherer(plan.window)
+        outer = lax.while_loop(lambda x: x[0] < hi, partial(gather_and_step, gather), outer)
     else:
         outer = through(_Window(batches, 0, hi), outer)
     _, loop, norms, kept, _ = outer
@@ -161,12 +162,15 @@ def repeat(lo: Any, hi: Any, body: Callable[[Any, Any], Any], state: Any, on_cpu
     return lax.fori_loop(lo + groups * ACCELERATOR_GROUP, hi, body, state)
 
 
-def _folded(x: jax.Array) -> list[jax.Array]:
-    """Fewer numbers with the same largest magnitude. A CPU compares far quicker than it reduces."""
-    if x.size < _FOLDED_FROM:
-        return [x]
-    whole = x.size - x.size % _FOLDS
-    return [reduce(jnp.maximum, jnp.split(abs(x.ravel()[:whole]), _FOLDS)), x.ravel()[whole:]]
+def _norm_on_cpu(leaves: list[jax.Array]) -> jax.Array:
+    """`max_abs` with one short reduction, as a CPU compares far quicker than it reduces."""
+    pieces = []
+    for x in map(jnp.ravel, leaves):
+        folded = x.size - x.size % _FOLDS if x.size >= _FOLDED_FROM else 0
+        if folded:
+            pieces.append(reduce(jnp.maximum, map(abs, jnp.split(x[:folded], _FOLDS))))
+        pieces.append(abs(x[folded:]))
+    return jnp.max(jnp.concatenate(pieces), initial=0)
 
 
 def write_slot(buffer: jax.Array, x: jax.Array, slot: jax.Array) -> jax.Array:

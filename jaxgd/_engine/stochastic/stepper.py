@@ -113,7 +113,7 @@ class Stepper:
                 self.placement.mesh,
                 self.placement.on_cpu,
                 one_kernel,
-                block.batches.window(self.params_bytes) if self.placement.on_cpu else 1,
+                block.batches.window if self.placement.on_cpu else 1,
             ),
         )
         return report
