@@ -53,6 +53,8 @@ class ArraySource:
             self._capacity = blocks.block_steps(order.size, rows)
         else:
             room = blocks.block_bytes(placement, table.rows * table.row_bytes)
+            if use.hides_reading(table):  # what is left to save is the cost of each block
+                room = max(room, blocks.CPU_BLOCK_BYTES)
             self._capacity = blocks.block_steps(order.size * table.row_bytes, room)
 
     def check(self) -> None:
@@ -116,8 +118,9 @@ class ArraySource:
         if not self._is_resident:
             indices = _widen(np, self._indices(first, count), width)
             with self._indexing_ahead(first + count, count):
-                rows = placement.block(width, lambda at: self._take(indices[:, at], capacity))
-            return Batches(rows)
+                return blocks.send_rows(
+                    placement, width, lambda at: self._take(indices[:, at], capacity), count
+                )
         if placement.on_cpu:
             indices = np.zeros((capacity, width), np.int32)
             indices[:count] = _widen(np, self._indices(first, count), width)

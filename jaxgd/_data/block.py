@@ -2,18 +2,20 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgd._core.launch import launch
 from jaxgd._core.trees import total_bytes
 from jaxgd._data.placement import Placement, split_rows
 
 MAX_BLOCK_STEPS = 2**17
-_CPU_BLOCK_BYTES = 2**22, 2**24  # the least and the most
+_LEAST_BLOCK_BYTES, CPU_BLOCK_BYTES = 2**22, 2**24
 _TRANSFER_BLOCK_BYTES = 2**25
 LARGE_BATCH_BYTES = 2**14  # from here on, a gather inside each step costs less than stacking
 CACHED_BYTES = 2**25  # data that a processor's cache may hold
@@ -116,6 +118,22 @@ class Block:
         return sizes
 
 
+def send_rows(
+    placement: Placement, width: int, read: Callable[[slice], Sequence[Any]], count: int
+) -> Batches:
+    """`placement.block` for host rows that fill only the first `count` slots."""
+    if placement.on_cpu or placement.mesh is not None:
+        return Batches(placement.block(width, read))
+    # Empty slots are added on the accelerator. A power of two keeps the compilations few.
+    rows, sent = read(slice(0, width)), 2 ** (count - 1).bit_length()
+    leaves, empty = jax.device_put([x[:sent] for x in rows], placement.device), len(rows[0]) - sent
+    return Batches(launch(_with_empty_slots, leaves, empty=empty) if empty > 0 else leaves)
+
+
+def _with_empty_slots(leaves: list[jax.Array], *, empty: int) -> list[jax.Array]:
+    return [jnp.pad(x, [(0, empty)] + [(0, 0)] * (x.ndim - 1)) for x in leaves]
+
+
 def read_slot(x: jax.Array, slot: jax.Array) -> jax.Array:
     return lax.dynamic_index_in_dim(x, slot, keepdims=False, allow_negative_indices=False)
 
@@ -128,7 +146,7 @@ def block_bytes(placement: Placement, data_bytes: int = 0) -> int:
     """A block costs a millisecond, but the few that are alive must stay small beside the data."""
     if not placement.on_cpu:
         return _TRANSFER_BLOCK_BYTES
-    return int(np.clip(data_bytes // 16, *_CPU_BLOCK_BYTES))
+    return int(np.clip(data_bytes // 16, _LEAST_BLOCK_BYTES, CPU_BLOCK_BYTES))
 
 
 def block_steps(step_size: int, block_size: int) -> int:

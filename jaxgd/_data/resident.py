@@ -14,8 +14,7 @@ from jaxgd._data.table import Table, run_dtype
 MAPPED_BYTES = 2**30  # a larger file may be out of the page cache, and is better read ahead
 _COPIED_BYTES = 2**28
 _CACHE_LINE_BYTES = 64
-# A model this many times a row's size steps for longer than a second thread takes to gather.
-_HIDES_GATHER = 64
+_LARGE_MODEL_ROWS = 64
 
 
 class Use(NamedTuple):
@@ -23,6 +22,10 @@ class Use(NamedTuple):
 
     reread: bool
     params_bytes: int = 0
+
+    def hides_reading(self, table: Table) -> bool:
+        """Whether a CPU's step outlasts a second thread's gathering of its rows."""
+        return self.params_bytes >= _LARGE_MODEL_ROWS * table.row_bytes
 
 
 def can_be_resident(table: Table, batch_size: int, placement: Placement, use: Use) -> bool:
@@ -39,7 +42,7 @@ def can_be_resident(table: Table, batch_size: int, placement: Placement, use: Us
     bulky = table.row_bytes >= _CACHE_LINE_BYTES and total_bytes(table.leaves) > blocks.CACHED_BYTES
     return (
         placement.mesh is None
-        and use.params_bytes < _HIDES_GATHER * table.row_bytes
+        and not use.hides_reading(table)
         and (bulky or batch_size * table.row_bytes >= blocks.LARGE_BATCH_BYTES)
         and total_bytes(to_copy) <= (_COPIED_BYTES if use.reread else blocks.CACHED_BYTES)
         and all(map(_is_usable_in_place, mapped))

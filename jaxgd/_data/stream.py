@@ -119,8 +119,9 @@ class StreamSource:
                     yield stack.block()
                     stack = None
         except Exception:
-            if stack is not None:
-                yield stack.block()  # the batches before the error still count
+            # The batches before the error still count, unless other processes read on.
+            if stack is not None and not self._placement.spans_processes:
+                yield stack.block()
             raise
         if stack is not None:
             yield stack.block()
@@ -162,8 +163,9 @@ class _Stack:
         return self._count == self._capacity or time.perf_counter() > self._deadline
 
     def block(self) -> Block:
-        rows = self._placement.block(self._width, functools.partial(_columns, self._rows))
-        return Block(Batches(rows), self._first, self._count, self._size)
+        read = functools.partial(_columns, self._rows)
+        batches = blocks.send_rows(self._placement, self._width, read, self._count)
+        return Block(batches, self._first, self._count, self._size)
 
 
 def _columns(rows: list[np.ndarray], columns: slice) -> list[np.ndarray]:

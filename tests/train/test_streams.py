@@ -3,6 +3,7 @@ import os
 import signal
 import threading
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -10,6 +11,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
+from jaxgd._core.trees import total_bytes
+from jaxgd._data import arrays, placement
 from tests.train.problems import plain_sgd, regression, squared_error
 
 X, Y = regression()
@@ -34,12 +37,12 @@ def no_thread_is_left():
 @pytest.mark.parametrize("budget", [{"epochs": 3}, {"steps": 33}, {"steps": 25}])
 def test_an_iterable_equals_the_same_rows_as_arrays(budget):
     streamed = run(Loader(), validation=(X, Y), **budget)
-    arrays = run((X, Y), batch_size=10, sampling="sequential", validation=(X, Y), **budget)
-    assert (streamed.status, streamed.steps) == (jaxgd.Status.MAX_STEPS, arrays.steps)
-    assert_allclose(streamed.params, arrays.params, rtol=1e-12)
-    assert_allclose(streamed.history.value, arrays.history.value, rtol=1e-12)
-    assert_array_equal(streamed.history.validation_step, arrays.history.validation_step)
-    assert streamed.train_loss == pytest.approx(arrays.train_loss, rel=1e-12)
+    whole = run((X, Y), batch_size=10, sampling="sequential", validation=(X, Y), **budget)
+    assert (streamed.status, streamed.steps) == (jaxgd.Status.MAX_STEPS, whole.steps)
+    assert_allclose(streamed.params, whole.params, rtol=1e-12)
+    assert_allclose(streamed.history.value, whole.history.value, rtol=1e-12)
+    assert_array_equal(streamed.history.validation_step, whole.history.validation_step)
+    assert streamed.train_loss == pytest.approx(whole.train_loss, rel=1e-12)
 
 
 def test_an_iterator_is_read_no_further_than_the_budget():
@@ -117,3 +120,18 @@ def test_ctrl_c_hands_back_the_run_while_the_source_is_stuck():
             thread.join()
     assert caught.value.result.status == jaxgd.Status.INTERRUPTED
     assert caught.value.result.steps == 10
+
+
+@pytest.mark.parametrize("as_arrays", [False, True])
+def test_an_accelerator_is_sent_few_empty_slots(monkeypatch, as_arrays):
+    sent, send = [], jax.device_put
+    monkeypatch.setattr(placement.Placement, "on_cpu", False)
+    monkeypatch.setattr(arrays, "can_be_resident", lambda *_: False)
+    monkeypatch.setattr(jax, "device_put", lambda x, *to: sent.append(x) or send(x, *to))
+    if as_arrays:
+        rows, result = ROWS, run((X, Y), batch_size=10, sampling="sequential")
+    else:
+        rows = np.split(np.arange(103), [10, 20, 30, 37, 47, 54, 61])
+        result = run((X[batch], Y[batch]) for batch in rows)
+    assert_allclose(result.params, plain_sgd((X, Y), 0.05, rows)[0][-1], rtol=1e-12)
+    assert total_bytes((X, Y)) <= total_bytes(sent) < 2 * total_bytes((X, Y))
