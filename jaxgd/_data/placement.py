@@ -94,6 +94,10 @@ class Placement:
 
     def gather(self, numbers: Sequence[int]) -> np.ndarray:
         """Every process's `numbers`, a row per device, the leader's first."""
+        return np.asarray(self.start_gather(numbers))
+
+    def start_gather(self, numbers: Sequence[int]) -> Any:
+        """`gather`, queued on the devices and not waited for."""
         mine = np.array([numbers], np.int32)
         if self.mesh is None or not self.spans_processes:
             return mine
@@ -101,7 +105,7 @@ class Placement:
         by_device = NamedSharding(self.mesh, PartitionSpec(_AXIS))
         spread = jax.make_array_from_callback(shape, by_device, lambda _: mine)
         everywhere = NamedSharding(self.mesh, PartitionSpec())
-        return np.asarray(jax.jit(_identity, out_shardings=everywhere)(spread))
+        return jax.jit(_identity, out_shardings=everywhere)(spread)
 
 
 def _identity(x: jax.Array) -> jax.Array:

@@ -16,6 +16,7 @@ from jaxgd._core.recording import check_history_fits
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause, warn_short
 from jaxgd._core.trees import PyTree, is_array, total_bytes
+from jaxgd._data.lockstep import failing_together
 from jaxgd._data.order import SAMPLINGS, seed_words
 from jaxgd._data.placement import placement_of
 from jaxgd._data.prefetch import alongside
@@ -214,24 +215,25 @@ def _train(
     start, args, leaves = placement.off_mesh((start, problem.args, problem.layout.leaves))
     layout = dataclasses.replace(problem.layout, leaves=leaves)
     problem = dataclasses.replace(problem, args=args, layout=layout)
-    source, settings = inputs.open_data(
-        settings, problem.seed_words, placement, total_bytes(start[0])
-    )
-    _check_limits(settings, start[0])
-    batch = source.first_batch()
-    with alongside(source.check):
-        stepper = Stepper(
-            problem, placement, source.structure, batch, start, settings.record_params
-        )
-    validator = None
-    if inputs.validation is not None:
-        validator = Validator(stepper, inputs.open_validation(placement), inputs.validation_loss)
     with contextlib.ExitStack() as stack:
-        saver = None
-        if checkpoint is not None:
-            folder = stack.enter_context(CheckpointFolder(checkpoint, writes=placement.leads))
-            identity = identify(settings, stepper, source, validator, start)
-            saver = Saver(folder, settings, stepper, identity)
+        validator = saver = None
+        with failing_together(placement):
+            source, settings = inputs.open_data(
+                settings, problem.seed_words, placement, total_bytes(start[0])
+            )
+            _check_limits(settings, start[0])
+            batch = source.first_batch()
+            with alongside(source.check):
+                stepper = Stepper(
+                    problem, placement, source.structure, batch, start, settings.record_params
+                )
+            if inputs.validation is not None:
+                rows = inputs.open_validation(placement)
+                validator = Validator(stepper, rows, inputs.validation_loss)
+            if checkpoint is not None:
+                folder = stack.enter_context(CheckpointFolder(checkpoint, writes=placement.leads))
+                identity = identify(settings, stepper, source, validator, start)
+                saver = Saver(folder, settings, stepper, identity)
         return Run(settings, stepper, source, validator, saver).execute()
 
 

@@ -1,4 +1,4 @@
-"""What pictures share: its axes, and labels that show the user's text as it was written."""
+"""What pictures share: their axes, and labels that show the user's text as it was written."""
 
 from collections.abc import Sequence
 from typing import Any

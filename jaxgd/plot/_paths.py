@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxgd._model.summary import INTERCEPT
 from jaxgd.boosting import BoostedModel
-from jaxgd.boosting._learners import INTERCEPT
 from jaxgd.plot._axes import MOST_LINES, axes_or_new, bars, count_axis, label_axes, legend
 
 

@@ -1,11 +1,16 @@
 """A training job for tests that need processes of their own. Prints its results as JSON."""
 
+import contextlib
+import errno
 import functools
 import json
 import os
 import signal
 import sys
+from pathlib import Path
+from unittest import mock
 
+import filelock
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -111,6 +116,39 @@ def one_of_two(folder, port, rank):
         fit(steps=10**9, devices=jax.devices(), record_every=5, callback=interrupt_one)
     except jaxgd.Interrupted as interrupted:
         found["interrupted at"] = interrupted.result.steps
+    return found, failures_of_one(Path(folder), int(rank))
+
+
+def failures_of_one(folder, rank):
+    """Each error's type, message and steps, where only one of two processes meets its cause."""
+    x, y = DATA
+    holed = x, np.where(np.arange(103) == 57, np.nan, y)  # in the second half of its batch
+
+    def failure(data=DATA, **options):
+        options = {"batch_size": 10, "sampling": "sequential", "devices": jax.devices(), **options}
+        try:
+            jaxgd.train(squared_error, np.zeros(3), data, optax.sgd(0.05), **options)
+        except Exception as error:
+            steps = error.result.steps if hasattr(error, "result") else None
+            return type(error).__name__, str(error), steps
+
+    def batches(count, broken=False):
+        yield from ((x[i : i + 10], y[i : i + 10]) for i in range(count))
+        if broken:
+            raise OSError("the share is gone")
+
+    with mock.patch("jaxgd._data.block.MAX_BLOCK_STEPS", 2):
+        found = {
+            "row": failure(holed, checkpoint=folder / "row"),
+            "validation": failure(validation=holed),
+            "callback": failure(record_every=3, callback=lambda _: 1 / (1 - rank)),
+            "source": failure(batches(5, broken=True) if rank else batches(9)),
+            "length": failure(batches(4 + 4 * rank)),
+        }
+        with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left")):
+            found["disk"] = failure(checkpoint=folder / "disk", checkpoint_every=7)
+        with contextlib.nullcontext() if rank else filelock.FileLock(folder / ".lock"):
+            found["lock"] = failure(checkpoint=folder)
     return found
 
 

@@ -93,15 +93,50 @@ def test_four_devices_agree_with_one(on_one_device, tmp_path):
     assert_allclose(job.fit(epochs=4, checkpoint=tmp_path), job.fit(epochs=4), rtol=1e-10)
 
 
-def test_two_processes_agree_with_one_and_stop_together(on_one_device, tmp_path):
+@pytest.fixture(scope="module")
+def two_processes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with (
-        started("one_of_two", tmp_path, port, 0) as a,
-        started("one_of_two", tmp_path, port, 1) as b,
+        started("one_of_two", folder, port, 0) as a,
+        started("one_of_two", folder, port, 1) as b,
     ):
-        first, second = answer(a), answer(b)
+        fits, failures = zip(answer(a), answer(b), strict=True)
+    return fits, failures, folder
+
+
+def test_two_processes_agree_with_one_and_stop_together(on_one_device, two_processes):
+    first, second = two_processes[0]
     assert first == second and first["interrupted at"] >= 5
     whole = job.fit(tuple(array[:100] for array in job.DATA), sampling="sequential")
     for name, expected in (on_one_device | {"own rows": whole}).items():
         assert_allclose(first[name], expected, rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("case", "rank", "kind", "cause", "steps"),
+    [
+        ("row", 1, "ValueError", "(NaN) in row 57", 5),
+        ("validation", 1, "ValueError", "(NaN) in row 57", None),
+        ("callback", 1, "ZeroDivisionError", "by zero", 3),
+        ("source", 1, "OSError", "the share is gone", 4),
+        ("disk", 0, "OSError", "No space left", 7),
+        ("lock", 0, "ValueError", "in use by another run", None),
+    ],
+)
+def test_an_error_in_one_process_ends_both(two_processes, case, rank, kind, cause, steps):
+    own, other = (two_processes[1][i][case] for i in (rank, 1 - rank))
+    assert own[0] == kind and cause in own[1]
+    assert other[0] == "RuntimeError" and f"error in process {rank}" in other[1]
+    assert own[2] == other[2] == steps
+
+
+def test_the_first_process_saves_when_the_second_fails(two_processes):
+    assert newest(two_processes[2] / "row").name == "step-0000000005.safetensors"
+
+
+def test_processes_with_different_numbers_of_batches_are_told_so(two_processes):
+    for failures in two_processes[1]:
+        kind, message, steps = failures["length"]
+        assert (kind, steps) == ("ValueError", 4) and "the processes' data differ" in message

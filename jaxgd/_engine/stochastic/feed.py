@@ -56,8 +56,7 @@ class Feed:
                 self.exhausted = True
                 return
             if block is None:
-                in_lockstep = self._stepper.placement.spans_processes
-                if not in_lockstep and (queued > progress.step or interrupted()):
+                if queued > progress.step or interrupted():
                     return
                 continue
             if block.count == 0:

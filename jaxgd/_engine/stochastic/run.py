@@ -11,6 +11,7 @@ import numpy as np
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause, Interrupted
 from jaxgd._data.block import Block
+from jaxgd._data.lockstep import agreed, failing_together
 from jaxgd._data.prefetch import prefetch
 from jaxgd._engine.driver import Driver, asks_to_stop
 from jaxgd._engine.stochastic import safeguard
@@ -52,11 +53,10 @@ class Run:
         with Driver(total, shown, first_step=progress.step) as driver:
             try:
                 with self._blocks(driver) as blocks:
-                    cause = self._take_chunks(driver, blocks)
+                    cause = self._take_chunks(driver, agreed(placement, blocks))
                 cause = self._verdict(cause)
-                if self._saver and cause not in safeguard.DIVERGED and not self._has_blown_up():
-                    self._saver.save(progress)
-                    placement.gather([0])  # no process returns before the file is there
+                if cause not in safeguard.DIVERGED:
+                    self._save()
                 result = self._result(cause, driver)
             except Exception as error:
                 self._rescue(error)
@@ -79,16 +79,17 @@ class Run:
         while True:
             if self._validation_is_due():
                 self._validate(driver)
-            if settings.callback and self._callback_is_due():
-                stop_asked = asks_to_stop(settings.callback(self._report(Cause.RUNNING)))
+            with failing_together(self._stepper.placement):
+                if settings.callback and self._callback_is_due():
+                    stop_asked = asks_to_stop(settings.callback(self._report(Cause.RUNNING)))
             save_is_due = self._saver is not None and self._saver.is_due(progress.step)
             votes = self._stepper.placement.gather(
                 [driver.interrupted, stop_asked, save_is_due, min(driver.start_chunk(), 2**30)]
             )
             if (cause := self._cause_to_end(any(votes[:, 0]), any(votes[:, 1]))) is not None:
                 return cause
-            if self._saver and votes[0, 2] and not self._has_blown_up():
-                self._saver.save(progress)
+            if votes[0, 2]:
+                self._save()
 
             if (chunk := next(chunks)) % chunks_apart == 0:
                 self._fallback.propose(self._stepper.point() if chunk else self._fallback.point)
@@ -99,6 +100,11 @@ class Run:
             if feed.met_non_finite:
                 return Cause.NOT_FINITE
             driver.end_chunk(progress.step, loss=progress.records.train_loss)
+
+    def _save(self) -> None:
+        if self._saver and not self._has_blown_up():
+            with failing_together(self._stepper.placement):
+                self._saver.save(self._progress)
 
     def _cause_to_end(self, interrupted: bool, stop_asked: bool) -> Cause | None:
         settings, progress = self._settings, self._progress

@@ -13,6 +13,7 @@ from jaxgd._core.launch import launch, run_once
 from jaxgd._core.staging import Staged, stage
 from jaxgd._core.trees import PyTree, shapes_of
 from jaxgd._data.block import Batches, Block
+from jaxgd._data.lockstep import agreed
 from jaxgd._data.placement import keep_replicated
 from jaxgd._engine.driver import Pacer
 from jaxgd._engine.stochastic.block_loop import repeat, write_slot
@@ -82,7 +83,7 @@ class Validator:
         self.source, self._loss = source, validation_loss
         self._blocks: list[Block] | None = None
         self._pacer = Pacer()
-        self._in_lockstep = stepper.placement.spans_processes
+        self._placement = stepper.placement
 
     def on_first_batch(self, params: PyTree, state: PyTree, move: Callable[..., PyTree]) -> float:
         """The loss at `move(params)`, computed by this process alone."""
@@ -92,16 +93,17 @@ class Validator:
     def __call__(self, point: Point, interrupted: Callable[[], bool]) -> float | None:
         """`None` if the run is interrupted first."""
         losses, sizes, seen, seen_bytes = [], [], [], 0
-        for block in self._blocks or self.source.one_pass():
+        in_lockstep = self._placement.spans_processes
+        for block in self._blocks or agreed(self._placement, self.source.one_pass()):
             seen_bytes += block.batches.own_bytes
             if seen_bytes <= _KEPT_BLOCKS_BYTES:
                 seen.append(block)
             lo = 0
             while lo < block.count:
-                if interrupted() and not self._in_lockstep:
+                if interrupted() and not in_lockstep:
                     return None
                 hi = min(block.count, lo + self._pacer.start_chunk())
-                hi = block.count if self._in_lockstep else hi
+                hi = block.count if in_lockstep else hi
                 losses.append(self._scorer.losses(point, block, lo, hi))
                 sizes.append(np.full(hi - lo, block.size))
                 self._pacer.end_chunk(hi - lo)
