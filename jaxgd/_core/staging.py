@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr
 
 from jaxgd._core import precision
 from jaxgd._core.fingerprint import Fingerprint, Reading, content
-from jaxgd._core.trees import PyTree
+from jaxgd._core.trees import PyTree, static
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Staged:
     """
 
     constants: tuple[Any, ...]
-    program: Program = dataclasses.field(metadata={"static": True})
+    program: Program = static()
 
     @property
     def out_shape(self) -> PyTree:

@@ -1,5 +1,6 @@
 """Arithmetic on pytrees of arrays."""
 
+import dataclasses
 import functools
 from typing import Any, TypeAlias
 
@@ -8,6 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 PyTree: TypeAlias = Any
+
+
+def static() -> Any:
+    """A dataclass field that is part of the compiled program rather than an input of it."""
+    return dataclasses.field(metadata={"static": True})
 
 
 def is_array(x: Any) -> bool:

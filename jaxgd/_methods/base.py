@@ -14,11 +14,6 @@ from jaxgd._core.trees import PyTree
 EXAMINE = 1
 
 
-def static() -> Any:
-    """A dataclass field that is part of the compiled program rather than an input of it."""
-    return dataclasses.field(metadata={"static": True})
-
-
 class Goal(enum.Enum):
     """What `tol` asks for."""
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree, all_finite, select
+from jaxgd._core.trees import PyTree, all_finite, select, static
 from jaxgd._methods import review
-from jaxgd._methods.base import EXAMINE, Goal, Iterate, Problem, first_that_holds, static
+from jaxgd._methods.base import EXAMINE, Goal, Iterate, Problem, first_that_holds
 from jaxgd._methods.curvature import DENSE_LIMIT
 from jaxgd._methods.flat import Flat, Sample, Vector, inner, largest, or_one
 from jaxgd._methods.inverse_hessian import InverseHessian, first_estimate

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree, cast_like, in_half_precision, max_abs, select
+from jaxgd._core.trees import PyTree, cast_like, in_half_precision, max_abs, select, static
 from jaxgd._methods import watching
 from jaxgd._methods.base import (
     EXAMINE,
@@ -17,7 +17,6 @@ from jaxgd._methods.base import (
     first_that_holds,
     held,
     metrics_of,
-    static,
 )
 from jaxgd._methods.flat import Flat
 from jaxgd._methods.lanes import when

@@ -7,8 +7,8 @@ import jax
 from jax.extend.core import Literal
 
 from jaxgd._core.staging import Staged, stage
-from jaxgd._core.trees import PyTree, cast_like
-from jaxgd._methods.base import Problem, static
+from jaxgd._core.trees import PyTree, cast_like, static
+from jaxgd._methods.base import Problem
 from jaxgd._methods.optax_rule import apply_rule, init_rule, line_searches, states_named
 
 

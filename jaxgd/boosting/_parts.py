@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd._core.products import dot
+from jaxgd._core.trees import static
 from jaxgd._design.splines import pieces
 
 TIE = 1e-12  # scores this close are equal, so that rounding cannot separate identical columns
@@ -65,7 +66,7 @@ class Bands:
     along: jax.Array
     rotation: jax.Array
     shrink: jax.Array
-    degree: int = dataclasses.field(metadata={"static": True})
+    degree: int = static()
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxgd._core.result import History, Result
 from jaxgd._core.staging import Staged
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree, all_finite, max_abs, select
-from jaxgd._methods.base import EXAMINE, Goal, Iterate, Method, first_that_holds, static
+from jaxgd._core.trees import PyTree, all_finite, max_abs, select, static
+from jaxgd._methods.base import EXAMINE, Goal, Iterate, Method, first_that_holds
 from jaxgd.stop import Snapshot
 
 
