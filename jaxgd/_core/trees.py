@@ -44,8 +44,13 @@ def in_half_precision(tree: PyTree) -> bool:
 
 def max_abs(tree: PyTree) -> jax.Array:
     """The largest magnitude of any entry; NaN if any entry is NaN."""
-    largest = [jnp.max(jnp.abs(x), initial=0) for x in jax.tree.leaves(tree)]
-    return functools.reduce(jnp.maximum, largest)
+
+    def of_leaf(x: jax.Array) -> jax.Array:
+        sizes = jnp.abs(x)
+        # On a CPU, JAX before 0.12 skips NaN in the maximum of 4,096 numbers or more.
+        return jnp.where(jnp.isnan(jnp.sum(sizes)), jnp.nan, jnp.max(sizes, initial=0))
+
+    return functools.reduce(jnp.maximum, map(of_leaf, jax.tree.leaves(tree)))
 
 
 def all_finite(tree: PyTree) -> jax.Array:

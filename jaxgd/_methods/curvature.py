@@ -19,7 +19,8 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core.products import dot
-from jaxgd._methods.flat import Flat, Operator, Vector, inner, largest, or_one
+from jaxgd._core.trees import max_abs
+from jaxgd._methods.flat import Flat, Operator, Vector, inner, or_one
 from jaxgd._methods.lanes import when
 
 DENSE_LIMIT = 256
@@ -153,7 +154,7 @@ class DenseModel(Model):
         self.coupling = dot(abs(self._matrix), abs(x)) / self.scale
         scaled = jax.vmap(self.operator)(jnp.eye(x.size, dtype=x.dtype))
         self._values, self._vectors = jnp.linalg.eigh(_finite(lax.stop_gradient(scaled)))
-        self._floor = self.flat.tol.flat * jnp.maximum(largest(self._values), 1)
+        self._floor = self.flat.tol.flat * jnp.maximum(max_abs(self._values), 1)
         self._resolved = abs(self._values) > self._floor
 
     def solve(self, rhs: Vector, negligible: jax.Array, budget: jax.Array) -> Solution:
@@ -173,7 +174,7 @@ class DenseModel(Model):
         return dot(self._vectors, inverses * dot(rhs, self._vectors))
 
     def weakest(self) -> Weakest:
-        relative = self._values / jnp.maximum(largest(self._values), 1)
+        relative = self._values / jnp.maximum(max_abs(self._values), 1)
         weak = abs(relative) < self.flat.tol.eps**0.5
         mixture = dot(self._vectors, jnp.where(weak, noise(self.flat), 0))
         return Weakest(self._vectors[:, 0], mixture, relative[0], jnp.int32(0))
@@ -243,7 +244,7 @@ class IterativeModel(Model):
 
     def solve(self, rhs: Vector, negligible: jax.Array, budget: jax.Array) -> Solution:
         # A residual r leaves a fall of at most r.r / (2 * floor), whatever the curvatures are.
-        floor, size = self.flat.tol.flat, or_one(largest(rhs))
+        floor, size = self.flat.tol.flat, or_one(max_abs(rhs))
         rhs, negligible = rhs / size, negligible / size / size
 
         def unfinished(now: _Conjugate) -> jax.Array:
@@ -259,7 +260,7 @@ class IterativeModel(Model):
         )
 
     def solve_closely(self, rhs: Vector) -> Vector:
-        eps, size = self.flat.tol.eps, or_one(largest(rhs))
+        eps, size = self.flat.tol.eps, or_one(max_abs(rhs))
         budget = min(20 * rhs.size, 100_000)
         end = self._conjugate_gradients(rhs / size, lambda now: now.square > eps**1.75, budget)
         return jnp.where(end.square <= eps, size * end.solution, jnp.nan)
@@ -275,7 +276,7 @@ class IterativeModel(Model):
 
     def valley(self, rhs: Vector, negligible: jax.Array, budget: jax.Array) -> Valley:
         """Solve with a far smaller shift. What only the shift holds back is flat, and no fall."""
-        shift, size = 8 * self.flat.tol.flat**2, or_one(largest(rhs))
+        shift, size = 8 * self.flat.tol.flat**2, or_one(max_abs(rhs))
         rhs, negligible = rhs / size, negligible / size / size
 
         def fall(now: _Conjugate) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core.trees import PyTree, conjugate
+from jaxgd._core.trees import PyTree, conjugate, max_abs
 from jaxgd._methods.base import Problem, clip, held, metrics_of
 
 Vector = jax.Array
@@ -46,10 +46,6 @@ class Tolerances(NamedTuple):
 
 def inner(a: Vector, b: Vector) -> jax.Array:
     return jnp.sum(a * b)
-
-
-def largest(x: Vector) -> jax.Array:
-    return jnp.max(abs(x))
 
 
 def or_one(x: jax.Array) -> jax.Array:
@@ -184,7 +180,7 @@ class Flat:
     def _difference(self, gradient: Operator, x: Vector, v: Vector, extent: Vector) -> Vector:
         """A central difference of gradients, one-sided in the entries that are near a bound."""
         scale = or_one(jnp.maximum(abs(x), 1e-3 * extent))
-        length = self.tol.eps ** (1 / 3) / or_one(largest(v / scale))
+        length = self.tol.eps ** (1 / 3) / or_one(max_abs(v / scale))
         ahead = self.feasible(x + length * v / 2)
         behind = self.feasible(ahead - length * v)
         ahead = self.feasible(behind + length * v)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd._core.products import dot
+from jaxgd._core.trees import max_abs
 from jaxgd._methods.curvature import DENSE_LIMIT, DenseModel, Model
-from jaxgd._methods.flat import Flat, Vector, inner, largest, or_one
+from jaxgd._methods.flat import Flat, Vector, inner, or_one
 
 MEMORY = 10
 
@@ -88,4 +89,4 @@ def first_estimate(flat: Flat, x: Vector) -> InverseHessian:
 
 def _squared_units(size: Vector) -> Vector:
     units = or_one(size)
-    return jnp.maximum((units / largest(units)) ** 2, jnp.finfo(size.dtype).tiny ** 0.5)
+    return jnp.maximum((units / max_abs(units)) ** 2, jnp.finfo(size.dtype).tiny ** 0.5)

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd._core.status import Cause
+from jaxgd._core.trees import max_abs
 from jaxgd._methods.base import first_that_holds
 from jaxgd._methods.curvature import Valley, Weakest, model_at, noise
-from jaxgd._methods.flat import Flat, Vector, inner, largest, or_one
+from jaxgd._methods.flat import Flat, Vector, inner, or_one
 from jaxgd._methods.lanes import when
 
 PROBE_LENGTHS = 14  # each is half of the one before
@@ -52,7 +53,7 @@ class Inspection:
         self.model = model = model_at(flat, x, value, grad, extent)
         tol = flat.tol
         scaled = jnp.where(model.curved, model.scale * x, 0)
-        self._size = or_one(largest(scaled)) * jnp.linalg.norm(scaled / or_one(largest(scaled)))
+        self._size = or_one(max_abs(scaled)) * jnp.linalg.norm(scaled / or_one(max_abs(scaled)))
         self.negligible = tol.value * abs(value) + (tol.grain * self._size) ** 2
         # A sum of squares is rounded like its data, which may be far larger than its residuals.
         self.value_noise = self.negligible + tol.value * jnp.sqrt(abs(value)) * self._size
@@ -136,7 +137,7 @@ class Inspection:
 
         def sized(scaled: Vector, reach: Vector) -> Vector:
             direction = self.model.free(scaled / self.model.scale)
-            return direction / or_one(largest(direction / or_one(reach)))
+            return direction / or_one(max_abs(direction / or_one(reach)))
 
         nearby = close * sized(noise(flat), abs(x) + close * self.extent)
         weak = [sized(scaled, self.extent) for scaled in (weakest.direction, weakest.mixture)]
@@ -164,7 +165,7 @@ class Inspection:
 
 def looks_settled(flat: Flat, x: Vector, value: jax.Array, descent: Vector) -> jax.Array:
     """A cheap hint that a start is a minimum already: a very short step down gains nothing."""
-    length = 10 * flat.tol.loose * largest(x)
-    point = flat.feasible(x + length * (descent / or_one(largest(descent))))
+    length = 10 * flat.tol.loose * max_abs(x)
+    point = flat.feasible(x + length * (descent / or_one(max_abs(descent))))
     no_gain = (flat.total(flat.smooth_value(point), point) >= value) & (length > 0)
     return no_gain | jnp.all(descent == 0)

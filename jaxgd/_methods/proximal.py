@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree, all_finite, select, static
+from jaxgd._core.trees import PyTree, all_finite, max_abs, select, static
 from jaxgd._methods import review
 from jaxgd._methods.base import EXAMINE, Goal, Iterate, Problem, first_that_holds
 from jaxgd._methods.curvature import DENSE_LIMIT
-from jaxgd._methods.flat import Flat, Sample, Vector, inner, largest, or_one
+from jaxgd._methods.flat import Flat, Sample, Vector, inner, or_one
 from jaxgd._methods.lanes import when
 from jaxgd._methods.optimality import looks_settled
 
@@ -55,7 +55,7 @@ class Proximal:
         outside = ~jnp.isfinite(flat.total(jnp.zeros(()), x))  # of the caller's own constraint
         here = flat.sample(jnp.where(outside, flat.prox(x, jnp.ones_like(x)), x))
         if rule_state is None:
-            guess = jnp.full_like(x, or_one(largest(x)) / or_one(largest(here.grad)))
+            guess = jnp.full_like(x, or_one(max_abs(x)) / or_one(max_abs(here.grad)))
             rule_state = self.first_rule_state(params)._replace(steps=guess)
         interval = 10 + flat.size // 4 if flat.size <= DENSE_LIMIT else 50
         iterate = _iterate(
@@ -171,7 +171,7 @@ def _residual(flat: Flat, sample: Sample, steps: Vector) -> Vector:
 def _iterate(
     flat: Flat, sample: Sample, evaluations: jax.Array, own: ProximalState, notes: review.Review
 ) -> Iterate:
-    residual = largest(_residual(flat, sample, own.steps))
+    residual = max_abs(_residual(flat, sample, own.steps))
     return Iterate(
         flat.unravel(sample.x),
         flat.total(sample.value, sample.x),

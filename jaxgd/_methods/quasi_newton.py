@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree, all_finite, select, static
+from jaxgd._core.trees import PyTree, all_finite, max_abs, select, static
 from jaxgd._methods import review
 from jaxgd._methods.base import EXAMINE, Goal, Iterate, Problem, first_that_holds
 from jaxgd._methods.curvature import DENSE_LIMIT
-from jaxgd._methods.flat import Flat, Sample, Vector, inner, largest, or_one
+from jaxgd._methods.flat import Flat, Sample, Vector, inner, or_one
 from jaxgd._methods.inverse_hessian import InverseHessian, first_estimate
 from jaxgd._methods.lanes import when
 from jaxgd._methods.line_search import search
@@ -103,8 +103,8 @@ def _free_grad(flat: Flat, sample: Sample) -> Vector:
 def _direction(flat: Flat, here: Sample, inverse: InverseHessian, notes: review.Review) -> Vector:
     grad = _free_grad(flat, here)
     direction = jnp.where(flat.held(here.x, here.grad), 0, -inverse.times(grad))
-    units = or_one(abs(here.x) if flat.size <= DENSE_LIMIT else flat.leafwise(largest, here.x))
-    first = FIRST_MOVE * (direction / or_one(largest(direction / units)))
+    units = or_one(abs(here.x) if flat.size <= DENSE_LIMIT else flat.leafwise(max_abs, here.x))
+    first = FIRST_MOVE * (direction / or_one(max_abs(direction / units)))
     advised = jnp.where(flat.held(here.x, -notes.move), 0, notes.move)
     follows = (notes.advice == review.NEWTON) & (inner(advised, here.grad) < 0)
     return jnp.where(follows, advised, jnp.where(inverse.scaled, direction, first))
@@ -114,7 +114,7 @@ def _iterate(flat: Flat, sample: Sample, evaluations: jax.Array, state: _State |
     return Iterate(
         flat.unravel(sample.x),
         flat.total(sample.value, sample.x),
-        largest(_free_grad(flat, sample)),
+        max_abs(_free_grad(flat, sample)),
         sample.metrics,
         evaluations,
         jnp.int32(Cause.RUNNING),

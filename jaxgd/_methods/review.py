@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._core.status import Cause
+from jaxgd._core.trees import max_abs
 from jaxgd._methods.base import EXAMINE, Goal, Iterate, first_that_holds
-from jaxgd._methods.flat import Flat, Vector, largest
+from jaxgd._methods.flat import Flat, Vector
 from jaxgd._methods.optimality import SMALL_FALL, Inspection
 
 FRUITLESS_TESTS = 4
@@ -79,7 +80,7 @@ def after_step(
     due |= (idle >= patience) | (review.steps + 1 >= review.interval) | _underflows(flat, grad_norm)
     huge = float(jnp.finfo(x.dtype).max) ** 0.8
     cause = first_that_holds(
-        (fell & ((value < -huge) | (largest(x) > huge)), Cause.UNBOUNDED),
+        (fell & ((value < -huge) | (max_abs(x) > huge)), Cause.UNBOUNDED),
         (due, EXAMINE),
         otherwise=Cause.RUNNING,
     )

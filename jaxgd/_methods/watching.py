@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree
+from jaxgd._core.trees import PyTree, max_abs
 from jaxgd._methods.base import Iterate, Problem, first_that_holds
 from jaxgd._methods.flat import Flat
 from jaxgd._methods.optax_rule import states_named
@@ -72,7 +72,7 @@ def examine(
         noise += tol.grain * jnp.minimum(extent, 1)
         # A parameter whose minimum is at zero has no size of its own to measure the step against.
         size = jnp.where(abs(x + seen.step) <= noise, jnp.minimum(extent, 1), 0) + abs(x)
-        return jnp.max(jnp.where(seen.step == 0, 0, abs(seen.step) / (share * size + noise)))
+        return max_abs(jnp.where(seen.step == 0, 0, seen.step / (share * size + noise)))
 
     value = abs(seen.value)
     little_lower = (seen.fall <= seen.negligible + SMALL_FALL * value) | (seen.fall >= 0.9 * value)

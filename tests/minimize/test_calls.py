@@ -174,3 +174,17 @@ def test_bad_input_is_named_before_any_step(changes, error, words):
     call = {"fun": q, "x0": np.zeros(2), "rule": optax.sgd(0.1), "tol": 0} | changes
     with pytest.raises(error, match=words):
         minimize(**call)
+
+
+@pytest.mark.parametrize("tol", [1e-4, None])
+def test_a_nan_gradient_is_seen_among_many_parameters(tol):
+    with pytest.raises(ValueError, match="gradient at x0 is not finite"):
+        minimize(lambda p: jnp.linalg.norm(p) + q(p), jnp.zeros(5000), optax.sgd(0.1), tol=tol)
+
+
+def test_a_nan_gradient_is_seen_among_many_runs():
+    def status(x0):
+        return minimize(lambda p: jnp.linalg.norm(p) + q(p), x0, optax.sgd(0.1), tol=1e-3).status
+
+    found = jax.jit(jax.vmap(status))(jnp.ones((100, 50)).at[7].set(0))
+    assert_array_equal(found, np.where(np.arange(100) == 7, Status.DIVERGED, Status.CONVERGED))

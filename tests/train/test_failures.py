@@ -141,3 +141,16 @@ def test_rare_events_are_no_divergence():
     loss = lambda p, y: jnp.mean((p - y) ** 2)  # noqa: E731
     result = train(loss=loss, x0=0.0, data=iter(np.split(y, [32, 64, 96])))
     assert result.status == jaxgd.Status.MAX_STEPS and result.params > 0
+
+
+def test_nan_is_seen_among_many_parameters():
+    def loss(w, y):
+        return w[0] + jnp.sqrt(w[40_000] ** 2 + y[0])
+
+    options = {"loss": loss, "x0": jnp.zeros(2**16), "batch_size": 1, "sampling": "sequential"}
+    with pytest.raises(ValueError, match=r"gradient.* is not finite"):
+        train(data=np.float32([0, 1]), **options)
+    with pytest.warns(jaxgd.ConvergenceWarning, match="NaN"):
+        result = train(data=np.float32([1, 0]), **options)
+    assert result.status == jaxgd.Status.DIVERGED and np.isfinite(result.params).all()
+    assert np.isnan(result.history.grad_norm[-1])

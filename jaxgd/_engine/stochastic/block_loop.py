@@ -110,7 +110,7 @@ def take_steps(
                 full_end, end, step_with(steps.short, plan.short_size, window), loop
             )
         if plan.on_cpu:
-            norms = write_slot(norms, _norm_on_cpu(loop.gradients), end - 1)
+            norms = write_slot(norms, _max_abs_on_cpu(loop.gradients), end - 1)
         if steps.recorded_params is not None:
             params = steps.recorded_params(loop.carry)
             kept = [write_slot(*pair, records) for pair in zip(kept, params, strict=True)]
@@ -139,7 +139,8 @@ def take_steps(
     else:
         outer = through(_Window(batches, 0, hi), outer)
     _, loop, norms, kept, _ = outer
-    finite = all_finite(loop.carry[: len(jax.tree.leaves(outcome.grad))])
+    params = loop.carry[: len(jax.tree.leaves(outcome.grad))]
+    finite = jnp.isfinite(_max_abs_on_cpu(params)) if plan.on_cpu else all_finite(params)
     report = Report(loop.figures, norms if plan.on_cpu else loop.gradients, kept, loop.aux, finite)
     return keep_replicated(plan.mesh, (loop.carry, report))
 
@@ -162,15 +163,24 @@ def repeat(lo: Any, hi: Any, body: Callable[[Any, Any], Any], state: Any, on_cpu
     return lax.fori_loop(lo + groups * ACCELERATOR_GROUP, hi, body, state)
 
 
-def _norm_on_cpu(leaves: list[jax.Array]) -> jax.Array:
-    """`max_abs` with one short reduction, as a CPU compares far quicker than it reduces."""
+def _max_abs_on_cpu(leaves: list[jax.Array]) -> jax.Array:
+    """`max_abs` with one short reduction, as a CPU compares far quicker than it reduces.
+
+    Magnitudes are compared by their bits, among which NaN is the largest. XLA would hand floats to
+    a library that copies each fold.
+    """
+    dtype = jnp.result_type(jnp.float32, *(jnp.finfo(x.dtype).dtype for x in leaves))
+
+    def bits(x: jax.Array) -> jax.Array:
+        return abs(x).astype(dtype).view(f"u{dtype.itemsize}")
+
     pieces = []
     for x in map(jnp.ravel, leaves):
         folded = x.size - x.size % _FOLDS if x.size >= _FOLDED_FROM else 0
         if folded:
-            pieces.append(reduce(jnp.maximum, map(abs, jnp.split(x[:folded], _FOLDS))))
-        pieces.append(abs(x[folded:]))
-    return jnp.max(jnp.concatenate(pieces), initial=0)
+            pieces.append(reduce(jnp.maximum, map(bits, jnp.split(x[:folded], _FOLDS))))
+        pieces.append(bits(x[folded:]))
+    return jnp.max(jnp.concatenate(pieces), initial=0).view(dtype)
 
 
 def write_slot(buffer: jax.Array, x: jax.Array, slot: jax.Array) -> jax.Array:
