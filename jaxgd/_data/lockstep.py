@@ -1,21 +1,26 @@
 """Make an error in one process an error in all of them, since the others would wait for ever."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
+from zlib import crc32
 
+import jax
 import numpy as np
 
 from jaxgd._data.block import Block
 from jaxgd._data.placement import Placement
 
+_Outcome = Block | Exception | None  # `None` follows the last block
+
 
 @contextlib.contextmanager
 def failing_together(placement: Placement) -> Iterator[None]:
-    """For work that needs no other process. None leaves the `with` block before all have."""
+    """For work that needs no other process. Each waits for the rest at the block's end."""
     try:
         yield
-    except Exception:
+    except BaseException:
         placement.gather([True])
         raise
     _raise_for_others(placement, placement.gather([False])[:, 0])
@@ -29,34 +34,40 @@ def agreed(placement: Placement, blocks: Iterable[Block | None]) -> Iterator[Any
 def _agreed(placement: Placement, blocks: Iterable[Block | None]) -> Iterator[Block]:
     ballots = _ballots(placement, blocks)
     pending = next(ballots)
-    while (block := _carried(placement, *pending)) is not None:
+    while (block := _counted(placement, *pending)) is not None:
         # The next vote is queued before this block's steps, so counting it idles no device.
         pending = next(ballots)
         yield block
 
 
-def _carried(placement: Placement, outcome: Block | Exception | None, vote: Any) -> Block | None:
+def _counted(placement: Placement, outcome: _Outcome, vote: jax.Array) -> Block | None:
+    """The steps of a block that every process has, or `None` at the end of the data."""
     votes = np.asarray(vote)
+    failed, counts, places = votes[:, 0], votes[:, 1], votes[:, 2:]
     if isinstance(outcome, Exception):
         raise outcome
-    _raise_for_others(placement, votes[:, 0])
-    if (votes != votes[0]).any():
+    _raise_for_others(placement, failed)
+    if (places != places[0]).any():
         raise ValueError(
-            "the processes' data differ in the number or the size of their batches; "
+            "the processes' data differ in the number or the shape of their batches; "
             "give every process the same batches"
         )
-    return outcome
+    # Where a source ended early, the next vote says why.
+    return None if outcome is None else dataclasses.replace(outcome, count=int(counts.min()))
 
 
-def _ballots(placement: Placement, blocks: Iterable[Block | None]) -> Iterator[tuple[Any, Any]]:
-    """Each block, then the error or `None`, with a vote of (failed, steps, rows) under way."""
+def _ballots(
+    placement: Placement, blocks: Iterable[Block | None]
+) -> Iterator[tuple[_Outcome, jax.Array]]:
+    """Each outcome, with a vote under way of (failed, steps, first step, the batches' shapes)."""
     try:
         for block in filter(None, blocks):
-            yield block, placement.start_gather([False, block.count, block.size])
+            shapes = crc32(repr(block.batches.shapes(block.size)).encode()) // 2
+            yield block, placement.start_gather([False, block.count, block.first, shapes])
     except Exception as error:
-        yield error, placement.start_gather([True, 0, 0])
+        yield error, placement.start_gather([True, 0, 0, 0])
     else:
-        yield None, placement.start_gather([False, -1, 0])
+        yield None, placement.start_gather([False, 0, -1, 0])
 
 
 def _raise_for_others(placement: Placement, failed: np.ndarray) -> None:

@@ -16,6 +16,7 @@ from jaxgd._data.placement import Placement
 from jaxgd._data.table import Table, table_of
 
 _MAX_BLOCK_STEPS = 512
+_LOCKSTEP_BLOCK_STEPS = 16
 _FILL_SECONDS = 0.1  # a slow iterable sends short blocks, so that training is never kept waiting
 
 
@@ -119,9 +120,8 @@ class StreamSource:
                     yield stack.block()
                     stack = None
         except Exception:
-            # The batches before the error still count, unless other processes read on.
-            if stack is not None and not self._placement.spans_processes:
-                yield stack.block()
+            if stack is not None:
+                yield stack.block()  # the batches before the error still count
             raise
         if stack is not None:
             yield stack.block()
@@ -138,15 +138,15 @@ class _Stack:
         self._kinds = [(x.shape, x.dtype) for x in table.leaves]
         self._size, self._width = table.rows, placement.padded(table.rows)
         room = blocks.block_bytes(placement)
-        self._capacity = min(
-            _MAX_BLOCK_STEPS, blocks.block_steps(table.rows * table.row_bytes, room)
-        )
+        # Processes must cut their blocks alike, so among several a low count replaces the clock.
+        most, wait = _MAX_BLOCK_STEPS, _FILL_SECONDS
+        if placement.spans_processes:
+            most, wait = _LOCKSTEP_BLOCK_STEPS, float("inf")
+        self._capacity = min(most, blocks.block_steps(table.rows * table.row_bytes, room))
         self._rows = [
             blocks.empty_rows((self._capacity, *x.shape), x.dtype)
             for x in table.batch_shapes(self._width)
         ]
-        # Processes must cut their blocks alike, so the clock has no say among several.
-        wait = float("inf") if placement.spans_processes else _FILL_SECONDS
         self._deadline = time.perf_counter() + wait
 
     def suits(self, table: Table) -> bool:

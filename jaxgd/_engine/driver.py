@@ -7,7 +7,7 @@ import time
 from typing import Any, Self
 
 CHUNK_SECONDS = 0.25  # a compiled loop cannot be cancelled, so this bounds the wait for Ctrl-C
-MAX_GROWTH = 256
+MAX_GROWTH = 32
 BAR_DELAY_SECONDS = 2.0
 
 

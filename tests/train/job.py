@@ -141,14 +141,17 @@ def failures_of_one(folder, rank):
         found = {
             "row": failure(holed, checkpoint=folder / "row"),
             "validation": failure(validation=holed),
-            "callback": failure(record_every=3, callback=lambda _: 1 / (1 - rank)),
+            "callback": failure(record_every=3, callback=(lambda _: 1 / 0) if rank else None),
+            "columns": failure(validation=(x[:, : 3 - rank], y)),
             "source": failure(batches(5, broken=True) if rank else batches(9)),
-            "length": failure(batches(4 + 4 * rank)),
+            "length": failure(batches(3 + 4 * rank)),
         }
         with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left")):
             found["disk"] = failure(checkpoint=folder / "disk", checkpoint_every=7)
         with contextlib.nullcontext() if rank else filelock.FileLock(folder / ".lock"):
             found["lock"] = failure(checkpoint=folder)
+        failure(checkpoint=folder / "resume")
+        found["resume"] = failure((x, y + rank), checkpoint=folder / "resume")
     return found
 
 

@@ -120,7 +120,8 @@ def test_two_processes_agree_with_one_and_stop_together(on_one_device, two_proce
         ("row", 1, "ValueError", "(NaN) in row 57", 5),
         ("validation", 1, "ValueError", "(NaN) in row 57", None),
         ("callback", 1, "ZeroDivisionError", "by zero", 3),
-        ("source", 1, "OSError", "the share is gone", 4),
+        ("source", 1, "OSError", "the share is gone", 5),
+        ("resume", 1, "ValueError", "belongs to another run", None),
         ("disk", 0, "OSError", "No space left", 7),
         ("lock", 0, "ValueError", "in use by another run", None),
     ],
@@ -136,7 +137,8 @@ def test_the_first_process_saves_when_the_second_fails(two_processes):
     assert newest(two_processes[2] / "row").name == "step-0000000005.safetensors"
 
 
-def test_processes_with_different_numbers_of_batches_are_told_so(two_processes):
+@pytest.mark.parametrize(("case", "taken"), [("length", 3), ("columns", None)])
+def test_processes_with_different_batches_are_told_so(two_processes, case, taken):
     for failures in two_processes[1]:
-        kind, message, steps = failures["length"]
-        assert (kind, steps) == ("ValueError", 4) and "the processes' data differ" in message
+        kind, message, steps = failures[case]
+        assert (kind, steps) == ("ValueError", taken) and "the processes' data differ" in message

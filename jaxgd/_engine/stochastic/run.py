@@ -83,8 +83,9 @@ class Run:
                 if settings.callback and self._callback_is_due():
                     stop_asked = asks_to_stop(settings.callback(self._report(Cause.RUNNING)))
             save_is_due = self._saver is not None and self._saver.is_due(progress.step)
+            pause = self._next_pause(driver.start_chunk())
             votes = self._stepper.placement.gather(
-                [driver.interrupted, stop_asked, save_is_due, min(driver.start_chunk(), 2**30)]
+                [driver.interrupted, stop_asked, save_is_due, pause]
             )
             if (cause := self._cause_to_end(any(votes[:, 0]), any(votes[:, 1]))) is not None:
                 return cause
@@ -94,9 +95,7 @@ class Run:
             if (chunk := next(chunks)) % chunks_apart == 0:
                 self._fallback.propose(self._stepper.point() if chunk else self._fallback.point)
             driver.start_chunk()
-            feed.run_until(
-                self._next_pause(int(votes[:, 3].min())), blocks, lambda: driver.interrupted
-            )
+            feed.run_until(int(votes[:, 3].min()), blocks, lambda: driver.interrupted)
             if feed.met_non_finite:
                 return Cause.NOT_FINITE
             driver.end_chunk(progress.step, loss=progress.records.train_loss)

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from jaxgd._core.trees import PyTree, named_leaves
-from jaxgd._engine.checkpoint_folder import CheckpointFolder
+from jaxgd._data.lockstep import failing_together
+from jaxgd._engine.checkpoint_folder import CheckpointFolder, Contents
 from jaxgd._engine.stochastic import identity
 from jaxgd._engine.stochastic.progress import Progress, fits_rule, pack, saved_identity, unpack
 from jaxgd._engine.stochastic.settings import Settings
@@ -33,15 +34,21 @@ class Saver:
 
     def resume(self, fresh: Progress) -> Progress:
         """The run's saved progress, with its carry loaded; `fresh` if there is none."""
-        contents = self._folder.newest()
+        placement = self._stepper.placement
+        with failing_together(placement):
+            contents = self._folder.newest()
         step = contents[0]["step"] if contents else 0
-        if len(set(self._stepper.placement.gather([step])[:, 0])) > 1:
+        if len(set(placement.gather([step])[:, 0])) > 1:
             raise ValueError(
                 f"checkpoint {self._folder.path} must be a folder that all hosts share"
             )
         if contents is None:
             return fresh
-        differences = self._identity.differences(saved_identity(contents), step)
+        with failing_together(placement):
+            return self._load(contents, fresh)
+
+    def _load(self, contents: Contents, fresh: Progress) -> Progress:
+        differences = self._identity.differences(saved_identity(contents), contents[0]["step"])
         if not (
             differences.keys() & {"rule", *_NEVER_FORCED} or fits_rule(contents, self._stepper)
         ):
