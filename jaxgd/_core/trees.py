@@ -48,7 +48,8 @@ def max_abs(tree: PyTree) -> jax.Array:
     def of_leaf(x: jax.Array) -> jax.Array:
         sizes = jnp.abs(x)
         # On a CPU, JAX before 0.12 skips NaN in the maximum of 4,096 numbers or more.
-        return jnp.where(jnp.isnan(jnp.sum(sizes)), jnp.nan, jnp.max(sizes, initial=0))
+        has_nan = jnp.isnan(jnp.sum(sizes, dtype=jnp.float32))
+        return jnp.where(has_nan, jnp.nan, jnp.max(sizes, initial=0))
 
     return functools.reduce(jnp.maximum, map(of_leaf, jax.tree.leaves(tree)))
 

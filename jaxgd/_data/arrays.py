@@ -54,7 +54,7 @@ class ArraySource:
         else:
             room = blocks.block_bytes(placement, table.rows * table.row_bytes)
             if use.hides_reading(table):  # what is left to save is the cost of each block
-                room = max(room, blocks.CPU_BLOCK_BYTES)
+                room = max(room, blocks.MAX_CPU_BLOCK_BYTES)
             self._capacity = blocks.block_steps(order.size * table.row_bytes, room)
 
     def check(self) -> None:

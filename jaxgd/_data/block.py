@@ -15,7 +15,7 @@ from jaxgd._core.trees import total_bytes
 from jaxgd._data.placement import Placement, split_rows
 
 MAX_BLOCK_STEPS = 2**17
-_LEAST_BLOCK_BYTES, CPU_BLOCK_BYTES = 2**22, 2**24
+_MIN_CPU_BLOCK_BYTES, MAX_CPU_BLOCK_BYTES = 2**22, 2**24
 _TRANSFER_BLOCK_BYTES = 2**25
 LARGE_BATCH_BYTES = 2**14  # from here on, a gather inside each step costs less than stacking
 CACHED_BYTES = 2**25  # data that a processor's cache may hold
@@ -52,14 +52,16 @@ class Batches(NamedTuple):
             return min(self.slots, block_steps(step_bytes, _WINDOW_BYTES))
         return 1
 
-    def gatherer(self, count: int) -> Callable[[jax.Array], "Batches"]:
+    def gatherer(self, count: int, lo: Any, hi: Any) -> Callable[[jax.Array], "Batches"]:
         """Inside compiled code, a function that gives the rows of `count` slots from a first one.
 
         A narrow leaf, such as the labels, is gathered for all slots at once: between windows, the
-        wide leaves would push it out of the cache.
+        wide leaves would push it out of the cache. Slots not from `lo` up to `hi` get row 0, which
+        is quick to read.
         """
-        indices = self.indices
-        assert indices is not None
+        assert self.indices is not None
+        slots = jnp.arange(self.slots, dtype=jnp.int32)[:, None]
+        indices = jnp.where((lo <= slots) & (slots < hi), self.indices, 0)
         stacked = [
             take_rows(x, indices) if total_bytes(x) <= _NARROW_BYTES * len(x) else None
             for x in self.leaves
@@ -146,7 +148,7 @@ def block_bytes(placement: Placement, data_bytes: int = 0) -> int:
     """A block costs a millisecond, but the few that are alive must stay small beside the data."""
     if not placement.on_cpu:
         return _TRANSFER_BLOCK_BYTES
-    return int(np.clip(data_bytes // 16, _LEAST_BLOCK_BYTES, CPU_BLOCK_BYTES))
+    return int(np.clip(data_bytes // 16, _MIN_CPU_BLOCK_BYTES, MAX_CPU_BLOCK_BYTES))
 
 
 def block_steps(step_size: int, block_size: int) -> int:

@@ -361,3 +361,14 @@ def test_a_traced_run_counts_no_trials_after_it_has_diverged():
     y[45], rule = np.nan, optax.chain(optax.sgd(50.0), optax.scale_by_backtracking_linesearch(20))
     eager, traced = fit(jnp.zeros(3)), jax.jit(fit)(jnp.zeros(3))
     assert (traced.steps, traced.evaluations) == (5, eager.evaluations)
+
+
+@pytest.mark.parametrize("wrap", [lambda fit: fit, jax.jit])
+def test_the_gradient_norm_of_a_type_with_no_infinity(wrap):
+    def norms(x0):
+        loss = lambda w, x: jnp.sum(w.astype(jnp.float32) * x[0])  # noqa: E731
+        rows = jnp.float32([1.5, 0.5])
+        options = {"batch_size": 1, "sampling": "sequential"}
+        return jaxgd.train(loss, x0, rows, optax.sgd(0.5), **options).history.grad_norm
+
+    assert wrap(norms)(jnp.ones(1000, jnp.float8_e4m3fn)).tolist() == [1.5, 1.5, 0.5]

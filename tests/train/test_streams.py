@@ -12,7 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd._core.trees import total_bytes
-from jaxgd._data import arrays, placement
+from jaxgd._data import arrays, block, placement
+from jaxgd._engine import driver
 from tests.train.problems import plain_sgd, regression, squared_error
 
 X, Y = regression()
@@ -120,6 +121,20 @@ def test_ctrl_c_hands_back_the_run_while_the_source_is_stuck():
             thread.join()
     assert caught.value.result.status == jaxgd.Status.INTERRUPTED
     assert caught.value.result.steps == 10
+
+
+def test_ctrl_c_ends_a_chunk_between_its_blocks(monkeypatch):
+    def batches():
+        for number in itertools.count():
+            if number == 100:
+                os.kill(os.getpid(), signal.SIGINT)
+            yield X[:10], Y[:10]
+
+    monkeypatch.setattr(block, "MAX_BLOCK_STEPS", 1)
+    monkeypatch.setattr(driver, "CHUNK_SECONDS", 1000)
+    with pytest.raises(jaxgd.Interrupted) as caught:
+        run(batches(), steps=1000)
+    assert 90 <= caught.value.result.steps <= 110
 
 
 @pytest.mark.parametrize("as_arrays", [False, True])

@@ -134,7 +134,7 @@ def take_steps(
     recorded = [] if steps.recorded_params is None else steps.recorded_params.out_shape
     outer = (lo, loop, blank, zeros(recorded, min(slots, plan.kept_capacity) + 1), jnp.int32(0))
     if plan.window > 1:
-        gather = batches.gatherer(plan.window)
+        gather = batches.gatherer(plan.window, lo, hi)
         outer = lax.while_loop(lambda x: x[0] < hi, partial(gather_and_step, gather), outer)
     else:
         outer = through(_Window(batches, 0, hi), outer)
@@ -169,10 +169,10 @@ def _max_abs_on_cpu(leaves: list[jax.Array]) -> jax.Array:
     Magnitudes are compared by their bits, among which NaN is the largest. XLA would hand floats to
     a library that copies each fold.
     """
-    dtype = jnp.result_type(jnp.float32, *(jnp.finfo(x.dtype).dtype for x in leaves))
+    width = max(32, *(jnp.finfo(x.dtype).bits for x in leaves))
 
     def bits(x: jax.Array) -> jax.Array:
-        return abs(x).astype(dtype).view(f"u{dtype.itemsize}")
+        return abs(x).astype(f"float{width}").view(f"uint{width}")
 
     pieces = []
     for x in map(jnp.ravel, leaves):
@@ -180,7 +180,7 @@ def _max_abs_on_cpu(leaves: list[jax.Array]) -> jax.Array:
         if folded:
             pieces.append(reduce(jnp.maximum, map(bits, jnp.split(x[:folded], _FOLDS))))
         pieces.append(bits(x[folded:]))
-    return jnp.max(jnp.concatenate(pieces), initial=0).view(dtype)
+    return jnp.max(jnp.concatenate(pieces), initial=0).view(f"float{width}")
 
 
 def write_slot(buffer: jax.Array, x: jax.Array, slot: jax.Array) -> jax.Array:

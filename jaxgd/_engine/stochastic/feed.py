@@ -37,7 +37,7 @@ class Feed:
     def run_until(
         self, target: int, blocks: Iterator[Block | None], interrupted: Callable[[], bool]
     ) -> None:
-        """Take steps up to `target`, or fewer if the source pauses, ends an epoch or fails."""
+        """Take steps up to `target`, or fewer on Ctrl-C or if the source pauses, ends or fails."""
         try:
             self._queue(target, blocks, interrupted)
         finally:
@@ -73,6 +73,9 @@ class Feed:
             queued = stop
             if len(self._pending) > _LAUNCHES_AHEAD:
                 self._absorb(*self._pending.popleft())
+            # A stream's batches may have grown since the chunk's length was chosen.
+            if interrupted() and not self._stepper.placement.spans_processes:
+                return
 
     def _drain(self) -> None:
         while self._pending:

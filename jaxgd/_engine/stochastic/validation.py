@@ -82,7 +82,7 @@ class Validator:
         self._scorer = Scorer(stepper, source.structure, validation_loss)
         self.source, self._loss = source, validation_loss
         self._blocks: list[Block] | None = None
-        self._pacer = Pacer()
+        self._pacer = Pacer()  # counts rows, as a short batch says little of a full one's time
         self._placement = stepper.placement
 
     def on_first_batch(self, params: PyTree, state: PyTree, move: Callable[..., PyTree]) -> float:
@@ -102,11 +102,11 @@ class Validator:
             while lo < block.count:
                 if interrupted() and not in_lockstep:
                     return None
-                hi = min(block.count, lo + self._pacer.start_chunk())
+                hi = min(block.count, lo + max(1, self._pacer.start_chunk() // block.size))
                 hi = block.count if in_lockstep else hi
                 losses.append(self._scorer.losses(point, block, lo, hi))
                 sizes.append(np.full(hi - lo, block.size))
-                self._pacer.end_chunk(hi - lo)
+                self._pacer.end_chunk((hi - lo) * block.size)
                 lo = hi
         if not losses:
             raise ValueError("validation gave no batch this time; it must be able to start again")
