@@ -10,6 +10,8 @@ import numpy as np
 
 PyTree: TypeAlias = Any
 
+_MAX_SKIPS_NAN = jax.__version_info__ < (0, 12, 2)  # on a CPU, among 4,096 numbers or more
+
 
 def static() -> Any:
     """A dataclass field that is part of the compiled program rather than an input of it."""
@@ -47,9 +49,10 @@ def max_abs(tree: PyTree) -> jax.Array:
 
     def of_leaf(x: jax.Array) -> jax.Array:
         sizes = jnp.abs(x)
-        # On a CPU, JAX before 0.12 skips NaN in the maximum of 4,096 numbers or more.
-        has_nan = jnp.isnan(jnp.sum(sizes, dtype=jnp.float32))
-        return jnp.where(has_nan, jnp.nan, jnp.max(sizes, initial=0))
+        largest = jnp.max(sizes, initial=0)
+        if not _MAX_SKIPS_NAN:
+            return largest
+        return jnp.where(jnp.isnan(jnp.sum(sizes, dtype=jnp.float32)), jnp.nan, largest)
 
     return functools.reduce(jnp.maximum, map(of_leaf, jax.tree.leaves(tree)))
 
