@@ -1,15 +1,22 @@
 """Files of arrays with a JSON description: safetensors, versioned, checksummed and atomic."""
 
+import contextlib
+import errno
 import json
 import os
+import stat
 import uuid
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors
 import safetensors.numpy
+
+# How network and FUSE file systems say that they do not offer an operation.
+_NOT_OFFERED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EPERM, errno.EACCES)
 
 
 class DamagedFileError(ValueError):
@@ -23,8 +30,10 @@ def write(
     description: dict[str, Any],
     arrays: dict[str, np.ndarray],
 ) -> None:
-    """Replace `path` in one step. After a kill or a full disk, the old file is still whole."""
-    path = Path(path)
+    """Replace `path` in one step. After a kill or a full disk, the old file is still whole.
+
+    A symbolic link is followed, and a file that is replaced hands on its permissions.
+    """
     # safetensors writes the raw buffer, which scrambles an array that is not in C order.
     arrays = {name: np.asarray(x, order="C") for name, x in arrays.items()}
     text = json.dumps(description)
@@ -34,18 +43,10 @@ def write(
         "description": text,
         "crc32": _checksum(text, arrays),
     }
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        with open(partial, "wb") as file:
-            file.write(safetensors.numpy.save(arrays, header))
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
+        _replace(Path(os.path.realpath(path)), safetensors.numpy.save(arrays, header))
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)
-    _flush_folder(path.parent)
 
 
 def read(
@@ -81,10 +82,51 @@ def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
     return f"{crc:08x}"
 
 
-def _flush_folder(folder: Path) -> None:
+def _replace(target: Path, content: bytes) -> None:
+    try:
+        old = target.stat()
+    except FileNotFoundError:
+        old = None
+    if old is not None and not stat.S_ISREG(old.st_mode):
+        raise OSError(errno.EISDIR if target.is_dir() else errno.EINVAL, "Not a regular file")
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
+    mode = 0o666 if old is None else 0o600  # private until it has the old file's permissions
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if old is not None:
+                _copy_permissions(old, partial)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, target)
+    finally:
+        partial.unlink(missing_ok=True)
+    _flush_folder(target.parent)
+
+
+def _copy_permissions(old: os.stat_result, new: Path) -> None:
     if os.name == "posix":
+        # Apart, since a member of the group may set the group, and only root the owner.
+        for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+            with _where_offered():
+                os.chown(new, owner, group)
+    with _where_offered():
+        os.chmod(new, stat.S_IMODE(old.st_mode))
+
+
+def _flush_folder(folder: Path) -> None:
+    with _where_offered():
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _where_offered() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _NOT_OFFERED:
+            raise

@@ -1,0 +1,87 @@
+import errno
+import os
+import stat
+
+import numpy as np
+import pytest
+
+from jaxgd._core import storage
+
+
+def save(path, value):
+    storage.write(path, "thing", 1, {"value": value}, {"x": np.full(3, value)})
+
+
+def saved(path):
+    _, description, arrays = storage.read(path, {"thing": 1})
+    assert arrays["x"].tolist() == [description["value"]] * 3
+    return description["value"]
+
+
+def fail_to_flush(monkeypatch, is_kind, code):
+    flush = os.fsync
+
+    def fsync(descriptor):
+        if is_kind(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+        flush(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF])
+def test_a_folder_that_cannot_be_flushed_takes_files(tmp_path, monkeypatch, code):
+    fail_to_flush(monkeypatch, stat.S_ISDIR, code)
+    save(tmp_path / "file", 1)
+    assert saved(tmp_path / "file") == 1
+
+
+@pytest.mark.parametrize("is_kind, left", [(stat.S_ISREG, 1), (stat.S_ISDIR, 2)])
+def test_a_failing_disk_is_reported_and_leaves_a_whole_file(tmp_path, monkeypatch, is_kind, left):
+    save(path := tmp_path / "file", 1)
+    fail_to_flush(monkeypatch, is_kind, errno.EIO)
+    with pytest.raises(OSError) as raised:
+        save(path, 2)
+    assert (raised.value.errno, raised.value.filename) == (errno.EIO, str(path))
+    assert saved(path) == left
+    assert os.listdir(tmp_path) == ["file"]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666, 0o444])
+def test_saving_over_a_file_keeps_its_mode(tmp_path, mode):
+    save(path := tmp_path / "file", 1)
+    path.chmod(mode)
+    save(path, 2)
+    assert (saved(path), stat.S_IMODE(path.stat().st_mode)) == (2, mode)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_saving_over_a_file_keeps_its_owner(tmp_path):
+    save(path := tmp_path / "file", 1)
+    os.chown(path, 1234, 5678)
+    save(path, 2)
+    assert (path.stat().st_uid, path.stat().st_gid) == (1234, 5678)
+
+
+def test_a_new_file_has_the_usual_mode(tmp_path):
+    save(tmp_path / "file", 1)
+    (tmp_path / "usual").touch()
+    assert (tmp_path / "file").stat().st_mode == (tmp_path / "usual").stat().st_mode
+
+
+def test_saving_through_links_keeps_them(tmp_path):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "current").symlink_to("models/first")
+    (tmp_path / "latest").symlink_to("current")
+    for value in (1, 2):  # at first they lead to nothing
+        save(tmp_path / "latest", value)
+        assert saved(tmp_path / "models/first") == value
+    assert (tmp_path / "latest").is_symlink() and (tmp_path / "current").is_symlink()
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+def test_only_a_regular_file_is_replaced(tmp_path, make):
+    make(path := tmp_path / "other")
+    with pytest.raises(OSError, match="Not a regular file.*other"):
+        save(path, 1)
+    assert not path.is_file()
