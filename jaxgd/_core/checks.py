@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core import memory
 from jaxgd._core.trees import PyTree, is_inexact, named_leaves
 
 MAX_COUNT = 2**31 - 1  # optax counts steps, and JAX indexes rows, in int32
@@ -114,13 +115,11 @@ def host_only(**options: Any) -> None:
 
 def fits_in_memory(what: str, size_bytes: float, remedy: str) -> None:
     """Refuse, before allocating it, something that would take over half of the host's memory."""
-    if size_bytes < 2**26:  # small runs are spared the import
+    if size_bytes < 2**26:  # small runs are spared looking it up
         return
-    import psutil
-
-    total = psutil.virtual_memory().total
+    total = memory.host_bytes()
     if size_bytes > total / 2:
         raise ValueError(
-            f"{what} would take {size_bytes / 1e9:,.1f} GB, and this machine has "
+            f"{what} would take {size_bytes / 1e9:,.1f} GB, and this process may use "
             f"{total / 1e9:,.1f} GB of memory; {remedy}"
         )
