@@ -51,6 +51,6 @@ for name, reference in zip(X, (0.5115264, 1.9019904, 8.9096375), strict=True):
     show(name, limit.coef[name], reference)
 
 save("bodyfat_paths.png", plot.coef_path(model))
-save("bodyfat_paths_with_intercept.png", plot.coef_path(model, intercept=True))
+save("bodyfat_paths_with_intercept.png", plot.coef_path(model, intercept=True, standardize=False))
 save("bodyfat_aic.png", plot.selection(aic))
 print(f"Pictures are in {OUTPUT}")

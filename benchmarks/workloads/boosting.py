@@ -60,7 +60,7 @@ def _linear_fit(options, family, effects, target):
     X, y = linear_data(20_000, 500, family, effects)
     return race(
         options,
-        lambda: jaxgd.boosting.fit(X, y, family=family, steps=1000).slopes,
+        lambda: jaxgd.boosting.fit(X, y, family=family, steps=1000, step_length="gradient").slopes,
         _mboost(family, X, y, 1000, target),
         _within(1e-9),
     )
@@ -76,6 +76,18 @@ def binomial(options):
     return _linear_fit(options, "binomial", 20, 50)
 
 
+@workload("9-newton", "boosting.fit: workload 9 with Newton steps, beside gradient steps")
+def newton_steps(options):
+    X, y = linear_data(20_000, 500, "binomial")
+
+    def risk(step_length):
+        model = jaxgd.boosting.fit(X, y, family="binomial", steps=1000, step_length=step_length)
+        return model.risk[-1]
+
+    peers = [Peer("gradient steps", lambda: risk("gradient"), 1 / 1.3)]
+    return race(options, lambda: risk("newton"), peers, lambda ours, theirs: ours <= theirs)
+
+
 @workload("9-noise", "boosting.fit: binomial, 20,000 x 500, no true effect, 1,000 steps")
 def only_noise(options):
     return _linear_fit(options, "binomial", 0, None)
@@ -87,7 +99,8 @@ def cross_validation(options):
     folds = np.arange(len(y)) % 10
 
     def ours():
-        result = jaxgd.boosting.cross_validate(X, y, folds, family="binomial", steps=300)
+        settings = {"family": "binomial", "steps": 300, "step_length": "gradient"}
+        result = jaxgd.boosting.cross_validate(X, y, folds, **settings)
         return result.risk.mean(axis=0)
 
     # mboost's folds keep the centring and the start of the full data, which moves the risk a bit.

@@ -12,9 +12,8 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 # Digits with any decimal or thousands marks, a sign, a currency, an exponent or a per cent sign.
-_NUMBER = re.compile(r"[-+−<>]?[$€£]?\s?[-+−]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[%$€£]?")
+NUMBER = re.compile(r"[-+−]?[$€£]?\s?[-+−]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?\s?[%$€£]?")
 _NUMERIC = (numbers.Real, decimal.Decimal, np.bool_)
-_FEWEST_IDENTIFIERS = 20  # in a smaller table, true levels may happen not to repeat
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -145,32 +144,9 @@ def as_numbers(label: str, column: Column) -> np.ndarray:
     if not isinstance(column, Factor):
         return column
     if text := [x for x in column.values if not isinstance(x, _NUMERIC)]:
-        example = next((x for x in text if not _NUMBER.fullmatch(str(x))), text[0])
+        example = next((x for x in text if not NUMBER.fullmatch(str(x))), text[0])
         raise ValueError(f"{label} must hold numbers, but it holds text such as {example!r}")
     return np.array([*column.values, np.nan], float)[column.codes]
-
-
-def refuse_numbers_as_text(label: str, factor: Factor) -> None:
-    numeric = np.array([bool(_NUMBER.fullmatch(level)) for level in factor.levels])
-    if factor.declared or (numeric.mean() < 0.5 and numeric[factor.codes].mean() <= 0.5):
-        return
-    levels = np.array(factor.levels, object)
-    beside = f" beside {levels[~numeric][0]!r}" if not numeric.all() else ""
-    example = next((x for x in levels[numeric] if "," in x), levels[numeric][0])
-    raise ValueError(
-        f"{label} holds numbers stored as text, such as {example!r}{beside}. Convert it to "
-        "numbers, or give it a categorical dtype if these are labels."
-    )
-
-
-def refuse_identifiers(label: str, factor: Factor) -> None:
-    """A level for each row could predict no new row, and would put every row in a saved model."""
-    if not factor.declared and len(factor.values) == len(factor.codes) >= _FEWEST_IDENTIFIERS:
-        raise ValueError(
-            f"{label} holds different text in each of its {len(factor.codes):,} rows, as names, "
-            "identifiers and dates do. Leave it out, convert it to numbers, or give it a "
-            "categorical dtype to fit that many levels."
-        )
 
 
 def missing_rows(column: Column) -> np.ndarray:

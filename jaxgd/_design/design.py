@@ -13,12 +13,14 @@ import numpy as np
 class Design:
     """A numeric column is one term. A factor has a term for each level but the first.
 
-    `named` is false if X was an array, whose columns are called x0, x1 and so on.
+    The factors in `complete` have a term for the first level too. `named` is false if X was an
+    array, whose columns are called x0, x1 and so on.
     """
 
     names: tuple[str, ...]
     levels: dict[str, tuple[str, ...]]
     named: bool
+    complete: frozenset[str] = frozenset()
 
     @functools.cached_property
     def terms(self) -> tuple[str, ...]:
@@ -39,7 +41,26 @@ class Design:
     def _terms_of(self, name: str) -> list[str]:
         if name not in self.levels:
             return [name]
-        return [f"{name}[{level}]" for level in self.levels[name][1:]]
+        return [f"{name}[{level}]" for level in self.levels[name][self.skipped(name) :]]
+
+    def skipped(self, name: str) -> int:
+        """How many of a factor's levels have no term."""
+        return int(name not in self.complete)
+
+    def level_effects(self, name: str, slopes: np.ndarray) -> np.ndarray:
+        """The effect of each of a factor's levels, given the slopes of all terms."""
+        return np.append(np.zeros(self.skipped(name)), slopes[self.span(name)])
+
+    def completed(self, names: Iterable[str]) -> "Design":
+        return dataclasses.replace(self, complete=frozenset(names))
+
+    def contrasts(self, intercept: float, slopes: np.ndarray) -> tuple[float, np.ndarray]:
+        """The same fit with no factor complete: each first level's effect joins the intercept."""
+        slopes, spans = slopes.copy(), [self.span(x) for x in self.levels if x in self.complete]
+        for span in spans:
+            intercept += float(slopes[span.start])
+            slopes[span] -= slopes[span.start]
+        return intercept, np.delete(slopes, [span.start for span in spans])
 
     def place(self, name: str) -> int:
         """The position of a column."""

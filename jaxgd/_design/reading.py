@@ -12,7 +12,8 @@ from jaxgd._core.checks import fits_in_memory
 from jaxgd._design import columns
 from jaxgd._design.columns import Column, Factor
 from jaxgd._design.design import Design, refuse_duplicates, suggestion
-from jaxgd._design.table import Table, column_label
+from jaxgd._design.false_factors import refuse_false_factor
+from jaxgd._design.table import Index, Table, column_label
 
 
 def read_table(
@@ -61,7 +62,8 @@ class _Source:
         if isinstance(self.data, nw.LazyFrame):
             raise TypeError("X is a lazy frame; collect it first")
         if isinstance(self.data, nw.DataFrame):
-            self.index, self.length = nw.maybe_get_index(self.data), len(self.data)
+            self.length = len(self.data)
+            self.index = shared_index({"X": self.data}, None, self.length)
             self._name(self.data.columns)
         elif isinstance(X, Mapping):
             for key, x in X.items():
@@ -71,9 +73,8 @@ class _Source:
             if len(set(lengths.values())) > 1:
                 raise ValueError(f"the columns of X differ in length: {lengths}")
             self.length = max(lengths.values(), default=0)
-            for key, values in X.items():
-                refuse_other_index(column_label(key), values, self.index)
-                self.index = index_of(values) if self.index is None else self.index
+            labelled = {column_label(key): values for key, values in X.items()}
+            self.index = shared_index(labelled, None, self.length)
             self._name(list(X))
         else:
             self.data, self.named = _as_matrix(X), False
@@ -143,8 +144,7 @@ def _from_columns(
     for name, column in read.items():
         label = column_label(name)
         if isinstance(column, Factor) and column.values and not design and name not in factors:
-            columns.refuse_numbers_as_text(label, column)
-            columns.refuse_identifiers(label, column)
+            refuse_false_factor(label, column)
         columns.refuse_missing(column_label(name, empty_rows, len(read)), column)
         if design and name in factors:
             data.append(columns.codes_in(label, column, design.levels[name]))
@@ -164,16 +164,21 @@ def _precision(arrays: list[np.ndarray]) -> np.dtype:
     return np.dtype(np.float32 if narrow else np.float64)
 
 
-def index_of(values: Any) -> Any:
-    data = nw.from_native(values, pass_through=True, allow_series=True)
-    return nw.maybe_get_index(data) if isinstance(data, nw.Series | nw.DataFrame) else None
+def shared_index(given: Mapping[str, Any], index: Index | None, rows: int) -> Index | None:
+    """The pandas index that `index` and all of `given` have, of those that have any.
 
-
-def refuse_other_index(label: str, values: Any, index: Any) -> None:
-    """Rows are paired by position, which is a silent mistake if pandas labels say otherwise."""
-    own = index_of(values)
-    if index is not None and own is not None and not own.equals(index):
-        raise ValueError(
-            f"the pandas index of {label} differs from that of X, so their rows may not match. "
-            "Align them, or pass a NumPy array to pair rows by position."
-        )
+    Rows are paired by position, which is a silent mistake if pandas labels say otherwise. A length
+    other than `rows` is left for a plainer message.
+    """
+    for label, values in given.items():
+        data = nw.from_native(values, pass_through=True, allow_series=True)
+        own = nw.maybe_get_index(data) if isinstance(data, nw.Series | nw.DataFrame) else None
+        if own is None or len(own) != rows:
+            continue
+        index = index or Index(label, own)
+        if not own.equals(index.labels):
+            raise ValueError(
+                f"the pandas index of {label} differs from that of {index.owner}, so their rows "
+                "may not match. Align them, or pass a NumPy array to pair rows by position."
+            )
+    return index

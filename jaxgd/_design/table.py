@@ -1,8 +1,8 @@
 """The rows of X, checked and ready to compute with."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,13 @@ from jaxgd._design.columns import refuse_missing
 from jaxgd._design.design import Design
 
 CHUNK_ENTRIES = 2**20
+
+
+class Index(NamedTuple):
+    """A pandas index, and the argument that it came with."""
+
+    owner: str
+    labels: Any
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,7 +30,7 @@ class Table:
     design: Design
     data: np.ndarray | list[np.ndarray]
     dtype: np.dtype
-    index: Any = None
+    index: Index | None = None
 
     def __len__(self) -> int:
         return len(self.data if isinstance(self.data, np.ndarray) else self.data[0])
@@ -37,7 +44,9 @@ class Table:
         if isinstance(self.data, np.ndarray):
             return self.data[:, position]
         name, which = self.design.column_of(position)
-        return self.column(name) == which + 1 if name in self.design.levels else self.column(name)
+        if name in self.design.levels:
+            return self.column(name) == which + self.design.skipped(name)
+        return self.column(name)
 
     def rows(self, chosen: np.ndarray | slice) -> "Table":
         data = self.data
@@ -71,8 +80,10 @@ class Table:
                 total[rows] = self.data[rows, chosen] @ slopes[chosen]
             return total
         for name, values in zip(self.design.names, self.data, strict=True):
-            if (own := slopes[self.design.span(name)]).any():
-                total += np.append(0, own)[values] if name in self.design.levels else own * values
+            if name in self.design.levels:
+                total += self.design.level_effects(name, slopes)[values]
+            elif (own := slopes[self.design.span(name)]).any():
+                total += own * values
         return total
 
     def check_finite(self) -> None:
@@ -100,6 +111,14 @@ class Table:
             levels[name] = own[first:] + own[:first]
             data[self.design.place(name)] = (codes - first) % len(own)
         return Table(dataclasses.replace(self.design, levels=levels), data, self.dtype, self.index)
+
+    def seen(self, name: str, weights: np.ndarray) -> np.ndarray:
+        """Which of a factor's levels have a row with weight."""
+        return np.bincount(self.column(name), weights > 0, len(self.design.levels[name])) > 0
+
+    def completed(self, names: Iterable[str]) -> "Table":
+        """The same table, with a term for every level of these factors."""
+        return dataclasses.replace(self, design=self.design.completed(names))
 
     def describe_size(self) -> str:
         """The subject of a message about memory."""

@@ -10,7 +10,7 @@ import numpy as np
 from jaxgd._core import checks, storage
 from jaxgd._design import columns
 from jaxgd._design.design import Design
-from jaxgd._design.reading import read_table
+from jaxgd._design.reading import read_table, shared_index
 from jaxgd._design.splines import Basis
 from jaxgd._design.table import Table
 from jaxgd._model.observations import Observations, read_numbers
@@ -29,7 +29,8 @@ class Model:
     Attributes:
         family: The family that was fitted.
         design: The names of the columns, and the levels of the factors.
-        classes: The two labels of a binomial response; predictions are for the second.
+        classes: The two labels of a binomial response, unless it is proportions. Predictions are
+            for the second.
         has_weights, has_offset: Whether the fit had them, so that later calls need them too.
         intercept: On the original scale of X.
         slopes: One for each of `design.terms`; `coef` gives them by name.
@@ -75,6 +76,7 @@ class Model:
         table = read_table(X, self.design)
         f = self._link(table)
         if offset is not None:
+            shared_index({"offset": offset}, table.index, len(table))
             f += read_numbers("offset", offset, table)
         return self.family.inverse_link(f) if scale == "response" else f
 
@@ -89,7 +91,7 @@ class Model:
 
         Args:
             name: The column.
-            x: Its values: numbers, or a factor's levels. The reference level's effect is 0.
+            x: Its values: numbers, or a factor's levels. A level with no term has the effect 0.
         """
         name = str(name)
         slopes, label = self.slopes[self.design.span(name)], f"x for column {name!r}"
@@ -98,7 +100,8 @@ class Model:
         column = columns.read_column(label, x)
         columns.refuse_missing(label, column)
         if name in self.design.levels:
-            return np.append(0, slopes)[columns.codes_in(label, column, self.design.levels[name])]
+            codes = columns.codes_in(label, column, self.design.levels[name])
+            return self.design.level_effects(name, self.slopes)[codes]
         values = columns.as_numbers(label, column)
         if name in self.curves:
             return self.curves[name].basis.curve(self.curves[name].coefficients, values)
@@ -112,6 +115,7 @@ class Model:
             "columns": self.design.names,
             "levels": self.design.levels,
             "named": self.design.named,
+            "complete": sorted(self.design.complete),
             "classes": self.classes,
             "has_weights": self.has_weights,
             "has_offset": self.has_offset,
@@ -144,9 +148,10 @@ def fitted_on(family: Family, table: Table, observed: Observations) -> dict[str,
 def shared_fields(description: dict[str, Any]) -> dict[str, Any]:
     """The fields that `fitted_on` gave, as `save` wrote them."""
     levels = {name: tuple(own) for name, own in description["levels"].items()}
+    complete = frozenset(description.get("complete", ()))  # older formats have none
     return {
         "family": _names.restore(description["family"]),
-        "design": Design(tuple(description["columns"]), levels, description["named"]),
+        "design": Design(tuple(description["columns"]), levels, description["named"], complete),
         "classes": description["classes"] and tuple(description["classes"]),
         "has_weights": description["has_weights"],
         "has_offset": description["has_offset"],

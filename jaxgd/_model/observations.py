@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxgd._core import precision
 from jaxgd._design import columns
-from jaxgd._design.reading import refuse_other_index
-from jaxgd._design.table import Table
+from jaxgd._design.reading import shared_index
+from jaxgd._design.table import Index, Table
 from jaxgd.families import Binomial, Cox, Family
 
 
@@ -16,7 +16,8 @@ from jaxgd.families import Binomial, Cox, Family
 class Observations:
     """Checked float64 vectors. Weights default to ones and the offset to zeros.
 
-    A binomial `y` is 0 or 1, for the two `classes`. A Cox `y` has two columns, time and event.
+    A binomial `y` is 0 or 1 for the two `classes`, or proportions with no classes. A Cox `y` has
+    two columns, time and event. `index` is the pandas index that the rows were given with.
     """
 
     y: np.ndarray
@@ -25,6 +26,7 @@ class Observations:
     classes: tuple[Any, ...] | None
     has_weights: bool
     has_offset: bool
+    index: Index | None
 
     def rows(self, chosen: np.ndarray | slice) -> "Observations":
         return dataclasses.replace(
@@ -46,6 +48,10 @@ def read_observations(
     classes: tuple[Any, ...] | None = None,
 ) -> Observations:
     """Read what goes with `table`. `classes` are those of a binomial model fitted earlier."""
+    given = {"y": y, "weights": weights, "offset": offset}
+    if isinstance(family, Cox) and isinstance(y, tuple | list):
+        given = dict(zip(("time in y", "event in y"), y, strict=False)) | given
+    index = shared_index(given, table.index, len(table))
     if isinstance(family, Cox):
         response = _read_survival(table, y)
     elif isinstance(family, Binomial):
@@ -60,6 +66,7 @@ def read_observations(
         classes,
         has_weights=weights is not None,
         has_offset=offset is not None,
+        index=index,
     )
 
 
@@ -69,7 +76,6 @@ def read_per_row(label: str, values: Any, table: Table) -> columns.Column:
     length = len(column.codes if isinstance(column, columns.Factor) else column)
     if length != len(table):
         raise ValueError(f"X has {len(table):,} rows, but {label} has {length:,}")
-    refuse_other_index(label, values, table.index)
     if columns.missing_rows(column).any():
         table.check_finite()  # an entirely empty row is better told from the side of X
     columns.refuse_missing(label, column)
@@ -94,7 +100,11 @@ def _read_weights(table: Table, values: Any) -> np.ndarray:
 
 def _read_classes(
     column: columns.Column, classes: tuple[Any, ...] | None
-) -> tuple[np.ndarray, tuple[Any, ...]]:
+) -> tuple[np.ndarray, tuple[Any, ...] | None]:
+    if classes is None and not isinstance(column, columns.Factor):
+        within = ((column >= 0) & (column <= 1)).all()
+        if within and ((column > 0) & (column < 1)).any():
+            return column.astype(np.float64), None
     factor = columns.as_factor(column)
     if classes is not None:
         names = tuple(map(columns.level_name, classes))
@@ -102,7 +112,10 @@ def _read_classes(
     if len(factor.values) != 2:
         shown = columns.first_few(factor.values)
         count = f"{len(factor.values):,}" if len(factor.values) > 1 else "only one class"
-        raise ValueError(f"y must hold two classes for the binomial family, got {count}: {shown}")
+        raise ValueError(
+            "y must hold two classes, or proportions from 0 to 1, for the binomial family, "
+            f"got {count}: {shown}"
+        )
     plain = (x.item() if isinstance(x, np.generic) else x for x in factor.values)
     return factor.codes.astype(np.float64), tuple(
         x if isinstance(x, int | float | str) else str(x) for x in plain
@@ -111,7 +124,6 @@ def _read_classes(
 
 def _read_survival(table: Table, y: Any) -> np.ndarray:
     if getattr(y, "shape", ())[1:] == (2,):
-        refuse_other_index("y", y, table.index)
         y = tuple(columns.as_array("y", y).T)
     if not isinstance(y, tuple | list) or len(y) != 2:
         raise TypeError(f"y must be (time, event) for the cox family, got {type(y).__name__}")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxgd._core import checks, precision
+from jaxgd._core.status import warn_short
 from jaxgd._design.reading import read_table
 from jaxgd._design.table import Table
 from jaxgd._model.observations import Observations, read_observations, refuse_transformation
@@ -77,7 +78,21 @@ def aic(
         _check_same_data(model, table, observations)
     curve = criterion(model, table, observations, method)
     warn_if_last(curve.best_steps, model.steps, TITLES[method], "aic")
+    warn_if_saturated(model.at(curve.best_steps), observations, stacklevel=4)
     return curve
+
+
+def warn_if_saturated(best: BoostedModel, observations: Observations, stacklevel: int) -> None:
+    """The classical AIC assumes many rows for each coefficient, and else rewards memorising y."""
+    learners, rows = len(np.unique(best.path.winners)), observations.weights.sum()
+    separated = best.classes and best.risk[-1] < 0.01 * best.risk[0]
+    if not isinstance(best.family, Gaussian) and (separated or learners > rows / 2):
+        warn_short(
+            f"the AIC is lowest at step {best.steps:,}, where the fit has {learners:,} learners "
+            f"for {rows:,g} rows{' and separates the classes' if separated else ''}. AIC cannot "
+            "judge such a fit; use steps='cv'.",
+            stacklevel=stacklevel,
+        )
 
 
 def read_method(family: Family, method: Any) -> str:

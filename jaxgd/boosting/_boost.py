@@ -8,10 +8,14 @@ from jaxgd._engine.driver import Driver
 from jaxgd.boosting import _gram_loop, _log
 from jaxgd.boosting._gradient_loop import GradientLoop
 from jaxgd.boosting._gram_loop import GramLoop
+from jaxgd.boosting._kinked_steps import ScaledGradientStep, SearchedStep, is_straight
 from jaxgd.boosting._parts import widest
 from jaxgd.boosting._path import Path
 from jaxgd.boosting._problem import Problem
+from jaxgd.boosting._step_length import GradientStep, NewtonStep, outlying
 from jaxgd.families import Gaussian
+from jaxgd.families._base import Family, Sample
+from jaxgd.families._residual import Kinked
 
 
 def boost(
@@ -36,7 +40,9 @@ def boost(
     if type(family) is Gaussian and _gram_loop.suits(parts):
         loop = GramLoop(sample.share, parts, y - offset - start, problem.rate, store.cpu_options)
     else:
-        loop = GradientLoop(family, sample, parts, offset + start, problem.rate, store.cpu_options)
+        f = offset + start
+        rule = _step_rule(problem.step_length, family, sample, f)
+        loop = GradientLoop(family, sample, parts, f, rule, problem.rate, store.cpu_options)
     if not np.isfinite(loop.first_risk):
         raise ValueError(
             f"the {family.name} loss is not finite at the start, {start:g}; "
@@ -61,9 +67,18 @@ def boost(
     log = np.concatenate(logs)
     risk = np.append(loop.first_risk, log[:, _log.RISK]) + family.constant(sample)
     nuisance = np.append(loop.first_nuisance, log[:, _log.NUISANCE])
-    winners, increments, centres = _in_units_of_x(problem, parts, log)
     rates, falls = log[:, _log.RATE].copy(), log[:, _log.FALL].copy()
-    return Path(problem.roster, start, winners, increments, centres, rates, falls, risk, nuisance)
+    arrays = *_in_units_of_x(problem, parts, log), rates, falls, risk, nuisance
+    return Path(problem.roster, start, problem.step_length, *arrays)
+
+
+def _step_rule(step_length: str, family: Family, sample: Sample, f: np.ndarray) -> Any:
+    kinked = isinstance(family, Kinked)
+    if step_length == "gradient" or type(family) is Gaussian:  # its Newton step is the same
+        return ScaledGradientStep(outlying(sample, f)) if kinked else GradientStep()
+    if kinked or (family.can_be_straight and is_straight(family, sample, f)):
+        return SearchedStep.at(sample, f)
+    return NewtonStep(outlying(sample, f) if family.can_be_straight else None)
 
 
 def _repeat_last(values: np.ndarray, times: int) -> np.ndarray:
@@ -72,12 +87,14 @@ def _repeat_last(values: np.ndarray, times: int) -> np.ndarray:
 
 def _in_units_of_x(
     problem: Problem, parts: tuple[Any, ...], log: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The winners, increments and centres of a log, whose coordinates are orthonormal."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The winners, increments, centres and spreads of a log, whose coordinates are orthonormal."""
     store, lines = problem.store, parts[0]
     places, coefficients = log[:, _log.WINNER].astype(int), log[:, _log.COEFFICIENTS :].copy()
-    is_line, centres = places < lines.shape[0], np.zeros(len(log))
-    coefficients[is_line, 0] *= np.asarray(lines.scale)[places[is_line]]
+    is_line, centres, spreads = places < lines.shape[0], np.zeros(len(log)), np.ones(len(log))
+    scales = np.asarray(lines.scale)[places[is_line]]
+    coefficients[is_line, 0] *= scales
+    spreads[is_line] = 1 / scales
     centres[is_line] = (store.shift + np.asarray(lines.centre))[places[is_line]]
     rotations = (rotation for bands in parts[1:] for rotation in np.asarray(bands.rotation))
     for place, rotation in enumerate(rotations, lines.shape[0]):
@@ -85,4 +102,4 @@ def _in_units_of_x(
         coefficients[own] = coefficients[own] @ rotation.T
     winners = store.numbers[places]
     used = np.arange(coefficients.shape[1]) < problem.roster.widths[winners, None]
-    return winners.astype(np.int32), coefficients[used], centres
+    return winners.astype(np.int32), coefficients[used], centres, spreads

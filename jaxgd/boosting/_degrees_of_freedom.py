@@ -63,6 +63,10 @@ class Directions:
         parts = [self._dense @ weighted, *(block @ weighted for block in self._sparse)]
         return np.vstack([x.toarray() if scipy.sparse.issparse(x) else x for x in parts]).T
 
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """All columns times these values, summed over the rows."""
+        return np.concatenate([self._dense @ values, *(block @ values for block in self._sparse)])
+
     def diagonal(self, number: int, rows: np.ndarray) -> np.ndarray:
         """The diagonal of (one learner's columns) @ rows @ (all columns)ᵀ."""
         start = len(self._dense)
@@ -82,8 +86,8 @@ def degrees_of_freedom(
     if family.variance(np.zeros(1)) is None:
         return np.fromiter(_linear_traces(path, directions, share), float)
     fits = (f for chunk in path.fits(table, observations.offset, 16) for f in chunk)
-    curvatures = (share * family.variance(f) for f in fits)
-    return np.fromiter(_curved_traces(path, directions, curvatures), float)
+    variances = (share * np.array(family.variance(f)) for f in fits)
+    return np.fromiter(_curved_traces(path, directions, share, variances), float)
 
 
 def _linear_traces(path: Path, directions: Directions, share: np.ndarray) -> Iterator[float]:
@@ -99,18 +103,27 @@ def _linear_traces(path: Path, directions: Directions, share: np.ndarray) -> Ite
 
 
 def _curved_traces(
-    path: Path, directions: Directions, curvatures: Iterator[np.ndarray]
+    path: Path, directions: Directions, share: np.ndarray, variances: Iterator[np.ndarray]
 ) -> Iterator[float]:
     """The trace of ∂(fitted mean)/∂y, where the mean moves with the fit at a varying rate."""
     solvers = {number: directions.solver(number) for number in directions.spans}
-    derivative, curvature = np.zeros((directions.size,) * 2), next(curvatures)
+    derivative, (curvature, growth) = np.zeros((directions.size,) * 2), next(variances)
     leverage = np.zeros_like(curvature)
-    for number, rate in zip(path.winners.tolist(), path.rates.tolist(), strict=True):
-        span = directions.spans[number]
+    for step, number in enumerate(path.winners.tolist()):
+        span, columns = directions.spans[number], directions.columns[number]
         unexplained = -directions.products(number, curvature) @ derivative
         unexplained[:, span] += np.eye(len(unexplained))
-        change = rate * solvers[number] @ unexplained
+        change = path.rates[step] * solvers[number] @ unexplained
+        if path.step_length == "newton":
+            # The step is t = size / bend times as long, and both of those move with y too.
+            h = columns @ path.increment(step)
+            size, bend = np.sum(share * h * h), np.sum(curvature * h * h)
+            if bend > 1e-200:
+                change *= size / bend
+                by_h = 2 * (columns.T @ (h * (share / size - curvature / bend))) @ change
+                by_fit = directions.sums(growth * h * h / bend) @ derivative
+                change += np.outer(path.increment(step), by_h - by_fit)
         derivative[span] += change
         leverage += directions.diagonal(number, change)
-        curvature = next(curvatures)
+        curvature, growth = next(variances)
         yield curvature @ leverage

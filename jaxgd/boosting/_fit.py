@@ -25,20 +25,24 @@ def fit(
     family: str | Family = "gaussian",
     steps: int | str = 100,
     rate: float = 0.1,
+    step_length: str = "newton",
     weights: Any = None,
     offset: Any = None,
     start: float | None = None,
     learners: Mapping[str, Learner] | None = None,
     progress: bool | None = None,
 ) -> BoostedModel:
-    """Boost componentwise: each step adds `rate` times the learner that best fits the gradient.
+    """Boost componentwise: each step adds a little of the learner that best fits the gradient.
 
     Args:
         X: A 2-D array, whose columns are called x0, x1 and so on, or a data frame.
         y: One response for each row; `(time, event)` for the Cox family.
         family: A name such as "binomial", or an object of `jaxgd.families`.
         steps: How many steps to take. "aic" and "cv" (10 folds) choose it, up to 10,000.
-        rate: The share of the winner's fit that a step adds, above 0 and at most 1.
+        rate: The share of a whole step that is taken, above 0 and at most 1.
+        step_length: With "newton" a whole step is Newton's along the winner's fit, so that `rate`
+            means the same for every family and unit of y. With "gradient" it is the winner's fit
+            itself, and a factor's first level is a baseline: that gives mboost's numbers.
         weights: Case weights: 0 drops a row and 3 repeats it.
         offset: A known term for each row on the link scale, such as log exposure.
         start: The constant to begin from, in place of the family's best one.
@@ -53,7 +57,8 @@ def fit(
         checks.choice("steps, unless it is a number,", steps, ("aic", "cv"))
     options = {"weights": weights, "offset": offset, "start": start, "learners": learners}
     with precision.scope(True):
-        return _fit(read_problem(X, y, family=family, rate=rate, **options), steps, progress)
+        problem = read_problem(X, y, family=family, rate=rate, step_length=step_length, **options)
+        return _fit(problem, steps, progress)
 
 
 def _fit(problem: Problem, steps: int | str, progress: bool | None) -> BoostedModel:
@@ -65,8 +70,10 @@ def _fit(problem: Problem, steps: int | str, progress: bool | None) -> BoostedMo
             model = models["last"] = _fit(problem, length, progress)
             return _aic.criterion(model, problem.table, problem.observations, method).best_steps
 
-        best = _search(by_aic, "AIC")
-        return models["last"].at(best)
+        steps = _search(by_aic, "AIC")
+        best = models["last"].at(steps)
+        _aic.warn_if_saturated(best, problem.observations, stacklevel=5)
+        return best
     if steps == "cv":
         if (rows := len(problem.table)) < 2:
             raise ValueError("steps='cv' needs at least 2 rows, got 1")
@@ -89,10 +96,9 @@ def _search(best_within: Callable[[int], int], criterion: str) -> int:
         # A dip in the last fifth may be a ripple on a curve that is still falling.
         if (best := best_within(length)) <= 0.8 * length:
             return best
-    if best == length:
-        warn_short(
-            f"the {criterion} was still falling at the cap of {length:,} steps. Raise the rate, "
-            "or give steps as a number.",
-            stacklevel=5,
-        )
+    warn_short(
+        f"the {criterion} was still falling at the cap of {length:,} steps, or shortly before: it "
+        f"is lowest at step {best:,}. Raise the rate, or give steps as a number.",
+        stacklevel=5,
+    )
     return best

@@ -8,9 +8,10 @@ import numpy as np
 
 from jaxgd._core import checks
 from jaxgd._design import columns
+from jaxgd._design.reading import shared_index
 from jaxgd._model.observations import read_per_row
 from jaxgd.boosting._problem import Problem
-from jaxgd.families import Binomial, Cox
+from jaxgd.families import Cox
 
 
 class Folds(NamedTuple):
@@ -25,6 +26,7 @@ def read_folds(problem: Problem, folds: Any, sampling: Any, seed: Any) -> Folds:
     seed, rows = checks.count("seed", seed, 0), len(problem.table)
     if np.ndim(folds) > 0 and sampling != "kfold":
         raise ValueError("folds must be a count when sampling is 'bootstrap'")
+    shared_index({"folds": folds}, problem.observations.index, len(problem.whole))
     if np.ndim(folds) == 2 and np.shape(folds)[1] > 1:
         return _from_matrix(problem, np.asarray(folds, float))
     if np.ndim(folds) > 0:
@@ -64,7 +66,7 @@ def _strata(problem: Problem) -> np.ndarray:
     y = problem.observations.y
     if isinstance(problem.family, Cox):
         return y[:, 1]
-    return y if isinstance(problem.family, Binomial) else np.zeros(len(y))
+    return y if problem.observations.classes else np.zeros(len(y))
 
 
 def _deal(problem: Problem, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -27,7 +27,7 @@ class Learner:
 
 
 def linear() -> Learner:
-    """A straight line, which is the default. Each indicator of a factor competes by itself."""
+    """A straight line, which is the default. Each level of a factor competes by itself."""
     return Learner("linear")
 
 
@@ -49,18 +49,22 @@ def categorical(df: float | None = None) -> Learner:
     """All levels of a factor, fitted jointly. Each value of a numeric column becomes a level.
 
     Args:
-        df: Shrink each step by ridge to this tr(2H - H²), so that a factor with many levels is
-            not favoured over other learners. `None` fits the level means.
+        df: Shrink each step, by a ridge on every level, to this tr(2H - H²), so that a factor
+            with many levels is not favoured over other learners. `None` fits the level means.
     """
     return Learner("categorical", df if df is None else checks.number_between("df", df, 0, np.inf))
 
 
 class Block(NamedTuple):
-    """A learner with several coefficients: a spline, or with degree 0 the levels of a factor."""
+    """A learner with several coefficients: a spline, or with degree 0 the levels of a factor.
+
+    With `baseline`, a factor's ridge is mboost's: on the first level and the contrasts with it.
+    """
 
     column: str
     basis: Basis
     df: float | None
+    baseline: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,7 +72,8 @@ class Roster:
     """Every learner of a model, by number.
 
     Number 0 is the intercept, and number k belongs to `design.terms[k - 1]`. A block takes the
-    number of its column's first term, and that column's other terms do not compete.
+    number of its column's first term, and that column's other terms do not compete. Unlike the
+    model's own design, this one has a term for each first level that competes.
     """
 
     design: Design
@@ -102,8 +107,9 @@ class Roster:
     def columns(self, number: int, table: Table, centre: float) -> Any:
         """A learner's rows by its coefficients; sparse for a block."""
         if number in self.blocks:
-            column, basis, _ = self.blocks[number]
+            column, basis, *_ = self.blocks[number]
             return basis.matrix(table.column(column))
+        table = dataclasses.replace(table, design=self.design)
         values = table.term(number - 1) if number else np.ones(len(table))
         return np.subtract(values, centre, dtype=float)[:, None]
 
@@ -120,8 +126,12 @@ def read_learners(learners: Any) -> dict[str, Learner]:
     return {str(name): learner for name, learner in learners.items()}
 
 
-def make_roster(table: Table, learners: dict[str, Learner]) -> Roster:
-    design, blocks = table.design, {}
+def make_roster(table: Table, learners: dict[str, Learner], baseline: bool) -> Roster:
+    """With `baseline`, a factor's first level has no linear learner, as in mboost."""
+    joint = {name for name, learner in learners.items() if learner.kind != "linear"}
+    # Once centred, the indicators of two levels are the same learner.
+    several = {name for name, levels in table.design.levels.items() if len(levels) > 2}
+    design, blocks = table.design.completed(() if baseline else several - joint), {}
     if INTERCEPT in design.terms:
         raise ValueError(f"X has a column called {INTERCEPT!r}; rename it or leave it out")
     for name in sorted(learners, key=design.place):
@@ -129,7 +139,7 @@ def make_roster(table: Table, learners: dict[str, Learner]) -> Roster:
         if learner.kind == "spline":
             blocks[terms.start + 1] = Block(name, _spline_basis(table, name, learner), learner.df)
         elif learner.kind == "categorical" and (levels := len(design.levels[name])) > 1:
-            blocks[terms.start + 1] = Block(name, Basis(0, levels, levels, 0), learner.df)
+            blocks[terms.start + 1] = Block(name, Basis(0, levels, levels, 0), learner.df, baseline)
     return Roster(design, blocks)
 
 

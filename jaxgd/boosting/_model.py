@@ -24,7 +24,7 @@ class BoostedModel(Model):
     """
 
     KIND = "boosted model"
-    VERSION = 2
+    VERSION = 3
 
     path: Path
 
@@ -35,6 +35,10 @@ class BoostedModel(Model):
     @property
     def steps(self) -> int:
         return len(self.path)
+
+    @property
+    def step_length(self) -> str:
+        return self.path.step_length
 
     @property
     def start(self) -> float:
@@ -74,9 +78,10 @@ class BoostedModel(Model):
         return importance
 
     def __repr__(self) -> str:
-        path, coef, importance = self.path, self.coef, self.importance()
+        path, importance = self.path, self.importance()
+        coef = self.coef | {INTERCEPT: self.intercept}
         wins = path.roster.by_name(np.bincount(path.winners, minlength=len(path.roster.widths)))
-        used = [name for name in importance if wins[name] and name != INTERCEPT]
+        used = [name for name in importance if (wins[name] or coef.get(name)) and name != INTERCEPT]
         used.sort(key=lambda name: -importance[name])
         joint = {block.column for block in path.roster.blocks.values()}
         fall = sum(importance.values())
@@ -85,7 +90,7 @@ class BoostedModel(Model):
             if name in joint:
                 value = "spline" if name in self.curves else "factor"
             else:
-                value = f"{coef.get(name, self.intercept):.6g}"
+                value = f"{coef[name]:.6g}" if name in coef else "reference"
             share = f"{importance[name] / fall:.1%}" if wins[name] and fall > 0 else ""
             return name, value, f"{wins[name]:,.0f}", share
 
@@ -99,20 +104,31 @@ class BoostedModel(Model):
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         blocks = [
-            {"number": number, "column": column, "basis": dataclasses.asdict(basis), "df": df}
-            for number, (column, basis, df) in self.path.roster.blocks.items()
+            block._asdict() | {"number": number, "basis": dataclasses.asdict(block.basis)}
+            for number, block in self.path.roster.blocks.items()
         ]
         arrays = {name: getattr(self.path, name) for name in ARRAYS}
-        return {"start": self.start, "blocks": blocks}, arrays
+        return {
+            "start": self.start,
+            "step_length": self.path.step_length,
+            "blocks": blocks,
+            "competing_first_levels": sorted(self.path.roster.design.complete),
+        }, arrays
 
     @classmethod
     def _restore(
         cls, description: dict[str, Any], arrays: dict[str, np.ndarray], **shared: Any
     ) -> "BoostedModel":
+        # Formats 1 and 2 took mboost's steps and kept no spreads. Format 1 has no falls either.
         blocks = {
-            own["number"]: Block(own["column"], Basis(**own["basis"]), own["df"])
+            own["number"]: Block(
+                own["column"], Basis(**own["basis"]), own["df"], own.get("baseline", True)
+            )
             for own in description["blocks"]
         }
-        arrays = {"falls": -np.diff(arrays["risk"])} | arrays  # format 1 has none
-        path = Path(Roster(shared["design"], blocks), description["start"], **arrays)
+        design = shared["design"].completed(description.get("competing_first_levels", ()))
+        falls = -np.diff(arrays["risk"])
+        arrays = {"falls": falls, "spreads": np.full_like(falls, np.nan)} | arrays
+        step_length = description.get("step_length", "gradient")
+        path = Path(Roster(design, blocks), description["start"], step_length, **arrays)
         return cls._at_end_of(path, **shared)

@@ -12,9 +12,11 @@ def first_minimum(curve: np.ndarray) -> int:
 
 
 def warn_if_last(best: int, steps: int, criterion: str, remedy: str) -> None:
-    if best == steps > 0:
+    # A falling curve ripples, so its lowest point may lie a few steps short of the end.
+    if best > 0.98 * steps:
+        where = f", {steps:,}" if best == steps else f"s, at {best:,} of {steps:,}"
         warn_short(
-            f"the {criterion} is lowest at the last step, {steps:,}, so the optimum may lie "
+            f"the {criterion} is lowest at the last step{where}, so the optimum may lie "
             f"further on. Take more steps, or fit with steps={remedy!r}.",
             stacklevel=4,
         )

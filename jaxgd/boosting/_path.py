@@ -11,23 +11,26 @@ from jaxgd._design.table import Table
 from jaxgd._model.model import Curve
 from jaxgd.boosting._learners import Roster
 
-ARRAYS = ("winners", "increments", "centres", "rates", "falls", "risk", "nuisance")
+ARRAYS = ("winners", "increments", "centres", "spreads", "rates", "falls", "risk", "nuisance")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Path:
     """A step adds its increment times `x - centre` for a linear learner, or a block's basis.
 
-    `increments` holds the steps' coefficients end to end. `rates` are the rates after any
-    halving, and `falls` are what each step took off the risk, leaving aside any change of the loss
-    itself. `risk` and `nuisance` begin at step 0, where the fit is `start`.
+    `increments` holds the steps' coefficients end to end. `spreads` are the standard deviations of
+    the linear winners' columns, and 1 for the others. `rates` are the rates after any halving, and
+    `falls` are what each step took off the risk, leaving aside any change of the loss itself.
+    `risk` and `nuisance` begin at step 0, where the fit is `start`.
     """
 
     roster: Roster
     start: float
+    step_length: str
     winners: np.ndarray
     increments: np.ndarray
     centres: np.ndarray
+    spreads: np.ndarray
     rates: np.ndarray
     falls: np.ndarray
     risk: np.ndarray
@@ -46,9 +49,9 @@ class Path:
 
     def until(self, steps: int) -> "Path":
         arrays = [self.winners[:steps], self.increments[: self._firsts[steps]]]
-        arrays += [self.centres[:steps], self.rates[:steps], self.falls[:steps]]
+        arrays += [x[:steps] for x in (self.centres, self.spreads, self.rates, self.falls)]
         arrays += [self.risk[: steps + 1], self.nuisance[: steps + 1]]
-        return Path(self.roster, self.start, *arrays)
+        return Path(self.roster, self.start, self.step_length, *arrays)
 
     def by_learner(self, first: int, last: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Each winner among steps [first, last), with those steps and their increments."""
@@ -56,6 +59,9 @@ class Path:
         for number in np.unique(winners).tolist():
             steps = first + np.flatnonzero(winners == number)
             yield number, steps, self._increments(number, steps)
+
+    def increment(self, step: int) -> np.ndarray:
+        return self.increments[self._firsts[step] : self._firsts[step + 1]]
 
     def _increments(self, number: int, steps: np.ndarray) -> np.ndarray:
         return self.increments[self._firsts[steps, None] + np.arange(self.roster.widths[number])]
@@ -66,14 +72,15 @@ class Path:
         slopes = np.zeros(len(self.roster.design.terms))
         slopes[list(used)] = [slope[0] for slope in used.values()]
         curves = {}
-        for number, (column, basis, _) in self.roster.blocks.items():
+        for number, (column, basis, *_) in self.roster.blocks.items():
             if basis.degree:
                 steps = np.flatnonzero(self.winners == number)
                 curves[column] = Curve(basis, self._increments(number, steps).sum(axis=0))
-        return {"intercept": float(intercept[0]), "slopes": slopes, "curves": curves}
+        constant, slopes = self.roster.design.contrasts(float(intercept[0]), slopes)
+        return {"intercept": constant, "slopes": slopes, "curves": curves}
 
     def slopes_at(self, steps: np.ndarray) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-        """The intercept after each of `steps`, and the slope of each term that ever has one."""
+        """The intercept after each of `steps`, and the slope of each roster term that has one."""
         intercept = np.full(len(steps), self.start)
         slopes: dict[int, np.ndarray] = {}
         for number, own, increments in self.by_learner(0, len(self)):

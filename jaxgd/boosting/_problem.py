@@ -25,6 +25,7 @@ class Problem:
     roster: Roster
     store: Store
     rate: float
+    step_length: str
     start: float | None
     whole: Table
     kept: np.ndarray
@@ -43,6 +44,7 @@ def read_problem(
     *,
     family: Any = "gaussian",
     rate: Any = 0.1,
+    step_length: Any = "newton",
     weights: Any = None,
     offset: Any = None,
     start: Any = None,
@@ -56,6 +58,7 @@ def read_problem(
     family, learners = _names.resolve(family), read_learners(learners)
     if (rate := checks.number_between("rate", rate, 0, np.inf)) > 1:
         raise ValueError(f"rate must be above 0 and at most 1, got {rate:g}")
+    checks.choice("step_length", step_length, ("newton", "gradient"))
     if start is not None:
         start = checks.number_between("start", start, -np.inf, np.inf)
     factors = [name for name, learner in learners.items() if learner.kind == "categorical"]
@@ -66,7 +69,8 @@ def read_problem(
     table, kept = whole.referenced_by(observations.weights), observations.weights > 0
     if not kept.all():
         table, observations = table.rows(kept), observations.rows(kept)
-    roster = make_roster(table, learners)
+    roster = make_roster(table, learners, baseline=step_length == "gradient")
+    store = Store(table, roster)
     return Problem(
-        table, observations, family, roster, Store(table, roster), rate, start, whole, kept
+        table, observations, family, roster, store, rate, step_length, start, whole, kept
     )

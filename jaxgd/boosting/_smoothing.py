@@ -47,7 +47,7 @@ def _penalty(block: Block) -> np.ndarray:
     differences = np.eye(block.basis.width)
     if block.basis.degree:
         differences = np.diff(differences, 2, axis=0)
-    else:  # ridge on the first level's effect and on each other level's distance from it
+    elif block.baseline:
         differences[1:, 0] = -1
     return differences.T @ differences
 

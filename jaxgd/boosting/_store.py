@@ -51,7 +51,9 @@ class Store:
     """
 
     def __init__(self, table: Table, roster: Roster) -> None:
+        table = dataclasses.replace(table, design=roster.design)
         self._table, self._roster = table, roster
+        linear = _in_order_of_ties(table, roster.linear)
         small = len(table) <= SMALL_ROWS and len(roster.linear) <= SMALL_COLUMNS
         self.rows = round_up(len(table), ROUND_ROWS if small else 1)
         lines = round_up(len(roster.linear), ROUND_COLUMNS if small else 1)
@@ -66,13 +68,13 @@ class Store:
         self.shift = np.zeros(lines)
         values[0] = 1
         with np.errstate(invalid="ignore", over="ignore"):
-            self._copy(roster.linear[1:] - 1, values[1:, : len(table)], self.shift[1:])
+            self._copy(linear[1:] - 1, values[1:, : len(table)], self.shift[1:])
         self.values = jax.device_put(values)
         sizes = collections.defaultdict(list)
         for number, block in roster.blocks.items():
             sizes[_padded_width(block), block.basis.degree].append(number)
         self._stacks = [self._stack(numbers, *size) for size, numbers in sizes.items()]
-        padded = pad(roster.linear, lines)
+        padded = pad(linear, lines)
         self.numbers = np.concatenate([padded, *(stack.numbers for stack in self._stacks)])
 
     def _copy(self, terms: np.ndarray, out: np.ndarray, shift: np.ndarray) -> None:
@@ -106,7 +108,7 @@ class Store:
         cell = zeros_around((len(numbers), rows), shape, np.dtype(np.int32))
         along = zeros_around((len(numbers), rows), shape, self._table.dtype)
         for j, number in enumerate(numbers):
-            column, basis, _ = self._roster.blocks[number]
+            column, basis, *_ = self._roster.blocks[number]
             cell[j, :rows], along[j, :rows] = basis.locate(self._table.column(column))
         return Stack(numbers, width, degree, *jax.device_put((cell, along)))
 
@@ -139,6 +141,17 @@ class Store:
             rotation[j, own, own], shrink[j, own] = smoother(block, gram)
         rotations, shrinks = jax.device_put((rotation, shrink))
         return Bands(stack.cell, stack.along, rotations, shrinks, stack.degree)
+
+
+def _in_order_of_ties(table: Table, numbers: np.ndarray) -> np.ndarray:
+    """The earliest learner wins a tie. Among levels, that is to be the one met first in X."""
+    order = np.arange(1 + len(table.design.terms))
+    for name in table.design.complete:
+        own, codes = order[1:][table.design.span(name)], table.column(name)
+        first_rows = np.full(len(own), len(codes))
+        np.minimum.at(first_rows, codes, np.arange(len(codes)))
+        own[:] = own[np.argsort(first_rows)]
+    return order[numbers]
 
 
 def _padded_width(block: Block) -> int:

@@ -25,12 +25,14 @@ class BoostingRegressor(Regressor):
         family: Any = "gaussian",
         steps: int | str = 100,
         rate: float = 0.1,
+        step_length: str = "newton",
         start: float | None = None,
         learners: Mapping[str, Any] | None = None,
     ) -> None:
         self.family = family
         self.steps = steps
         self.rate = rate
+        self.step_length = step_length
         self.start = start
         self.learners = learners
 
@@ -53,10 +55,12 @@ class BoostingClassifier(Classifier):
         *,
         steps: int | str = 100,
         rate: float = 0.1,
+        step_length: str = "newton",
         start: float | None = None,
         learners: Mapping[str, Any] | None = None,
     ) -> None:
         self.steps = steps
         self.rate = rate
+        self.step_length = step_length
         self.start = start
         self.learners = learners

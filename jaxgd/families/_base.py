@@ -49,8 +49,10 @@ class Family:
     name: ClassVar[str]
     #: The loss is a negative log-likelihood, or as good as one, so that AIC means something.
     has_likelihood: ClassVar[bool] = True
-    #: The curvature is unbounded or unknown, so each boosting step is tested and may be halved.
+    #: The curvature is unbounded or unknown, so even a gradient step is tested and may be halved.
     can_overshoot: ClassVar[bool] = True
+    #: The loss may have stretches with no curvature, where the residuals set a step's length.
+    can_be_straight: ClassVar[bool] = False
 
     @property
     def has_nuisance(self) -> bool:
@@ -77,6 +79,23 @@ class Family:
         """What boosting fits at each step: the negative gradient of each row's loss."""
         return -jax.grad(lambda f: jnp.sum(self.loss(sample.y, f, nuisance)))(f)
 
+    def curvature(
+        self, sample: Sample, f: jax.Array, nuisance: Any, descent: jax.Array, h: jax.Array
+    ) -> jax.Array:
+        """How fast the mean of `descent` times `h` falls as `f` moves along `h`."""
+        _, change = jax.jvp(lambda f: self.descent(sample, f, nuisance), (f,), (h,))
+        return -sample.mean(change * h)
+
+    def rounded(self, sample: Sample, f: jax.Array, nuisance: Any, width: jax.Array) -> jax.Array:
+        """`descent`, averaged over fits within half of `width` from `f`."""
+        ends = f - width / 2, f + width / 2
+        before, after = (self.loss(sample.y, end, nuisance) for end in ends)
+        first, last = (self.descent(sample, end, nuisance) for end in ends)
+        # The difference of a far row's losses is mostly rounding error.
+        return jnp.clip(
+            (before - after) / width, jnp.minimum(first, last), jnp.maximum(first, last)
+        )
+
     def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Any) -> jax.Array:
         """The nuisance that suits `f`. `previous` is a positive guess."""
         return jnp.asarray(previous)
@@ -89,8 +108,8 @@ class Family:
         """The fit on the scale of the response."""
         return f
 
-    def variance(self, f: np.ndarray) -> np.ndarray | None:
-        """For AIC: the slope of the mean in `f`, if `descent` is y less a mean that bends."""
+    def variance(self, f: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """For AIC, if `descent` is y less a mean that bends: the mean's two derivatives in `f`."""
         return None
 
     def check_response(self, y: np.ndarray) -> None:

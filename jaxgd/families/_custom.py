@@ -45,6 +45,7 @@ class TracedCustom(Family):
 
     row_loss: Staged
     name = "custom"
+    can_be_straight = True
 
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         return jax.vmap(lambda *row: self.row_loss(*row))(f, y)

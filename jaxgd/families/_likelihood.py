@@ -12,15 +12,16 @@ from scipy import special
 
 from jaxgd._core.checks import number_between
 from jaxgd.families._base import Family, Sample, mean, refuse_rows, search_constant, settings_only
-from jaxgd.families._special import digamma, sigmoid, softplus
+from jaxgd.families._special import log_less_digamma, sigmoid, softplus, stirling_error
 
-# The range of an estimated gamma shape or negative binomial size. The top is mboost's.
-SMALLEST_SHAPE, LARGEST_SHAPE = 1e-8, 100.0
+# The range of an estimated gamma shape or negative binomial size. At the top, rounding error hides
+# what sets the family apart from an exact fit, or from Poisson's.
+SMALLEST_SHAPE, LARGEST_SHAPE, LARGEST_SIZE = 1e-8, 1e24, 1e10
 
 
 @settings_only
 class Binomial(Family):
-    """Log loss for two classes. The fit is the log-odds of the second."""
+    """Log loss for two classes, or for proportions. The fit is the log-odds of the second class."""
 
     name = "binomial"
     can_overshoot = False
@@ -29,17 +30,28 @@ class Binomial(Family):
         return softplus(f) - y * f
 
     def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
-        return 2 * softplus((1 - 2 * y) * f)  # keeps its digits where the class is all but certain
+        entropy = -xlogy(y, y) - xlogy(1 - y, 1 - y)
+        return 2 * (y * softplus(-f) + (1 - y) * softplus(f) - entropy)
+
+    def traced(self, sample: Sample) -> Family:
+        return self if np.any((sample.y > 0) & (sample.y < 1)) else Bernoulli()
 
     def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
         return sample.y - sigmoid(f)
 
+    def curvature(
+        self, sample: Sample, f: jax.Array, nuisance: Any, descent: jax.Array, h: jax.Array
+    ) -> jax.Array:
+        # Read off the descent, which saves an exponential for each row.
+        return sample.mean((sample.y - descent) * (1 - sample.y + descent) * h * h)
+
     def inverse_link(self, f: np.ndarray) -> np.ndarray:
         return special.expit(f)
 
-    def variance(self, f: np.ndarray) -> np.ndarray:
+    def variance(self, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         small = np.exp(-np.abs(f))
-        return small / (1 + small) ** 2
+        variance = small / (1 + small) ** 2
+        return variance, -variance * np.sign(f) * (1 - small) / (1 + small)
 
     def best_constant(self, sample: Sample, offset: np.ndarray) -> float:
         ones, zeros = mean(sample, sample.y), mean(sample, 1 - sample.y)
@@ -49,6 +61,14 @@ class Binomial(Family):
         if not offset.any():
             return log_odds
         return search_constant(self, sample, offset, log_odds - mean(sample, offset), 1.0)
+
+
+@settings_only
+class Bernoulli(Binomial):
+    """The binomial family where y is 0 or 1, whose deviance needs no logarithm of y."""
+
+    def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+        return 2 * softplus((1 - 2 * y) * f)
 
 
 class LogLink(Family):
@@ -83,15 +103,16 @@ class Poisson(Counts):
     def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         return 2 * (xlogy(y, y) - y * f - y + jnp.exp(f))
 
-    def variance(self, f: np.ndarray) -> np.ndarray:
-        return np.exp(f)
+    def variance(self, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return (np.exp(f),) * 2
 
 
 @settings_only
 class NegativeBinomial(Counts):
     """Counts with variance μ + μ²/`size`. The fit is log μ.
 
-    With `size=None` it is estimated beside the fit by maximum likelihood, up to 100.
+    With `size=None` it is estimated beside the fit by maximum likelihood. Counts that vary no more
+    than Poisson's have no finite size, and get 1e10.
     """
 
     size: float | None = None
@@ -103,8 +124,10 @@ class NegativeBinomial(Counts):
 
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         size = jnp.asarray(self.size or nuisance, f.dtype)
-        odds = f - jnp.log(size)
-        return (y + size) * softplus(odds) - y * odds + lax.lgamma(size) - lax.lgamma(y + size)
+        # log Γ(size) - log Γ(y + size) + y log size, with its large terms cancelled by hand.
+        gammas = y - (y + size - 0.5) * jnp.log1p(y / size)
+        gammas += stirling_error(size) - stirling_error(y + size)
+        return (y + size) * softplus(f - jnp.log(size)) - y * f + gammas
 
     def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         size = self.size or nuisance
@@ -120,10 +143,11 @@ class NegativeBinomial(Counts):
         y, mu = sample.y, jnp.exp(f)
 
         def score(size: jax.Array) -> jax.Array:
-            gain = digamma(y + size) - digamma(size) - jnp.log1p(mu / size)
+            gain = log_less_digamma(size) - log_less_digamma(y + size)
+            gain += jnp.log1p(y / size) - jnp.log1p(mu / size)
             return sample.mean(gain + (mu - y) / (mu + size))
 
-        return _best_shape(score, jnp.asarray(previous, f.dtype))
+        return _best_shape(score, jnp.asarray(previous, f.dtype), LARGEST_SIZE)
 
     def given_nuisance(self) -> Family:
         return NegativeBinomial()
@@ -137,26 +161,27 @@ class NegativeBinomial(Counts):
 class Gamma(LogLink):
     """Positive values whose spread grows with their mean. The fit is the log of the mean.
 
-    The shape is estimated beside the fit by maximum likelihood, up to 100.
+    The shape is estimated beside the fit by maximum likelihood.
     """
 
     name = "gamma"
 
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         shape = jnp.asarray(nuisance, f.dtype)
-        return lax.lgamma(shape) + shape * (self.deviance(y, f, shape) / 2 + 1 - jnp.log(shape))
+        spread = stirling_error(shape) + jnp.log(2 * np.pi / shape) / 2
+        return spread + shape * self.deviance(y, f, shape) / 2
 
     def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
-        return 2 * (y * jnp.exp(-f) + f - jnp.log(y) - 1)
+        gap = jnp.log(y) - f
+        return 2 * (jnp.expm1(gap) - gap)
 
     def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
         return nuisance * (sample.y * jnp.exp(-f) - 1)
 
     def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Any) -> jax.Array:
         misfit = self.mean_deviance(sample, f, previous) / 2
-        return _best_shape(
-            lambda shape: jnp.log(shape) - digamma(shape) - misfit, jnp.asarray(previous, f.dtype)
-        )
+        guess = jnp.asarray(previous, f.dtype)
+        return _best_shape(lambda shape: log_less_digamma(shape) - misfit, guess, LARGEST_SHAPE)
 
     def check_response(self, y: np.ndarray) -> None:
         refuse_rows(self, y, y <= 0, "positive")
@@ -165,9 +190,11 @@ class Gamma(LogLink):
         return float(special.logsumexp(np.log(sample.y) - offset, b=sample.share))
 
 
-def _best_shape(score: Callable[[jax.Array], jax.Array], guess: jax.Array) -> jax.Array:
+def _best_shape(
+    score: Callable[[jax.Array], jax.Array], guess: jax.Array, largest: float
+) -> jax.Array:
     """Where `score` turns from positive to negative: Newton's method on the log, in a bracket."""
-    bottom, top = float(np.log(SMALLEST_SHAPE)), float(np.log(LARGEST_SHAPE))
+    bottom, top = float(np.log(SMALLEST_SHAPE)), float(np.log(largest))
     tolerance = float(jnp.finfo(guess.dtype).eps) ** 0.5
 
     def improve(carry: tuple[Any, ...]) -> tuple[Any, ...]:

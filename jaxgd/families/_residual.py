@@ -35,19 +35,22 @@ class Gaussian(Family):
 
 
 class Kinked(Family):
-    """A piecewise linear loss. Its gradient has no units, so steps take those of the residuals."""
+    """A multiple of the pinball loss of the quantile `q`.
 
+    Its gradient has no units, so `descent` takes those of the residuals.
+    """
+
+    q: float = 0.5
     has_likelihood = False
-    can_overshoot = False  # halving a step at a kink would stall the fit
+
+    def rounded(self, sample: Sample, f: jax.Array, nuisance: Any, width: jax.Array) -> jax.Array:
+        return self.q - 0.5 + jnp.clip((sample.y - f) / width, -0.5, 0.5)
 
     def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Any) -> jax.Array:
         return sample.mean(jnp.abs(sample.y - f))
 
-    def outlying(self, sample: Sample, f: np.ndarray) -> np.float64:
-        """The size beyond which a residual is an outlier: ten times the median that is not 0."""
-        size = np.abs(sample.y - f)
-        share = sample.share * (size > 0)
-        return np.float64(share.any() and 10 * weighted_quantile(size, share / share.sum(), 0.5))
+    def best_constant(self, sample: Sample, offset: np.ndarray) -> float:
+        return weighted_quantile(sample.y - offset, sample.share, self.q)
 
 
 @settings_only
@@ -61,9 +64,6 @@ class Laplace(Kinked):
 
     def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
         return nuisance * jnp.sign(sample.y - f)
-
-    def best_constant(self, sample: Sample, offset: np.ndarray) -> float:
-        return weighted_quantile(sample.y - offset, sample.share, 0.5)
 
 
 @settings_only
@@ -81,9 +81,6 @@ class Quantile(Kinked):
 
     def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
         return nuisance * jnp.where(sample.y >= f, self.q, self.q - 1)
-
-    def best_constant(self, sample: Sample, offset: np.ndarray) -> float:
-        return weighted_quantile(sample.y - offset, sample.share, self.q)
 
 
 @settings_only
@@ -113,6 +110,7 @@ class Huber(Family):
     name = "huber"
     has_likelihood = False
     can_overshoot = False
+    can_be_straight = True
 
     def __post_init__(self) -> None:
         if self.delta is not None:
@@ -155,6 +153,7 @@ class TiedHuber(Family):
     name = "huber"
     has_likelihood = False
     can_overshoot = False
+    can_be_straight = True
 
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         return Huber().loss(y, f, nuisance)

@@ -1,12 +1,16 @@
 """Special functions in plain arithmetic, which XLA vectorises on every back end and release."""
 
+import math
+
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 # log(1 + t) = 2 atanh z with z = t / (2 + t). For t up to 1, these terms reach rounding error.
 _ATANH_SERIES = tuple(2 / (2 * k + 1) for k in reversed(range(16)))
 _DIGAMMA_SERIES = (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
-_DIGAMMA_SHIFT = 9
+_STIRLING_SERIES = (1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
+_SERIES_FROM = 9
 
 
 def _polynomial(coefficients: tuple[float, ...], x: jax.Array) -> jax.Array:
@@ -35,9 +39,15 @@ sigmoid.defjvps(lambda tangent, value, x: tangent * value * sigmoid(-x))
 softplus.defjvps(lambda tangent, _, x: tangent * sigmoid(x))
 
 
-def digamma(x: jax.Array) -> jax.Array:
-    """For positive `x`. Unlike JAX's, its derivative is as cheap as itself."""
-    far = x + _DIGAMMA_SHIFT
+def log_less_digamma(x: jax.Array) -> jax.Array:
+    """log x - ψ(x), which keeps its digits for large `x`. Its derivative is as cheap as itself."""
+    far = x + _SERIES_FROM
     square = 1 / (far * far)
-    value = jnp.log(far) - 0.5 / far - square * _polynomial(_DIGAMMA_SERIES, square)
-    return value - sum(1 / (x + k) for k in range(_DIGAMMA_SHIFT))
+    value = 0.5 / far + square * _polynomial(_DIGAMMA_SERIES, square) - jnp.log1p(_SERIES_FROM / x)
+    return value + sum(1 / (x + k) for k in range(_SERIES_FROM))
+
+
+def stirling_error(x: jax.Array) -> jax.Array:
+    """log Γ(x) less Stirling's (x - ½) log x - x + ½ log 2π, which cancels it for large `x`."""
+    direct = lax.lgamma(x) - (x - 0.5) * jnp.log(x) + x - math.log(2 * math.pi) / 2
+    return jnp.where(x < _SERIES_FROM, direct, _polynomial(_STIRLING_SERIES, 1 / (x * x)) / x)

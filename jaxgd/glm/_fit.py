@@ -17,6 +17,7 @@ from jaxgd.families._likelihood import Counts
 from jaxgd.families._residual import Kinked
 from jaxgd.glm._basis import NONE_COLLINEAR, Collinear, centred_basis, conditioned_basis
 from jaxgd.glm._columns import Columns, StoredColumns, refuse_large_square
+from jaxgd.glm._factors import fitted_terms, reported_terms
 from jaxgd.glm._lasso import LassoSolver
 from jaxgd.glm._model import GLM
 from jaxgd.glm._problem import NullFit, Problem
@@ -45,15 +46,18 @@ def fit(
     """Minimise the weighted mean of half the deviance, plus `l1 * |β|₁ + l2 / 2 * |β|²`.
 
     Scaling and preconditioning are internal: the penalties and the coefficients are on the
-    original scale of X. The intercept is never penalised.
+    original scale of X. The intercept is never penalised. A penalty acts on every level of a
+    factor, so the order of the levels does not matter.
 
     Args:
         X: A 2-D array, or a pandas, polars or Arrow frame. Text and categories give indicators.
-        y: The response; two classes for `"binomial"`, and `(time, event)` for `"cox"`.
+        y: The response; two classes or proportions for `"binomial"`, and `(time, event)` for
+            `"cox"`.
         family: A name or an object of `jaxgd.families`, except `Laplace` and `Quantile`.
         l1: The lasso's weight. It gives exact zeros.
         l2: The ridge's weight.
-        intercept: Whether to fit one. If so, a constant column of X gets the slope 0.
+        intercept: Whether to fit one. If so, a constant column of X gets the slope 0. If not,
+            the first factor has a term for every level.
         weights: One for each row, not negative. Only their ratios matter.
         offset: A known term for each row, on the link scale, such as log exposure.
         method: `"batch"`, or `"stochastic"`, which makes no copy of an array or a memory map.
@@ -127,12 +131,19 @@ def _penalty(name: str, weight: Any) -> float:
 
 
 def _fit(table: Table, observed: Observations, options: _Options) -> GLM:
-    family, terms = options.family, table.design.terms
+    family, penalised = options.family, bool(options.l1 or options.l2)
+    free_level = options.intercept or isinstance(family, Cox)  # whose risk ignores a constant
+    table = fitted_terms(table, observed.weights, penalised, free_level)
+    terms = table.design.terms
     problem, solver, collinear = _prepare(table, observed, options)
     may_separate = isinstance(family, Binomial | Counts | Cox | Custom)
-    descent = Descent(problem, solver, may_separate and not (options.l1 or options.l2))
+    descent = Descent(problem, solver, may_separate and not penalised)
     result = descent.run(options.max_rounds)
     intercept, slopes = problem.columns.basis.original(descent.point.coefficients, len(terms))
+    design, intercept, slopes = reported_terms(
+        table, observed.weights, intercept if free_level else None, slopes
+    )
+    table = dataclasses.replace(table, design=design)
     if isinstance(family, Cox):  # no intercept is estimated; this one keeps hazards in range
         mean_fit = float(problem.response.share @ table.times(slopes))
         intercept = -mean_fit if options.intercept else 0.0

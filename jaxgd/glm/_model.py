@@ -26,7 +26,7 @@ class GLM(Model):
     """
 
     KIND = "glm"
-    VERSION = 1
+    VERSION = 2
 
     l1: float
     l2: float

@@ -110,6 +110,15 @@ reference <- list(
   splines = describe(
     gamboost(y$real ~ bbs(a) + bbs(b) + bbs(c), data = X, control = control), "corrected"
   ),
+  # By default jaxgd treats a factor's first level like the others.
+  every_level = list(
+    linear = describe(glmboost(
+      cbind(1, as.matrix(X[1:5]), model.matrix(~ 0 + g, X)), y$real, control = control
+    )),
+    ridged = describe(gamboost(
+      y$real ~ bbs(a) + bols(g, df = 2.5, contrasts.arg = "contr.dummy"), data = X, control = control
+    ))
+  ),
   own_intercepts = describe(
     gamboost(y$real ~ bols(a) + bols(b) + bbs(c), data = X, control = control)
   ),

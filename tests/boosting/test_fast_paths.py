@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 from jaxgd import boosting
-from jaxgd.boosting import _gradient_loop, _gram_loop, categorical, spline
+from jaxgd.boosting import _gradient_loop, _gram_loop, _shortlist, categorical, spline
 
 ROWS, COLUMNS, STEPS = 1000, 300, 400
 
@@ -22,14 +22,14 @@ def problem(seed, rows=ROWS):
     return X, signal + rng.logistic(size=rows), rng.uniform(0.1, 2, rows) ** (seed % 2)
 
 
-def textbook(X, y, weights, mean, start):
+def textbook(X, y, weights, mean, start, curvature=np.ones_like):
     """It leaves out the last column, a copy of the first, which must never win."""
     centred = np.column_stack([np.ones(len(y)), X - np.average(X, 0, weights)])[:, :-1]
     norms, f, winners = weights @ centred**2, np.full(len(y), start), []
     for _ in range(STEPS):
         sums = (weights * (y - mean(f))) @ centred
         winners.append(j := np.argmax(sums**2 / norms))
-        f += 0.1 * sums[j] / norms[j] * centred[:, j]
+        f += 0.1 * sums[j] / ((weights * curvature(f)) @ centred[:, j] ** 2) * centred[:, j]
     return [f"x{j - 1}" if j else "(intercept)" for j in winners], f
 
 
@@ -42,7 +42,7 @@ def launched(monkeypatch):
         names.append(function.__name__)
         return launch(function, *args, **options)
 
-    for module in (_gram_loop, _gradient_loop):
+    for module in (_gram_loop, _gradient_loop, _shortlist):
         monkeypatch.setattr(module, "launch", spy)
     return names
 
@@ -56,17 +56,24 @@ def plain_fit(monkeypatch, *args, **options):
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize(
-    ("family", "fast"), [("gaussian", "for_lines"), ("binomial", "_full_pass")]
+    ("family", "step_length", "fast"),
+    [
+        ("gaussian", "newton", "for_lines"),
+        ("binomial", "newton", "_full_pass"),
+        ("binomial", "gradient", "_full_pass"),
+    ],
 )
-def test_linear_learners(monkeypatch, launched, family, fast, seed):
+def test_linear_learners(monkeypatch, launched, family, step_length, fast, seed):
     X, y, weights = problem(seed)
     y, mean = (y, lambda f: f) if family == "gaussian" else (1.0 * (y > 0), expit)
-    options = {"family": family, "steps": STEPS, "weights": weights}
+    options = {"family": family, "steps": STEPS, "weights": weights, "step_length": step_length}
     plain = plain_fit(monkeypatch, X, y, **options)
     assert fast not in launched
     model = boosting.fit(X, y, **options)
     assert 0 < launched.count(fast) < STEPS / 2
-    selected, f = textbook(X, y, weights, mean, model.start)
+    curved = (family, step_length) == ("binomial", "newton")
+    curvature = (lambda f: expit(f) * expit(-f)) if curved else np.ones_like
+    selected, f = textbook(X, y, weights, mean, model.start, curvature)
     assert model.selected == plain.selected == selected
     assert_allclose(model.predict(X, scale="link"), f, rtol=0, atol=1e-10)
     assert_allclose(model.risk, plain.risk, rtol=1e-11)

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import gc
 import os
 import pickle
@@ -77,14 +78,14 @@ def test_a_column_far_from_zero():
 
 
 def test_an_unscaled_column():
-    model = boosting.fit(column(0, 0, 5000, 5000), [9, 11, 19, 21], family="poisson", steps=200)
+    model = boosting.fit(column(0, 0, 5000, 5000), [9, 11, 19, 21], family="poisson", steps=800)
     assert_allclose(line(model), [np.log(10), np.log(2) / 5000], rtol=1e-9)
 
 
 @pytest.mark.parametrize("scale", [1, 1e3, 1e9])
 def test_large_counts_do_not_diverge(scale):
     y = scale * np.array([18, 20, 22, 38, 40, 42])
-    model = boosting.fit(column(0, 0, 0, 1, 1, 1), y, family="poisson", steps=200)
+    model = boosting.fit(column(0, 0, 0, 1, 1, 1), y, family="poisson", steps=800)
     assert_allclose(line(model), [np.log(20 * scale), np.log(2)], rtol=1e-9)
 
 
@@ -193,13 +194,14 @@ def test_degenerate_data_give_a_constant():
 
 
 def test_every_form_of_the_same_data_gives_the_same_fit():
-    model = boosting.fit(FRAME, Y)
-    assert list(model.coef) == ["a", "b", "c", "g[v]", "g[w]"]
+    assert list(boosting.fit(FRAME, Y).coef) == ["a", "b", "c", "g[v]", "g[w]"]
+    fit = functools.partial(boosting.fit, step_length="gradient")  # which codes g as formulaic does
+    model = fit(FRAME, Y)
     y, matrix = formulaic.model_matrix("y ~ a + b + c + g", FRAME.assign(y=Y))
-    assert_allclose(np.delete(line(boosting.fit(matrix, y)), 1), line(model))
+    assert_allclose(np.delete(line(fit(matrix, y)), 1), line(model))
     array = matrix.to_numpy()[:, 1:]
     for same in (pl.from_pandas(FRAME), np.asfortranarray(array), array.tolist()):
-        assert_allclose(line(boosting.fit(same, Y[:, None])), line(model))
+        assert_allclose(line(fit(same, Y[:, None])), line(model))
     later = FRAME[FRAME.g != "u"].iloc[::-1, ::-1]
     assert_array_equal(model.predict(later), model.predict(FRAME)[later.index])
 
@@ -260,6 +262,15 @@ def test_files_and_pickles_give_the_same_model(additive, tmp_path):
         assert copy.classes == ("no", "sí")
 
 
+def test_a_first_level_that_won_is_reported_through_the_contrasts(tmp_path):
+    model = boosting.fit(FRAME[["g"]], 2.0 * (FRAME.g == "u"), steps=300)
+    assert model.selected[0] == "g[u]"
+    assert_allclose(line(model), [2, -2, -2])
+    assert all(word in str(model) for word in ("g[u]", "reference", "g[v]", "g[w]"))
+    model.save(tmp_path / "model")
+    assert str(jaxgd.load(tmp_path / "model").at(5)) == str(model.at(5))
+
+
 def test_a_model_holds_no_rows():
     small, large = boosting.fit(X[:20], Y[:20]), boosting.fit(X, Y)
     assert len(pickle.dumps(small)) == len(pickle.dumps(large))
@@ -272,7 +283,7 @@ def test_damaged_and_newer_files_are_refused(additive, tmp_path):
         (whole[:-9], "damaged"),
         (whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:], "checksum"),
         (pickle.dumps(additive), "not saved by jaxgd"),
-        (whole.replace(b'"version":"2"', b'"version":"9"'), "version 9.*Upgrade"),
+        (whole.replace(b'"version":"3"', b'"version":"9"'), "version 9.*Upgrade"),
     ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):
@@ -351,6 +362,7 @@ NAN = np.where(np.arange(150)[:, None] < [0, 2, 0], np.nan, X)
         ({"steps": -1}, ValueError, "steps must be a whole number"),
         ({"steps": "bic"}, ValueError, "steps.*'aic', 'cv', got 'bic'"),
         ({"steps": 2e9}, ValueError, "A path of 2,000,000,000 steps would take [0-9.]+ GB"),
+        ({"step_length": "exact"}, ValueError, "step_length must be one of 'newton', 'gradient'"),
         ({"rate": 0}, ValueError, "rate must be above 0"),
         ({"rate": 2}, ValueError, "at most 1"),
         ({"start": np.nan}, ValueError, "start must be finite"),

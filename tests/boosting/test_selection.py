@@ -27,11 +27,21 @@ def numerical_trace(frame, y, model, **options):
 
 
 @short_path
-@pytest.mark.parametrize("family", ["gaussian", "poisson"])
-def test_df_is_the_true_trace(family):
+@pytest.mark.parametrize(
+    ("family", "step_length"),
+    [
+        ("gaussian", "newton"),
+        ("poisson", "newton"),
+        ("poisson", "gradient"),
+        ("binomial", "newton"),
+    ],
+)
+def test_df_is_the_true_trace(family, step_length):
     frame = np.column_stack([X[:24, :2], np.arange(24) % 3, X[:24, 4]])
     y = 0.5 + COUNTS[:24] + (frame[:, 2] == 1) + np.exp(frame[:, 0] / 2)
-    options = {"family": family, "learners": {"x1": spline(), "x2": categorical(), "x3": spline()}}
+    y = y / (y + 6) if family == "binomial" else y
+    learners = {"x1": spline(), "x2": categorical(), "x3": spline()}
+    options = {"family": family, "step_length": step_length, "learners": learners}
     model = boosting.fit(frame, y, steps=40, **options)
     assert {"x0", "x1", "x2"} <= set(model.selected)
     places, expected = numerical_trace(frame, y, model, **options)
@@ -40,7 +50,8 @@ def test_df_is_the_true_trace(family):
 
 @short_path
 def test_binomial_df_counts_the_curvature():
-    model = boosting.fit(X[:, :2], Y > 0, family="binomial", steps=2000, rate=1)
+    options = {"family": "binomial", "steps": 2000, "rate": 1, "step_length": "gradient"}
+    model = boosting.fit(X[:, :2], Y > 0, **options)
     found = boosting.aic(model, X[:, :2], Y > 0)
     assert found.df[0] == pytest.approx(0.25, abs=0.03)
     assert found.df[-1] == pytest.approx(3, abs=1e-9)
@@ -88,6 +99,30 @@ def test_the_search_warns_at_its_cap(monkeypatch, steps):
     with pytest.warns(jaxgd.ConvergenceWarning, match="cap of 10 steps") as caught:
         assert boosting.fit(X, Y, steps=steps).steps == 10
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("best", [9997, 9000])
+def test_a_ripple_short_of_the_cap_is_no_optimum(best):
+    with pytest.warns(jaxgd.ConvergenceWarning, match=f"cap of 10,000 steps.*step {best:,}"):
+        assert _fit._search(lambda length: min(length, best), "AIC") == best
+
+
+@pytest.mark.parametrize(("columns", "cause"), [(300, "learners for 90 rows"), (2, "separates")])
+def test_aic_does_not_choose_a_fit_that_memorises_y_in_silence(columns, cause):
+    frame = np.random.default_rng(0).normal(size=(90, columns))
+    y = frame[:, 0] + (columns > 2) * Y > 0
+    with pytest.warns(jaxgd.ConvergenceWarning) as caught:
+        model = boosting.fit(frame, y, family="binomial", steps="aic")
+        boosting.aic(model, frame, y)
+    assert sum(cause in str(warning.message) for warning in caught) == 2
+    assert {warning.filename for warning in caught} == {__file__}
+
+
+def test_a_ripple_short_of_the_last_step_is_no_optimum():
+    model = boosting.fit(X, Y, rate=0.005, steps=6000)
+    best = boosting.aic(model, X, Y).best_steps
+    with pytest.warns(jaxgd.ConvergenceWarning, match=f"last steps, at {best:,} of {best + 3:,}"):
+        boosting.aic(model.at(best + 3), X, Y)
 
 
 @short_path

@@ -134,6 +134,60 @@ def test_bad_input_is_refused(X, error, message):
         read_table(X).design.terms  # noqa: B018
 
 
+@pytest.mark.parametrize(
+    "levels",
+    [
+        ["<25", "25-29", ">35"],
+        ["0", "1", "2", "3+"],
+        ["<=50", ">50"],
+        ["0", "1–5", "≥6", "unknown"],
+        ["1", "2", "4", ">4"],
+        ["< $1,000", "$1,000 to $5,000", "> $5,000"],
+        ["2019-20", "2020-21", "2021-22"],
+        ["January", "March", "May"],
+        ["2024-01-15", "2024-07-15"],
+    ],
+    ids=str,
+)
+def test_bands_and_other_labels_are_a_factor(levels):
+    assert read_table({"x": levels * 8}).design.levels == {"x": tuple(sorted(levels))}
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["<0.1", "<0.1", "0.4", "2.5"],
+        ["<5", "7", "31", "120"],
+        [*map(str, range(18, 90)), "90+"],
+        ["0", "1", "2", "?"],
+    ],
+    ids=["limit of detection", "whole measurements", "top-coded age", "counts"],
+)
+def test_measurements_with_a_limit_are_still_numbers_as_text(values):
+    with pytest.raises(ValueError, match="column 'x' of X holds numbers stored as text"):
+        read_table({"x": values * 8})
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%Y-%m", "%d %b %Y", "%B %d, %Y", "%b-%y"]
+    + ["%Y-%m-%dT%H:%M:%SZ", "%d/%m/%Y %H:%M", "%a, %d %b %Y"],
+)
+@pytest.mark.parametrize(("dates", "rows"), [(70, 71), (30, 900), (8, 9)])
+def test_dates_as_text_are_refused(form, dates, rows):
+    days = np.resize(pd.date_range("2020", periods=dates, freq="33D").strftime(form), rows)
+    with pytest.raises(ValueError, match="column 'day' of X holds dates stored as text"):
+        read_table({"day": days})
+    assert len(read_table({"day": pd.Categorical(days)}).design.terms) == dates - 1
+
+
+def test_identifiers_are_refused_though_a_few_repeat():
+    names = [f"patient {k}" for k in range(70)]
+    with pytest.raises(ValueError, match="'id' of X holds 70 different texts in 75 rows"):
+        read_table({"id": names + names[:5]})
+    assert len(read_table({"id": names * 2}).design.terms) == 69
+
+
 @pytest.mark.parametrize("degree", [1, 2, 3, 5])
 def test_the_basis_is_scipys_and_continues_along_its_tangent(degree):
     basis = Basis(-1.0, 2.0, 6, degree)

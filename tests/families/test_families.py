@@ -28,6 +28,7 @@ def float64():
     [
         (families.Gaussian(), sm.families.Gaussian(), REAL),
         (families.Binomial(), sm.families.Binomial(), BINARY),
+        (families.Binomial(), sm.families.Binomial(), np.minimum(COUNTS / 5, 1)),
         (families.Poisson(), sm.families.Poisson(), COUNTS),
         (families.Gamma(), sm.families.Gamma(sm.families.links.Log()), POSITIVE),
         (families.NegativeBinomial(2.5), sm.families.NegativeBinomial(alpha=0.4), COUNTS),
@@ -100,7 +101,14 @@ def test_special_functions_reach_rounding_error():
     np.testing.assert_allclose(jax.jit(_special.softplus)(x), np.logaddexp(0, x), rtol=2e-15)
     np.testing.assert_allclose(jax.jit(_special.sigmoid)(x), special.expit(x), rtol=2e-15)
     x = np.geomspace(1e-8, 1e8, 50)
-    np.testing.assert_allclose(jax.jit(_special.digamma)(x), special.digamma(x), rtol=1e-13)
+    rebuilt = np.log(x) - jax.jit(_special.log_less_digamma)(x)
+    np.testing.assert_allclose(rebuilt, special.digamma(x), rtol=1e-13)
+    large = x > 1e3  # where SciPy's differences cancel, and two terms of the series are enough
+    expected = np.where(large, 1 / (2 * x) + 1 / (12 * x**2), np.log(x) - special.digamma(x))
+    np.testing.assert_allclose(jax.jit(_special.log_less_digamma)(x), expected, rtol=1e-10)
+    expected = special.gammaln(x) - (x - 0.5) * np.log(x) + x - np.log(2 * np.pi) / 2
+    expected = np.where(large, 1 / (12 * x) - 1 / (360 * x**3), expected)
+    np.testing.assert_allclose(jax.jit(_special.stirling_error)(x), expected, rtol=0, atol=2e-12)
 
 
 def test_families_are_values_that_survive_files_and_pickles():

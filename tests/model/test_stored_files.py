@@ -6,14 +6,20 @@ joint factor for town. For the Poisson GLM, log y = 1 + age/2 - dose + town + of
 
 The boosted model of version 2 took one Huber step, at rate 1 from 0, on x = (-1, -1, 1, 1) and
 y = (-3, -1, 1, 3). Its threshold was 2, so the slope is the mean of 1 and 2.
+
+The other files are of y = 1, 2, 6 in the towns Braga, Faro and Porto. The boosted model of
+version 3 took one Poisson step at rate 1, and the GLM of version 2 has no intercept. The boosted
+model of version 2 with a ridged factor took three Gaussian steps with df 2.
 """
 
 from pathlib import Path
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 import jaxgd
+from jaxgd import boosting
 
 FOLDER = Path(__file__).with_name("format-1")
 AGE, DOSE, TOWN = np.array([0.5, 2.0, 2.5]), np.array([1, 0, 3]), np.array([-1, 0, 0.5])
@@ -46,3 +52,29 @@ def test_a_glm():
     assert_allclose(model.predict(NEW, offset=np.log([2, 2, 2])), expected, rtol=1e-7)
     assert model.has_offset
     assert model.result.converged
+
+
+TOWNS = {"town": ["Braga", "Faro", "Porto"]}
+
+
+def test_a_glm_of_version_2():
+    model = jaxgd.load(FOLDER.with_name("format-2") / "glm.safetensors")
+    assert list(model.coef) == ["town[Braga]", "town[Faro]", "town[Porto]"]
+    assert_allclose(model.predict(TOWNS), [1, 2, 6])
+
+
+def test_a_boosted_model_of_version_3():
+    model = jaxgd.load(FOLDER.with_name("format-3") / "boosted.safetensors")
+    assert (model.selected, model.step_length) == (["town[Porto]"], "newton")
+    assert list(model.importance()) == ["town[Braga]", "town[Faro]", "town[Porto]"]
+    assert_allclose(model.predict(TOWNS), 3 * np.exp([-0.5, -0.5, 1]))
+
+
+@pytest.mark.filterwarnings("ignore:.*lowest at the last step")
+def test_a_ridged_factor_of_version_2_keeps_its_own_penalty():
+    model = jaxgd.load(FOLDER.with_name("format-2") / "ridged.safetensors")
+    learners = {"town": boosting.categorical(2)}
+    again = boosting.fit(TOWNS, [1, 2, 6], steps=3, learners=learners, step_length="gradient")
+    assert_allclose(model.predict(TOWNS), again.predict(TOWNS))
+    df = [boosting.aic(x, TOWNS, [1, 2, 6], method="gmdl").df for x in (model, again)]
+    assert_allclose(*df)

@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
+import jaxgd
 from jaxgd import boosting, plot
 from tests.plot.looking import assert_nothing_is_clipped, legend_of
 
@@ -20,7 +23,7 @@ def model():
 
 
 def test_coefficient_paths_are_those_of_the_shorter_models(model):
-    ax = plot.coef_path(model.at(300), intercept=True)
+    ax = plot.coef_path(model.at(300), intercept=True, standardize=False)
     for name, line in zip(legend_of(ax), ax.get_lines(), strict=True):
         for steps in (0, 17, 300):
             short = model.at(steps)
@@ -33,6 +36,33 @@ def test_only_ten_paths_are_labelled():
     wide = RNG.normal(size=(100, 14))
     ax = plot.coef_path(boosting.fit(wide, wide.sum(axis=1), steps=500))
     assert (len(ax.get_lines()), legend_of(ax)[-1]) == (14, "4 more")
+
+
+def test_paths_are_ranked_by_importance_and_drawn_on_one_scale():
+    rng = np.random.default_rng(1)
+    plain = rng.normal(size=(100, 14))
+    y, units = plain @ np.linspace(3, 1, 14), np.geomspace(1e6, 1e-3, 14)
+    model = boosting.fit(plain * units, y, steps=500)
+    ax, importance = plot.coef_path(model), model.importance()
+    ranked = sorted(importance, key=importance.get, reverse=True)
+    assert legend_of(ax)[:10] == ranked[:10]
+    ends = [line.get_ydata()[-1] for line in ax.get_lines()]
+    places = [int(name[1:]) for name in ranked]
+    assert_allclose(ends, (model.slopes * units * plain.std(axis=0))[places])
+
+
+def test_a_file_with_no_standard_deviations_is_drawn_in_its_own_units():
+    model = jaxgd.load(Path(__file__).parents[1] / "model/format-2/boosted.safetensors")
+    ax = plot.coef_path(model)
+    assert (ax.get_ylabel(), ax.get_lines()[0].get_ydata()[-1]) == ("coefficient", 1.5)
+
+
+def test_a_first_level_that_matters_has_its_path():
+    frame = {"g": np.arange(100) % 4, "noise": X.bend}
+    y, frame["g"] = 3.0 * (frame["g"] == 0), np.array(list("abcd"))[frame["g"]]
+    ax = plot.coef_path(boosting.fit(frame, y))
+    assert legend_of(ax) == ["g[a]"]
+    assert ax.get_lines()[0].get_ydata()[-1] == pytest.approx(3 * (1 - 0.9**100))
 
 
 def test_the_minimum_of_a_criterion_is_marked(model):
