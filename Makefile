@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV = .venv
+# Further requirements for pip, such as numpy==2.0.
+PINS =
 BIN := $(VENV)/bin
 # Named after the interpreter's version, so that another PYTHON makes the environment again.
 CREATED := $(VENV)/.python-$(shell $(PYTHON) -c "import platform; print(platform.python_version())")
@@ -42,5 +44,5 @@ $(VENV)/.base: $(CREATED) pyproject.toml
 	touch $@
 
 $(VENV)/.dev $(VENV)/.bench $(VENV)/.cuda: $(VENV)/.%: $(CREATED) pyproject.toml
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
 	touch $@
