@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd._core import precision
+from jaxgd._core import precision, rounding
 from jaxgd._core.trees import PyTree
 
 
@@ -27,7 +27,11 @@ def _array_as_input(path: Any, leaf: Any) -> Any:
     array = np.asarray(leaf)
     if array.dtype.kind in "OUSMm":
         return leaf
-    return precision.to_device("args" + jax.tree_util.keystr(path), array)
+    name = "args" + jax.tree_util.keystr(path)
+    precision.check_unmasked(name, leaf)
+    on_device = precision.to_device(name, array)
+    rounding.check_spread(name, array, by_rows=False)
+    return on_device
 
 
 def _floats_as_inputs(tree: PyTree) -> PyTree:

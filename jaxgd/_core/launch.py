@@ -6,8 +6,9 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jaxgd._core import precision
+from jaxgd._core import call, debugging, precision, tracing
 from jaxgd._core.staging import Staged, stage
 from jaxgd._core.trees import PyTree
 
@@ -18,7 +19,16 @@ QUICK_TO_COMPILE: tuple[tuple[str, Any], ...] = (("xla_backend_optimization_leve
 if jax.__version_info__ < (0, 11):
     QUICK_TO_COMPILE += (("xla_cpu_use_fusion_emitters", False),)
 
-_executables: collections.OrderedDict[Hashable, tuple[Any, Any]] = collections.OrderedDict()
+
+class _Entry:
+    """An executable and the structure of its output. Threads that want it wait for one of them."""
+
+    def __init__(self) -> None:
+        self.compiling = threading.Lock()
+        self.compiled: tuple[Any, Any] | None = None
+
+
+_executables: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
 _lock = threading.Lock()
 
 
@@ -51,6 +61,8 @@ def prepare(
     **static: Hashable,
 ) -> Callable[[], PyTree]:
     """The call that `launch` makes, compiled but not yet run, to time the two apart."""
+    if jax.config.jax_disable_jit:
+        return lambda: _as_arrays(fun(*_as_arrays(args), **static))
     nodes, structure = jax.tree.flatten(args, is_leaf=lambda x: isinstance(x, Staged))
     leaves = jax.tree.leaves(nodes)
     device = jax.default_device.value or jax.local_devices()[0]
@@ -61,19 +73,20 @@ def prepare(
         tuple((jax.typeof(x), _placement(x, device)) for x in leaves),
         tuple(static.items()),
         (donate, cpu_options, device, precision.x64_enabled(), _ambient_settings()),
+        any(isinstance(x, Staged) for x in nodes) and debugging.switches(),
     )
     with _lock:
-        entry = _executables.get(key)
-        if entry is not None:
-            _executables.move_to_end(key)
-    if entry is None:
-        entry = _compile(fun, args, static, donate, cpu_options)
-        with _lock:
-            _executables[key] = entry
+        if (entry := _executables.get(key)) is None:
+            entry = _executables[key] = _Entry()
             if len(_executables) > CACHE_SIZE:
                 _executables.popitem(last=False)
-    executable, out_structure = entry
-    return lambda: out_structure.unflatten(executable(*leaves))
+        else:
+            _executables.move_to_end(key)
+    with entry.compiling:
+        if entry.compiled is None:
+            entry.compiled = _compile(fun, args, static, donate, cpu_options)
+    executable, out_structure = entry.compiled
+    return lambda: out_structure.unflatten(debugging.unchecked(lambda: executable(*leaves)))
 
 
 def run_once(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
@@ -83,6 +96,10 @@ def run_once(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
 
 def _call(staged: Staged, leaves: list[Any]) -> PyTree:
     return staged(leaves)
+
+
+def _as_arrays(tree: PyTree) -> PyTree:
+    return jax.tree.map(jnp.asarray, tree)
 
 
 def _placement(x: Any, default_device: Any) -> Hashable:
@@ -119,7 +136,8 @@ def _compile(
 
     flat.__name__ = fun.__name__
     donated = [i for i, owner in enumerate(owners) if owner in donate]
-    lowered = jax.jit(flat, donate_argnums=donated).lower(*leaves)
+    with tracing.isolated(call.current()):  # the caller's derivative rules are traced here
+        lowered = jax.jit(flat, donate_argnums=donated).lower(*leaves)
     executable = lowered.compile(dict(cpu_options) if cpu_options and on_cpu(leaves) else None)
     del shared["in"]
     return executable, shared["out"]

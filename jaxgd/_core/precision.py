@@ -1,19 +1,15 @@
 """The precision rule: float64 is switched on for one call, never for the process."""
 
 import contextlib
-import contextvars
-import gc
-import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-_traced_in_scope: contextvars.ContextVar[list[weakref.ref] | None] = contextvars.ContextVar(
-    "traced_in_scope", default=None
-)
+from jaxgd._core import call, debugging
+from jaxgd._core.trees import WIDE_DTYPES
 
 
 def under_transformation() -> bool:
@@ -29,54 +25,34 @@ def x64_enabled() -> bool:
 
 def is_wide(dtype: Any) -> bool:
     """Whether JAX narrows this dtype unless 64-bit types are on."""
-    return dtype in (np.float64, np.complex128, np.int64, np.uint64)
+    return dtype in WIDE_DTYPES
 
 
 @contextlib.contextmanager
 def scope(float64: bool) -> Iterator[None]:
-    """Allow 64-bit types in this thread, if `float64`; otherwise keep the ambient setting.
-
-    Do the work in a function called from the `with` block, so that what it traced is gone by the
-    time the block ends.
-    """
-    if not float64 or x64_enabled():
+    """The span of a public call. It allows 64-bit types in this thread if `float64`."""
+    with (
+        call.begin(join=under_transformation()) as this,
+        jax.enable_x64(float64 or x64_enabled()),
+        debugging.deferred(this),
+    ):
         yield
-        return
-    traced: list[weakref.ref] = []
-    token = _traced_in_scope.set(traced)
-    try:
-        with jax.enable_x64(True):
-            yield
-    finally:
-        _traced_in_scope.reset(token)
-        _forget(traced)
-
-
-def note_traced(arrays: Iterable[np.ndarray]) -> None:
-    """Record JAX's 64-bit views of a caller's arrays, which must not outlive the scope."""
-    if (traced := _traced_in_scope.get()) is not None:
-        traced.extend(map(weakref.ref, arrays))
-
-
-def _forget(views: list[weakref.ref]) -> None:
-    # JAX reuses a live view at any precision, which would break the caller's next float32 trace.
-    # A view survives when one of the caller's own jitted functions has cached it.
-    for release in (lambda: gc.collect(1), gc.collect, drop_jax_caches):
-        if all(view() is None for view in views):
-            return
-        release()
-
-
-def drop_jax_caches() -> None:
-    jax.clear_caches()
-    gc.collect()
 
 
 def to_device(path: str, array: Any) -> jax.Array:
     """Copy an array to the default device in the run's precision, refusing values that it loses."""
     if isinstance(array, jax.Array):
         return array
+    check_unmasked(path, array)
     return jax.device_put(narrowed(path, np.asarray(array), copy=True))
+
+
+def check_unmasked(path: str, array: Any) -> None:
+    """Converting a masked array drops its mask, and shows whatever lay beneath."""
+    if np.ma.is_masked(array):
+        raise ValueError(
+            f"{path} has {np.ma.count_masked(array):,} missing (masked) values; fill or drop them"
+        )
 
 
 def narrowed(path: str, array: np.ndarray, copy: bool = False) -> np.ndarray:

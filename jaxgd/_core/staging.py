@@ -1,18 +1,19 @@
 """Trace a caller's function afresh on each call, so that no captured value is ever stale."""
 
 import dataclasses
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 
-from jaxgd._core import precision
-from jaxgd._core.fingerprint import Fingerprint, Reading, content
+from jaxgd._core import call, debugging, precision, rounding
+from jaxgd._core.fingerprint import Fingerprint, content
+from jaxgd._core.tracing import Trace, trace
 from jaxgd._core.trees import PyTree, static
+
+_CAPTURED = "an array that the function captures"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,6 +23,9 @@ class Program:
     jaxpr: Any
     out_shape: PyTree
     fingerprint: Fingerprint
+    in_structure: Any = None
+    is_objective: bool = False  # its gradient can go wrong as well as its value
+    python: Callable[..., PyTree] | None = None  # kept only under `jax.disable_jit`
 
 
 @jax.tree_util.register_dataclass
@@ -41,7 +45,22 @@ class Staged:
         return self.program.out_shape
 
     def __call__(self, *args: PyTree) -> PyTree:
-        outputs = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves(args))
+        program, this = self.program, call.current()
+        outputs = self._evaluate(*args)
+        if this is not None and this.replays and program.fingerprint in this.replays:
+            args, seen = program.in_structure.unflatten(jax.tree.leaves(args)), outputs
+            if program.is_objective:
+                seen = debugging.with_gradient(self._evaluate)(*jax.lax.stop_gradient(args))
+            debugging.report(program.fingerprint, args, seen)
+        return outputs
+
+    def _evaluate(self, *args: PyTree) -> PyTree:
+        program, leaves = self.program, jax.tree.leaves(args)
+        if program.python is not None and jax.config.jax_disable_jit:
+            given = program.in_structure.unflatten(map(jnp.asarray, leaves))
+            outputs = jax.tree.leaves(program.python(*given))
+        else:
+            outputs = jax.core.eval_jaxpr(program.jaxpr, self.constants, *leaves)
         # An output that does not depend on the inputs comes back as a plain number.
         return jax.tree.unflatten(jax.tree.structure(self.out_shape), map(jnp.asarray, outputs))
 
@@ -52,79 +71,90 @@ def stage(fun: Callable[..., PyTree], *examples: PyTree, derivatives: int = 0) -
     `derivatives` is how many times compiled code will differentiate the result with respect to
     its first argument, so that custom derivative rules count in its fingerprint.
     """
-    closed, out_shape, reading = _trace_in_this_precision(fun, examples)
-    precision.note_traced(
-        x for x in _host_constants(closed, reading) if precision.is_wide(x.dtype) and _is_view(x)
-    )
-    constants = tuple(closed.consts)
-    if not precision.under_transformation():  # an outer `stage` must see the arrays themselves
-        constants = tuple(
-            jax.device_put(np.array(x)) if isinstance(x, np.ndarray) else x for x in constants
-        )
-    parts = (reading.fingerprint, jax.tree.structure(examples), jax.tree.structure(out_shape))
-    # Newer JAX keeps the constants inside the jaxpr, where its caches would hold on to them.
-    jaxpr = ClosedJaxpr(closed.jaxpr, [None] * len(constants)).jaxpr
-    staged = Staged(constants, Program(jaxpr, out_shape, Fingerprint(parts)))
-    if derivatives and reading.has_custom_derivative and not precision.under_transformation():
-        rules = _derivative_fingerprints(staged, examples, derivatives)
-        return Staged(constants, Program(jaxpr, out_shape, Fingerprint(parts + rules)))
-    return staged
+    with call.begin(join=True) as this:
+        if jax.config.jax_disable_jit and not precision.under_transformation():
+            staged = _stage_uncompiled(fun, examples, derivatives, this)
+        else:
+            staged = _stage(fun, examples, derivatives, this)
+        if any(this.debugs) and not precision.under_transformation():
+            replay = debugging.with_gradient(fun) if staged.program.is_objective else fun
+            this.replays[staged.program.fingerprint] = replay
+        return staged
 
 
-def _trace(fun: Callable[..., PyTree], examples: tuple[PyTree, ...]) -> tuple[Any, PyTree, Reading]:
-    # The new lambda defeats JAX's own cache, which is keyed on the function's identity.
-    closed, out_shape = jax.make_jaxpr(lambda *args: fun(*args), return_shape=True)(*examples)
-    return closed, out_shape, Reading(closed.jaxpr)
-
-
-def _trace_in_this_precision(
-    fun: Callable[..., PyTree], examples: tuple[PyTree, ...]
-) -> tuple[Any, PyTree, Reading]:
-    """Trace `fun`, making sure that captured NumPy arrays arrive in the current precision.
-
-    While a jitted function that captured a NumPy array lives, JAX hands its converted copy to
-    every trace, whatever the precision. Only clearing JAX's caches lets go of it.
-    """
-    if precision.under_transformation():
-        return _trace(fun, examples)
-    try:
-        traced = _trace(fun, examples)
-        if not _holds_other_precision(fun, examples, _host_constants(traced[0], traced[2])):
-            return traced
-        del traced
-    except TypeError as error:
-        if not ("32" in str(error) and "64" in str(error)):
-            raise
-    precision.drop_jax_caches()
-    return _trace(fun, examples)
-
-
-def _host_constants(closed: Any, reading: Reading) -> list[np.ndarray]:
-    return [x for x in (*closed.consts, *reading.nested_constants) if isinstance(x, np.ndarray)]
-
-
-def _holds_other_precision(
-    fun: Callable[..., PyTree], examples: tuple[PyTree, ...], constants: list[np.ndarray]
-) -> bool:
+def _stage(
+    fun: Callable[..., PyTree], examples: tuple[PyTree, ...], derivatives: int, this: call.Call
+) -> Staged:
+    traced = trace(fun, examples, this)
     if not precision.x64_enabled():
-        return any(precision.is_wide(x.dtype) for x in constants)
-    narrow = (np.float32, np.complex64, np.int32)
-    suspects = {id(x) for x in constants if x.dtype in narrow and not _is_view(x)}
-    if not suspects:
-        return False
-    # An array made inside `fun` is new on each trace; a remembered copy comes back.
-    closed, _, reading = _trace(fun, examples)
-    return any(id(x) in suspects for x in _host_constants(closed, reading))
+        _check_captured(traced, fun, examples)
+    structure = jax.tree.structure(examples)
+    parts = (traced.reading.fingerprint, structure, jax.tree.structure(traced.out_shape))
+    is_objective = derivatives > 0 and jax.tree.leaves(traced.out_shape)[0].shape == ()
+    program = Program(traced.jaxpr, traced.out_shape, Fingerprint(parts), structure, is_objective)
+    if precision.under_transformation():
+        return Staged(traced.constants, program)
+    constants = tuple(
+        jax.device_put(np.array(x)) if isinstance(x, np.ndarray) else x for x in traced.constants
+    )
+    if derivatives and traced.reading.has_custom_derivative:
+        was_afresh = this.traces_afresh
+        rules = _derivative_fingerprints(Staged(constants, program), examples, derivatives, this)
+        if this.traces_afresh != was_afresh:  # the jaxpr has kept an old trace of some rule
+            return _stage(fun, examples, derivatives, this)
+        program = dataclasses.replace(program, fingerprint=Fingerprint(parts + rules))
+    return Staged(constants, program)
 
 
-def _is_view(constant: np.ndarray) -> bool:
-    """Whether JAX's constant shares an array that someone else holds, or is its private copy."""
-    private = np.empty(1)[:]
-    return sys.getrefcount(constant.base) > sys.getrefcount(private.base)
+def _stage_uncompiled(
+    fun: Callable[..., PyTree], examples: tuple[PyTree, ...], derivatives: int, this: call.Call
+) -> Staged:
+    """Under `jax.disable_jit` the function itself runs at each step, and sees concrete values."""
+    try:
+        with jax.disable_jit(False):
+            staged = _stage(fun, examples, derivatives, this)
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        # It reads its values, as only `disable_jit` allows, so its program gives just the shapes.
+        outputs = fun(*jax.tree.map(_concrete, examples))
+        with jax.disable_jit(False):
+            staged = _stage(lambda *_: outputs, examples, 0, this)
+    return Staged(staged.constants, dataclasses.replace(staged.program, python=fun))
+
+
+def _concrete(example: Any) -> Any:
+    is_shape = isinstance(example, jax.ShapeDtypeStruct)
+    return jnp.ones(example.shape, example.dtype) if is_shape else example
+
+
+def _check_captured(
+    traced: Trace, fun: Callable[..., PyTree], examples: tuple[PyTree, ...]
+) -> None:
+    """Refuse a captured array that JAX has rounded beyond use."""
+    in_doubt = False
+    for x in traced.host_constants:
+        if id(x) in traced.originals:
+            rounding.check_spread(_CAPTURED, traced.originals[id(x)], by_rows=False)
+        else:
+            in_doubt = in_doubt or rounding.may_have_lost_spread(x)
+    if not in_doubt:
+        return
+    # Of a slice made in `fun`, or after `jnp.asarray`, only a 64-bit trace shows what it was.
+    try:
+        with jax.enable_x64(True):
+            wide = trace(fun, jax.tree.map(_widened, examples), call.Call(), afresh=True)
+    except (TypeError, ValueError):  # it has no 64-bit form
+        return
+    for x in wide.host_constants:
+        rounding.check_spread(_CAPTURED, x, by_rows=False)
+
+
+def _widened(example: Any) -> Any:
+    is_single = getattr(example, "dtype", None) == np.float32
+    return jax.ShapeDtypeStruct(example.shape, np.float64) if is_single else example
 
 
 def _derivative_fingerprints(
-    staged: Staged, examples: tuple[PyTree, ...], order: int
+    staged: Staged, examples: tuple[PyTree, ...], order: int, this: call.Call
 ) -> tuple[Any, ...]:
     def total(tree: PyTree) -> Any:
         leaves = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
@@ -133,18 +163,19 @@ def _derivative_fingerprints(
     def differentiate(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
         return jax.grad(lambda *args: total(fun(*args)), argnums=1)
 
-    def call(constants: tuple[Any, ...], *args: PyTree) -> PyTree:
-        return Staged(constants, staged.program)(*args)
+    def evaluate(constants: tuple[Any, ...], *args: PyTree) -> PyTree:
+        return Staged(constants, staged.program)._evaluate(*args)
 
-    derivative: Callable[..., PyTree] = call
+    derivative: Callable[..., PyTree] = evaluate
     parts: list[Any] = []
     for _ in range(order):
         derivative = differentiate(derivative)
         try:
-            closed, _, reading = _trace(derivative, (staged.constants, *examples))
+            traced = trace(derivative, (staged.constants, *examples), this)
         except (ValueError, TypeError, NotImplementedError):
             return (object(),)  # some rule has no reverse mode here: when in doubt, compile
-        parts += [reading.fingerprint, *map(content, closed.consts)]
-        if not reading.has_custom_derivative:
+        this.traces_afresh |= traced.afresh
+        parts += [traced.reading.fingerprint, *map(content, traced.constants)]
+        if not traced.reading.has_custom_derivative:
             break
     return tuple(parts)

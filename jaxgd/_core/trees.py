@@ -10,6 +10,7 @@ import numpy as np
 
 PyTree: TypeAlias = Any
 
+WIDE_DTYPES = (np.float64, np.complex128, np.int64, np.uint64)
 _MAX_SKIPS_NAN = jax.__version_info__ < (0, 12, 2)  # on a CPU, among 4,096 numbers or more
 
 

@@ -13,6 +13,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import jaxprs_in_params
 
+from jaxgd._core import debugging
 from jaxgd._core.staging import Staged
 
 _MAX_ELEMENTS = 2048
@@ -36,6 +37,8 @@ _INLINE = frozenset(
 
 def fits_one_kernel(step: Staged) -> bool:
     """Whether a loop over `step` should go through `as_one_kernel` and `as_one_step`."""
+    if jax.config.jax_disable_jit or any(debugging.switches()):  # a kernel cannot call the host
+        return False
     jaxpr = step.program.jaxpr
     # XLA drops every use of an empty array, which would leave the kernel with an unused input.
     return all(x.aval.size for x in jaxpr.invars) and _is_small(jaxpr)

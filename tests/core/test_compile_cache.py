@@ -70,6 +70,14 @@ def test_custom_derivatives_with_equal_values_are_told_apart(slope):
     assert evaluate(fun) == (1, np.sum(slope))
 
 
+@pytest.mark.parametrize("slope", [2.0, 3.0])
+def test_a_new_rule_for_a_function_of_jax_is_told_apart(slope):
+    assert evaluate(lambda x: jnp.logaddexp(x, 1.0))[1] == pytest.approx(0.5)
+    fun = jax.custom_jvp(jnp.logaddexp)
+    fun.defjvp(lambda xs, tangents: (fun(*xs), slope * tangents[0]))
+    assert evaluate(lambda x: fun(x, 1.0))[1] == slope
+
+
 @pytest.mark.parametrize("offset", [1, 2])
 def test_callbacks_are_told_apart(offset):
     def fun(x):

@@ -1,0 +1,123 @@
+"""Refuse data whose differences a 32-bit run would round away, such as close timestamps."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+_SAMPLE_ROWS = 256
+_SAMPLE_NUMBERS = 2**16
+_SCANNED_AT_ONCE = 2**22
+_SINGLE = np.finfo(np.float32)
+
+# Multiples of the golden ratio fall evenly, and in step with no pattern in the rows.
+_PLACES = np.arange(_SAMPLE_ROWS) * (math.sqrt(5) - 1) / 2 % 1
+
+
+def is_rounded(dtype: Any) -> bool:
+    """Whether the run holds such floating numbers with fewer digits."""
+    narrow = jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")) if dtype.kind in "fc" else dtype
+    return narrow.itemsize < dtype.itemsize
+
+
+def check_spread(path: str, array: Any, by_rows: bool = True) -> None:
+    """Refuse a NumPy array if rounding loses most of the spread in some column.
+
+    `by_rows` says that it has one row per example. Only a sample is read, unless that looks bad.
+    """
+    if not isinstance(array, np.ndarray) or array.size < 2 or not is_rounded(array.dtype):
+        return
+    array = np.asarray(array)
+    with np.errstate(all="ignore"):
+        for line, columns in _readings(array, by_rows):
+            for part in (columns.real, columns.imag) if array.dtype.kind == "c" else (columns,):
+                _check_columns(path, part, line)
+
+
+def may_have_lost_spread(rounded: np.ndarray) -> bool:
+    """Whether an array that is already float32 has a column that is large and all but level.
+
+    A level column of small numbers is nearly always a constant, such as an intercept's ones.
+    """
+    if rounded.dtype != np.float32 or rounded.size < 2:
+        return False
+    with np.errstate(all="ignore"):
+        for _, columns in _readings(np.asarray(rounded), by_rows=False):
+            low, high = _range(_sample(columns))
+            if (_is_narrow(low, high) & ((low < high) | (abs(low) > 100))).any():
+                return True
+    return False
+
+
+def _readings(array: np.ndarray, by_rows: bool) -> list[tuple[str, np.ndarray]]:
+    """The array with its variables in columns, in each way that it may be meant."""
+    if by_rows:
+        return [("column", array)]
+    array = array.squeeze()
+    if array.ndim != 2 or len(array) >= array.shape[1]:
+        return [("column", array)]
+    # Two or three long rows are curves, which may well run together for a while.
+    return [("column", array)] * (len(array) > 3) + [("row", array.T)]
+
+
+def _check_columns(path: str, array: np.ndarray, line: str) -> None:
+    sample = _sample(array)
+    if not _is_at_risk(*_range(sample)).any():
+        return
+    rows = max(1, _SCANNED_AT_ONCE // sample.shape[1])
+    ends = [_range(_flat(array[at : at + rows])) for at in range(0, len(array), rows)]
+    low, high = _range(np.concatenate(ends))
+    for column in np.flatnonzero(_is_at_risk(low, high) & ~_is_within_others(low, high)):
+        values = sample[np.isfinite(sample[:, column]), column]
+        rounded = np.where(abs(values) < _SINGLE.tiny, 0, values.astype(np.float32))
+        if np.ptp(rounded - values) > (high[column] - low[column]) / 3:
+            place = tuple(map(int, np.unravel_index(column, array.shape[1:])))
+            where = f"{line} {place[0] if len(place) == 1 else place} of " if place else ""
+            raise ValueError(
+                f"{where}{path} runs only from {low[column]} to {high[column]}, and rounding it "
+                "to the float32 of this 32-bit run would lose most of that spread. Centre and "
+                "scale it first, or give x0 as NumPy float64 to run in 64 bits."
+            )
+
+
+def _sample(array: np.ndarray) -> np.ndarray:
+    count = min(_SAMPLE_ROWS, max(4, _SAMPLE_NUMBERS * len(array) // array.size))
+    if len(array) > count:
+        array = array[(_PLACES[:count] * len(array)).astype(np.intp)]
+    return _flat(array)
+
+
+def _flat(array: np.ndarray) -> np.ndarray:
+    return array.reshape(len(array), -1)
+
+
+def _range(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the greatest finite number of each column; NaN where there is none."""
+    finite = matrix + (matrix - matrix)  # infinity becomes NaN, which fmin and fmax pass over
+    return np.fmin.reduce(finite), np.fmax.reduce(finite)
+
+
+def _is_narrow(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Whether float32 has only a few numbers in the range. XLA reads a subnormal as zero."""
+    return ~(high - low > np.maximum(2 * _SINGLE.eps * abs(high), _SINGLE.tiny))
+
+
+def _is_at_risk(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Narrow, but wider than float64's own noise, as in sums that should be 1 or a grid's steps."""
+    narrow = _is_narrow(low, high)
+    if not narrow.any():
+        return narrow
+    noise = np.minimum(1e-9 * abs(high), 1e-11) + 4 * np.finfo(np.float64).eps * abs(high)
+    return narrow & (high - low > noise)
+
+
+def _is_within_others(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Whether a column lies in the range of a wide one, as an image's flat edge does.
+
+    It is then taken to be in the same units, in which nothing of note is lost.
+    """
+    wide = ~_is_narrow(low, high)
+    reach = 1e-3 * np.maximum(abs(low), abs(high))
+    starts, ends = np.sort((low - reach)[wide]), np.sort((high + reach)[wide])
+    return np.searchsorted(starts, low, "right") > np.searchsorted(ends, low)
