@@ -192,3 +192,11 @@ def test_a_captured_array_that_loses_its_spread_is_refused(use):
 )
 def test_a_captured_array_may_be_centred_level_or_rounded_on_purpose(values, total):
     assert start(lambda p: p[0] + jnp.sum(values())).value == total
+
+
+def test_a_function_that_insists_on_float32_may_capture_a_level_array():
+    def fun(p):
+        assert p.dtype == jnp.float32
+        return p[0] + jnp.sum(np.full(4, 500.0))
+
+    assert start(fun).value == 2000
