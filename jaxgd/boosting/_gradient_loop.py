@@ -17,6 +17,7 @@ from jaxgd.families._base import Family, Sample
 
 SHORTLIST = 32
 SHORTLIST_GROWTH = 4
+SHORTEST_RUN = 5  # steps; a bound that lasts no longer calls for a full pass
 SMALLEST_TO_SKIP = 2**17  # entries of X; below this a full pass costs less than a launch
 
 # XLA would hand each weighted sum to YNNPACK, which takes three times as long on one vector.
@@ -59,7 +60,8 @@ class GradientLoop:
         log = self._run((shortlist.lines, *self._parts[1:]), shortlist.bound, count)
         places = np.append(shortlist.kept, self._columns + np.arange(_blocks(self._parts)))
         log[:, _log.WINNER] = places[log[:, _log.WINNER].astype(int)]
-        if len(log) < count and not (len(log) > 2 and shortlist.rebound(self._state.descent)):
+        worth_renewing = len(log) > SHORTEST_RUN
+        if len(log) < count and not (worth_renewing and shortlist.rebound(self._state.descent)):
             self._retire_shortlist()
         return log
 

@@ -79,6 +79,16 @@ def test_linear_learners(monkeypatch, launched, family, step_length, fast, seed)
     assert_allclose(model.risk, plain.risk, rtol=1e-11)
 
 
+def test_earlier_passes_save_later_ones(monkeypatch, launched):
+    X, y, _ = problem(1)
+    options = {"family": "binomial", "steps": STEPS, "rate": 0.02}
+    model, passes = boosting.fit(X, y > 0, **options), launched.count("_full_pass")
+    launched.clear()
+    monkeypatch.setattr(_shortlist.Shortlist, "rebound", lambda *_: False)
+    assert boosting.fit(X, y > 0, **options).selected == model.selected
+    assert passes < launched.count("_full_pass")
+
+
 def test_more_columns_than_rows(launched, monkeypatch):
     monkeypatch.setattr(_gradient_loop, "SMALLEST_TO_SKIP", 0)
     X, y, weights = problem(0, rows=50)
