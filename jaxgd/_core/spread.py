@@ -53,6 +53,8 @@ def _one_level(tree: PyTree) -> tuple[list[tuple[Any, Any]], Any]:
 def _for_leaf(name: str, setting: Any, leaf: Any, fill: Any) -> Any:
     if callable(setting):
         setting = setting(leaf)
+    if isinstance(setting, np.ndarray) and setting.dtype == object:  # it may hold None
+        setting = setting.tolist()
     setting = jax.tree.map(lambda x: fill if x is None else x, setting, is_leaf=lambda x: x is None)
     traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(setting))
     try:

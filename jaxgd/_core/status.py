@@ -38,6 +38,7 @@ class Cause(enum.IntEnum):
     ASYMPTOTE = 413
     TOL_TOO_SMALL = 414
     SHALLOW = 415
+    NAN_NEARBY = 416
     SEPARATED = 420
     FIT_STALLED = 421
     NOT_FINITE = 500
@@ -83,8 +84,14 @@ MESSAGES = {
         "it depends smoothly on the parameters, or choose another x0."
     ),
     Cause.ASYMPTOTE: (
-        "The gradient underflowed after {steps} steps while the parameters kept moving, so the "
-        "objective seems to have no minimum at a finite point. Add a penalty or bounds."
+        "After {steps} steps the objective has levelled off into a plateau, where its slope "
+        "underflows or is too small to follow. Either x0 is too far from a minimum, or there is "
+        "no minimum at a finite point. Choose another x0, or add a penalty or bounds."
+    ),
+    Cause.NAN_NEARBY: (
+        "After {steps} steps the way down is blocked: just beyond this point the objective or its "
+        "gradient is NaN or infinite. A power, root or logarithm of zero does this, also in the "
+        "unused branch of a jnp.where. Keep zeros away from it, or add bounds."
     ),
     Cause.TOL_TOO_SMALL: (
         "A minimum was reached in {steps} steps, but rounding keeps the gradient above tol. "

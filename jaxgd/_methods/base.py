@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxgd._core.staging import Staged
 from jaxgd._core.trees import PyTree
 
-# A method's `cause` when it wants `examine` called before its next step. No caller sees it.
-EXAMINE = 1
+# A method's `cause` when it wants `examine` or `look_closely` called next. No caller sees them.
+EXAMINE, LOOK_CLOSELY = 1, 2
 
 
 class Goal(enum.Enum):
@@ -109,7 +109,11 @@ class Method(Protocol):
 
     @property
     def examines(self) -> bool:
-        """Whether `cause` can ever be `EXAMINE`."""
+        """Whether `cause` can ever be `EXAMINE` or `LOOK_CLOSELY`."""
+
+    @property
+    def descends(self) -> bool:
+        """Whether the method is meant never to raise the value."""
 
     def first_rule_state(self, params: PyTree) -> PyTree:
         """The state of a new run, and so the pattern for one that is handed in."""
@@ -121,7 +125,10 @@ class Method(Protocol):
         """One step; `last` says that the budget ends with it."""
 
     def examine(self, iterate: Iterate, last: jax.Array) -> Iterate:
-        """Run the costly optimality test. It changes the cause and the state, never the point."""
+        """Run the optimality test. It changes the cause and the state, never the point."""
+
+    def look_closely(self, iterate: Iterate) -> Iterate:
+        """Likewise, for the part of the test that only a doubtful point needs."""
 
     def is_frozen(self, iterate: Iterate, start: PyTree) -> jax.Array | bool:
         """Whether a run with no optimality test has ended unable to move, far from a minimum."""

@@ -1,15 +1,18 @@
 """A problem seen as a function of one real vector, for jaxgd's own linear algebra."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core.rewriting import Rewriter
 from jaxgd._core.trees import PyTree, conjugate, max_abs
 from jaxgd._methods.base import Problem, clip, held, metrics_of
+
+DENSE_LIMIT = 256  # parameters, up to which whole matrices are kept
 
 Vector = jax.Array
 Operator = Callable[[Vector], Vector]
@@ -31,17 +34,18 @@ class Tolerances(NamedTuple):
     grain: float  # the rounding of a parameter
     value: float  # the rounding of the value
     flat: float  # a curvature, against the largest
+    redundant: float  # the same, when it is measured along its own direction
     tight: float  # a distance to the minimum that ends a run
     loose: float  # one that is accepted from a run that can get no closer
 
     @classmethod
     def of(cls, eps: float) -> "Tolerances":
         if eps < 1e-10:
-            return cls(eps, 4 * eps, 16 * eps, 16 * eps, 1e-9, 5e-8)
+            return cls(eps, 4 * eps, 16 * eps, 16 * eps, 32 * eps**2, 1e-9, 5e-8)
         if eps < 1e-5:
-            return cls(eps, 4 * eps, 16 * eps, 16 * eps, 2e-6, 3e-4)
+            return cls(eps, 4 * eps, 16 * eps, 16 * eps, 2 * eps**2, 2e-6, 3e-4)
         # In half precision a few roundings are already several per cent.
-        return cls(eps, eps / 4, 1e-5, 1e-4, eps / 2, eps / 2)
+        return cls(eps, eps / 4, 1e-5, 1e-4, 1e-9, eps / 2, eps / 2)
 
 
 def inner(a: Vector, b: Vector) -> jax.Array:
@@ -51,6 +55,17 @@ def inner(a: Vector, b: Vector) -> jax.Array:
 def or_one(x: jax.Array) -> jax.Array:
     """`x` where it is positive, else 1: the only scale left when the problem offers none."""
     return jnp.where(x > 0, x, 1)
+
+
+class _ZeroTimesAnything(Rewriter):
+    """Takes 0 * inf for 0. At x = 0, (x / k) ** 1.5 has no curvature in k, though JAX gives NaN."""
+
+    def apply(self, equation: Any, inputs: Sequence[Any]) -> Any:
+        result, name = super().apply(equation, inputs), equation.primitive.name
+        if name not in ("mul", "div"):
+            return result
+        zero = (inputs[0] == 0) | ((inputs[1] == 0) & (name == "mul"))
+        return jnp.where(zero, jnp.zeros_like(result), result)
 
 
 class Flat:
@@ -67,6 +82,7 @@ class Flat:
         self.size = sum(self._sizes)
         self.dtype = jnp.dtype(np.float64 if max(f.bits for f in formats) > 32 else np.float32)
         self.tol = Tolerances.of(max(float(f.eps) for f in formats))
+        self.is_narrow = self.tol.eps > 1e-10
         self.bounds = problem.bounds and tuple(self.ravel(side) for side in problem.bounds)
         self.constrained = problem.bounds is not None or problem.penalty is not None
 
@@ -88,13 +104,23 @@ class Flat:
     def ravel_grad(self, grad: PyTree) -> Vector:
         return self.ravel(conjugate(grad))
 
+    def units(self, x: Vector) -> Vector:
+        """The size of each parameter. Among many, it is that of the largest in its leaf."""
+        return or_one(abs(x) if self.size <= DENSE_LIMIT else self.leafwise(max_abs, x))
+
     def leafwise(self, reduce: Operator, x: Vector) -> Vector:
         """Each entry replaced by a summary of its leaf."""
         return jnp.concatenate([jnp.full_like(p, reduce(p)) for p in self._split(x) if p.size])
 
     def feasible(self, x: Vector) -> Vector:
         """The nearest vector within the bounds that the params' dtypes can hold."""
-        return self.ravel(self.unravel(x if self.bounds is None else clip(x, *self.bounds)))
+        x = x if self.bounds is None else clip(x, *self.bounds)
+        if not self.is_narrow:
+            return x
+        # Unlike a cast, this still rounds when the arithmetic is widened.
+        formats = [jnp.finfo(dtype) for _, dtype, _ in self._leaves]
+        parts = zip(self._split(x), formats, strict=True)
+        return jnp.concatenate([jax.lax.reduce_precision(p, f.nexp, f.nmant) for p, f in parts])
 
     def held(self, x: Vector, grad: Vector) -> jax.Array:
         return jnp.zeros(x.shape, bool) if self.bounds is None else held(x, grad, *self.bounds)
@@ -116,7 +142,7 @@ class Flat:
             grad = jnp.where(self.held(x, grad) & jnp.isinf(grad), jnp.sign(grad), grad)
         return Sample(x, value, grad, metrics)
 
-    def hessian_at(self, x: Vector, extent: Vector) -> tuple[Operator, int]:
+    def hessian_at(self, x: Vector, extent: Vector, closely: bool) -> tuple[Operator, int]:
         """Products with the smooth part's Hessian, and the evaluations that each one costs."""
         gradient = jax.grad(self.smooth_value)
         try:
@@ -125,6 +151,8 @@ class Flat:
         except (ValueError, TypeError, NotImplementedError):
             return lambda v: self._difference(gradient, x, v, extent), 2
         _, pullback = jax.vjp(gradient, x)
+        if closely:
+            return lambda v: _ZeroTimesAnything()(lambda: pullback(v)[0]), 1
         return lambda v: pullback(v)[0], 1
 
     def prox(self, x: Vector, steps: Vector, bounded: bool = True) -> Vector:

@@ -8,8 +8,9 @@ from jax import lax
 
 from jaxgd._core.products import dot
 from jaxgd._core.trees import max_abs
-from jaxgd._methods.curvature import DENSE_LIMIT, DenseModel, Model
-from jaxgd._methods.flat import Flat, Vector, inner, or_one
+from jaxgd._methods.curvature import Model
+from jaxgd._methods.dense_model import DenseModel
+from jaxgd._methods.flat import DENSE_LIMIT, Flat, Vector, inner, or_one
 
 MEMORY = 10
 

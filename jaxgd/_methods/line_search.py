@@ -37,7 +37,8 @@ def search(
 ) -> tuple[Sample, jax.Array]:
     """A better point along `direction`, or `here` again, and the number of evaluations.
 
-    `slack` is a rise that rounding could explain. With `jump`, only `target` is tried.
+    `slack` is a rise that rounding could explain. With `jump`, only `target` is tried, and
+    then a point just short of it if its gradient is not finite.
     """
 
     def slope_at(sample: Sample) -> jax.Array:
@@ -46,12 +47,13 @@ def search(
     first = slope_at(here)
 
     def attempt(now: _Search) -> _Search:
-        point = flat.feasible(jnp.where(jump, target, here.x + now.length * direction))
+        landing = target + now.trials * flat.tol.eps * (here.x - target)
+        point = flat.feasible(jnp.where(jump, landing, here.x + now.length * direction))
         trial = flat.sample(point)
         end = _End(now.length, trial.value, slope_at(trial))
         finite = jnp.isfinite(end.value) & jnp.all(jnp.isfinite(trial.grad) & jnp.isfinite(point))
         promised = jnp.minimum(DECREASE * inner(here.grad, point - here.x), 0)
-        ceiling = jnp.minimum(here.value + jnp.where(jump, 0, promised), now.low.value)
+        ceiling = jnp.where(jump, jnp.inf, jnp.minimum(here.value + promised, now.low.value))
         low_enough = finite & (end.value <= ceiling + slack)
         fell = end.value < here.value - slack
         flatter = end.slope >= CURVATURE * first
@@ -66,7 +68,9 @@ def search(
             jnp.all(shorter == longer) | ((now.trials >= 8) & (-first * high.length <= slack))
         )
         keep = accepted | (low_enough & (end.value < now.best.value))
-        done = accepted | jump | exhausted | (now.trials + 1 >= MAX_TRIALS)
+        done = accepted | jnp.where(
+            jump, now.trials > 0, exhausted | (now.trials + 1 >= MAX_TRIALS)
+        )
         return _Search(length, low, high, select(keep, trial, now.best), now.trials + 1, done)
 
     zero = jnp.zeros_like(first)

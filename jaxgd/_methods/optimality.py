@@ -1,7 +1,23 @@
-"""Is this point a minimum? A test that no choice of units can fool.
+"""What `CONVERGED` asserts, and the test that shows it. No choice of units changes the verdict.
 
-The Newton step says how far away the stationary point is, and how much lower. What the Hessian
-cannot see (a saddle's way down, an inflection, a plateau, a kink) is found by trying points.
+The claim is that `x` is a local minimum, to within the rounding of its dtype. It has three parts.
+
+1. **Stationary.** The Newton step leads to the stationary point of the quadratic model, so it says
+   how far off that is, and how much lower. Both must be negligible. A longer step is excused only
+   if it is made of rounding: the gradient along it is within the gradient's measured scatter.
+2. **Lowest.** No trial point is lower than the model explains, and no curvature is negative.
+3. **Seen.** Where the objective is flat, it is flat by its structure, as with a redundant
+   parameter, and not because its slope has underflowed.
+
+If every curvature is clearly positive, part 1 implies the other two: that is the second-order
+sufficient condition. `is_strict_minimum` checks this cheaply, and most runs end with it.
+
+Otherwise the model is blind in some direction, and a saddle, an inflection, a plateau, a shallow
+valley and a flat minimum all look alike. `look_closely` tells them apart by checking each part by
+itself. It works in float64, since those curvatures are below the rounding of a narrower dtype.
+
+`x` is finite arithmetic's best evidence, not a proof for the reals: directions whose effect is
+within the rounding of the parameters count as redundant, and trial points sample what lies around.
 """
 
 from typing import NamedTuple
@@ -12,160 +28,175 @@ from jax import lax
 
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import max_abs
+from jaxgd._core.widening import in_float64
+from jaxgd._methods import probes
 from jaxgd._methods.base import first_that_holds
-from jaxgd._methods.curvature import Valley, Weakest, model_at, noise
 from jaxgd._methods.flat import Flat, Vector, inner, or_one
 from jaxgd._methods.lanes import when
+from jaxgd._methods.newton import Candidate, NewtonStep, Standard
 
-PROBE_LENGTHS = 14  # each is half of the one before
-SADDLE_LENGTHS = 100  # negative curvature proves a way down, however short
-SMALL_FALL = 1e-5  # of the value; rounding alone can seem to promise a little
-TRIAL_SHARE = 1 / 32  # of the Newton step
-
-
-class Probe(NamedTuple):
-    """`objection` is 0, or the cause that keeps a stationary point from counting as a minimum."""
-
-    objection: jax.Array
-    found_lower: jax.Array
-    lowest: Vector
-    step: Vector  # the best Newton step that is known
-    products: jax.Array
+NOISE_MARGIN = 4  # times the largest of a few samples of rounding error
+CANCELLATION = 3e-4  # the most that rounding may cost, of the value and of what the parameters fit
+FADED = 1e3  # a slope is lost if it would be this many times larger without saturation
+LEVEL = 1e-3  # of the value; a parameter is free if its whole size changes the value by less
+RUNAWAY = 1e3  # times a parameter's start
 
 
-class Inspection:
-    """The quadratic model's account of the point `x`, where `value` includes the penalty.
+class Verdict(NamedTuple):
+    cause: jax.Array  # `OPTIMAL`, or the first part of the claim that fails
+    value: jax.Array
+    value_noise: jax.Array
+    step: Vector  # the Newton step with its weakest curvatures
+    fall: jax.Array  # what that step promises
+    lowest: Vector  # of the trial points; `x` if none is lower
+    gain: jax.Array  # how much lower that is
+    evaluations: jax.Array
 
-    `extent` is the size that each parameter has had in this run, and `budget` bounds the work.
-    """
 
-    def __init__(
-        self,
-        flat: Flat,
-        x: Vector,
-        value: jax.Array,
-        grad: Vector,
-        extent: Vector,
-        budget: jax.Array,
-    ) -> None:
-        self.flat, self.x, self.extent = flat, x, extent
-        self.value = value = value.astype(flat.dtype)
-        self.model = model = model_at(flat, x, value, grad, extent)
-        tol = flat.tol
-        scaled = jnp.where(model.curved, model.scale * x, 0)
-        self._size = or_one(max_abs(scaled)) * jnp.linalg.norm(scaled / or_one(max_abs(scaled)))
-        self.negligible = tol.value * abs(value) + (tol.grain * self._size) ** 2
-        # A sum of squares is rounded like its data, which may be far larger than its residuals.
-        self.value_noise = self.negligible + tol.value * jnp.sqrt(abs(value)) * self._size
+def is_stationary(newton: NewtonStep, standard: Standard) -> jax.Array:
+    return newton.level & newton.is_short(standard) & newton.is_small(newton.fall)
 
-        force = -flat.mapped_gradient(x, grad, model.steps)
-        self._rhs, self._budget = model.right_side(force), budget
-        solution = model.solve(self._rhs, self.negligible, budget)
-        pinned = model.displacement(force, jnp.zeros_like(x))
-        curved_fall = solution.fall + inner(force, pinned) / 2
-        self.step = model.displacement(force, solution.step)
-        self.fall, self._curved_fall = curved_fall + solution.flat_fall, curved_fall
-        self.level = solution.flat_fall <= self.negligible + curved_fall  # in the flat directions
-        flat_step = model.free(solution.flat_step / model.scale)
-        self._bold_step = self.step + jnp.where(self.level, 0, flat_step)
-        self.rounding = tol.grain * model.coupling / model.scale
-        self.products = model.products + solution.products + 1
-        # The value may be a small difference of terms this large, as in x**2 - 6 * x + 9.
-        self.worst_noise = tol.value * (abs(value) + self._size**2)
-        # Large residuals blur the gradient. A constant of the same size does not, and then the
-        # slope follows the model over a small part of the step.
-        trial = flat.sample(flat.feasible(x + TRIAL_SHARE * self.step))
-        bend = abs(inner(trial.grad - grad, self.step)) / (2 * TRIAL_SHARE * curved_fall)
-        self.sharp = abs(bend - 1) < 0.5
-        # A large constant in the objective hides such a fall from the value, not from the gradient.
-        blur = jnp.where(self.sharp, 0, tol.eps * self._size**2 + tol.value**2 * abs(value))
-        unblurred = self.fall > blur + (tol.grain * self._size) ** 2
-        self.hidden_fall = unblurred & (self.fall <= 4 * self.value_noise)
-        self._stationary = jnp.all(force == 0)
 
-    def probe(self, start: Vector, wanted: jax.Array) -> Probe:
-        """Look for a lower point around a stationary one. `start` is where the run began."""
-        nothing = Probe(jnp.int32(0), jnp.array(False), self.x, self._bold_step, jnp.int32(0))
-        return when(wanted, lambda: self._probe(start), nothing)
+def is_strict_minimum(newton: NewtonStep, stationary: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Whether a stationary point has positive curvature all round; and the evaluations."""
 
-    def _probe(self, start: Vector) -> Probe:
-        flat, model, x = self.flat, self.model, self.x
-        weakest = model.weakest()
-        root_eps = flat.tol.eps**0.5
-        saddle = weakest.curvature < -root_eps
-        reach = or_one(self.extent)
-        idle = ~model.curved | ((model.scale * reach) ** 2 <= root_eps * abs(self.value))
-        idle &= model.free(jnp.ones_like(x)) != 0
-        doubtful = (weakest.curvature < root_eps) | jnp.any(idle)
-        lengths = jnp.where(saddle, SADDLE_LENGTHS, jnp.where(doubtful, PROBE_LENGTHS, 0))
-        lowest, value, changed = self._try_points(weakest, idle, start, lengths)
+    def check() -> tuple[jax.Array, jax.Array]:
+        weakest = newton.model.weakest()
+        suspect = jnp.any(_has_grown(newton) & _is_faint(newton))
+        clear = newton.model.finite & ~weakest.doubtful & ~suspect
+        return clear & probes.bears_out(newton, weakest), weakest.products
 
-        found_lower = value < self.value - 2 * self.fall - self.worst_noise
-        unmoved = jnp.all(x == start) & self._stationary & ~jnp.any(model.curved)
-        valley, falls_on = self._valley()
-        # A bound may close the way down. In an exact fit, the residuals' rounding bends the value.
-        open_saddle = saddle & (not flat.constrained) & (abs(self.value) > self.negligible)
-        objection = first_that_holds(
-            (found_lower | open_saddle, Cause.SADDLE),
-            (falls_on, Cause.SHALLOW),
-            (unmoved & ~changed & ~saddle, Cause.FLAT),
-            otherwise=0,
+    return when(stationary, check, (jnp.array(False), jnp.int32(0)))
+
+
+def look_closely(flat: Flat, candidate: Candidate, standard: Standard) -> Verdict:
+    # These two are limits of the run's own arithmetic, so they are measured in it.
+    scatter = probes.scatter_around(flat, candidate)
+    lost_slope = probes.underflowed_slope(flat, candidate.x)
+
+    def judge(point: Candidate) -> Verdict:
+        return _Evidence(NewtonStep(flat, point, closely=True), standard, scatter).verdict(
+            lost_slope
         )
-        deeper = valley.fall > jnp.where(falls_on, 0, 2 * self.fall)
-        step = jnp.where(deeper, model.free(valley.step / model.scale), self._bold_step)
-        return Probe(objection, found_lower, lowest, step, weakest.products + valley.products)
 
-    def _valley(self) -> tuple[Valley, jax.Array]:
-        """The Newton step with its weakest curvatures, and whether its fall matters."""
-        value = abs(self.value)
-        little = SMALL_FALL * value + (self.flat.tol.eps * self._size / 4) ** 2
-        valley = self.model.valley(self._rhs, little, self._budget)
-        # Where parameters cancel, a step that is only rounding to them can still show in the value.
-        exact_fit = (value <= 4 * self.negligible) | (value <= 2 * self.fall)
-        shows = ~exact_fit & (jnp.maximum(valley.fall, self._curved_fall) > 4 * little)
-        return valley, shows | (valley.fall > 2 * self.fall + little)
+    def judge_afresh() -> Verdict:
+        here = flat.sample(candidate.x)
+        return judge(candidate._replace(value=flat.total(here.value, here.x), grad=here.grad))
 
-    def _try_points(
-        self, weakest: Weakest, idle: jax.Array, start: Vector, lengths: jax.Array
-    ) -> tuple[Vector, jax.Array, jax.Array]:
-        """The lowest of two points close by and `lengths` rounds of points in doubtful directions.
-
-        Parameters that no longer matter are also led back towards zero and towards the start.
-        """
-        flat, x = self.flat, self.x
-        close = flat.tol.eps**0.25
-
-        def sized(scaled: Vector, reach: Vector) -> Vector:
-            direction = self.model.free(scaled / self.model.scale)
-            return direction / or_one(max_abs(direction / or_one(reach)))
-
-        nearby = close * sized(noise(flat), abs(x) + close * self.extent)
-        weak = [sized(scaled, self.extent) for scaled in (weakest.direction, weakest.mixture)]
-        homes = [jnp.where(idle, 0, x), jnp.where(idle, start, x)]
-        ways = 2 * len(weak) + 2 * len(homes)
-
-        def attempt(index: jax.Array, carry: tuple[Vector, jax.Array, jax.Array]) -> tuple:
-            length = 0.5 ** (index // ways).astype(x.dtype)
-            points = [x + sign * length * way for way in weak for sign in (1, -1)]
-            points += [
-                home + share * (x - home) for home in homes for share in (length / 2, 1 - length)
-            ]
-            point = lax.select_n((index % ways).astype(jnp.int32), *points)
-            point = jnp.where(index < 0, x + jnp.where(index == -1, nearby, -nearby), point)
-            if flat.problem.penalty is not None and flat.problem.penalty.even_out is None:
-                point = flat.prox(point, flat.tol.eps * self.model.steps)
-            point = flat.feasible(point)
-            value = flat.total(flat.smooth_value(point), point).astype(x.dtype)
-            lower = jnp.isfinite(value) & (value < carry[1])
-            changed = carry[2] | (value != self.value)
-            return jnp.where(lower, point, carry[0]), jnp.where(lower, value, carry[1]), changed
-
-        return lax.fori_loop(-2, ways * lengths, attempt, (x, self.value, jnp.array(False)))
+    return in_float64(judge_afresh) if flat.is_narrow else judge(candidate)
 
 
-def looks_settled(flat: Flat, x: Vector, value: jax.Array, descent: Vector) -> jax.Array:
-    """A cheap hint that a start is a minimum already: a very short step down gains nothing."""
-    length = 10 * flat.tol.loose * max_abs(x)
-    point = flat.feasible(x + length * (descent / or_one(max_abs(descent))))
-    no_gain = (flat.total(flat.smooth_value(point), point) >= value) & (length > 0)
-    return no_gain | jnp.all(descent == 0)
+class _Evidence:
+    """What a close look gathers. Each method is one way in which the claim can fail."""
+
+    def __init__(self, newton: NewtonStep, standard: Standard, scatter: probes.Scatter) -> None:
+        self.newton, self.scatter, model = newton, scatter, newton.model
+        self.short = newton.is_short(standard)
+        self.step, self.fall, valley_products = newton.along_valleys()
+        self.weakest = model.weakest()
+        self.lines = probes.weak_lines(newton, self.weakest)
+        self.trials = probes.try_points(newton, self.step, self.lines, self.weakest.negative)
+        self.evaluations = (
+            newton.evaluations + valley_products + self.weakest.products + len(scatter.grads)
+        )
+        # What the model says of a move along each line, and of one all the way to zero.
+        moves = jnp.vstack([self.lines, newton.x])
+        rises = lax.map(lambda move: abs(inner(move, model.product(move))) / 2, moves)
+        self.line_rises, self.bulk = rises[:-1], rises[-1]
+        self.value_noise = newton.negligible + newton.excusable(NOISE_MARGIN * scatter.value)
+        self.grad_errors = NOISE_MARGIN * (scatter.grads - newton.candidate.grad)
+        self.slope_noise = jnp.max(abs(self.grad_errors), axis=0)
+        # The slope along each axis that its own curvature ends within the tolerance.
+        self.settled_slope = model.curvature * newton.tolerance(standard)
+
+    def verdict(self, lost_slope: Vector) -> Verdict:
+        stationary = first_that_holds(
+            (self.falls_visibly(), Cause.NO_DESCENT),
+            (self.falls_along_a_valley(), Cause.SHALLOW),
+            (self.slope_leads_on(), Cause.ASYMPTOTE),
+            otherwise=Cause.OPTIMAL,
+        )
+        cause = first_that_holds(
+            (self.has_underflowed(lost_slope) | self.has_run_off(), Cause.ASYMPTOTE),
+            ((stationary != Cause.OPTIMAL) & self.scatter.meets_nan, Cause.NAN_NEARBY),
+            (stationary == Cause.NO_DESCENT, stationary),
+            (self.has_a_way_down(), Cause.SADDLE),
+            (self.is_constant(), Cause.FLAT),
+            otherwise=stationary,
+        )
+        value, trials = self.newton.value, self.trials
+        findings = self.value_noise, self.step, self.fall, trials.lowest, value - trials.value
+        return Verdict(cause, value, *findings, self.evaluations)
+
+    # 1. Stationary
+
+    def falls_visibly(self) -> jax.Array:
+        """A slope has no curvature to end it, or a long step would show in the value."""
+        return ~self.newton.level | ~(self.short | (self.newton.fall <= self.value_noise))
+
+    def falls_along_a_valley(self) -> jax.Array:
+        """The weakest curvatures promise a fall, or huge parameters cancel and round one away."""
+        last_bits, value = self.newton.last_bits, abs(self.newton.value)
+        # Where the scale of `x` is redundant, as with a direction, there is nothing to cancel.
+        cancelled = (last_bits > CANCELLATION * (value + self.bulk)) & (self.bulk > 4 * last_bits)
+        return ~self.newton.is_small(self.fall) | cancelled
+
+    def slope_leads_on(self) -> jax.Array:
+        """The value shows nothing more, but the gradient is more than its rounding error."""
+        force, step = self.newton.force, self.newton.step
+        noise = jnp.max(abs(jax.vmap(inner, (0, None))(self.grad_errors, step)))
+        along_axes = abs(force) > self.settled_slope + self.slope_noise
+        return (~self.short & (inner(force, step) > noise)) | jnp.any(along_axes)
+
+    # 2. Lowest
+
+    def has_a_way_down(self) -> jax.Array:
+        newton = self.newton
+        # A bound may close a saddle's way down, and rounding bends the value of an exact fit.
+        saddle = self.weakest.negative & (not newton.flat.constrained) & ~newton.is_exact_fit
+        return saddle | (self.trials.value < newton.value - 2 * self.fall - self.value_noise)
+
+    # 3. Seen
+
+    def has_underflowed(self, lost_slope: Vector) -> jax.Array:
+        """A slope that saturation hides would move a parameter that nothing else holds in place."""
+        model, force = self.newton.model, abs(self.newton.force)
+        lost = jnp.where(abs(lost_slope) > self.slope_noise, model.free(lost_slope), 0)
+        faded = abs(lost) > FADED * jnp.max(abs(self.scatter.grads), axis=0)
+        along_axes = faded & (force >= self.settled_slope)
+        # A redundancy of the model's structure stays at right angles to any such slope.
+        cosines = jax.vmap(_cosine, (0, None))(self.lines * model.scale, lost / model.scale)
+        return jnp.any(along_axes) | jnp.any(self._level_only_here() & (abs(cosines) > 0.01))
+
+    def has_run_off(self) -> jax.Array:
+        """A parameter has grown until the objective hardly depends on it, as in 1 + 1 / x."""
+        newton, share = self.newton, abs(self.newton.x) / 100
+        # The slope of a power underflows too, but only at an astronomical size.
+        pushed = (abs(newton.force) > newton.model.curvature * share) | (share > 1e30)
+        alone = _is_faint(newton) & pushed
+        together = self._level_only_here()[:, None] & (abs(self.lines) > share)
+        return jnp.any(_has_grown(newton) & (alone | together))
+
+    def is_constant(self) -> jax.Array:
+        """Nothing has shown that the objective depends on its parameters at all."""
+        point, curved = self.newton.candidate, self.newton.model.curved
+        unmoved = jnp.all((point.x == point.start) & (point.grad == 0) & ~curved)
+        return unmoved & ~self.trials.changed & ~self.weakest.negative
+
+    def _level_only_here(self) -> jax.Array:
+        """Which of the weak lines the model takes for level, though their ends show otherwise."""
+        level = self.line_rises <= LEVEL * abs(self.newton.value)
+        return level & (self.trials.line_changes > 100 * self.line_rises + 2 * self.value_noise)
+
+
+def _has_grown(newton: NewtonStep) -> jax.Array:
+    return abs(newton.x) > RUNAWAY * jnp.maximum(abs(newton.candidate.start), 1)
+
+
+def _is_faint(newton: NewtonStep) -> jax.Array:
+    return (jnp.sqrt(newton.model.curvature) * newton.x) ** 2 <= LEVEL * abs(newton.value)
+
+
+def _cosine(a: Vector, b: Vector) -> jax.Array:
+    a, b = a / or_one(max_abs(a)), b / or_one(max_abs(b))
+    return inner(a, b) / or_one(jnp.sqrt(inner(a, a) * inner(b, b)))

@@ -10,10 +10,11 @@ import numpy as np
 from jaxgd import penalties
 from jaxgd._core import checks
 from jaxgd._core.layout import Layout
-from jaxgd._core.spread import spread
+from jaxgd._core.products import plain_on_cpu
 from jaxgd._core.staging import stage
-from jaxgd._core.trees import PyTree, named_leaves
+from jaxgd._core.trees import PyTree
 from jaxgd._methods.base import Problem, StagedPenalty
+from jaxgd._methods.bounds import spread_bounds
 
 
 def stage_problem(
@@ -36,14 +37,14 @@ def stage_problem(
         value = checks.real_scalar("fun", value)
         return value if ridge is None else value + ridge.value(params).astype(value.dtype), aux
 
-    bounds = _spread_bounds(bounds, params)
+    bounds = spread_bounds(bounds, params)
     if bounds is not None and not isinstance(penalty, penalties.ElasticNet | None):
         raise ValueError(
             "bounds go only with l1, l2 and elastic_net: clipping the result of any other prox "
             "gives a wrong point. Write one prox for both, with jaxgd.penalties.custom."
         )
     staged = None if penalty is None or ridge else _stage_penalty(penalty, layout, params)
-    return Problem(stage(objective, params, derivatives=derivatives), bounds, staged)
+    return Problem(plain_on_cpu(stage(objective, params, derivatives=derivatives)), bounds, staged)
 
 
 def _as_penalty(penalty: Any) -> Any:
@@ -81,45 +82,3 @@ def _stage_penalty(penalty: Any, layout: Layout, params: PyTree) -> StagedPenalt
 
     step = jax.ShapeDtypeStruct((), jnp.result_type(*(x.dtype for x in jax.tree.leaves(steps))))
     return StagedPenalty(stage(value, params), stage(own_prox, params, step, derivatives=1), None)
-
-
-def _spread_bounds(bounds: Any, params: PyTree) -> tuple[PyTree, PyTree] | None:
-    if bounds is None:
-        return None
-    if not isinstance(bounds, tuple) or len(bounds) != 2:
-        # SciPy's list of (low, high) for two parameters must not pass as (lower, upper).
-        plain = isinstance(bounds, list) and len(bounds) == 2
-        if not plain or any(isinstance(side, tuple | list) for side in bounds):
-            raise TypeError(
-                "bounds must be a tuple (lower, upper), each side a scalar, None or a tree like "
-                f"x0; got {bounds!r}. For SciPy's list of pairs, pass tuple(zip(*pairs))."
-            )
-    if bounds[0] is None and bounds[1] is None:
-        return None
-    lower = spread("bounds[0]", bounds[0], params, fill=-np.inf)
-    upper = spread("bounds[1]", bounds[1], params, fill=np.inf)
-    sides = []
-    for (path, x), low, high in zip(named_leaves(params, "x0"), lower, upper, strict=True):
-        if jnp.iscomplexobj(x):
-            raise TypeError(f"bounds need real parameters, but {path} is {x.dtype}")
-        if isinstance(low, np.ndarray) and isinstance(high, np.ndarray):
-            _check_order(path, *np.broadcast_arrays(low, high))
-        sides.append((_in_dtype(low, x.dtype), _in_dtype(high, x.dtype)))
-    structure: Any = jax.tree.structure(params)
-    return structure.unflatten(s[0] for s in sides), structure.unflatten(s[1] for s in sides)
-
-
-def _check_order(path: str, lower: np.ndarray, upper: np.ndarray) -> None:
-    if (bad := ~((lower <= upper) & (lower < np.inf) & (upper > -np.inf))).any():
-        raise ValueError(
-            f"bounds leave no room for {path}: expected lower <= upper, "
-            f"got lower {lower[bad].flat[0]} and upper {upper[bad].flat[0]}"
-        )
-
-
-def _in_dtype(bound: Any, dtype: Any) -> jax.Array:
-    """A bound in the params' dtype. One beyond the dtype's range is no bound."""
-    if isinstance(bound, jax.core.Tracer):
-        return bound.astype(dtype)
-    with np.errstate(over="ignore"):
-        return jax.device_put(bound.astype(dtype))

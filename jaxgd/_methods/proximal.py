@@ -13,12 +13,11 @@ from jax import lax
 
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, all_finite, max_abs, select, static
-from jaxgd._methods import review
+from jaxgd._methods import termination
 from jaxgd._methods.base import EXAMINE, Goal, Iterate, Problem, first_that_holds
-from jaxgd._methods.curvature import DENSE_LIMIT
-from jaxgd._methods.flat import Flat, Sample, Vector, inner, or_one
+from jaxgd._methods.flat import DENSE_LIMIT, Flat, Sample, Vector, inner, or_one
 from jaxgd._methods.lanes import when
-from jaxgd._methods.optimality import looks_settled
+from jaxgd._methods.probes import looks_settled
 
 MAX_BACKTRACKS = 60
 MAX_HALVINGS = 20  # of a Newton step
@@ -35,7 +34,7 @@ class _State(NamedTuple):
     smooth_value: jax.Array
     grad: Vector
     own: ProximalState
-    review: review.Review
+    monitor: termination.Monitor
 
 
 @jax.tree_util.register_dataclass
@@ -43,7 +42,7 @@ class _State(NamedTuple):
 class Proximal:
     problem: Problem
     goal: Goal = static()
-    examines = True
+    examines = descends = True
 
     def first_rule_state(self, params: PyTree) -> ProximalState:
         zeros = jnp.zeros_like(Flat(self.problem, params).ravel(params))
@@ -59,7 +58,11 @@ class Proximal:
             rule_state = self.first_rule_state(params)._replace(steps=guess)
         interval = 10 + flat.size // 4 if flat.size <= DENSE_LIMIT else 50
         iterate = _iterate(
-            flat, here, jnp.int32(1), rule_state, review.first_review(here.x, interval)
+            flat,
+            here,
+            jnp.int32(1),
+            rule_state,
+            termination.first_monitor(here.x, flat.total(here.value, here.x), interval),
         )
         descent = -_residual(flat, here, rule_state.steps)
         settled = looks_settled(flat, here.x, iterate.value, descent)
@@ -68,20 +71,20 @@ class Proximal:
     def step(self, iterate: Iterate, last: jax.Array) -> Iterate:
         if self.goal is not Goal.BUDGET:
             return self._step(iterate, last)
-        busy = iterate.state.review.advice != review.REST
+        busy = iterate.state.monitor.advice != termination.REST
         return when(busy, lambda: self._step(iterate, last), iterate)
 
     def _step(self, iterate: Iterate, last: jax.Array) -> Iterate:
         flat = Flat(self.problem, iterate.params)
-        smooth_value, grad, own, notes = iterate.state
+        smooth_value, grad, own, monitor = iterate.state
         here = Sample(flat.ravel(iterate.params), smooth_value, grad, iterate.metrics)
-        slack = review.slack(flat, notes, iterate.value.astype(flat.dtype))
+        slack = termination.slack(flat, monitor, iterate.value.astype(flat.dtype))
 
         age = own.age.astype(flat.dtype)
         ahead = here.x + age / (age + 3) * own.velocity
-        ahead = jnp.where(notes.advice == review.JUMP, notes.move, ahead)
-        follows = notes.advice == review.NEWTON
-        newton, halvings = _along_newton(flat, here.x, iterate.value + slack, notes.move, follows)
+        ahead = jnp.where(monitor.jumps, monitor.move, ahead)
+        follows = monitor.advice == termination.NEWTON
+        newton, halvings = _along_newton(flat, here.x, iterate.value + slack, monitor.move, follows)
         ahead = flat.feasible(jnp.where(follows, newton, ahead))
         moved = jnp.any(ahead != here.x)
         base = when(moved, lambda: flat.sample(ahead), here)
@@ -90,19 +93,26 @@ class Proximal:
         there, steps, trials = _backtrack(flat, base, own.steps, slack)
         velocity = there.x - here.x
         turned = inner((base.x - there.x) / steps, velocity) > 0
-        restart = turned | (notes.advice != review.NO_ADVICE)
+        restart = turned | (monitor.advice != termination.NO_ADVICE)
         own = ProximalState(steps, velocity, jnp.where(restart, 0, own.age + 1))
-        after = _iterate(flat, there, iterate.evaluations + moved + halvings + trials, own, notes)
-        notes, cause = review.after_step(flat, notes, iterate, after, last, PATIENCE)
-        return after._replace(cause=cause, state=after.state._replace(review=notes))
+        after = _iterate(flat, there, iterate.evaluations + moved + halvings + trials, own, monitor)
+        monitor, cause = termination.after_step(flat, monitor, iterate, after, last, PATIENCE)
+        return after._replace(cause=cause, state=after.state._replace(monitor=monitor))
 
     def examine(self, iterate: Iterate, last: jax.Array) -> Iterate:
         flat, state = Flat(self.problem, iterate.params), iterate.state
-        seen, notes, iterate = review.examine(
-            flat, state.review, iterate, state.grad, self.goal, last
+        newton_step, monitor, iterate = termination.examine(
+            flat, state.monitor, iterate, state.grad, self.goal, last
         )
-        own = state.own._replace(steps=seen.model.steps)
-        return iterate._replace(state=state._replace(own=own, review=notes))
+        own = state.own._replace(steps=newton_step.model.steps)
+        return iterate._replace(state=state._replace(own=own, monitor=monitor))
+
+    def look_closely(self, iterate: Iterate) -> Iterate:
+        flat, state = Flat(self.problem, iterate.params), iterate.state
+        monitor, iterate = termination.look_closely(
+            flat, state.monitor, iterate, state.grad, self.goal
+        )
+        return iterate._replace(state=state._replace(monitor=monitor))
 
     def is_frozen(self, iterate: Iterate, start: PyTree) -> bool:
         return False
@@ -169,7 +179,11 @@ def _residual(flat: Flat, sample: Sample, steps: Vector) -> Vector:
 
 
 def _iterate(
-    flat: Flat, sample: Sample, evaluations: jax.Array, own: ProximalState, notes: review.Review
+    flat: Flat,
+    sample: Sample,
+    evaluations: jax.Array,
+    own: ProximalState,
+    monitor: termination.Monitor,
 ) -> Iterate:
     residual = max_abs(_residual(flat, sample, own.steps))
     return Iterate(
@@ -179,5 +193,5 @@ def _iterate(
         sample.metrics,
         evaluations,
         jnp.int32(Cause.RUNNING),
-        _State(sample.value, sample.grad, own, notes),
+        _State(sample.value, sample.grad, own, monitor),
     )

@@ -8,22 +8,20 @@ import jax.numpy as jnp
 
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, all_finite, max_abs, select, static
-from jaxgd._methods import review
+from jaxgd._methods import termination
 from jaxgd._methods.base import EXAMINE, Goal, Iterate, Problem, first_that_holds
-from jaxgd._methods.curvature import DENSE_LIMIT
-from jaxgd._methods.flat import Flat, Sample, Vector, inner, or_one
+from jaxgd._methods.flat import DENSE_LIMIT, Flat, Sample, Vector, inner, or_one
 from jaxgd._methods.inverse_hessian import InverseHessian, first_estimate
 from jaxgd._methods.lanes import when
 from jaxgd._methods.line_search import search
-from jaxgd._methods.optimality import looks_settled
-
-FIRST_MOVE = 0.1  # of the start's size; a longer one can land on a plateau
+from jaxgd._methods.newton import CAUTIOUS_MOVE
+from jaxgd._methods.probes import looks_settled
 
 
 class _State(NamedTuple):
     grad: Vector
     inverse: InverseHessian
-    review: review.Review
+    monitor: termination.Monitor
 
 
 @jax.tree_util.register_dataclass
@@ -31,7 +29,7 @@ class _State(NamedTuple):
 class QuasiNewton:
     problem: Problem
     goal: Goal = static()
-    examines = True
+    examines = descends = True
 
     def first_rule_state(self, params: PyTree) -> InverseHessian:
         flat = Flat(self.problem, params)
@@ -42,7 +40,11 @@ class QuasiNewton:
         here = flat.sample(flat.ravel(params))
         inverse = self.first_rule_state(params) if rule_state is None else rule_state
         interval = 50 + 2 * flat.size if flat.size <= DENSE_LIMIT else 100
-        state = _State(here.grad, inverse, review.first_review(here.x, interval))
+        state = _State(
+            here.grad,
+            inverse,
+            termination.first_monitor(here.x, flat.total(here.value, here.x), interval),
+        )
         settled = looks_settled(flat, here.x, here.value, -_free_grad(flat, here))
         cause = first_that_holds((settled, EXAMINE), otherwise=Cause.RUNNING)
         return _iterate(flat, here, jnp.int32(1), state)._replace(cause=cause)
@@ -50,44 +52,52 @@ class QuasiNewton:
     def step(self, iterate: Iterate, last: jax.Array) -> Iterate:
         if self.goal is not Goal.BUDGET:
             return self._step(iterate, last)
-        busy = iterate.state.review.advice != review.REST
+        busy = iterate.state.monitor.advice != termination.REST
         return when(busy, lambda: self._step(iterate, last), iterate)
 
     def _step(self, iterate: Iterate, last: jax.Array) -> Iterate:
         flat = Flat(self.problem, iterate.params)
-        grad, inverse, notes = iterate.state
+        grad, inverse, monitor = iterate.state
         x = flat.ravel(iterate.params)
         here = Sample(x, iterate.value.astype(flat.dtype), grad, iterate.metrics)
         there, trials = search(
             flat,
             here,
-            _direction(flat, here, inverse, notes),
-            review.slack(flat, notes, here.value),
-            notes.advice == review.JUMP,
-            notes.move,
+            _direction(flat, here, inverse, monitor),
+            termination.slack(flat, monitor, here.value),
+            monitor.jumps,
+            monitor.move,
         )
         step = there.x - x
         change = jnp.where(flat.held(x, grad) & (step == 0), 0, there.grad - grad)
-        usable = (inner(step, change) > 0) & (notes.advice != review.JUMP)
+        usable = (inner(step, change) > 0) & ~monitor.jumps
         usable &= jnp.isfinite(inner(change, change / inner(step, change)))
         inverse = jax.lax.cond(
             usable, lambda old: old.updated(step, change), lambda old: old, inverse
         )
         after = _iterate(flat, there, iterate.evaluations + trials, None)
         patience = 3 if flat.size <= DENSE_LIMIT else 10
-        notes, cause = review.after_step(flat, notes, iterate, after, last, patience)
-        return after._replace(cause=cause, state=_State(there.grad, inverse, notes))
+        monitor, cause = termination.after_step(flat, monitor, iterate, after, last, patience)
+        return after._replace(cause=cause, state=_State(there.grad, inverse, monitor))
 
     def examine(self, iterate: Iterate, last: jax.Array) -> Iterate:
         flat = Flat(self.problem, iterate.params)
-        grad, inverse, notes = iterate.state
-        seen, notes, iterate = review.examine(flat, notes, iterate, grad, self.goal, last)
-        # Along kinks the Hessian is blind, and what BFGS has learnt is worth more.
-        restart = (
-            seen.level | (notes.fruitless > 0) | ~all_finite(inverse) | (flat.size > DENSE_LIMIT)
+        grad, inverse, monitor = iterate.state
+        newton, monitor, iterate = termination.examine(
+            flat, monitor, iterate, grad, self.goal, last
         )
-        inverse = select(restart, inverse.restarted(seen.model), inverse)
-        return iterate._replace(state=_State(grad, inverse, notes))
+        # Along kinks the Hessian is blind, and what BFGS has learnt is worth more.
+        restart = newton.level | (monitor.fruitless > 0) | (flat.size > DENSE_LIMIT)
+        restart = (restart & newton.model.finite) | ~all_finite(inverse)
+        inverse = select(restart, inverse.restarted(newton.model), inverse)
+        return iterate._replace(state=_State(grad, inverse, monitor))
+
+    def look_closely(self, iterate: Iterate) -> Iterate:
+        flat, state = Flat(self.problem, iterate.params), iterate.state
+        monitor, iterate = termination.look_closely(
+            flat, state.monitor, iterate, state.grad, self.goal
+        )
+        return iterate._replace(state=state._replace(monitor=monitor))
 
     def is_frozen(self, iterate: Iterate, start: PyTree) -> bool:
         return False
@@ -100,13 +110,14 @@ def _free_grad(flat: Flat, sample: Sample) -> Vector:
     return jnp.where(flat.held(sample.x, sample.grad), 0, sample.grad)
 
 
-def _direction(flat: Flat, here: Sample, inverse: InverseHessian, notes: review.Review) -> Vector:
+def _direction(
+    flat: Flat, here: Sample, inverse: InverseHessian, monitor: termination.Monitor
+) -> Vector:
     grad = _free_grad(flat, here)
     direction = jnp.where(flat.held(here.x, here.grad), 0, -inverse.times(grad))
-    units = or_one(abs(here.x) if flat.size <= DENSE_LIMIT else flat.leafwise(max_abs, here.x))
-    first = FIRST_MOVE * (direction / or_one(max_abs(direction / units)))
-    advised = jnp.where(flat.held(here.x, -notes.move), 0, notes.move)
-    follows = (notes.advice == review.NEWTON) & (inner(advised, here.grad) < 0)
+    first = CAUTIOUS_MOVE * (direction / or_one(max_abs(direction / flat.units(here.x))))
+    advised = jnp.where(flat.held(here.x, -monitor.move), 0, monitor.move)
+    follows = (monitor.advice == termination.NEWTON) & (inner(advised, here.grad) < 0)
     return jnp.where(follows, advised, jnp.where(inverse.scaled, direction, first))
 
 

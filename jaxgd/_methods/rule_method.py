@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, cast_like, in_half_precision, max_abs, select, static
-from jaxgd._methods import watching
+from jaxgd._methods import rule_termination
 from jaxgd._methods.base import (
     EXAMINE,
     Goal,
@@ -27,7 +27,7 @@ from jaxgd._methods.optax_rule import (
     search_trials,
     states_named,
 )
-from jaxgd._methods.optimality import looks_settled
+from jaxgd._methods.probes import looks_settled
 from jaxgd._methods.staged_rule import StagedRule
 
 
@@ -35,7 +35,7 @@ class _State(NamedTuple):
     rule: PyTree
     grad: PyTree
     hidden: tuple[PyTree, jax.Array, PyTree] | None  # a schedule-free rule's own point
-    watch: watching.Watch | None
+    monitor: rule_termination.Monitor | None
 
 
 @jax.tree_util.register_dataclass
@@ -44,6 +44,7 @@ class RuleMethod:
     problem: Problem
     rule: StagedRule
     goal: Goal = static()
+    descends = False
 
     @property
     def examines(self) -> bool:
@@ -60,14 +61,14 @@ class RuleMethod:
             own = iterate_from(rule_state, params)
             hidden = own, *self.problem.evaluate(own)[:2]
         grad_norm = max_abs(self._projected(params, grad))
-        cause, watch = jnp.int32(Cause.RUNNING), None
+        cause, monitor = jnp.int32(Cause.RUNNING), None
         if self.goal is not Goal.BUDGET:
-            watch = watching.first_watch(self.problem, params, grad_norm)
+            monitor = rule_termination.first_monitor(self.problem, params, value, grad_norm)
         if self.examines:
             settled = self._looks_settled(params, value, grad)
             cause = first_that_holds((settled, EXAMINE), otherwise=cause)
         evaluations = jnp.int32(1 if hidden is None else 2)
-        state = _State(rule_state, grad, hidden, watch)
+        state = _State(rule_state, grad, hidden, monitor)
         return Iterate(params, value, grad_norm, metrics, evaluations, cause, state)
 
     def step(self, iterate: Iterate, last: jax.Array) -> Iterate:
@@ -92,29 +93,42 @@ class RuleMethod:
             cost += 1
         grad_norm = max_abs(self._projected(params, grad))
         evaluations = (iterate.evaluations + cost).astype(jnp.int32)
-        cause, watch = jnp.int32(Cause.RUNNING), old.watch
-        if watch is not None:
-            watch = watching.after_step(watch, iterate.params, params, grad_norm, rule_state)
-            # A line search that has failed once will fail again.
-            patience = watching.IDLE_BEFORE_TEST + 1 if searches else watching.PATIENCE
-            due = self.examines and watching.is_due(watch, grad_norm, last)
-            cause = first_that_holds(
-                (watch.idle >= patience, watch.complaint), (due, EXAMINE), otherwise=cause
+        cause, monitor = jnp.int32(Cause.RUNNING), old.monitor
+        if monitor is not None:
+            monitor = rule_termination.after_step(
+                monitor, iterate.params, params, grad_norm, rule_state
             )
-        state = _State(rule_state, grad, hidden, watch)
+            # A line search that has failed once will fail again.
+            patience = (
+                rule_termination.IDLE_BEFORE_TEST + 1 if searches else rule_termination.PATIENCE
+            )
+            due = self.examines and rule_termination.is_due(monitor, grad_norm, last)
+            cause = first_that_holds(
+                (monitor.idle >= patience, monitor.stall_cause), (due, EXAMINE), otherwise=cause
+            )
+        state = _State(rule_state, grad, hidden, monitor)
         return Iterate(params, value, grad_norm, metrics, evaluations, cause, state)
 
     def examine(self, iterate: Iterate, last: jax.Array) -> Iterate:
         state = iterate.state
-        watch, iterate = watching.examine(self.problem, state.watch, iterate, state.grad, last)
-        return iterate._replace(state=state._replace(watch=watch))
+        monitor, iterate = rule_termination.examine(
+            self.problem, state.monitor, iterate, state.grad, last
+        )
+        return iterate._replace(state=state._replace(monitor=monitor))
+
+    def look_closely(self, iterate: Iterate) -> Iterate:
+        state = iterate.state
+        monitor, iterate = rule_termination.look_closely(
+            self.problem, state.monitor, iterate, state.grad
+        )
+        return iterate._replace(state=state._replace(monitor=monitor))
 
     def is_frozen(self, iterate: Iterate, start: PyTree) -> jax.Array:
         params, value, state = iterate.params, iterate.value, iterate.state
-        still = watching.same(params, start)
+        still = rule_termination.same(params, start)
         if in_half_precision(params):
             # Half precision can lose a step of any size, long before the minimum.
-            still |= watching.same(
+            still |= rule_termination.same(
                 params, self.rule.update(params, state.rule, value, state.grad)[0]
             )
         return when(still, lambda: ~self._looks_settled(params, value, state.grad), still)

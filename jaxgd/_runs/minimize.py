@@ -12,6 +12,7 @@ import numpy as np
 from jaxgd._core import checks, precision
 from jaxgd._core.arguments import prepare_args
 from jaxgd._core.layout import Layout, layout_of
+from jaxgd._core.products import in_full_precision
 from jaxgd._core.recording import check_history_fits, default_stride
 from jaxgd._core.result import Result
 from jaxgd._core.staging import stage
@@ -131,7 +132,7 @@ def minimize(
             export=lambda result: _exported(layout, result),
         )
 
-    with precision.scope(layout.float64):
+    with precision.scope(layout.float64), in_full_precision():
         result = solve()
     if not traced:
         if result.cause == Cause.CTRL_C:

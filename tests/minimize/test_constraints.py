@@ -1,17 +1,18 @@
 """Bounds and penalties, against SciPy, scikit-learn and the conditions for a minimum."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import lsq_linear
 from sklearn.linear_model import ElasticNet
 
 from jaxgd import minimize, penalties
-
-pytestmark = pytest.mark.usefixtures("unoptimised")
 
 
 def regression(seed, rows=60, columns=12, decades=0):
@@ -62,6 +63,32 @@ def test_bounds_that_hold_fix_or_hide_a_way_down():
     assert run([0, 1, 0, 0], [5, 7], -2, None) == [-2, -2]
     assert run([0, 0, 1, 0], [0, 0], 0, 1) == [1, 1]
     assert run([0, 0, 0, 1], [0, 0], 0, 1) == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [((0, 10), (0, 10)), ((0, None), (0, None)), ([-1, 2], [3, 4]), ((6, 9), (0, 1))],
+)
+@pytest.mark.parametrize("x0", [[1.0, 1.0], (1.0, 1.0)])
+def test_scipys_pairs_are_never_taken_for_lows_and_highs(pairs, x0):
+    def run(bounds):
+        return minimize(lambda p: (p[0] - 5) ** 2 + (p[1] - 5) ** 2, x0, bounds=bounds).params
+
+    with pytest.raises(ValueError, match="two ways") as caught:
+        run(pairs)
+    advised = eval(re.findall(r"write bounds=(.*?\)\))", str(caught.value))[0])
+    by_scipy = scipy.optimize.minimize(lambda p: np.sum((p - 5) ** 2), x0, bounds=pairs).x
+    for bounds in (advised, tuple(np.array(pairs).T)):
+        assert_allclose(run(bounds), by_scipy, rtol=1e-6)
+
+
+def test_lows_and_highs_pass_where_they_cannot_be_meant_as_pairs():
+    def run(bounds):
+        return minimize(lambda p: jnp.sum((p - 5) ** 2), [1.0, 1.0], bounds=bounds).params
+
+    assert_allclose(run(((0, 0), (None, 3))), [5, 3])
+    assert_allclose(run(((1, 0), (2, 9))), [2, 5])
+    assert_allclose(run(((0, 1), (1, 2))), [1, 2])  # the same either way
 
 
 def with_intercept(X, y, l1, l2):

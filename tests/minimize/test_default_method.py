@@ -9,10 +9,7 @@ from numpy.testing import assert_allclose
 
 from jaxgd import ConvergenceWarning, Status, minimize
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning"),
-    pytest.mark.usefixtures("unoptimised"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
 
 # One program holds all of these, since compiling takes far longer than solving.
 SURFACES = {

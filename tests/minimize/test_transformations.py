@@ -127,3 +127,37 @@ def test_what_cannot_be_transformed_is_refused():
             jax.grad(lambda x, rule=rule: minimize(q, x, rule, tol=0).value)(0.0)
     with pytest.raises(TypeError, match="max_steps must be a plain integer"):
         jax.jit(lambda n: minimize(q, 0.0, max_steps=n))(5)
+
+
+@pytest.mark.parametrize("size", [20, 300])
+def test_an_ill_conditioned_hypergradient_in_float32_is_right_or_nan(size, jit):
+    random = np.random.default_rng(0)
+    turn, direction = np.linalg.qr(random.normal(size=(size, size)))[0], random.normal(size=size)
+
+    def minimum(shift, root):
+        def fun(x):
+            return jnp.sum((root @ (x - shift * jnp.float32(direction))) ** 2)
+
+        return minimize(fun, jnp.zeros(size), max_steps=100_000, record_every=100_000).params
+
+    forward, reverse = jit(jax.jacfwd(minimum)), jit(jax.grad(lambda *a: minimum(*a) @ direction))
+    for condition in (1e2, 1e4, 1e6, 1e8):
+        root = np.float32(np.geomspace(1, condition**0.5, size)[:, None] * turn)
+        if size > 20 and condition > 1e6 and np.isnan(reverse(2.0, root)):
+            continue
+        assert_allclose(forward(2.0, root), direction, atol=1e-3)
+        assert_allclose(reverse(2.0, root), direction @ direction, rtol=1e-4)
+
+
+def test_a_hypergradient_passes_redundant_parameters_and_a_nan_curvature(jit):
+    doses = jnp.array([0, 0.5, 1, 2, 4, 8, 16])
+
+    def top_and_half(top, half):
+        def fun(p):
+            fitted = (p[0] + p[1]) / (1 + (doses / p[2]) ** 1.5)
+            return jnp.sum((fitted - top / (1 + (doses / half) ** 1.5)) ** 2)
+
+        p = minimize(fun, jnp.ones(3)).params
+        return p[0] + p[1], p[2]
+
+    assert_allclose(jit(jax.jacrev(top_and_half, (0, 1)))(3.0, 2.0), np.eye(2), atol=1e-4)

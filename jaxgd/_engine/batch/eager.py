@@ -18,7 +18,7 @@ from jaxgd._engine.batch.columns import by_columns
 from jaxgd._engine.batch.run import Carry, Point, Record, Run
 from jaxgd._engine.driver import Driver, asks_to_stop
 from jaxgd._engine.kernel import ONE_KERNEL_OPTIONS, as_one_kernel, as_one_step, fits_one_kernel
-from jaxgd._methods.base import EXAMINE, Goal
+from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, Goal
 from jaxgd._methods.rule_method import RuleMethod
 
 SMALL_CHUNK = 1024  # steps that need no timing first, if each takes microseconds
@@ -69,6 +69,8 @@ def run_eagerly(
         while True:
             if int(carry.cause) == EXAMINE:
                 carry = launch(_examine, run, carry, cpu_options=seldom)
+            if int(carry.cause) == LOOK_CLOSELY:
+                carry = launch(_look_closely, run, carry, cpu_options=seldom)
             if int(carry.cause) != Cause.RUNNING or step == max_steps:
                 return result()
             if driver.interrupted:
@@ -87,7 +89,7 @@ def run_eagerly(
             log.add(rows, before, step)
             driver.end_chunk(step, value=float(carry.iterate.value))
             on_record = record_every is None or step % record_every == 0
-            going = int(carry.cause) in (Cause.RUNNING, EXAMINE)
+            going = int(carry.cause) in (Cause.RUNNING, EXAMINE, LOOK_CLOSELY)
             if callback is not None and on_record:
                 answer = callback(result(Cause.RUNNING))
                 if going and asks_to_stop(answer):
@@ -100,7 +102,7 @@ def _pieces(run: Run) -> list[Staged]:
 
 
 def _refuse(start: Point) -> None:
-    if not np.isfinite(start.value):
+    if not np.isfinite(float(start.value)):
         raise ValueError(
             f"the value at x0 is not finite: fun returned {start.value}. "
             "Check args for missing values, or choose another start."
@@ -118,6 +120,10 @@ def _begin(run: Run, params: PyTree, rule_state: PyTree) -> Carry:
 
 def _examine(run: Run, carry: Carry) -> Carry:
     return run.examine(carry)
+
+
+def _look_closely(run: Run, carry: Carry) -> Carry:
+    return run.look_closely(carry)
 
 
 def _conclude(run: Run, carry: Carry, start: Point, may_be_frozen: bool) -> Result:

@@ -1,6 +1,7 @@
 """Derivatives of a minimum with respect to what its problem captured, without the steps."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,9 +10,10 @@ from jax import lax
 
 from jaxgd._core.result import Result
 from jaxgd._core.trees import PyTree, shapes_of
+from jaxgd._core.widening import in_float64
 from jaxgd._methods.base import Problem
-from jaxgd._methods.curvature import model_at
 from jaxgd._methods.flat import Flat, Vector
+from jaxgd._methods.newton import model_at
 
 
 def with_implicit_derivatives(result: Result, problem: Problem) -> Result:
@@ -31,23 +33,13 @@ def with_implicit_derivatives(result: Result, problem: Problem) -> Result:
     @minimum.defjvp
     def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Vector, Vector]:
         inputs, _, extent, converged = primals
-        x, flat = minimum(*primals), flat_of(inputs)
-        here = flat.sample(x)
-        model = model_at(flat, x, here.value, here.grad, extent)
+        x = minimum(*primals)
 
-        def fixed_point_map(inputs: list[Any]) -> Vector:
-            flat = flat_of(inputs)
-            return flat.prox(x - model.steps * flat.sample(x).grad, model.steps)
+        def solve() -> Vector:
+            return _shift_of_minimum(flat_of, inputs, tangents[0], x, extent)
 
-        push = jax.jvp(fixed_point_map, (inputs,), (tangents[0],))[1]
-        if flat.constrained:
-            rhs = model.free(push / model.steps - model.hessian(push)) / model.scale
-        else:
-            rhs, push = push / model.steps / model.scale, jnp.zeros_like(x)
-        solution = lax.custom_linear_solve(
-            model.operator, rhs, lambda _, rhs: model.solve_closely(rhs), symmetric=True
-        )
-        change = push + model.free(solution / model.scale)
+        # The solve loses as many digits as the Hessian's condition number has.
+        change = in_float64(solve) if flat.is_narrow else solve()
         return x, change * jnp.where(converged, 1, jnp.nan).astype(x.dtype)
 
     shapes = shapes_of(result.params)
@@ -57,6 +49,33 @@ def with_implicit_derivatives(result: Result, problem: Problem) -> Result:
     value, aux = problem.objective(params)
     value = problem.with_penalty(value, params)
     return dataclasses.replace(result, params=params, value=value, aux=aux)
+
+
+def _shift_of_minimum(
+    flat_of: Callable[[list[Any]], Flat],
+    inputs: list[Any],
+    tangents: Any,
+    x: Vector,
+    extent: Vector,
+) -> Vector:
+    flat = flat_of(inputs)
+    here = flat.sample(x)
+    model = model_at(flat, x, here.value, here.grad, extent, closely=True)
+
+    def fixed_point_map(inputs: list[Any]) -> Vector:
+        flat = flat_of(inputs)
+        return flat.prox(x - model.steps * flat.sample(x).grad, model.steps)
+
+    push = jax.jvp(fixed_point_map, (inputs,), (tangents,))[1]
+    if flat.constrained:
+        rhs = model.free(push / model.steps - model.hessian(push)) / model.scale
+    else:
+        rhs, push = push / model.steps / model.scale, jnp.zeros_like(x)
+    solution = lax.custom_linear_solve(
+        model.operator, rhs, lambda _, rhs: model.solve_closely(rhs), symmetric=True
+    )
+    change = push + model.free(solution / model.scale)
+    return change * jnp.where(model.finite, 1, jnp.nan).astype(x.dtype)
 
 
 def without_derivatives(tree: PyTree, reason: str) -> PyTree:

@@ -10,7 +10,7 @@ from jaxgd._core.result import History, Result
 from jaxgd._core.staging import Staged
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, all_finite, max_abs, select, static
-from jaxgd._methods.base import EXAMINE, Goal, Iterate, Method, first_that_holds
+from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, Goal, Iterate, Method, first_that_holds
 from jaxgd.stop import Snapshot
 
 
@@ -33,6 +33,10 @@ class Carry(NamedTuple):
     @property
     def cause(self) -> jax.Array:
         return self.iterate.cause
+
+    @property
+    def awaits_test(self) -> jax.Array:
+        return (self.cause == EXAMINE) | (self.cause == LOOK_CLOSELY)
 
 
 class Record(NamedTuple):
@@ -83,6 +87,9 @@ class Run:
         iterate = self.method.examine(carry.iterate, carry.step == self.max_steps)
         return carry._replace(iterate=iterate)
 
+    def look_closely(self, carry: Carry) -> Carry:
+        return carry._replace(iterate=self.method.look_closely(carry.iterate))
+
     def record(self, carry: Carry) -> Record:
         now = carry.iterate
         params = now.params if self.record_params else None
@@ -91,7 +98,7 @@ class Run:
     def conclude(self, carry: Carry, start: Point, may_be_frozen: bool = True) -> Result:
         """The result so far, without its history."""
         only_budget = self.method.goal is Goal.BUDGET and self.stop is None
-        cause = jnp.where(carry.cause == EXAMINE, Cause.RUNNING, carry.cause)
+        cause = jnp.where(carry.awaits_test, Cause.RUNNING, carry.cause)
         spent = (cause == Cause.RUNNING) & (carry.step >= self.max_steps)
         frozen = jnp.array(False)
         if self.method.goal is Goal.BUDGET and may_be_frozen:
@@ -106,7 +113,9 @@ class Run:
             otherwise=cause,
         )
         diverged = (cause == Cause.NOT_FINITE) | (cause == Cause.BLOW_UP)
-        params, value, grad_norm = select(diverged, carry.best, carry.point)
+        # Steps may rise by what rounding explains, and a run that falls short may end on one.
+        risen = self.method.descends & (cause != Cause.OPTIMAL) & (carry.point.value > start.value)
+        params, value, grad_norm = select(diverged | risen, carry.best, carry.point)
         objective = self.method.problem.objective
         return Result(
             params=params,

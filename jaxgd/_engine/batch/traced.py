@@ -14,7 +14,7 @@ from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, select
 from jaxgd._engine.batch.implicit import with_implicit_derivatives, without_derivatives
 from jaxgd._engine.batch.run import Carry, Record, Run
-from jaxgd._methods.base import EXAMINE, Goal
+from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, Goal
 from jaxgd._methods.lanes import any_lane, when
 from jaxgd._methods.optax_rule import line_searches
 from jaxgd._methods.rule_method import RuleMethod
@@ -59,9 +59,8 @@ def _by_scan(run: Run, params: PyTree, rule_state: PyTree, steps: int, stride: i
     def examined(carry: Carry) -> Carry:
         if not run.method.examines:
             return carry
-        frozen_run, frozen = lax.stop_gradient((run, carry))
-        seen = when(carry.cause == EXAMINE, lambda: frozen_run.examine(frozen), frozen).iterate
-        state = carry.iterate.state._replace(watch=seen.state.watch)
+        seen = _tested(*lax.stop_gradient((run, carry))).iterate
+        state = carry.iterate.state._replace(monitor=seen.state.monitor)
         news = {"cause": seen.cause, "evaluations": seen.evaluations, "state": state}
         return carry._replace(iterate=carry.iterate._replace(**news))
 
@@ -101,10 +100,10 @@ def _by_while(run: Run, params: PyTree, rule_state: PyTree, steps: int, stride: 
 
     def steps_then_test(state: _State) -> _State:
         carry, table = take_steps(state)
-        return when(carry.cause == EXAMINE, lambda: run.examine(carry), carry), table
+        return _tested(run, carry), table
 
     def unfinished(state: _State) -> jax.Array:
-        return any_lane(can_step(state[0]) | (state[0].cause == EXAMINE))
+        return any_lane(can_step(state[0]) | state[0].awaits_test)
 
     first = run.begin(params, rule_state)
     count = -(-steps // stride) + 1
@@ -116,6 +115,11 @@ def _by_while(run: Run, params: PyTree, rule_state: PyTree, steps: int, stride: 
     reached = jnp.arange(count) * stride < carry.step
     table = jax.vmap(select, (0, 0, None))(reached, table, run.record(carry))
     return _result(run, first, carry, table, stride)
+
+
+def _tested(run: Run, carry: Carry) -> Carry:
+    examined = when(carry.cause == EXAMINE, lambda: run.examine(carry), carry)
+    return when(examined.cause == LOOK_CLOSELY, lambda: run.look_closely(examined), examined)
 
 
 def _result(run: Run, first: Carry, carry: Carry, table: Record, stride: int) -> Result:

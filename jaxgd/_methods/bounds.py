@@ -1,0 +1,91 @@
+"""Check a caller's bounds, and give each leaf of the params its own."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._core.spread import spread
+from jaxgd._core.trees import PyTree, is_array, named_leaves
+
+
+def spread_bounds(bounds: Any, params: PyTree) -> tuple[PyTree, PyTree] | None:
+    if bounds is None:
+        return None
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2 or _is_list_of_pairs(bounds):
+        raise TypeError(
+            "bounds must be a tuple (lower, upper), each side a scalar, None or a tree like x0; "
+            f"got {bounds!r}. For SciPy's list of pairs, pass tuple(np.array(pairs).T)."
+        )
+    if sum(x.size for x in jax.tree.leaves(params)) == 2:
+        _refuse_two_readings(bounds)
+    # An array is the one spelling that cannot be a pair, so it serves for separate scalars too.
+    if isinstance(params, tuple | list):
+        bounds = [_as_list(side, params) for side in bounds]
+    if bounds[0] is None and bounds[1] is None:
+        return None
+    lower = spread("bounds[0]", bounds[0], params, fill=-np.inf)
+    upper = spread("bounds[1]", bounds[1], params, fill=np.inf)
+    sides = []
+    for (path, x), low, high in zip(named_leaves(params, "x0"), lower, upper, strict=True):
+        if jnp.iscomplexobj(x):
+            raise TypeError(f"bounds need real parameters, but {path} is {x.dtype}")
+        if isinstance(low, np.ndarray) and isinstance(high, np.ndarray):
+            _check_order(path, *np.broadcast_arrays(low, high))
+        sides.append((_in_dtype(low, x.dtype), _in_dtype(high, x.dtype)))
+    structure: Any = jax.tree.structure(params)
+    return structure.unflatten(s[0] for s in sides), structure.unflatten(s[1] for s in sides)
+
+
+def _is_list_of_pairs(bounds: Any) -> bool:
+    return isinstance(bounds, list) and any(isinstance(side, tuple | list) for side in bounds)
+
+
+def _as_list(side: Any, params: Any) -> Any:
+    scalars = all(is_array(x) and x.ndim == 0 for x in params)
+    return list(side) if scalars and is_array(side) and side.shape == (len(params),) else side
+
+
+def _refuse_two_readings(bounds: Any) -> None:
+    """With two parameters, SciPy's (low, high) for each has the shape of (lower, upper)."""
+    if not all(isinstance(side, tuple | list) and len(side) == 2 for side in bounds):
+        return
+    if not all(isinstance(x, numbers.Real | None) for side in bounds for x in side):
+        return
+    ours, scipys = _filled(*bounds), _filled(*zip(*bounds, strict=True))
+
+    def fixed(sides: np.ndarray) -> float:
+        return np.sum(sides[0] == sides[1]) if np.all(sides[0] <= sides[1]) else np.inf
+
+    if fixed(scipys) < np.inf and fixed(scipys) <= fixed(ours) and np.any(ours != scipys):
+        as_pairs, as_sides = (
+            f"bounds=(np.array({low}), np.array({high}))".replace("inf", "np.inf")
+            for low, high in (scipys.tolist(), ours.tolist())
+        )
+        raise ValueError(
+            f"bounds={bounds!r} can be read in two ways. If it is SciPy's (low, high) for each "
+            f"parameter, write {as_pairs}. If it is (all lows, all highs), write {as_sides}."
+        )
+
+
+def _filled(lower: Any, upper: Any) -> np.ndarray:
+    sides = (lower, -np.inf), (upper, np.inf)
+    return np.array([[fill if x is None else x for x in side] for side, fill in sides], float)
+
+
+def _check_order(path: str, lower: np.ndarray, upper: np.ndarray) -> None:
+    if (bad := ~((lower <= upper) & (lower < np.inf) & (upper > -np.inf))).any():
+        raise ValueError(
+            f"bounds leave no room for {path}: expected lower <= upper, "
+            f"got lower {lower[bad].flat[0]} and upper {upper[bad].flat[0]}"
+        )
+
+
+def _in_dtype(bound: Any, dtype: Any) -> jax.Array:
+    """A bound in the params' dtype. One beyond the dtype's range is no bound."""
+    if isinstance(bound, jax.core.Tracer):
+        return bound.astype(dtype)
+    with np.errstate(over="ignore"):
+        return jax.device_put(bound.astype(dtype))
