@@ -1,5 +1,6 @@
 """Compute a traced function with some of its operations replaced."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -83,6 +84,8 @@ class Rewriter:
             with equation.ctx.manager:
                 if name in _BODIES:
                     outputs = self.evaluate(equation.params[_BODIES[name]], *operands)
+                elif name == "call_hi_primitive":
+                    outputs = self.evaluate(_expansion(equation), *operands)
                 elif name in _OPAQUE:
                     outputs = self.unchanged(equation, operands)
                 else:
@@ -100,3 +103,9 @@ class Rewriter:
             closed = jax.make_jaxpr(lambda *inputs: self.evaluate(value, *inputs))(*types)
             self._nested[id(value)] = closed if isinstance(value, ClosedJaxpr) else closed.jaxpr
         return self._nested[id(value)]
+
+
+def _expansion(equation: Any) -> Any:
+    """The plain operations behind one of JAX's high-level ones, which keep their traced types."""
+    expand = functools.partial(equation.primitive.to_lojax, **equation.params)
+    return jax.make_jaxpr(expand)(*(x.aval for x in equation.invars))

@@ -117,8 +117,14 @@ def _transpose(cotangents: Sequence[Any], *inputs: Any, jaxpr: Any) -> list[Any]
     return list(map(dict(zip(linear, pulled, strict=True)).get, range(len(inputs))))
 
 
-_in_float64_p = Primitive("in_float64")
-_in_float64_p.multiple_results = True
+class _InFloat64(Primitive):
+    multiple_results = True
+
+    def is_high(self, *_: Any, **__: Any) -> bool:
+        return False  # widening expands the high-level operations that it holds, such as einsum
+
+
+_in_float64_p = _InFloat64("in_float64")
 _in_float64_p.def_impl(_widened)
 _in_float64_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
 mlir.register_lowering(_in_float64_p, _lower)

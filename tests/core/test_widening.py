@@ -39,6 +39,11 @@ def wrapped(x):
     return jax.grad(lambda x: jnp.sum(jax.scipy.special.gammaln(inner(x))))(x)
 
 
+def special(x):
+    roots = jnp.einsum("ij,j->i", MATRIX, x) + jnp.interp(x, MATRIX[2], MATRIX[0])
+    return roots + jnp.sinc(x) + jax.scipy.special.log_ndtr(x) + jax.scipy.special.xlogy(x, x)
+
+
 def opaque(x):
     shape = jax.ShapeDtypeStruct((3,), np.float32)
     draws = jax.random.uniform(jax.random.key(0), (3,), np.float32)
@@ -50,7 +55,7 @@ def slope(function, x):
     return (function(x + 2.0**-28) - function(x)) * 2.0**28
 
 
-@pytest.mark.parametrize("function", [looped, algebra, indexed, wrapped, opaque])
+@pytest.mark.parametrize("function", [looped, algebra, indexed, wrapped, special, opaque])
 def test_every_kind_of_operation_is_widened(function):
     found = jax.jit(lambda x: in_float64(lambda: slope(function, x)))(X)
     with jax.enable_x64(True):
