@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core import precision
+from jaxgd._core import nnx, precision
 from jaxgd._core.trees import PyTree, is_array, is_inexact, strongly_typed, to_numpy
 
 
@@ -40,6 +40,11 @@ class Layout:
             for x, chosen in zip(self.leaves, self.optimised, strict=True)
         )
 
+    def split(self, tree: PyTree) -> PyTree:
+        """The inverse of `merge`."""
+        pairs = zip(jax.tree.leaves(tree), self.optimised, strict=True)
+        return self.treedef.unflatten(x if chosen else None for x, chosen in pairs)
+
     def export(self, tree: PyTree) -> PyTree:
         """Arrays of the kind that `x0` was made of."""
         return to_numpy(tree) if self.returns_numpy else tree
@@ -60,6 +65,7 @@ def layout_of(x0: PyTree, trainable: Any = None) -> Layout:
     if not any(x.size for x, chosen in zip(leaves, optimised, strict=True) if chosen):
         culprit = "x0" if all(allowed) else "x0, filtered by trainable,"
         raise ValueError(f"{culprit} holds no numbers to optimise; got {type(x0).__name__}")
+    nnx.refuse_optimised_statistics(jax.tree.unflatten(treedef, leaves), optimised)
 
     wide = [x for x in leaves if is_inexact(x) and precision.is_wide(x.dtype)]
     from_jax = any(isinstance(x, jax.Array) for x in arrays)

@@ -9,6 +9,11 @@ import numpy as np
 from jaxgd._core.status import CAUSES_PER_STATUS, MESSAGES, Cause, Status
 from jaxgd._core.trees import PyTree
 
+_WORSENED = (
+    "The loss ended well above its value at the start. Unless it is meant to rise, as in a min-max "
+    "problem, lower the rate, clip the gradient or scale the data."
+)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -48,6 +53,9 @@ class Result:
     aux: PyTree = None
     state: PyTree = None
     train_loss: Any = None
+    recent_loss: Any = None
+    last_params: PyTree = None
+    worsened: Any = None
 
     @property
     def status(self) -> Any:
@@ -66,12 +74,14 @@ class Result:
     @property
     def message(self) -> Any:
         """The cause of the end and a remedy; a list of them for a batch of runs."""
-        return np.vectorize(_explain, otypes=[object])(self.cause, self.steps).tolist()
+        explain = np.vectorize(_explain, otypes=[object])
+        return explain(self.cause, self.steps, self.worsened).tolist()
 
     def __repr__(self) -> str:
         if not _is_plain_scalar(self.cause):
             return f"Result(status={self.status}, value={self.value}, steps={self.steps})"
-        figures = {"value": self.value, "train_loss": self.train_loss, "grad_norm": self.grad_norm}
+        names = ("value", "train_loss", "recent_loss", "grad_norm")
+        figures = {name: getattr(self, name) for name in names}
         parts = [self.status.name if self.status else "RUNNING", f"steps={int(self.steps)}"]
         parts += [f"{name}={float(x):.6g}" for name, x in figures.items() if _is_plain_scalar(x)]
         return f"Result({', '.join(parts)})\n  {self.message}"
@@ -81,5 +91,6 @@ def _is_plain_scalar(x: Any) -> bool:
     return x is not None and not isinstance(x, jax.core.Tracer) and np.ndim(x) == 0
 
 
-def _explain(cause: int, steps: int) -> str:
-    return MESSAGES[Cause(int(cause))].format(steps=f"{int(steps):,}")
+def _explain(cause: int, steps: int, worsened: bool | None) -> str:
+    message = MESSAGES[Cause(int(cause))].format(steps=f"{int(steps):,}")
+    return f"{message} {_WORSENED}" if worsened else message

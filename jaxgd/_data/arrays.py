@@ -11,6 +11,7 @@ from jaxgd._core import precision
 from jaxgd._core.launch import launch
 from jaxgd._core.trees import total_bytes
 from jaxgd._data import block as blocks
+from jaxgd._data import checksums
 from jaxgd._data.block import Batches, Block
 from jaxgd._data.order import Order
 from jaxgd._data.placement import Placement
@@ -23,8 +24,6 @@ _INDEXED_AT_ONCE = 2**17
 _ROWS_IN_CPU_BLOCK = 2**18
 _ROWS_IN_DEVICE_BLOCK = 2**23
 _OPENING_SHARE = 16
-_SAMPLE_ROWS = 1024
-_SAMPLE_BYTES = 2**24
 
 
 class ArraySource:
@@ -57,6 +56,14 @@ class ArraySource:
                 room = max(room, blocks.MAX_CPU_BLOCK_BYTES)
             self._capacity = blocks.block_steps(order.size * table.row_bytes, room)
 
+    @property
+    def row_bytes(self) -> int:
+        return self._table.row_bytes
+
+    @property
+    def stored_bytes(self) -> int:
+        return total_bytes(self._table.leaves)
+
     def check(self) -> None:
         """Refuse missing values, and values that the run's precision cannot hold."""
         if not self._checks_late:
@@ -67,10 +74,10 @@ class ArraySource:
         order, capacity = self.order, self._capacity
         # A short first block gives the device work while the next is read.
         opening = max(1, capacity // _OPENING_SHARE) if stop - step > capacity else capacity
-        count = min(opening, stop - step)
+        count, sample = min(opening, stop - step), self._sample_checksums()
         while count > 0:
             batches = self._read(step, count, capacity)
-            yield Block(batches, step, count, order.size, order.short_size, order.epoch_steps)
+            yield Block(batches, step, count, order.size, order.tail, order.epoch_steps, sample)
             step += count
             count = min(capacity, stop - step)
 
@@ -78,10 +85,11 @@ class ArraySource:
         """An epoch in blocks of equal batches; the short batch is a block of its own."""
         order = self.order
         full = order.rows // order.size
-        capacity = min(self._capacity, full)
+        capacity, sample = min(self._capacity, full), self._sample_checksums()
         for first in range(0, full, capacity):
             count = min(capacity, full - first)
-            yield Block(self._read(first, count, capacity), first, count, order.size)
+            batches = self._read(first, count, capacity)
+            yield Block(batches, first, count, order.size, checksums=sample)
         if order.short_size:
             yield Block(self._read(full, 1, 1), full, 1, order.short_size)
 
@@ -90,23 +98,40 @@ class ArraySource:
         return not self._is_resident and steps > self._capacity
 
     def first_batch(self) -> list[np.ndarray]:
-        return self._host_rows(self.order.indices(self._words, 0, 1)[0])
+        return self.host_rows(self.order.indices(self._words, 0, 1)[0])
 
-    def identity(self) -> tuple[dict[str, Any], list[np.ndarray]]:
-        """Facts and a sample of rows that tell this data from other data."""
-        table, order = self._table, self.order
-        count = min(table.rows, _SAMPLE_ROWS, max(2, _SAMPLE_BYTES // table.row_bytes))
-        if total_bytes(table.leaves) <= _SAMPLE_BYTES:
-            count = table.rows
-        sample = self._host_rows(np.linspace(0, table.rows - 1, count).round().astype(np.int64))
-        facts = {
-            "data's shape": [list(x.shape) for x in table.leaves],
-            "batch_size": order.batch_size,
-            "sampling": order.sampling,
+    def facts(self) -> dict[str, Any]:
+        return {
+            "data's shape": [list(x.shape) for x in self._table.leaves],
+            "batch_size": self.order.batch_size,
+            "sampling": self.order.sampling,
         }
-        return facts, sample
 
-    def _host_rows(self, indices: np.ndarray) -> list[np.ndarray]:
+    def checksums(self, whole: bool = False) -> tuple[dict[str, int], list[str]]:
+        """One for each leaf, by its path, and words for what they leave out."""
+        leaves = dict(zip(self._given.paths, self._given.leaves, strict=True))
+        sampled = [path for path, x in leaves.items() if checksums.is_sampled(x)]
+        sums = {
+            path: checksums.checksum(x, run_dtype(x), sampled=path in sampled)
+            for path, x in leaves.items()
+        }
+        return sums, [f"more than a sample of {path}, for its size" for path in sampled]
+
+    def used(self, step: int, epoch: int) -> None:
+        """Nothing: the checksums cover every batch."""
+
+    def _sample_checksums(self) -> tuple[int, ...]:
+        """Of a few rows, to notice processes that were each given a part of the data."""
+        if not self._placement.spans_processes:
+            return ()
+        places = np.linspace(0, self._table.rows - 1, blocks.MAX_CHECKSUMS).astype(int)
+        rows = ([x[i : i + 1] for x in self._table.leaves] for i in places)
+        # A process need not hold the rows that it never reads.
+        return tuple(
+            0 if any(np.isnan(x).any() for x in row) else checksums.of_rows(row) for row in rows
+        )
+
+    def host_rows(self, indices: np.ndarray) -> list[np.ndarray]:
         table = self._given.on_host() if self._placement.on_cpu else self._table
         return [
             precision.narrowed(path, np.asarray(x[indices]))

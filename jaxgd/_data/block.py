@@ -15,6 +15,7 @@ from jaxgd._core.trees import total_bytes
 from jaxgd._data.placement import Placement, split_rows
 
 MAX_BLOCK_STEPS = 2**17
+MAX_CHECKSUMS = 16
 _MIN_CPU_BLOCK_BYTES, MAX_CPU_BLOCK_BYTES = 2**22, 2**24
 _TRANSFER_BLOCK_BYTES = 2**25
 LARGE_BATCH_BYTES = 2**14  # from here on, a gather inside each step costs less than stacking
@@ -96,16 +97,18 @@ class Batches(NamedTuple):
 class Block:
     """Slot i holds the `size` rows of step `first + i`, for each i below `count`.
 
-    With `short_size`, each `epoch_steps`-th step of the run has only that many rows. A stream,
-    whose epochs have no known length, marks an epoch's end with a block of no steps.
+    The last steps of each `epoch_steps` have only the rows that `tail` gives. A stream, whose
+    epochs have no known length, marks an epoch's end with a block of no steps. Among several
+    processes, each must have the same `checksums`, of which a zero matches any.
     """
 
     batches: Batches
     first: int
     count: int
     size: int
-    short_size: int = 0
+    tail: tuple[int, ...] = ()
     epoch_steps: int | None = None
+    checksums: tuple[int, ...] = ()
 
     @property
     def end(self) -> int:
@@ -113,10 +116,11 @@ class Block:
 
     def sizes(self, start: int, stop: int) -> np.ndarray:
         """The rows in each of the run's steps from `start` up to `stop`; one entry if all agree."""
-        if not (self.short_size and self.epoch_steps):
+        if not (self.tail and self.epoch_steps):
             return np.array([self.size], float)
         sizes = np.full(stop - start, float(self.size))
-        sizes[(-1 - start) % self.epoch_steps :: self.epoch_steps] = self.short_size
+        for place, size in enumerate(self.tail, -len(self.tail)):
+            sizes[(place - start) % self.epoch_steps :: self.epoch_steps] = size
         return sizes
 
 

@@ -9,7 +9,7 @@ from zlib import crc32
 import jax
 import numpy as np
 
-from jaxgd._data.block import Block
+from jaxgd._data.block import MAX_CHECKSUMS, Block
 from jaxgd._data.placement import Placement
 
 _Outcome = Block | Exception | None  # `None` follows the last block
@@ -43,7 +43,7 @@ def _agreed(placement: Placement, blocks: Iterable[Block | None]) -> Iterator[Bl
 def _counted(placement: Placement, outcome: _Outcome, vote: jax.Array) -> Block | None:
     """The steps of a block that every process has, or `None` at the end of the data."""
     votes = np.asarray(vote)
-    failed, counts, places = votes[:, 0], votes[:, 1], votes[:, 2:]
+    failed, counts, places = votes[:, 0], votes[:, 1], votes[:, 2:4]
     if isinstance(outcome, Exception):
         raise outcome
     _raise_for_others(placement, failed)
@@ -52,6 +52,13 @@ def _counted(placement: Placement, outcome: _Outcome, vote: jax.Array) -> Block 
             "the processes' data differ in the number or the shape of their batches; "
             "give every process the same batches"
         )
+    checksums = votes[:, 4:]
+    if ((checksums != 0) & (checksums != checksums.max(axis=0))).any():
+        raise ValueError(
+            "the processes' data differ in their values. Each process takes its own share of the "
+            "rows, so give every process the same whole arrays or batches: do not split the data "
+            "by host, and give a loader the same seed on each."
+        )
     # Where a source ended early, the next vote says why.
     return None if outcome is None else dataclasses.replace(outcome, count=int(counts.min()))
 
@@ -59,15 +66,20 @@ def _counted(placement: Placement, outcome: _Outcome, vote: jax.Array) -> Block 
 def _ballots(
     placement: Placement, blocks: Iterable[Block | None]
 ) -> Iterator[tuple[_Outcome, jax.Array]]:
-    """Each outcome, with a vote under way of (failed, steps, first step, the batches' shapes)."""
+    """Each outcome, with a vote under way of (failed, steps, first step, shapes, checksums)."""
+
+    def vote(*numbers: int) -> jax.Array:
+        return placement.start_gather([*numbers] + [0] * (4 + MAX_CHECKSUMS - len(numbers)))
+
     try:
         for block in filter(None, blocks):
             shapes = crc32(repr(block.batches.shapes(block.size)).encode()) // 2
-            yield block, placement.start_gather([False, block.count, block.first, shapes])
+            checksums = (x // 2 for x in block.checksums)  # votes are int32
+            yield block, vote(False, block.count, block.first, shapes, *checksums)
     except Exception as error:
-        yield error, placement.start_gather([True, 0, 0, 0])
+        yield error, vote(True)
     else:
-        yield None, placement.start_gather([False, 0, -1, 0])
+        yield None, vote(False, 0, -1)
 
 
 def _raise_for_others(placement: Placement, failed: np.ndarray) -> None:

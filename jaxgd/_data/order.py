@@ -26,8 +26,8 @@ def seed_words(seed: Any) -> Any:
     """The two words of a seed: the data of `jax.random.key(seed)`, or of the key given."""
     if is_key(seed) and seed.shape == ():
         return jax.random.key_data(seed)[-2:]
-    if getattr(seed, "shape", None) == (2,) and seed.dtype == u32:
-        return seed
+    if _is_key_data(seed):
+        return seed[-2:]
     whole = np.ndim(seed) == 0 and np.dtype(getattr(seed, "dtype", type(seed))).kind in "iu"
     if not whole:
         raise TypeError(f"seed must be an integer or one PRNG key, got {seed!r}")
@@ -38,14 +38,34 @@ def seed_words(seed: Any) -> Any:
     return np.array(divmod(int(seed), 2**32), u32)
 
 
+def seed_key(seed: Any) -> Any:
+    """The data and the kind of a seed's key. An integer's is of JAX's default kind."""
+    if is_key(seed):
+        return jax.random.key_data(seed), jax.random.key_impl(seed)
+    kind = jax.default_prng_impl.value
+    if _is_key_data(seed):
+        return seed, "threefry2x32" if len(seed) == 2 else kind
+    if kind == "threefry2x32":
+        return seed_words(seed), kind
+    return jax.random.key_data(jax.random.key(seed)), kind
+
+
+def _is_key_data(seed: Any) -> bool:
+    return getattr(seed, "shape", None) in ((2,), (4,)) and seed.dtype == u32
+
+
 @dataclasses.dataclass(frozen=True)
 class Order:
-    """A sampling scheme over `rows` rows of `row_numbers` numbers each."""
+    """A sampling scheme over `rows` rows of `row_numbers` numbers each.
+
+    With `evens_out`, an epoch's last two batches share their rows if the last would be tiny.
+    """
 
     rows: int
     batch_size: int
     sampling: str
     row_numbers: int = 1
+    evens_out: bool = False
 
     @property
     def size(self) -> int:
@@ -54,8 +74,16 @@ class Order:
 
     @property
     def short_size(self) -> int:
-        """Rows in an epoch's last batch if that is short, else 0."""
+        """Rows left over after an epoch's full batches."""
         return 0 if self.sampling == "replace" else self.rows % self.size
+
+    @property
+    def tail(self) -> tuple[int, ...]:
+        """The rows in each of the short batches that end an epoch."""
+        size, short = self.size, self.short_size
+        if self.evens_out and 0 < 2 * short < size and short <= max(2, size // 4):
+            return (size + short + 1) // 2, (size + short) // 2
+        return (short,) if short else ()
 
     @property
     def epoch_steps(self) -> int:
@@ -64,7 +92,7 @@ class Order:
     def indices(self, words: Any, first: Any, count: int) -> Any:
         """Row numbers for `count` steps from step `first`, of shape (count, size).
 
-        A short batch is filled up with repeats of its last row. NumPy `words` give a NumPy answer.
+        A short batch has its own rows first, then filling. NumPy `words` give a NumPy answer.
         """
         xp: Any = np if isinstance(words, np.ndarray) else jnp
         steps = (xp.asarray(first).astype(u32) + xp.arange(count, dtype=u32))[:, None]
@@ -75,7 +103,10 @@ class Order:
         if self.sampling == "replace":
             return _uniform(_mix(steps + key) ^ _mix(lanes + salt), self.rows).astype(np.int32)
         epochs, offsets = _divmod(steps, self.epoch_steps)
-        places = xp.minimum(offsets * u32(self.size) + lanes, u32(self.rows - 1))
+        begins = offsets * u32(self.size)
+        if len(self.tail) == 2:
+            begins = xp.minimum(begins, u32(self.rows - self.tail[1]))
+        places = xp.minimum(begins + lanes, u32(self.rows - 1))
         if self.sampling == "sequential":
             return places.astype(np.int32)
         spanned = (count + self.epoch_steps - 2) // self.epoch_steps + 1

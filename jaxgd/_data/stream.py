@@ -1,5 +1,6 @@
 """Blocks of minibatches from an iterable of ready batches."""
 
+import array
 import functools
 import itertools
 import time
@@ -10,13 +11,14 @@ import numpy as np
 
 from jaxgd._core import precision
 from jaxgd._core.checks import MAX_COUNT
+from jaxgd._core.trees import total_bytes
 from jaxgd._data import block as blocks
+from jaxgd._data import checksums
 from jaxgd._data.block import Batches, Block
 from jaxgd._data.placement import Placement
 from jaxgd._data.table import Table, table_of
 
 _MAX_BLOCK_STEPS = 512
-_LOCKSTEP_BLOCK_STEPS = 16
 _FILL_SECONDS = 0.1  # a slow iterable sends short blocks, so that training is never kept waiting
 
 
@@ -38,6 +40,8 @@ class StreamSource:
             for path, x in zip(table.paths, table.leaves, strict=True)
         ]
         self._opened: Iterator[Any] | None = itertools.chain([first], iterator)
+        self._sums = array.array("L")  # the running checksum after each batch of the first pass
+        self._summed_bytes = self._replayed = 0
 
     def blocks(
         self, step: int, stop: int, epoch: int = 0, epoch_start: int = 0
@@ -50,7 +54,8 @@ class StreamSource:
         for _ in range(epoch if self.repeats else 0):
             next(self._open(), None)
             yield None
-        skip = step - epoch_start if self.repeats else step
+        in_first_pass = epoch == 0 or not self.repeats
+        skip = step - self._replayed if in_first_pass else step - epoch_start
         while step < stop and (self._epochs is None or epoch < self._epochs):
             iterator = self._open()
             yield from self._skip(iterator, skip)
@@ -76,8 +81,54 @@ class StreamSource:
     def first_batch(self) -> list[np.ndarray]:
         return self._first
 
-    def identity(self) -> tuple[dict[str, Any], list[np.ndarray]]:
-        return {"data's first batch's shape": [list(x.shape) for x in self._first]}, self._first
+    def facts(self) -> dict[str, Any]:
+        return {"data's first batch's shape": [list(x.shape) for x in self._first]}
+
+    def checksums(self, whole: bool = False) -> tuple[dict[str, int], list[str]]:
+        """Of the first batch, or of a `whole` pass; and words for what that leaves out.
+
+        From here on the first pass is summed as it is read, for `used` and `replay`.
+        """
+        self._opened = self._summed(self._open())
+        if not whole:
+            return {f"{self._name}[batch 0]": checksums.of_rows(self._first)}, []
+        for _ in self._open():
+            if self.is_past_checksums:
+                return {self._name: self._sums[-1]}, [f"the later batches of {self._name}"]
+        return {self._name: self._sums[-1]}, []
+
+    @property
+    def is_past_checksums(self) -> bool:
+        return self._summed_bytes > checksums.WHOLE_BYTES
+
+    def used(self, step: int, epoch: int) -> tuple[int, int]:
+        """How much of the first pass a run at `step` has summed, and its checksum."""
+        count = min(len(self._sums), step + (epoch > 0))
+        return count, self._sums[count - 1]
+
+    def replay(self, count: int, expected: int) -> str | None:
+        """Read again what `used` counted. If it differs, words for that."""
+        assert self._opened is not None
+        self._replayed = sum(1 for _ in itertools.islice(self._opened, count))
+        if len(self._sums) >= count and self._sums[count - 1] == expected:
+            return None
+        if self._replayed < count - 1:
+            return (
+                f"{self._name} ended after {self._replayed:,} batches, fewer than the run had used "
+                "(pass the iterable from its beginning)"
+            )
+        return f"the data has other values, among its first {count:,} batches"
+
+    def _summed(self, batches: Iterator[Any]) -> Iterator[Any]:
+        crc = 0
+        for number, batch in enumerate(batches):
+            if not self.is_past_checksums:
+                leaves = table_of(batch, f"{self._name}[batch {number}]").leaves
+                self._sums.append(crc := checksums.of_rows(leaves, crc))
+                self._summed_bytes += total_bytes(leaves)
+            yield batch
+        if self.repeats and not self.is_past_checksums:
+            self._sums.append(crc)  # the pass's end counts too, since a longer pass is other data
 
     def _open(self) -> Iterator[Any]:
         opened, self._opened = self._opened, None
@@ -141,13 +192,14 @@ class _Stack:
         # Processes must cut their blocks alike, so among several a low count replaces the clock.
         most, wait = _MAX_BLOCK_STEPS, _FILL_SECONDS
         if placement.spans_processes:
-            most, wait = _LOCKSTEP_BLOCK_STEPS, float("inf")
+            most, wait = blocks.MAX_CHECKSUMS, float("inf")
         self._capacity = min(most, blocks.block_steps(table.rows * table.row_bytes, room))
         self._rows = [
             blocks.empty_rows((self._capacity, *x.shape), x.dtype)
             for x in table.batch_shapes(self._width)
         ]
         self._deadline = time.perf_counter() + wait
+        self._checksums: tuple[int, ...] = ()
 
     def suits(self, table: Table) -> bool:
         return self._kinds == [(x.shape, x.dtype) for x in table.leaves]
@@ -158,6 +210,8 @@ class _Stack:
             if self._width > self._size:
                 rows[self._count, self._size :] = x[-1]
         self._count += 1
+        if self._placement.spans_processes:
+            self._checksums += (checksums.of_rows(table.leaves),)
 
     def is_ready(self) -> bool:
         return self._count == self._capacity or time.perf_counter() > self._deadline
@@ -165,7 +219,7 @@ class _Stack:
     def block(self) -> Block:
         read = functools.partial(_columns, self._rows)
         batches = blocks.send_rows(self._placement, self._width, read, self._count)
-        return Block(batches, self._first, self._count, self._size)
+        return Block(batches, self._first, self._count, self._size, checksums=self._checksums)
 
 
 def _columns(rows: list[np.ndarray], columns: slice) -> list[np.ndarray]:

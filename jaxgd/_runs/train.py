@@ -14,15 +14,15 @@ from jaxgd._core.arguments import prepare_args
 from jaxgd._core.layout import Layout, layout_of
 from jaxgd._core.recording import check_history_fits
 from jaxgd._core.result import Result
-from jaxgd._core.status import Cause, warn_short
+from jaxgd._core.status import warn_short
 from jaxgd._core.trees import PyTree, is_array, total_bytes
 from jaxgd._data.lockstep import failing_together
-from jaxgd._data.order import SAMPLINGS, seed_words
+from jaxgd._data.order import SAMPLINGS, seed_key, seed_words
 from jaxgd._data.placement import placement_of
 from jaxgd._data.prefetch import alongside
 from jaxgd._engine.checkpoint_folder import CheckpointFolder
+from jaxgd._engine.stochastic import saving
 from jaxgd._engine.stochastic.run import Run
-from jaxgd._engine.stochastic.saving import Saver, identify
 from jaxgd._engine.stochastic.settings import Settings
 from jaxgd._engine.stochastic.step import Problem
 from jaxgd._engine.stochastic.stepper import Stepper
@@ -31,8 +31,6 @@ from jaxgd._engine.stochastic.validation import Validator
 from jaxgd._runs.train_inputs import Inputs
 
 MAX_STEPS = checks.MAX_COUNT - 2**20  # a block may look a little past the last step
-
-_FALLS_SHORT = (Cause.NOT_FINITE, Cause.BLOW_UP, Cause.DATA_ENDED, Cause.NO_PROGRESS)
 
 
 def train(
@@ -76,10 +74,12 @@ def train(
             of ready batches. A list is a pytree, so pass `iter(batches)`.
         rule: Any optax `GradientTransformation`.
         args: Further arguments of `loss` and `validation_loss`.
-        batch_size: Rows in a batch of arrays. An epoch's last batch may be shorter.
+        batch_size: Rows in a batch of arrays. An epoch's last batch may be shorter. With
+            `state`, a tiny one is evened out with the batch before.
         epochs: Passes over the data. Give this or `steps`; neither means one epoch.
         steps: Updates to make.
-        seed: An integer or a PRNG key. It fixes the order of the rows and each step's key.
+        seed: An integer or a PRNG key. It fixes the order of the rows, and each step's key and
+            its kind.
         sampling: `"shuffle"`, `"replace"`, `"sequential"`, or `"blocks"` for files larger than
             memory.
         keyed: Give `loss` a new `key=` at each step.
@@ -135,6 +135,7 @@ def train(
     settings = Settings(
         steps=checks.optional_count("steps", steps) or MAX_STEPS,
         epochs=checks.optional_count("epochs", epochs) or (1 if steps is None else None),
+        evens_out=state is not None,  # statistics of a row or two would spoil it
         validate_every=checks.optional_count("validate_every", validate_every),
         patience=checks.optional_count("patience", patience),
         checkpoint_every=checks.optional_count("checkpoint_every", checkpoint_every),
@@ -159,7 +160,7 @@ def train(
         layout,
         (),
         seed_words(seed),
-        keyed,
+        seed_key(seed) if keyed else None,
         state is not None,
         has_aux,
         _first_averaged(average),
@@ -170,9 +171,9 @@ def train(
         if precision.under_transformation():
             return _train_traced(problem, start, inputs, settings)
         with jax.set_mesh(None):  # the run has a mesh of its own
-            result = _train(problem, start, inputs, settings, devices, checkpoint)
-    if result.cause in _FALLS_SHORT:
-        warn_short(result.message)
+            result, warnings = _train(problem, start, inputs, settings, devices, checkpoint)
+    if warnings:
+        warn_short(" ".join(warnings))
     return result
 
 
@@ -210,14 +211,18 @@ def _train_traced(problem: Problem, start: Any, inputs: Inputs, settings: Settin
 
 def _train(
     problem: Problem, start: Any, inputs: Inputs, settings: Settings, devices: Any, checkpoint: Any
-) -> Result:
+) -> tuple[Result, list[str]]:
     placement = placement_of(devices, start[0])
     start, args, leaves = placement.off_mesh((start, problem.args, problem.layout.leaves))
     layout = dataclasses.replace(problem.layout, leaves=leaves)
     problem = dataclasses.replace(problem, args=args, layout=layout)
     with contextlib.ExitStack() as stack:
-        validator = saver = None
+        validator = saver = saved = progress = None
         with failing_together(placement):
+            if checkpoint is not None:
+                folder = stack.enter_context(CheckpointFolder(checkpoint, writes=placement.leads))
+                if saved := saving.newest(folder):  # a run keeps the batches that it began with
+                    settings = dataclasses.replace(settings, evens_out=saved[0]["evens_out"])
             source, settings = inputs.open_data(
                 settings, problem.seed_words, placement, total_bytes(start[0])
             )
@@ -231,10 +236,14 @@ def _train(
                 rows = inputs.open_validation(placement)
                 validator = Validator(stepper, rows, inputs.validation_loss)
             if checkpoint is not None:
-                folder = stack.enter_context(CheckpointFolder(checkpoint, writes=placement.leads))
-                identity = identify(settings, stepper, source, validator, start)
-                saver = Saver(folder, settings, stepper, identity)
-        return Run(settings, stepper, source, validator, saver).execute()
+                saver = saving.Saver(folder, settings, stepper, source, validator, start)
+        origin = stepper.point()
+        if saver is not None:
+            saving.check_shared(folder, saved, placement)
+            progress, saved = saver.resume(saved) if saved else None, None
+        run = Run(settings, stepper, source, validator, saver, origin, progress)
+        result = run.execute()
+        return result, run.warnings(result)
 
 
 def _check_limits(settings: Settings, params: PyTree) -> None:

@@ -53,7 +53,9 @@ class Inputs:
 
     def _arrays(self, settings: Settings) -> tuple[Table, Order, Settings]:
         table = table_of(self.data, "data")
-        order = Order(table.rows, self.batch_size, self.sampling, table.row_numbers)
+        order = Order(
+            table.rows, self.batch_size, self.sampling, table.row_numbers, settings.evens_out
+        )
         steps = settings.epochs * order.epoch_steps if settings.epochs else settings.steps
         return table, order, dataclasses.replace(settings, steps=steps, epochs=None)
 

@@ -29,6 +29,21 @@ def test_an_epoch_holds_each_row_once(rows, batch_size, sampling, seed, number):
     np.testing.assert_array_equal(np.sort(seen), np.arange(rows))
 
 
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(
+    rows=st.integers(1, 2000),
+    batch_size=st.integers(1, 70),
+    sampling=st.sampled_from(["shuffle", "blocks", "sequential"]),
+)
+def test_an_evened_epoch_holds_the_same_rows_in_no_tiny_batch(rows, batch_size, sampling):
+    order = Order(rows, batch_size, sampling, evens_out=True)
+    sizes = [order.size] * (order.epoch_steps - len(order.tail)) + list(order.tail)
+    steps = order.indices(seed_words(3), order.epoch_steps, order.epoch_steps)
+    seen = np.concatenate([step[:size] for step, size in zip(steps, sizes, strict=True)])
+    np.testing.assert_array_equal(seen, epoch(Order(rows, batch_size, sampling), 3, 1))
+    assert min(sizes) > order.size / 4
+
+
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 @pytest.mark.parametrize("rows", [7, 1500])
 def test_rows_depend_only_on_seed_and_step(sampling, rows):

@@ -191,3 +191,16 @@ def test_groups_are_sized_by_what_each_run_needs_for_itself(monkeypatch):
     shared = np.ones((1000, 1000))
     assert group_sizes(lambda x: (2 * shared).mean() * jnp.sum(x**2), 3) == [8]
     assert group_sizes(lambda x: jnp.sum(x**2), 100_000) == [1] * 8
+
+
+@pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
+def test_a_setting_that_the_rule_takes_only_as_a_plain_number_is_looped_over():
+    def rule(rate, decay):
+        return optax.chain(
+            optax.add_decayed_weights(decay if isinstance(decay, float) else 0.0), optax.sgd(rate)
+        )
+
+    grid = {"rate": [0.1, 0.2], "decay": [0.5, 1.0]}
+    for candidate in jaxgd.sweep(lambda x: x**2 / 2, jnp.ones(()), rule, grid, steps=3).candidates:
+        rate, decay = candidate.settings["rate"], candidate.settings["decay"]
+        assert candidate.result.params == pytest.approx((1 - rate * (1 + decay)) ** 3, rel=1e-5)

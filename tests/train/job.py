@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -62,6 +63,25 @@ def several_fits(folder, devices=None):
         "resumed": fit(epochs=3, devices=devices, checkpoint=folder),
         "iterable": fit(iter(batches), devices=devices),
     }
+
+
+def varied_fit(folder, steps):
+    """Its trace holds functions, sets and other things whose text differs between processes."""
+
+    def loss(w, batch, key):
+        x, y = batch
+        mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:1]).reshape(1, 1), ("rows", "cols"))
+        w = jax.shard_map(jnp.tanh, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())(w)
+        x = jax.vmap(lambda row: row - jax.lax.pmean(row, "batch"), axis_name="batch")(x)
+        w = jax.checkpoint(jax.nn.gelu, policy=lambda *_, **__: False)(w)
+        w = jax.lax.scan(lambda c, v: (c + v, jax.nn.relu(c) + v), 0.0, w)[1]
+        w = jnp.linalg.solve(2 * np.eye(3), w)[np.array([2, 0, 1])]
+        return squared_error(w + 0.01 * jax.random.normal(key, (3,)), (x, y))
+
+    rule = optax.chain(optax.adamw(0.1), optax.scale_by_backtracking_linesearch(2))
+    options = {"steps": int(steps), "keyed": True, "checkpoint": folder, "sampling": "replace"}
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        return jaxgd.train(loss, np.zeros(3), DATA, rule, **options).steps
 
 
 def killable(folder, kill_at_flush):
@@ -145,6 +165,9 @@ def failures_of_one(folder, rank):
             "columns": failure(validation=(x[:, : 3 - rank], y)),
             "source": failure(batches(5, broken=True) if rank else batches(9)),
             "length": failure(batches(3 + 4 * rank)),
+            "loaders": failure(iter([(x[10 * rank :][:4], y[10 * rank :][:4])])),
+            "later": failure(iter([(x[:10], y[:10] + rank * (i == 4)) for i in range(6)])),
+            "parts": failure((x[50 * rank :][:50], y[50 * rank :][:50])),
         }
         with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left")):
             found["disk"] = failure(checkpoint=folder / "disk", checkpoint_every=7)

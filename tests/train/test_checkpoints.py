@@ -1,6 +1,8 @@
 import errno
+import fcntl
 import os
 import shutil
+import warnings
 from pathlib import Path
 
 import jax
@@ -27,22 +29,21 @@ def run(folder, **changes):
     return jaxgd.train(**call | {"batch_size": 10, "steps": 20, "checkpoint": folder} | changes)
 
 
-def full_run(folder, steps):
+def full_run(folder, steps, **changes):
     """A run that uses every part of a checkpoint."""
-    return run(
-        folder,
-        steps=steps,
-        loss=noisy_loss,
-        keyed=True,
-        state=0.0,
-        has_aux=True,
-        average=4,
-        validation=regression(20, seed=1),
-        validation_loss=lambda w, batch, state: squared_error(w, batch),
-        patience=50,
-        record_every=4,
-        record_params=True,
-    )
+    options = {
+        "loss": noisy_loss,
+        "keyed": True,
+        "state": 0.0,
+        "has_aux": True,
+        "average": 4,
+        "validation": regression(20, seed=1),
+        "validation_loss": lambda w, batch, state: squared_error(w, batch),
+        "patience": 50,
+        "record_every": 4,
+        "record_params": True,
+    }
+    return run(folder, steps=steps, **options | changes)
 
 
 def files(folder):
@@ -61,11 +62,97 @@ def test_a_run_resumed_with_larger_budgets_equals_an_unbroken_one(tmp_path):
     assert files(tmp_path) == ["step-0000000018.safetensors", "step-0000000040.safetensors"]
 
 
-def test_a_stored_version_1_checkpoint_resumes(tmp_path):
-    shutil.copy(Path(__file__).parent / "format-1" / "step-0000000018.safetensors", tmp_path)
-    resumed, unbroken = full_run(tmp_path, 40), full_run(None, 40)
+def stored(version, folder):
+    shutil.copy(Path(__file__).parent / f"format-{version}/step-0000000018.safetensors", folder)
+    return folder
+
+
+def test_a_stored_version_1_checkpoint_resumes_and_warns_of_what_is_unchecked(tmp_path):
+    with pytest.warns(RuntimeWarning, match="able to check the loss, args, the rule"):
+        resumed = full_run(stored(1, tmp_path), 40)
     assert files(tmp_path)[0] == "step-0000000018.safetensors"
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-9), resumed, full_run(None, 40))
+    with pytest.raises(ValueError, match="the rule or its learning rate"):
+        full_run(tmp_path, 50, rule=optax.adam(0.1, eps=1e-7))
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"data": (X, np.append(Y[:-1], 0))}, "the data has other values"),
+        ({"x0": np.array([0, 0, 1e-3])}, "the start"),
+        ({"seed": 1}, "seed is 1, but was 0"),
+        ({"rule": optax.sgd(0.1)}, "the rule has a state of another structure"),
+    ],
+)
+def test_a_version_1_checkpoint_is_checked_where_it_can_be(tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        full_run(stored(1, tmp_path), 40, **changes)
+
+
+def test_a_version_1_run_keeps_its_one_row_batch(tmp_path):
+    def loss(p, y, state):
+        return jnp.mean((p - y) ** 2), state + (len(y) == 1)
+
+    shutil.copy(Path(__file__).parent / "format-1/one-row/step-0000000005.safetensors", tmp_path)
+    options = {"loss": loss, "x0": 0.0, "data": np.arange(21.0), "state": 0}
+    with pytest.warns(RuntimeWarning, match="format 1"):
+        assert run(tmp_path, steps=6, **options).state == 2
+    assert run(tmp_path, steps=9, **options).state == 3
+
+
+def test_a_stored_version_2_checkpoint_resumes(tmp_path):
+    data = X.round(3), Y.round(3)  # so that no machine's rounding shows
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        resumed = stored_run(stored(2, tmp_path), 40, data)
+    # Under the libraries that saved it, a change to jaxgd must leave the digests as they are.
+    if (jax.__version__, optax.__version__) == ("0.12.2", "0.2.9"):
+        assert not caught
+    assert files(tmp_path)[0] == "step-0000000018.safetensors"
+    unbroken = stored_run(None, 40, data)
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-9), resumed, unbroken)
+
+
+def stored_run(folder, steps, data):
+    return full_run(folder, steps, data=data, validation=(data[0][:20], data[1][:20]))
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "int4", "uint4"])
+def test_narrow_dtypes_resume(tmp_path, name):
+    if "8" not in name and jax.__version_info__ < (0, 11):
+        pytest.skip("this JAX's compiled functions refuse 4-bit arrays that lie on a chosen device")
+
+    def loss(w, batch, state):
+        new = ((state.astype(jnp.float32) + 1) % 3).astype(state.dtype)
+        return squared_error(w, batch), (new, new)
+
+    options = {"loss": loss, "state": np.arange(3).astype(jnp.dtype(name)), "has_aux": True}
+    run(tmp_path, steps=7, **options)
+    for result in (run(tmp_path, **options), run(tmp_path, **options)):
+        assert result.state.dtype == result.aux.dtype == name
+        assert result.state.tolist() == result.aux.tolist() == [2, 0, 1]
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_folder_without_flock_saves_and_says_how_to_free_it(tmp_path, monkeypatch, number):
+    def unsupported(*_):
+        raise OSError(number, os.strerror(number))
+
+    def intrude(_):
+        with pytest.raises(ValueError, match=r"in use.*was killed, delete") as caught:
+            run(tmp_path, steps=99)
+        locks.append(Path(str(caught.value).split("delete ")[1].split(" to free")[0]))
+        return True
+
+    locks = []
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    run(tmp_path, callback=intrude)
+    locks[0].write_text("1\nanother-host\n")  # as a killed run leaves it
+    intrude(None)
+    locks[1].unlink()
+    assert_same_bits(run(tmp_path).params, run(None).params)
 
 
 def test_resuming_takes_only_the_steps_that_are_left(tmp_path):
@@ -156,8 +243,8 @@ def test_a_folder_of_only_damaged_files_is_not_started_over(folder):
 
 
 def test_a_newer_format_is_refused(folder):
-    storage.write(folder / "step-0000000030.safetensors", "checkpoint", 2, {}, {})
-    with pytest.raises(ValueError, match="format version 2"):
+    storage.write(folder / "step-0000000030.safetensors", "checkpoint", 3, {}, {})
+    with pytest.raises(ValueError, match="format version 3"):
         run(folder, steps=40)
 
 
@@ -257,10 +344,10 @@ def test_a_rule_behind_gradient_accumulation_is_told_apart(tmp_path):
         return optax.MultiSteps(optax.adam(lambda update: jnp.where(update < 2, rate, later)), k)
 
     run(tmp_path, rule=accumulating(0.1))
-    for other in (accumulating(0.2), accumulating(0.1, 17)):
+    for other in (accumulating(0.2), accumulating(0.1, 17), accumulating(0.1, later=0.01)):
         with pytest.raises(ValueError, match="the rule or its learning rate"):
             run(tmp_path, rule=other, steps=40)
-    assert run(tmp_path, rule=accumulating(0.1, later=0.01), steps=40).steps == 40
+    assert run(tmp_path, rule=accumulating(0.1), steps=40).steps == 40
 
 
 def test_force_uses_the_new_injected_rate(tmp_path):

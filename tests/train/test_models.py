@@ -134,3 +134,78 @@ def test_an_aux_may_be_squeezed_to_a_scalar_by_a_batch_of_one_row():
     y = np.arange(3.0)
     for aux in (aux_after(y), aux_after(iter([y[:2], y[2:]])), jax.jit(aux_after)(y)):
         assert aux.tolist() == [2]
+
+
+def normalised_loss(w, batch, *, state, training=True):
+    x, y = batch
+    mean, variance = (x.mean(0), x.var(0)) if training else state
+    value = jnp.mean(((x - mean) / jnp.sqrt(variance + 1e-5) @ w[:3] + w[3] - y) ** 2)
+    return value, (0.9 * state[0] + 0.1 * mean, 0.9 * state[1] + 0.1 * variance)
+
+
+def test_a_row_or_two_past_the_last_full_batch_do_not_spoil_batch_norm():
+    def score(rows):
+        return jaxgd.train(
+            normalised_loss,
+            jnp.zeros(4),
+            regression(rows, dtype=np.float32),
+            optax.adam(optax.cosine_decay_schedule(0.1, 600)),
+            steps=600,
+            state=(jnp.zeros(3), jnp.ones(3)),
+            validation=regression(64, seed=1, dtype=np.float32),
+            validation_loss=lambda w, b, state: normalised_loss(w, b, state=state, training=False)[
+                0
+            ],
+        ).value
+
+    assert max(score(65), score(66)) < 2 * score(64) + 0.05
+
+
+@pytest.mark.parametrize("wrap", [lambda fit: fit, jax.jit])
+@pytest.mark.parametrize(
+    "rows, sizes", [(65, [32, 17, 16]), (34, [17, 17]), (72, [32, 20, 20]), (73, [32, 32, 9])]
+)
+def test_with_state_a_tiny_last_batch_is_evened_out(wrap, rows, sizes):
+    def loss(p, numbers, state):
+        return p**2 + numbers.mean(), (state.at[numbers].add(1), (len(numbers), numbers))
+
+    def fit(x0):
+        options = {"state": jnp.zeros(rows, int), "has_aux": True, "epochs": 3}
+        return jaxgd.train(loss, x0, np.arange(rows), optax.sgd(0.1), **options)
+
+    result = wrap(fit)(jnp.zeros(()))
+    assert_array_equal(result.history.metrics[0][1:], sizes * 3)
+    assert_array_equal(result.state, np.full(rows, 3))
+    assert result.train_loss == pytest.approx((rows - 1) / 2) and len(result.aux[1]) == sizes[-1]
+
+
+def key_loss(p, batch, key):
+    return p**2, jax.random.uniform(key)
+
+
+def draws_of(root):
+    return [jax.random.uniform(jax.random.fold_in(root, step)) for step in range(3)]
+
+
+@pytest.mark.parametrize("wrap", [lambda fit: fit, jax.jit])
+@pytest.mark.parametrize("kind", ["rbg", "unsafe_rbg"])
+def test_the_loss_gets_keys_of_the_seeds_kind(wrap, kind):
+    def fit(seed):
+        options = {"keyed": True, "has_aux": True, "steps": 3, "seed": seed}
+        return jaxgd.train(key_loss, jnp.ones(()), np.zeros(4), optax.sgd(0.1), **options)
+
+    root = jax.random.split(jax.random.key(9, impl=kind))[1]
+    assert_array_equal(wrap(fit)(root).history.metrics[1:], draws_of(root))
+
+
+def test_an_integer_seed_gives_keys_of_jaxs_default_kind():
+    call, options = (key_loss, jnp.ones(())), {"keyed": True, "has_aux": True, "steps": 3}
+    with jax.default_prng_impl("rbg"):
+        expected = {seed: draws_of(jax.random.key(seed)) for seed in (4, 9)}
+        for seed in (9, jax.random.PRNGKey(9)):
+            result = jaxgd.train(*call, np.zeros(4), optax.sgd(0.1), seed=seed, **options)
+            assert_array_equal(result.history.metrics[1:], expected[9])
+        options |= {"data": np.zeros(4), "validation_loss": lambda p, _: abs(p), "seeds": [4, 9]}
+        study = jaxgd.sweep(*call, optax.sgd, {"learning_rate": [0.1, 0.5, 0.8]}, **options)
+    for run in (run for candidate in study.candidates for run in candidate.runs):
+        assert_array_equal(run.result.history.metrics[1:], expected[run.seed])

@@ -137,7 +137,10 @@ def test_the_first_process_saves_when_the_second_fails(two_processes):
     assert newest(two_processes[2] / "row").name == "step-0000000005.safetensors"
 
 
-@pytest.mark.parametrize(("case", "taken"), [("length", 3), ("columns", None)])
+@pytest.mark.parametrize(
+    ("case", "taken"),
+    [("length", 3), ("columns", None), ("loaders", None), ("later", 4), ("parts", None)],
+)
 def test_processes_with_different_batches_are_told_so(two_processes, case, taken):
     for failures in two_processes[1]:
         kind, message, steps = failures[case]

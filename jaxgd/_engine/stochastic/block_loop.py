@@ -24,14 +24,14 @@ _FOLDS, _FOLDED_FROM = 16, 1024
 
 class Steps(NamedTuple):
     full: Staged
-    short: Staged | None
+    tail: list[Staged]
     recorded_params: Staged | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     size: int
-    short_size: int
+    tail: tuple[tuple[int, int], ...]  # each size of batch that ends an epoch, and its steps
     kept_capacity: int
     mesh: Any
     on_cpu: bool
@@ -44,6 +44,7 @@ class Report(NamedTuple):
 
     A norm is sure to be there only at a record and at the last step. `kept` has the parameters at
     each record in turn, and `aux` is the last step's, padded to the shapes of a full batch's.
+    `spoilt` is the first slot whose step left the model state not finite, or else past the last.
     """
 
     figures: list[jax.Array]
@@ -51,6 +52,7 @@ class Report(NamedTuple):
     kept: list[jax.Array]
     aux: list[jax.Array]
     finite: jax.Array
+    spoilt: jax.Array | None
 
 
 class _Window(NamedTuple):
@@ -67,6 +69,7 @@ class _Loop(NamedTuple):
     aux: list[jax.Array]
     # On a CPU, the last gradient: a norm at each tiny step would double its cost. Else the norms.
     gradients: Any
+    spoilt: Any
 
 
 def take_steps(
@@ -85,11 +88,15 @@ def take_steps(
             carry, seen = staged(loop.carry, batch, first + slot)
             aux = jax.tree.leaves(seen.aux)
             grad = jax.tree.leaves(seen.grad)
+            spoilt = loop.spoilt
+            if spoilt is not None:
+                spoilt = jnp.minimum(spoilt, jnp.where(seen.spoils_state, slot, slots))
             return _Loop(
                 keep_replicated(plan.mesh, carry),
                 [write_slot(*x, slot) for x in zip(loop.figures, seen.figures, strict=True)],
                 list(map(padded_like, aux, aux_shapes)),
                 grad if plan.on_cpu else write_slot(loop.gradients, max_abs(grad), slot),
+                spoilt,
             )
 
         return as_one_step(step) if plan.one_kernel else step
@@ -99,16 +106,16 @@ def take_steps(
         length = window.end - slot
         if plan.on_cpu or steps.recorded_params is not None:
             length = jnp.minimum(length, stride - lax.rem(first + slot, stride))
-        end = full_end = slot + length
-        if steps.short is not None:
-            left_in_epoch = epoch_steps - lax.rem(first + slot, epoch_steps)
-            end = slot + jnp.minimum(length, left_in_epoch)
-            full_end = slot + jnp.minimum(length, left_in_epoch - 1)
-        loop = repeat(slot, full_end, step_with(steps.full, plan.size, window), loop, plan.on_cpu)
-        if steps.short is not None:
-            loop = lax.fori_loop(
-                full_end, end, step_with(steps.short, plan.short_size, window), loop
-            )
+        end = slot + length
+        if plan.tail:
+            epoch_end = slot + epoch_steps - lax.rem(first + slot, epoch_steps)
+            edge, limit = epoch_end - sum(count for _, count in plan.tail), end
+            end = lax.clamp(slot, edge, limit)
+        loop = repeat(slot, end, step_with(steps.full, plan.size, window), loop, plan.on_cpu)
+        for staged, (size, count) in zip(steps.tail, plan.tail, strict=True):
+            edge += count
+            begin, end = end, lax.clamp(slot, edge, limit)
+            loop = lax.fori_loop(begin, end, step_with(staged, size, window), loop)
         if plan.on_cpu:
             norms = write_slot(norms, _max_abs_on_cpu(loop.gradients), end - 1)
         if steps.recorded_params is not None:
@@ -130,7 +137,8 @@ def take_steps(
 
     figures = list(map(at_least_float32, zeros(outcome.figures, slots)))
     gradients = zeros(jax.tree.leaves(outcome.grad)) if plan.on_cpu else blank
-    loop = _Loop(carry, figures, zeros(aux_shapes), gradients)
+    spoilt = None if outcome.spoils_state is None else jnp.int32(slots)
+    loop = _Loop(carry, figures, zeros(aux_shapes), gradients, spoilt)
     recorded = [] if steps.recorded_params is None else steps.recorded_params.out_shape
     outer = (lo, loop, blank, zeros(recorded, min(slots, plan.kept_capacity) + 1), jnp.int32(0))
     if plan.window > 1:
@@ -141,7 +149,8 @@ def take_steps(
     _, loop, norms, kept, _ = outer
     params = loop.carry[: len(jax.tree.leaves(outcome.grad))]
     finite = jnp.isfinite(_max_abs_on_cpu(params)) if plan.on_cpu else all_finite(params)
-    report = Report(loop.figures, norms if plan.on_cpu else loop.gradients, kept, loop.aux, finite)
+    norms = norms if plan.on_cpu else loop.gradients
+    report = Report(loop.figures, norms, kept, loop.aux, finite, loop.spoilt)
     return keep_replicated(plan.mesh, (loop.carry, report))
 
 

@@ -27,12 +27,12 @@ class Feed:
         self._stepper, self._progress, self._settings = stepper, progress, settings
         self._fallback = fallback
         self._tolerant = safeguard.skips_bad_steps(stepper.carry.rule_state)
-        self._pending: collections.deque[tuple[Block, int, int, Report]] = collections.deque()
+        self._pending: collections.deque[tuple[Block, int, int, Report, Any]] = collections.deque()
         self.block: Block | None = None
         self.largest_block: Block | None = None  # a fair sample of the data
         self.exhausted = False
         self.met_non_finite = False
-        self.recent_loss = np.nan
+        self.spoilt_state = False
 
     def run_until(
         self, target: int, blocks: Iterator[Block | None], interrupted: Callable[[], bool]
@@ -68,8 +68,8 @@ class Feed:
             if block.count * block.size >= largest.count * largest.size:
                 self.largest_block = block
             stop = self._room_in_history(queued, min(target, block.end))
-            report = self._stepper.advance(block, queued, stop, records.stride)
-            self._pending.append((block, queued, stop, report))
+            launched = self._stepper.advance(block, queued, stop, records.stride)
+            self._pending.append((block, queued, stop, *launched))
             queued = stop
             if len(self._pending) > _LAUNCHES_AHEAD:
                 self._absorb(*self._pending.popleft())
@@ -93,7 +93,9 @@ class Feed:
         fits_in_memory("record_params", size, "raise record_every")
         return min(stop, step + self._stepper.kept_capacity * records.stride)
 
-    def _absorb(self, block: Block, start: int, stop: int, report: Report) -> None:
+    def _absorb(
+        self, block: Block, start: int, stop: int, report: Report, point_after: Any
+    ) -> None:
         if self.met_non_finite:
             return
         progress, records = self._progress, self._progress.records
@@ -103,11 +105,14 @@ class Feed:
         kept = [np.asarray(x) for x in report.kept]
         if not records.pieces:
             self._record_start(start, figures, norms)
-        self._fallback.judge(figures[0])
 
         finite = np.isfinite(figures[0])
-        if not (self._tolerant or finite.all()):
-            taken = int(finite.argmin()) + 1
+        sound = len(finite) if self._tolerant or finite.all() else int(finite.argmin())
+        if report.spoilt is not None and (spoilt := int(report.spoilt) - slots.start) < sound:
+            sound, self.spoilt_state = spoilt, True
+        self._fallback.judge(start, figures[0][:sound], point_after)
+        if sound < len(finite):
+            taken = sound + 1
             stop, figures, norms = start + taken, [x[:taken] for x in figures], norms[:taken].copy()
             norms[-1], kept = np.nan, [x.copy() for x in kept]
             for x in kept:
@@ -120,14 +125,14 @@ class Feed:
         if report.aux:
             shapes = jax.tree.leaves(self._stepper.aux_shapes(block, int(sizes[-1])))
             progress.aux = list(map(_trimmed, self._stepper.placement.local(report.aux), shapes))
-        progress.step, self.recent_loss = stop, float(figures[0][-safeguard.SCORED_STEPS :].max())
+        progress.step = stop
 
     def _record_start(self, step: int, figures: list[np.ndarray], norms: np.ndarray) -> None:
         # A run's first launch is one step, so its norm is there.
         for name, number in (("loss", figures[0][0]), ("gradient of the loss", norms[0])):
             if step == 0 and not (self._tolerant or np.isfinite(number)):
                 raise ValueError(f"the {name} at x0 is not finite on the first batch: got {number}")
-        params = self._fallback.point[0] if self._settings.record_params else []
+        params = self._fallback.point()[0] if self._settings.record_params else []
         first = np.array([x[0] for x in figures])
         self._progress.records.add_start(step, first, norms[0], list(map(np.asarray, params)))
 

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core.recording import default_stride
 from jaxgd._core.trees import host_array, named_leaves
 from jaxgd._engine.checkpoint_folder import Contents
-from jaxgd._engine.stochastic.identity import Identity
+from jaxgd._engine.stochastic.identity import METRICS
 from jaxgd._engine.stochastic.records import Records
+from jaxgd._engine.stochastic.settings import Settings
 from jaxgd._engine.stochastic.step import Carry
 from jaxgd._engine.stochastic.stepper import Stepper
 from jaxgd._engine.stochastic.validation import ValidationLog
@@ -26,9 +28,10 @@ class Progress:
     epoch: int = 0
     epoch_start: int = 0
     aux: list[Any] = dataclasses.field(default_factory=list)
+    worsened: bool = False
 
 
-def pack(stepper: Stepper, progress: Progress, identity: Identity) -> Contents:
+def pack(stepper: Stepper, progress: Progress) -> Contents:
     records, log = progress.records, progress.validation
     best_params, best_state = log.best_point or ([], [])
     groups = {name: jax.tree.leaves(part) for name, part in stepper.carry._asdict().items()}
@@ -37,11 +40,12 @@ def pack(stepper: Stepper, progress: Progress, identity: Identity) -> Contents:
         f"{name}/{i}": _stored(x) for name, leaves in groups.items() for i, x in enumerate(leaves)
     }
     arrays |= {f"history/{name}": _stored(x) for name, x in records.columns().items()}
-    arrays |= {f"identity/{name}": x for name, x in identity.sketches.items()}
     arrays |= {
         "epoch_sums": records.epoch_sums,
+        "last_batches": records.last_batches,
         "validation/step": np.array(log.steps, np.int64),
         "validation/value": np.array(log.values, np.float64),
+        "validation/counted": np.array(log.counted, bool),
     }
     description = {
         "step": progress.step,
@@ -50,15 +54,9 @@ def pack(stepper: Stepper, progress: Progress, identity: Identity) -> Contents:
         "stride": records.stride,
         "best_index": log.best_index,
         "paths": {name: _paths(part) for name, part in stepper.carry._asdict().items()},
-        "facts": identity.facts,
-        "computed_by": identity.computed_by,
+        "worsened": progress.worsened,
     }
     return description, arrays
-
-
-def saved_identity(contents: Contents) -> Identity:
-    description, arrays = contents
-    return Identity(description["facts"], _under(arrays, "identity"), description["computed_by"])
 
 
 def fits_rule(contents: Contents, stepper: Stepper) -> bool:
@@ -67,7 +65,7 @@ def fits_rule(contents: Contents, stepper: Stepper) -> bool:
 
 
 def unpack(
-    contents: Contents, stepper: Stepper, fresh: Progress, differences: dict[str, str]
+    contents: Contents, stepper: Stepper, settings: Settings, differences: dict[str, str]
 ) -> Progress:
     """Load the carry into `stepper`. Of a forced resume, whatever no longer fits starts afresh."""
     description, arrays = contents
@@ -87,13 +85,11 @@ def unpack(
     stepper.leaves = jax.tree.leaves(Carry(**carry))
 
     step, epoch_start = description["step"], description["epoch_start"]
-    progress = dataclasses.replace(
-        fresh, step=step, epoch=description["epoch"], epoch_start=epoch_start
-    )
-    if not differences.keys() & {"record_every", "record_params", "the metrics' count"}:
-        progress.records = Records(description["stride"], [_history(arrays, stepper)])
-    progress.records.epoch_sums = arrays["epoch_sums"]
-    progress.records.epoch_is_over = step == epoch_start
+    records = _records(contents, stepper, settings, METRICS not in differences)
+    records.epoch_sums, records.last_batches = arrays["epoch_sums"], arrays["last_batches"]
+    records.epoch_is_over = step == epoch_start
+    progress = Progress(records, step=step, epoch=description["epoch"], epoch_start=epoch_start)
+    progress.worsened = description["worsened"]
     aux = _under(arrays, "aux")
     if len(aux) == len(shapes := jax.tree.leaves(stepper.aux_shape)):
         progress.aux = [_loaded(aux[str(i)], like) for i, like in enumerate(shapes)]
@@ -104,8 +100,10 @@ def unpack(
 
 def _validation_log(contents: Contents, stepper: Stepper) -> ValidationLog:
     description, arrays = contents
-    steps, values = (arrays[f"validation/{name}"].tolist() for name in ("step", "value"))
-    log = ValidationLog(steps, values, description["best_index"])
+    steps, values, counted = (
+        arrays[f"validation/{name}"].tolist() for name in ("step", "value", "counted")
+    )
+    log = ValidationLog(steps, values, counted, description["best_index"])
     if "best_params/0" in arrays:
         carry = stepper.carry
         params = _restored(_under(arrays, "best_params"), jax.tree.leaves(carry.params), stepper)
@@ -114,13 +112,23 @@ def _validation_log(contents: Contents, stepper: Stepper) -> ValidationLog:
     return log
 
 
-def _history(arrays: dict[str, np.ndarray], stepper: Stepper) -> dict[str, np.ndarray]:
-    stored = _under(arrays, "history")
+def _records(contents: Contents, stepper: Stepper, settings: Settings, fit: bool) -> Records:
+    """The saved history, going on at this call's `record_every` and `record_params`."""
+    description, stored = contents[0], _under(contents[1], "history")
+    stride = settings.record_every or default_stride(description["step"])
+    lacks_params = settings.record_params and "params/0" not in stored
+    if not fit or (lacks_params and settings.resume == "force"):
+        return Records(stride)
     columns = {name: stored[name] for name in ("step", "sums", "grad_norm")}
-    for i, like in enumerate(jax.tree.leaves(stepper.carry.params)):
-        if (name := f"params/{i}") in stored:
-            columns[name] = _loaded(stored[name], like)
-    return columns
+    for i, like in enumerate(jax.tree.leaves(stepper.carry.params) * settings.record_params):
+        name, shape = f"params/{i}", (len(stored["step"]), *like.shape)
+        columns[name] = (
+            np.full(shape, np.nan, like.dtype) if lacks_params else _loaded(stored[name], like)
+        )
+    records = Records(stride, [columns])
+    if stride > description["stride"] and stride % description["stride"] == 0:
+        records.coarsen(stride)
+    return records
 
 
 def _paths(tree: Any) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxgd._core.result import History
 from jaxgd._core.trees import PyTree
+from jaxgd._engine.stochastic.safeguard import SCORED_STEPS, recent_steps
 from jaxgd._engine.stochastic.step import Outcome, is_metric
 
 
@@ -17,12 +18,14 @@ class Records:
 
     Columns are `step`, `sums` (rows, then each figure times the rows), `grad_norm` and a
     `params/<i>` for each leaf. Until the run ends, its last record may be off the stride.
+    `last_batches` has the rows and the loss of each of the last few steps.
     """
 
     stride: int
     pieces: list[dict[str, np.ndarray]] = dataclasses.field(default_factory=list)
     epoch_sums: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(2))
     epoch_is_over: bool = False
+    last_batches: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 2)))
 
     def add_start(
         self, step: int, figures: np.ndarray, grad_norm: Any, params: list[np.ndarray]
@@ -53,6 +56,8 @@ class Records:
             sums = _weighted_sums(sizes, figures, np.append(0, ends[:-1] - start))
             in_epoch = _weighted_sums(sizes, figures[:1], np.array([max(0, epoch_start - start)]))
             self.epoch_sums = self.epoch_sums + in_epoch[0]
+        last = np.broadcast_arrays(sizes[-SCORED_STEPS:], figures[0][-SCORED_STEPS:])
+        self.last_batches = np.concatenate([self.last_batches, np.transpose(last)])[-SCORED_STEPS:]
         kept = [x[: len(ends)].copy() for x in params]
         self._append(ends, sums, grad_norms[ends - start - 1], kept)
 
@@ -95,6 +100,14 @@ class Records:
     @property
     def train_loss(self) -> float:
         return self.epoch_sums[1] / self.epoch_sums[0] if self.epoch_sums[0] else np.nan
+
+    @property
+    def recent_loss(self) -> float:
+        if not (self.pieces and len(self.last_batches)):
+            return np.nan
+        rows, losses = self.last_batches[-recent_steps(self.pieces[-1]["step"][-1]) :].T
+        with np.errstate(over="ignore", invalid="ignore"):
+            return rows @ losses / rows.sum()
 
 
 def history_of(

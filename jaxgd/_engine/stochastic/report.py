@@ -11,15 +11,21 @@ from jaxgd._core.status import Cause
 from jaxgd._engine.stochastic.progress import Progress
 from jaxgd._engine.stochastic.records import history_of
 from jaxgd._engine.stochastic.safeguard import DIVERGED
-from jaxgd._engine.stochastic.stepper import Stepper, copied
-from jaxgd._engine.stochastic.validation import Point
+from jaxgd._engine.stochastic.stepper import Point, Stepper, copied
 
 
 def report(
-    stepper: Stepper, progress: Progress, cause: Cause, point: Point, value: float | None
+    stepper: Stepper,
+    progress: Progress,
+    cause: Cause,
+    point: Point,
+    value: float | None,
+    last: Point | None,
 ) -> Result:
+    """`last` is where the run ended, if `point` is an earlier one."""
     layout, local = stepper.problem.layout, stepper.placement.local
     params, state = layout.export(local(stepper.unflatten_point(*point)))
+    last_params = layout.export(local(stepper.unflatten_point(*last)[0])) if last else params
     structure: Any
     leaves, structure = jax.tree.flatten(stepper.carry.rule_state)
     if cause == Cause.RUNNING:
@@ -42,6 +48,9 @@ def report(
         aux=layout.export(aux),
         state=state,
         train_loss=progress.records.train_loss,
+        recent_loss=progress.records.recent_loss,
+        last_params=layout.merge(last_params),
+        worsened=progress.worsened and point is not progress.validation.best_point and not diverged,
     )
 
 

@@ -21,10 +21,11 @@ from jaxgd._engine.stochastic.records import Records
 from jaxgd._engine.stochastic.report import report
 from jaxgd._engine.stochastic.saving import Saver
 from jaxgd._engine.stochastic.settings import Settings
-from jaxgd._engine.stochastic.stepper import Stepper
+from jaxgd._engine.stochastic.stepper import Point, Stepper
 from jaxgd._engine.stochastic.validation import Scorer, Validator
 
-_BLOW_UP_BATCHES = 1024
+_FALLS_SHORT = (*safeguard.DIVERGED, Cause.DATA_ENDED, Cause.NO_PROGRESS)
+_COMPARED_BATCHES = 1024
 _COPIED_BYTES = 2**23  # for each chunk, on average, to keep a point to fall back on
 
 
@@ -36,14 +37,16 @@ class Run:
         source: Any,
         validator: Validator | None,
         saver: Saver | None,
+        start: Point,
+        resumed: Progress | None,
     ) -> None:
         self._settings, self._stepper, self._source = settings, stepper, source
         self._validator, self._saver = validator, saver
-        self._start = stepper.point()
-        fresh = Progress(Records(settings.record_every or 1))
-        self._progress = saver.resume(fresh) if saver else fresh
-        self._fallback = safeguard.Fallback(stepper.point() if saver else self._start)
-        self._called_at = self._progress.step
+        self._start = start
+        self._progress = resumed or Progress(Records(settings.record_every or 1))
+        self._fallback = safeguard.Fallback(stepper.point() if resumed else start)
+        self._called_at = self._measured_at = self._progress.step
+        self._rise = safeguard.Rise(self._progress.worsened, False)
         self._feed = Feed(stepper, self._progress, settings, self._fallback)
 
     def execute(self) -> Result:
@@ -65,6 +68,31 @@ class Run:
             raise Interrupted(result)
         return result
 
+    def warnings(self, result: Result) -> list[str]:
+        """What the caller must hear about the run that gave `result`."""
+        worsened = result.worsened and result.cause != Cause.CALLBACK  # which has seen the loss
+        found = [result.message] if result.cause in _FALLS_SHORT or worsened else []
+        if result.cause == Cause.BLOW_UP:
+            found.append("The last point is in last_params.")
+        if result.cause in safeguard.DIVERGED:
+            where = "It first appeared in the model state, while the loss was finite."
+            return [*found, where] if self._feed.spoilt_state else found
+        if warning := self._progress.validation.warning():
+            found.append(warning)
+        waiting = safeguard.steps_since_update(self._stepper.carry.rule_state) >= result.steps > 0
+        if (result.cause == Cause.PATIENCE or waiting) and self._has_not_moved():
+            found.append(
+                f"The run ended after {result.steps:,} steps, before any update had changed the "
+                "parameters. Allow more steps or more patience, or check the rate."
+            )
+        return found
+
+    def _has_not_moved(self) -> bool:
+        params = jax.tree.leaves(self._stepper.carry.params)
+        records = self._progress.records
+        has_gradient = bool(records.pieces) and records.columns()["grad_norm"][-1] > 0
+        return has_gradient and all(map(np.array_equal, self._start[0], params))
+
     def _blocks(self, driver: Driver) -> contextlib.AbstractContextManager[Iterator[Block | None]]:
         progress, steps = self._progress, self._settings.steps
         blocks = self._source.blocks(progress.step, steps, progress.epoch, progress.epoch_start)
@@ -75,7 +103,6 @@ class Run:
     def _take_chunks(self, driver: Driver, blocks: Iterator[Block | None]) -> Cause:
         settings, progress, feed = self._settings, self._progress, self._feed
         stop_asked, chunks = False, itertools.count()
-        chunks_apart = 1 + self._stepper.params_bytes // _COPIED_BYTES
         while True:
             if self._validation_is_due():
                 self._validate(driver)
@@ -92,16 +119,22 @@ class Run:
             if votes[0, 2]:
                 self._save()
 
-            if (chunk := next(chunks)) % chunks_apart == 0:
-                self._fallback.propose(self._stepper.point() if chunk else self._fallback.point)
+            self._offer_fallback(next(chunks))
             driver.start_chunk()
             feed.run_until(int(votes[:, 3].min()), blocks, lambda: driver.interrupted)
             if feed.met_non_finite:
                 return Cause.NOT_FINITE
-            driver.end_chunk(progress.step, loss=progress.records.train_loss)
+            driver.end_chunk(progress.step, loss=progress.records.recent_loss)
+
+    def _offer_fallback(self, chunk: int) -> None:
+        """A run that cannot replay its steps copies a point now and then."""
+        stepper, fallback = self._stepper, self._fallback
+        is_due = chunk % (1 + stepper.params_bytes // _COPIED_BYTES) == 0
+        if is_due and not (stepper.replays or fallback.is_judging):
+            fallback.propose(stepper.point() if chunk else fallback.point())
 
     def _save(self) -> None:
-        if self._saver and not self._has_blown_up():
+        if self._saver and not self._measure_rise().blown_up:
             with failing_together(self._stepper.placement):
                 self._saver.save(self._progress)
 
@@ -144,44 +177,55 @@ class Run:
         value = self._validator(point, lambda: driver.interrupted)
         if value is not None:
             kept = point if self._settings.patience else None
-            self._progress.validation.add(self._progress.step, value, kept)
+            idle_steps = safeguard.steps_since_update(self._stepper.carry.rule_state)
+            self._progress.validation.add(self._progress.step, value, kept, idle_steps)
 
     def _verdict(self, cause: Cause) -> Cause:
         """Look again at a run that seems to have ended well."""
         records = self._progress.records
-        if cause not in (Cause.BUDGET_USED, Cause.DATA_ENDED) or not records.pieces:
+        if cause in (Cause.NOT_FINITE, Cause.CTRL_C) or not records.pieces:
             return cause
-        if self._has_blown_up():
+        rise = self._measure_rise()
+        if cause in (Cause.PATIENCE, Cause.CALLBACK):
+            return cause
+        if rise.blown_up:
             return Cause.BLOW_UP
         params = jax.tree.leaves(self._stepper.carry.params)
         if records.columns()["grad_norm"][-1] > 0 and safeguard.is_frozen(self._start[0], params):
             return Cause.NO_PROGRESS
         return cause
 
-    def _has_blown_up(self) -> bool:
-        """Compare the start and the end on the same rows, as single batches may differ widely."""
-        stepper, block = self._stepper, self._feed.largest_block
-        if block is None:
-            return False
-        first_loss = self._progress.records.pieces[0]["sums"][0, 1]
-        if not safeguard.far_above(self._feed.recent_loss, first_loss):
-            return False
-        end = stepper.point()
-        if not safeguard.moved_far(*jax.device_get((self._start[0], end[0]))):
-            return False
-        scorer = Scorer(stepper, stepper.batch_structure, stepper.problem.value)
-        before, after = (
-            scorer.losses(point, block, 0, min(block.count, _BLOW_UP_BATCHES)).mean()
-            for point in (self._start, end)
-        )
-        return not np.isfinite(after) or bool(safeguard.far_above(after, max(before, first_loss)))
+    def _measure_rise(self) -> safeguard.Rise:
+        progress = self._progress
+        if progress.step > self._measured_at:
+            self._rise, self._measured_at = self._compare_with_start(), progress.step
+            progress.worsened = bool(self._rise.worsened)
+        return self._rise
+
+    def _compare_with_start(self) -> safeguard.Rise:
+        """Single batches differ widely, so a rise in the history is checked on the same rows."""
+        stepper, block, records = self._stepper, self._feed.largest_block, self._progress.records
+        assert block is not None
+        columns = records.columns()
+        first_loss, gradients = columns["sums"][0, 1], (columns["step"], columns["grad_norm"])
+        with np.errstate(over="ignore", invalid="ignore"):
+            if not any(safeguard.Rise.of(first_loss, records.recent_loss, *gradients, np.inf)):
+                return safeguard.Rise(False, False)
+            end = stepper.point()
+            travel = safeguard.relative_travel(*jax.device_get((self._start[0], end[0])))
+            scorer = Scorer(stepper, stepper.batch_structure, stepper.problem.value)
+            before, after = (
+                scorer.losses(point, block, 0, min(block.count, _COMPARED_BATCHES)).mean()
+                for point in (self._start, end)
+            )
+            return safeguard.Rise.of(np.fmax(before, first_loss), after, *gradients, travel)
 
     def _result(self, cause: Cause, driver: Driver) -> Result:
         log, step = self._progress.validation, self._progress.step
         if cause in safeguard.DIVERGED:
             if log.best_point is not None:
                 return self._report(cause, log.best_point, log.values[log.best_index])
-            point = self._fallback.point
+            point = self._fallback.point()
             value = self._validator(point, lambda: driver.interrupted) if self._validator else None
             return self._report(cause, point, value)
         # This comes after the last save: a longer run would not have validated at this step.
@@ -191,11 +235,13 @@ class Run:
             return self._report(cause, log.best_point, log.values[log.best_index])
         return self._report(cause)
 
-    def _report(self, cause: Cause, point: Any = None, value: float | None = None) -> Result:
+    def _report(self, cause: Cause, point: Point | None = None, value: Any = None) -> Result:
+        stepper, progress = self._stepper, self._progress
         if point is None:
-            point = self._stepper.point()
-            value = self._progress.validation.value_at(self._progress.step)
-        return report(self._stepper, self._progress, cause, point, value)
+            value = progress.validation.value_at(progress.step)
+            return report(stepper, progress, cause, stepper.point(), value, None)
+        last = None if cause == Cause.NOT_FINITE else stepper.point()
+        return report(stepper, progress, cause, point, value, last)
 
     def _rescue(self, error: Exception) -> None:
         """Keep the work of a run whose source, callback or disk failed."""

@@ -11,6 +11,7 @@ class Settings:
 
     steps: int
     epochs: int | None
+    evens_out: bool  # an epoch's last two batches, if the last would be tiny
     validate_every: int | None
     patience: int | None
     checkpoint_every: int | None

@@ -1,13 +1,14 @@
 """One stochastic step, as a pure function of the carry, a batch and the step's number."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxgd._core import checks
+from jaxgd._core import checks, nnx
 from jaxgd._core.layout import Layout
 from jaxgd._core.trees import PyTree, cast_like, is_array, is_inexact, named_leaves, strongly_typed
 from jaxgd._methods import optax_rule
@@ -29,6 +30,7 @@ class Outcome(NamedTuple):
     grad: PyTree
     aux: PyTree
     trials: jax.Array | None  # of a line search, for each row, since figures are summed by rows
+    spoils_state: jax.Array | None  # `None` without a floating model state
 
     @property
     def figures(self) -> list[Any]:
@@ -46,7 +48,7 @@ class Problem:
     layout: Layout
     args: tuple[Any, ...]
     seed_words: Any
-    keyed: bool
+    root_key: tuple[Any, Any] | None  # its data and its kind, if the loss takes a key
     stateful: bool
     has_aux: bool
     average_from: int | None
@@ -74,8 +76,9 @@ class Problem:
 
     def step(self, carry: Carry, batch: PyTree, number: jax.Array) -> tuple[Carry, Outcome]:
         def evaluate(params: PyTree) -> tuple[jax.Array, tuple[PyTree, PyTree]]:
-            return self.evaluate(params, carry.state, batch, number)
+            return self.evaluate(params, carry.state, batch, self.key(number))
 
+        old_state = jax.tree.leaves(carry.state)
         (value, (state, aux)), grad = jax.value_and_grad(evaluate, has_aux=True)(carry.params)
         params, rule_state = optax_rule.apply_rule(
             self.rule, carry.rule_state, carry.params, value, grad, lambda p: evaluate(p)[0]
@@ -89,20 +92,27 @@ class Problem:
         if optax_rule.line_searches(rule_state):
             rows = len(jax.tree.leaves(batch)[0])
             trials = optax_rule.search_trials(rule_state).astype(value.dtype) / rows
-        return new, Outcome(value, grad, strongly_typed(aux), trials)
+        spoils_state = _turns_non_finite(old_state, jax.tree.leaves(new.state))
+        return new, Outcome(value, grad, strongly_typed(aux), trials, spoils_state)
+
+    def key(self, number: Any) -> jax.Array | None:
+        if self.root_key is None:
+            return None
+        data, kind = self.root_key
+        return jax.random.fold_in(jax.random.wrap_key_data(jnp.asarray(data), impl=kind), number)
 
     def value(self, params: PyTree, state: PyTree, batch: PyTree) -> jax.Array:
-        return self.evaluate(params, state, batch, 0)[0]
+        return self.evaluate(params, state, batch, self.key(0))[0]
 
     def evaluate(
-        self, params: PyTree, state: PyTree, batch: PyTree, number: Any
+        self, params: PyTree, state: PyTree, batch: PyTree, key: jax.Array | None
     ) -> tuple[jax.Array, tuple[PyTree, PyTree]]:
         """The loss on a batch, with the new model state and the aux."""
         options = {"state": state} if self.stateful else {}
-        if self.keyed:
-            root = jax.random.wrap_key_data(jnp.asarray(self.seed_words), impl="threefry2x32")
-            options["key"] = jax.random.fold_in(root, number)
-        out = self.loss(self.model(params), batch, *self.args, **options)
+        if key is not None:
+            options["key"] = key
+        with nnx.unchanged(self.model(params)) as model:
+            out = self.loss(model, batch, *self.args, **options)
         new_state = aux = None
         if self.stateful and self.has_aux:
             expected = "(value, (new_state, aux)) when given state and has_aux"
@@ -163,6 +173,16 @@ def _extend_average(average: PyTree, point: PyTree, count: jax.Array) -> PyTree:
     pairs = list(map(extend, *map(jax.tree.leaves, (*average, point))))
     structure = jax.tree.structure(point)
     return tuple(jax.tree.unflatten(structure, leaves) for leaves in zip(*pairs, strict=True))
+
+
+def _turns_non_finite(old: list[Any], new: list[Any]) -> jax.Array | None:
+    """A state may start from infinity or NaN, as a running minimum does, but not come to it."""
+    lost = [
+        jnp.any(jnp.isfinite(a) & ~jnp.isfinite(b))
+        for a, b in zip(old, new, strict=True)
+        if is_inexact(b) and b.size
+    ]
+    return functools.reduce(jnp.logical_or, lost) if lost else None
 
 
 def _check_new_state(state: PyTree, new_state: PyTree) -> None:

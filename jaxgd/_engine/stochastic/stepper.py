@@ -1,6 +1,8 @@
 """A problem, staged for each shape of batch that it meets, and launched on blocks."""
 
+import collections
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,13 +20,19 @@ from jaxgd._engine.stochastic.step import Carry, Problem, answer, unsqueezed, wi
 from jaxgd._methods.optax_rule import init_rule
 
 _KEPT_PARAMS_BYTES = 2**24
+_REPLAYED_BYTES = 2**22
 _STEP_NUMBER = jax.ShapeDtypeStruct((), np.int32)
 
 Leaves = list[jax.Array]
+Point = tuple[Leaves, Leaves]  # of the answer and of the model state
 
 
 class Stepper:
-    """Owns the carry, as a flat list whose buffers each launch reuses."""
+    """Owns the carry, as a flat list.
+
+    Each launch reuses a large carry's buffers. A small one takes thousands of steps in a launch,
+    and is kept, so that the run `replays` them if it needs a point in between.
+    """
 
     def __init__(
         self,
@@ -52,6 +60,7 @@ class Stepper:
         self.outcome_shape = first.out_shape[1]
         self.aux_shape = self.outcome_shape.aux
         self.leaves: Leaves = placement.replicate(leaves)
+        self.replays = total_bytes(leaves) <= _REPLAYED_BYTES
 
         self._point = stage(self._flat_point, self._shapes)
         self._recorded = (
@@ -64,7 +73,7 @@ class Stepper:
     def carry(self) -> Carry:
         return self.structure.unflatten(self.leaves)
 
-    def point(self) -> tuple[Leaves, Leaves]:
+    def point(self) -> Point:
         """Copies of the leaves of the answer and of the model state."""
         return launch(_fresh, self._point, self.leaves)
 
@@ -83,12 +92,28 @@ class Stepper:
         params_structure, _, state_structure, _ = self.structure.children()
         return params_structure.unflatten(params), state_structure.unflatten(state)
 
-    def advance(self, block: Block, start: int, stop: int, stride: int) -> block_loop.Report:
-        """Queue the run's steps from `start` up to `stop`, all within `block`, and do not wait."""
+    def advance(
+        self, block: Block, start: int, stop: int, stride: int
+    ) -> tuple[block_loop.Report, Callable[[int], Point] | None]:
+        """Queue the run's steps from `start` up to `stop`, all within `block`, and do not wait.
+
+        If the run `replays`, there is also a function that gives the point after some of them.
+        """
+        before = self.leaves
+        self.leaves, report = self._launch(before, block, start, stop, stride)
+
+        def point_after(steps: int) -> Point:
+            leaves, _ = self._launch(before, block, start, start + steps, stride)
+            return launch(_fresh, self._point, leaves)
+
+        return report, point_after if self.replays else None
+
+    def _launch(
+        self, leaves: Leaves, block: Block, start: int, stop: int, stride: int
+    ) -> tuple[Leaves, block_loop.Report]:
         full, small = self._step_for(block.batches.shapes(block.size))
-        short = (
-            self._step_for(block.batches.shapes(block.short_size))[0] if block.short_size else None
-        )
+        tail = collections.Counter(block.tail)
+        short = [self._step_for(block.batches.shapes(size))[0] for size in tail]
         span = (
             start - block.first,
             stop - block.first,
@@ -98,17 +123,17 @@ class Stepper:
         )
         small &= total_bytes(block.batches.shapes(block.size)) < LARGE_BATCH_BYTES
         one_kernel = small and self.placement.on_cpu and self.placement.mesh is None
-        self.leaves, report = launch(
+        return launch(
             block_loop.take_steps,
-            self.leaves,
+            leaves,
             block_loop.Steps(full, short, self._recorded),
             block.batches,
             np.array(span, np.int32),
-            donate=(0,),
+            donate=() if self.replays else (0,),
             cpu_options=ONE_KERNEL_OPTIONS if one_kernel else (),
             plan=block_loop.Plan(
                 block.size,
-                block.short_size,
+                tuple(tail.items()),
                 self.kept_capacity,
                 self.placement.mesh,
                 self.placement.on_cpu,
@@ -116,7 +141,6 @@ class Stepper:
                 block.batches.window if self.placement.on_cpu else 1,
             ),
         )
-        return report
 
     def aux_shapes(self, block: Block, size: int) -> PyTree:
         return self._step_for(block.batches.shapes(size))[0].out_shape[1].aux

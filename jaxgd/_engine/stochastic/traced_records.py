@@ -9,7 +9,6 @@ from jax import lax
 from jaxgd._core.result import History
 from jaxgd._core.trees import PyTree, select
 from jaxgd._engine.stochastic.records import history_of
-from jaxgd._engine.stochastic.safeguard import SCORED_STEPS
 from jaxgd._engine.stochastic.step import Outcome
 
 
@@ -18,6 +17,7 @@ class Seen(NamedTuple):
 
     figures: jax.Array
     grad_norms: jax.Array
+    spoils_state: jax.Array
     params: PyTree
 
 
@@ -62,13 +62,13 @@ class TracedRecords(NamedTuple):
 
 
 class TracedFallback(NamedTuple):
-    """The best of the points at which blocks began, each judged by the batches that followed."""
+    """The best of the points at which stretches began, each judged by the stretch's batches."""
 
     point: PyTree
     score: jax.Array
 
     def consider(self, point: PyTree, weighted: jax.Array, healthy: jax.Array) -> "TracedFallback":
-        rows, loss = lax.stop_gradient(weighted[:SCORED_STEPS, :2].sum(0))
+        rows, loss = lax.stop_gradient(weighted[:, :2].sum(0))
         score = loss / rows
         better = healthy & jnp.isfinite(score) & (score < self.score)
         return select(better, TracedFallback(point, score), self)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._core.launch import launch, run_once
+from jaxgd._core.launch import launch
 from jaxgd._core.staging import Staged, stage
 from jaxgd._core.trees import PyTree, shapes_of
 from jaxgd._data.block import Batches, Block
@@ -18,11 +18,9 @@ from jaxgd._data.placement import keep_replicated
 from jaxgd._engine.driver import Pacer
 from jaxgd._engine.stochastic.block_loop import repeat, write_slot
 from jaxgd._engine.stochastic.step import at_least_float32
-from jaxgd._engine.stochastic.stepper import Stepper
+from jaxgd._engine.stochastic.stepper import Point, Stepper
 
 _KEPT_BLOCKS_BYTES = 2**27
-
-Point = tuple[list[jax.Array], list[jax.Array]]
 
 
 class Scorer:
@@ -80,15 +78,10 @@ class Validator:
             return checks.validation_value(value)
 
         self._scorer = Scorer(stepper, source.structure, validation_loss)
-        self.source, self._loss = source, validation_loss
+        self.source, self.loss = source, validation_loss
         self._blocks: list[Block] | None = None
         self._pacer = Pacer()  # counts rows, as a short batch says little of a full one's time
         self._placement = stepper.placement
-
-    def on_first_batch(self, params: PyTree, state: PyTree, move: Callable[..., PyTree]) -> float:
-        """The loss at `move(params)`, computed by this process alone."""
-        inputs = (params, state, self.source.structure.unflatten(self.source.first_batch()))
-        return float(run_once(lambda params, *rest: self._loss(move(params), *rest), *inputs))
 
     def __call__(self, point: Point, interrupted: Callable[[], bool]) -> float | None:
         """`None` if the run is interrupted first."""
@@ -118,16 +111,20 @@ class Validator:
 
 @dataclasses.dataclass
 class ValidationLog:
+    """A validation is `counted` against patience if the rule has made an update since the last."""
+
     steps: list[int] = dataclasses.field(default_factory=list)
     values: list[float] = dataclasses.field(default_factory=list)
+    counted: list[bool] = dataclasses.field(default_factory=list)
     best_index: int = 0
     best_point: Point | None = None
 
-    def add(self, step: int, value: float, point: Point | None) -> None:
+    def add(self, step: int, value: float, point: Point | None, idle_steps: int = 0) -> None:
         """`point` is kept if it is the best; pass `None` when no best point is wanted."""
         best = self.values[self.best_index] if self.values else np.nan
-        if value < best or np.isnan(best):
+        if value < (np.inf if np.isnan(best) else best):
             self.best_index, self.best_point = len(self.values), point
+        self.counted.append(not self.steps or idle_steps < step - self.steps[-1])
         self.steps.append(step)
         self.values.append(value)
 
@@ -136,4 +133,25 @@ class ValidationLog:
 
     @property
     def checks_since_best(self) -> int:
-        return len(self.values) - 1 - self.best_index
+        return sum(self.counted[self.best_index + 1 :])
+
+    @property
+    def longest_wait(self) -> int:
+        """The most checks without improvement that the run has gone on after."""
+        best, wait, longest = np.inf, -1, 0
+        for value, counted in zip(self.values[:-1], self.counted, strict=False):
+            best, wait = (value, 0) if value < best else (best, wait + counted)
+            longest = max(longest, wait)
+        return longest
+
+    def warning(self) -> str | None:
+        """An untrained model may well have no finite loss, so step 0 is let off."""
+        pairs = zip(self.steps, self.values, strict=True)
+        bad = [(step, value) for step, value in pairs if step and not np.isfinite(value)]
+        if not bad:
+            return None
+        return (
+            f"The validation loss was NaN or infinite at {len(bad):,} of {len(self.steps):,} "
+            f"validations, first at step {bad[0][0]:,} ({bad[0][1]}). Such a point is never taken "
+            "as the best. Check the validation data and validation_loss."
+        )

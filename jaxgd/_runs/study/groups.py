@@ -40,7 +40,9 @@ def run_groups(program: Program, tables: PyTree, runs_at_once: int | None) -> It
     budget = CPU_GROUP_BYTES if on_cpu((program.run, tables)) else ACCELERATOR_GROUP_BYTES
     room = runs_at_once or max(1, budget // _footprint(jaxpr, jaxpr.invars[:mapped]))
     # Seeds come first, so that a study that is interrupted has whole settings to show.
-    seed_blocks = _blocks(len(starts.seeds), room)
+    # Mapped over keys of the `rbg` kinds, JAX draws all of the numbers from the first key.
+    maps_keys = not tables or "rbg" not in jax.default_prng_impl.value
+    seed_blocks = _blocks(len(starts.seeds), room if maps_keys else 1)
     point_blocks = _blocks(len(program.points), room // len(seed_blocks[0]))
     for points in point_blocks:
         for seeds in seed_blocks:

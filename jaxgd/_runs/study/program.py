@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Literal
 
 from jaxgd._core.result import Result
 from jaxgd._core.staging import Staged, stage
@@ -39,7 +40,12 @@ def programs_of(task: Task, grid: Grid, families: list[Starts]) -> Iterator[Prog
         numbers = {key: np.array([points[i][key] for i in members], dtype) for key in keys}
         run = functools.partial(_run, task, grid, points[members[0]], starts)
         examples = starts.params[0], np.uint32(0), {key: x[0] for key, x in numbers.items()}
-        return Program(stage(run, *examples, task.tables), members, numbers, starts)
+        staged = stage(run, *examples, task.tables)
+        first = len(jax.tree.leaves(examples[:2]))
+        if not _uses(staged.program.jaxpr, slice(first, first + len(keys))):
+            # As after `isinstance(decay, float)`. The plain number may well be used.
+            raise TypeError(f"the rule passes over a traced value among {keys}")
+        return Program(staged, members, numbers, starts)
 
     def can_trace(members: list[int], key: str, starts: Starts) -> bool:
         try:
@@ -81,6 +87,15 @@ def _run(
     # Weakly typed, like the Python numbers that they stand for, so that they widen no parameter.
     weak = {key: jax.lax.full_like(0.0, x) for key, x in numbers.items()}
     return task.run(grid.make(**settings | weak), starts.layout, params, seed, tables)
+
+
+def _uses(jaxpr: Any, inputs: slice) -> bool:
+    """Whether the outputs depend on each of these inputs."""
+    live = {x for x in jaxpr.outvars if not isinstance(x, Literal)}
+    for equation in reversed(jaxpr.eqns):
+        if not live.isdisjoint(equation.outvars):
+            live.update(x for x in equation.invars if not isinstance(x, Literal))
+    return live.issuperset(jaxpr.invars[inputs])
 
 
 def _is_mapped(axis: list[Any]) -> bool:

@@ -40,6 +40,10 @@ class Run:
         return self.status == Status.DIVERGED or not np.isfinite(self.value)
 
     @property
+    def worsened(self) -> bool:
+        return self._results.worsened is not None and bool(self._results.worsened[self._place])
+
+    @property
     def steps(self) -> int:
         return int(self._results.steps[self._place])
 
@@ -93,7 +97,10 @@ class Run:
         if not self._layout.returns_numpy:
             with precision.scope(self._layout.float64):
                 result = jax.tree.map(jax.device_put, result)
-        return dataclasses.replace(result, params=self._layout.merge(result.params))
+        merge, last = self._layout.merge, result.last_params
+        return dataclasses.replace(
+            result, params=merge(result.params), last_params=None if last is None else merge(last)
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxgd._core import checks
+from jaxgd._core.status import Status
 from jaxgd._runs.study.grid import is_number, labels
 from jaxgd._runs.study.runs import Candidate, Run, ranked
 
@@ -91,11 +92,18 @@ class Study:
         return "\n".join([self._heading(), *_aligned(rows), *self.notes()])
 
     def notes(self) -> list[str]:
-        """What makes the ranking doubtful: a winner at an edge of its grid, or no winner."""
+        """What makes the ranking doubtful: no winner, a poor one, or one at an edge of its grid."""
         notes = []
         for name, best in self.leaders.items():
-            if best.failures:
+            if best.failures and all(run.status != Status.DIVERGED for run in best.runs):
+                notes.append(
+                    f"The {self.score_name} of {name} is NaN or infinite, though its runs did not "
+                    "diverge; check the data and the loss that score them."
+                )
+            elif best.failures:
                 notes.append(f"Every setting of {name} diverged on some seed; try lower rates.")
+            elif 2 * sum(run.worsened for run in best.runs) > len(best.runs):
+                notes.append(f"The best of {name} ended well above its start; try lower rates.")
             elif best.edges:
                 where = " and ".join(best.edges)
                 notes.append(f"The best of {name} is at the edge of its grid: {where}. Widen it.")

@@ -57,9 +57,10 @@ class Task:
         else:
             assert self.steps is not None
             result = minimize(self.fun, x0, rule, max_steps=self.steps, tol=0, **options)
-        pairs = zip(jax.tree.leaves(result.params), layout.optimised, strict=True)
-        answer = layout.treedef.unflatten(x if chosen else None for x, chosen in pairs)
-        return dataclasses.replace(result, params=answer)
+        last_params = layout.split(result.last_params) if tables else None
+        return dataclasses.replace(
+            result, params=layout.split(result.params), last_params=last_params
+        )
 
     def _mean_loss(self, result: Result, table: PyTree) -> jax.Array:
         """The loss over all rows, in batches of the size that the run used, weighted by rows."""

@@ -1,0 +1,94 @@
+"""Read a checkpoint of format 1, which told runs apart by weighted sums.
+
+Those of the loss and the rule came from running both on made-up input, and are left unchecked.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._core.trees import PyTree, host_array, is_array
+from jaxgd._engine.checkpoint_folder import Contents
+from jaxgd._engine.stochastic.identity import ARRAYS, Comparison, Identity, differing_facts
+
+_PARTS = 64
+_TOLERANCES = {"start": 1e-5, "data": 1e-6, "validation": 1e-6}
+_SAMPLE_ROWS, _SAMPLE_BYTES = 1024, 2**24
+_NOT_SHARED = ("record_every", "record_params", "the key")
+
+
+def is_format_1(contents: Contents) -> bool:
+    return "identity" not in contents[0]
+
+
+def migrated(contents: Contents) -> Contents:
+    """With what format 2 added, bar the identity."""
+    description, arrays = contents
+    sums = arrays["history/sums"][-1]
+    return description | {"evens_out": False, "worsened": False}, arrays | {
+        "last_batches": np.array([[sums[0], sums[1] / sums[0]]]),
+        "validation/counted": np.ones(len(arrays["validation/step"]), bool),
+    }
+
+
+def compare(
+    mine: Identity, contents: Contents, start: PyTree, sources: dict[str, Any]
+) -> Comparison:
+    description, arrays = contents
+    facts = (
+        {name: fact for name, fact in each.items() if name not in _NOT_SHARED}
+        for each in (mine.facts, description["facts"])
+    )
+    found = differing_facts(*facts)
+    unchecked = ["the loss", "args", "the rule"]
+    values = {"start": start}
+    for topic, source in sources.items():
+        values[topic], is_whole = _sample(source)
+        unchecked += [] if is_whole else [f"most of {ARRAYS[topic]}"]
+    for topic, tolerance in _TOLERANCES.items():
+        saved = arrays.get(f"identity/{topic}", np.empty((0, 2)))
+        if not _close(_sketch(values.get(topic)), saved, tolerance):
+            found[topic] = f"{ARRAYS[topic]} has other values"
+    return Comparison(found, [f"{', '.join(unchecked)} (saved in format 1)"])
+
+
+def _sample(source: Any) -> tuple[list[np.ndarray], bool]:
+    """The rows that were summed, and whether they are all of the source's."""
+    if not hasattr(source, "order"):
+        return source.first_batch(), False
+    rows, row_bytes = source.order.rows, source.row_bytes
+    count = min(rows, _SAMPLE_ROWS, max(2, _SAMPLE_BYTES // row_bytes))
+    if source.stored_bytes <= _SAMPLE_BYTES:
+        count = rows
+    return source.host_rows(np.linspace(0, rows - 1, count).round().astype(np.int64)), count == rows
+
+
+def _close(mine: np.ndarray, theirs: np.ndarray, tolerance: float) -> bool:
+    if mine.shape != theirs.shape:
+        return False
+    with np.errstate(invalid="ignore"):
+        near = np.abs(mine - theirs) <= tolerance * theirs[:, 1:]
+    return bool(np.all(near | (~np.isfinite(mine) & ~np.isfinite(theirs))))
+
+
+def _sketch(tree: PyTree) -> np.ndarray:
+    """The weighted sum and the norm of up to 64 stretches of each array."""
+    rows = [np.empty((0, 2))]
+    for leaf in filter(is_array, jax.tree.leaves(tree)):
+        flat = host_array(leaf).ravel()
+        if flat.dtype.kind in "OSU":
+            continue
+        for part in np.array_split(flat, max(1, min(_PARTS, flat.size // 16))):
+            real = np.concatenate([part.real, part.imag]) if np.iscomplexobj(part) else part
+            values = np.nan_to_num(real.astype(np.float64), nan=0, posinf=1, neginf=-1)
+            weighted = np.sum(values * _weights(values.size))
+            rows.append(np.array([[weighted, np.sqrt(np.sum(values * values))]]))
+    return np.concatenate(rows)
+
+
+def _weights(size: int) -> np.ndarray:
+    u32 = np.uint32
+    x = np.arange(1, size + 1, dtype=u32) * u32(0x9E3779B9)
+    x = (x ^ (x >> u32(15))) * u32(0x85EBCA6B)
+    return (x >> u32(16)).astype(np.float32) / 32768 - 1
