@@ -9,6 +9,7 @@ import numpy as np
 _SAMPLE_ROWS = 256
 _SAMPLE_NUMBERS = 2**16
 _SCANNED_AT_ONCE = 2**22
+_STREAMED_ROWS = 2**16
 _SINGLE = np.finfo(np.float32)
 
 # Multiples of the golden ratio fall evenly, and in step with no pattern in the rows.
@@ -33,6 +34,41 @@ def check_spread(path: str, array: Any, by_rows: bool = True) -> None:
         for line, columns in _readings(array, by_rows):
             for part in (columns.real, columns.imag) if array.dtype.kind == "c" else (columns,):
                 _check_columns(path, part, line)
+
+
+class StreamedColumns:
+    """`check_spread` for one leaf of a stream of batches.
+
+    One batch proves nothing, since rows may come in order of time. So columns that look bad are
+    followed until they have spread out, the stream has ended, or many rows have passed.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path, self._rows = path, 0
+        self._kept: np.ndarray | None = None  # the first rows, then each column's ends
+        self._is_open = True
+
+    def add(self, batch: np.ndarray) -> None:
+        if not self._is_open:
+            return
+        kept = batch[:0] if self._kept is None else self._kept
+        if not batch.size or not is_rounded(batch.dtype) or kept.shape[1:] != batch.shape[1:]:
+            return self.close()
+        self._rows += len(batch)
+        self._kept = kept = np.concatenate([kept, batch])
+        count = _sample_rows(kept)
+        if self._rows < count:
+            return
+        with np.errstate(all="ignore"):
+            low, high = _range(kept)
+            self._kept = np.concatenate([kept[:count], [low, high]])
+            is_at_risk = kept.dtype.kind == "f" and _is_at_risk(low, high).any()
+        if not is_at_risk or self._rows >= _STREAMED_ROWS:
+            self.close()
+
+    def close(self) -> None:
+        kept, self._kept, self._is_open = self._kept, None, False
+        check_spread(self._path, kept)
 
 
 def may_have_lost_spread(rounded: np.ndarray) -> bool:
@@ -71,7 +107,7 @@ def _check_columns(path: str, array: np.ndarray, line: str) -> None:
     for column in np.flatnonzero(_is_at_risk(low, high) & ~_is_within_others(low, high)):
         values = sample[np.isfinite(sample[:, column]), column]
         rounded = np.where(abs(values) < _SINGLE.tiny, 0, values.astype(np.float32))
-        if np.ptp(rounded - values) > (high[column] - low[column]) / 3:
+        if values.size and np.ptp(rounded - values) > (high[column] - low[column]) / 3:
             place = tuple(map(int, np.unravel_index(column, array.shape[1:])))
             where = f"{line} {place[0] if len(place) == 1 else place} of " if place else ""
             raise ValueError(
@@ -82,10 +118,13 @@ def _check_columns(path: str, array: np.ndarray, line: str) -> None:
 
 
 def _sample(array: np.ndarray) -> np.ndarray:
-    count = min(_SAMPLE_ROWS, max(4, _SAMPLE_NUMBERS * len(array) // array.size))
-    if len(array) > count:
+    if len(array) > (count := _sample_rows(array)):
         array = array[(_PLACES[:count] * len(array)).astype(np.intp)]
     return _flat(array)
+
+
+def _sample_rows(array: np.ndarray) -> int:
+    return min(_SAMPLE_ROWS, max(4, _SAMPLE_NUMBERS * len(array) // array.size))
 
 
 def _flat(array: np.ndarray) -> np.ndarray:

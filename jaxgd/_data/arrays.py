@@ -68,6 +68,7 @@ class ArraySource:
         """Refuse missing values, and values that the run's precision cannot hold."""
         if not self._checks_late:
             self._given.check_values(self._allow_nan)
+        self._given.check_spread()
 
     def blocks(self, step: int, stop: int, epoch: int = 0, epoch_start: int = 0) -> Iterator[Block]:
         """The batches of the steps from `step` up to `stop`."""

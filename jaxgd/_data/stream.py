@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd._core import precision
+from jaxgd._core import precision, rounding
 from jaxgd._core.checks import MAX_COUNT
 from jaxgd._core.trees import total_bytes
 from jaxgd._data import block as blocks
@@ -34,6 +34,7 @@ class StreamSource:
         if first is _NOTHING:
             raise ValueError(f"{name} is empty: the iterable gave no batch")
         self.structure = table_of(first, f"{name}[batch 0]").structure
+        self._columns = list(map(rounding.StreamedColumns, table_of(first, name).paths))
         table = self._checked(first, 0)
         self._first = [
             precision.narrowed(path, x, copy=True)
@@ -59,7 +60,7 @@ class StreamSource:
         while step < stop and (self._epochs is None or epoch < self._epochs):
             iterator = self._open()
             yield from self._skip(iterator, skip)
-            for block in self._stack(itertools.islice(iterator, stop - step), step):
+            for block in self._stack(iterator, step, stop):
                 step = block.end
                 yield block
             if step in (stop, epoch_start):
@@ -73,7 +74,7 @@ class StreamSource:
         """Nothing to do: each batch is checked as it comes."""
 
     def one_pass(self) -> Iterator[Block]:
-        return self._stack(itertools.islice(self._open(), MAX_COUNT), 0)
+        return self._stack(self._open(), 0, MAX_COUNT)
 
     def in_background(self, steps: int) -> bool:
         return True
@@ -156,12 +157,16 @@ class StreamSource:
         table.check_values(self._allow_nan)
         return table
 
-    def _stack(self, batches: Iterator[Any], step: int) -> Iterator[Block]:
+    def _stack(self, batches: Iterator[Any], step: int, stop: int) -> Iterator[Block]:
         """Join neighbours of equal shape. Each is copied at once, as its buffer may be reused."""
         stack = None
         try:
-            for number, batch in enumerate(batches, step):
+            for number, batch in enumerate(itertools.islice(batches, stop - step), step):
                 table = self._checked(batch, number)
+                for columns, leaf in zip(self._columns, table.leaves, strict=True):
+                    columns.add(leaf)
+                    if number + 1 == stop:  # after its last batch a run asks for no more
+                        columns.close()
                 if stack is not None and not stack.suits(table):
                     yield stack.block()
                     stack = None
@@ -170,6 +175,8 @@ class StreamSource:
                 if stack.is_ready():
                     yield stack.block()
                     stack = None
+            for columns in self._columns:
+                columns.close()
         except Exception:
             if stack is not None:
                 yield stack.block()  # the batches before the error still count

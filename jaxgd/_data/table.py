@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core import precision
+from jaxgd._core import precision, rounding
 from jaxgd._core.checks import MAX_COUNT
 from jaxgd._core.launch import on_cpu
 from jaxgd._core.trees import PyTree, is_inexact, named_leaves
@@ -41,8 +41,13 @@ class Table:
         return dataclasses.replace(self, leaves=[np.asarray(x) for x in self.leaves])
 
     def on_device(self) -> "Table":
+        self.check_spread()
         leaves = list(map(precision.to_device, self.paths, self.leaves))
         return dataclasses.replace(self, leaves=leaves)
+
+    def check_spread(self) -> None:
+        for path, leaf in zip(self.paths, self.leaves, strict=True):
+            rounding.check_spread(path, leaf)
 
     def check_values(self, allow_nan: bool) -> None:
         for path, leaf in zip(self.paths, self.leaves, strict=True):

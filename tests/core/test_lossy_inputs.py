@@ -200,3 +200,86 @@ def test_a_function_that_insists_on_float32_may_capture_a_level_array():
         return p[0] + jnp.sum(np.full(4, 500.0))
 
     assert start(fun).value == 2000
+
+
+def stream(values, size):
+    columns = rounding.StreamedColumns("x")
+    for at in range(0, len(values), size):
+        columns.add(values[at : at + size])
+    columns.close()
+
+
+@pytest.mark.parametrize("size", [1, 32, 5000])
+def test_a_stream_is_judged_by_many_batches_together(size):
+    stream(1.7e9 + np.arange(5000) / 5, size)  # in order: the first thousand alone would be lost
+    with pytest.raises(ValueError, match="1700000000.0 to 1700000049.99"):
+        stream(1.7e9 + np.arange(5000) / 100, size)
+
+
+def test_an_endless_stream_is_refused_early():
+    columns = rounding.StreamedColumns("x")
+    with pytest.raises(ValueError, match="column 1 of x"):
+        for _ in range(100):
+            columns.add(np.tile(ROUNDED["a column"], (250, 1)))
+
+
+def train(data, **options):
+    def loss(p, batch):
+        return jnp.mean((p * batch["y"]) ** 2)
+
+    return jaxgd.train(loss, jnp.ones(()), data, optax.sgd(0.1), **options)
+
+
+def table(times):
+    return {"x": np.column_stack([np.ones(len(times)), times]), "y": np.ones(len(times))}
+
+
+def batches(times, size):
+    return (table(times[at : at + size]) for at in range(0, len(times), size))
+
+
+class Loader:
+    def __init__(self, times, size):
+        self.times, self.size = times, size
+
+    def __iter__(self):
+        return batches(self.times, self.size)
+
+
+@pytest.mark.parametrize("times", [TIMES, 1.7e12 + np.arange(512.0)])
+@pytest.mark.parametrize(
+    "call, name",
+    [
+        (lambda t: train(table(t)), "data"),
+        (lambda t: train(table(t - t[0]), validation=table(t)), "validation"),
+        (lambda t: train(batches(t, 1)), "data"),
+        (lambda t: train(Loader(t, 4), steps=2), "data"),
+        (lambda t: train(table(t - t[0]), validation=Loader(t, 4)), "validation"),
+        (lambda t: jax.jit(lambda: train(table(t)).params)(), "data"),
+        (
+            lambda t: jaxgd.sweep(line, jnp.ones(()), optax.sgd, RATES, steps=1, data=table(t)),
+            "data",
+        ),
+    ],
+)
+def test_data_that_loses_its_spread_is_refused(call, name, times):
+    with pytest.raises(ValueError, match=rf"column 1 of {name}\['x'\] runs only from .*{LOST}"):
+        call(times)
+
+
+def test_a_file_that_is_checked_as_it_is_read_is_refused_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxgd._data.arrays.CHECKED_FIRST_BYTES", 0)
+    np.save(tmp_path / "times.npy", TIMES)
+    with pytest.raises(ValueError, match=LOST):
+        train({"x": np.load(tmp_path / "times.npy", mmap_mode="r"), "y": np.ones(4)})
+
+
+@pytest.mark.parametrize("form", [table, lambda times: batches(times, 4)])
+def test_an_hour_in_order_trains(form):
+    result = train(form(1.7e9 + np.arange(3600.0)), batch_size=4, sampling="sequential")
+    assert result.steps == 900 and abs(result.params) < 1e-30
+
+
+def test_a_masked_batch_is_refused():
+    with pytest.raises(ValueError, match=r"data\[batch 1\]\['y'\] has 1 missing \(masked\)"):
+        train(iter([{"y": np.ones(10)}, {"y": masked(-9999.0)}]))
