@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core import checks, precision
+from jaxgd._core import checks, debugging, precision
 from jaxgd._core.arguments import prepare_args
 from jaxgd._core.layout import Layout, layout_of
 from jaxgd._core.products import in_full_precision
@@ -134,6 +134,8 @@ def minimize(
 
     with precision.scope(layout.float64), in_full_precision():
         result = solve()
+        if not traced and result.status in (Status.STALLED, Status.DIVERGED):
+            debugging.raise_at_source()
     if not traced:
         if result.cause == Cause.CTRL_C:
             raise Interrupted(result)

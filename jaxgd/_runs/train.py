@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd._core import checks, precision
+from jaxgd._core import checks, debugging, precision
 from jaxgd._core.arguments import prepare_args
 from jaxgd._core.layout import Layout, layout_of
 from jaxgd._core.recording import check_history_fits
@@ -172,6 +172,8 @@ def train(
             return _train_traced(problem, start, inputs, settings)
         with jax.set_mesh(None):  # the run has a mesh of its own
             result, warnings = _train(problem, start, inputs, settings, devices, checkpoint)
+        if warnings:
+            debugging.raise_at_source()
     if warnings:
         warn_short(" ".join(warnings))
     return result

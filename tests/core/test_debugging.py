@@ -44,6 +44,9 @@ def raised_in(function, kind):
 @pytest.mark.parametrize(
     "rule, options",
     [
+        (None, {}),
+        (None, {"bounds": (0, None)}),
+        (optax.sgd(0.25), {}),
         (optax.lbfgs(), {"tol": 1e-8}),
     ],
 )
@@ -90,7 +93,7 @@ def test_without_jit_a_loss_may_read_its_batch():
     assert result.params == X[5]
 
 
-@pytest.mark.parametrize("switch", [checked])
+@pytest.mark.parametrize("switch", [jax.disable_jit, checked])
 def test_transformed_calls_studies_and_models_give_their_usual_answers(switch):
     def solve(target):
         return jaxgd.minimize(lambda p: (p - target) ** 2, 0.0, optax.sgd(0.5), max_steps=3).params
@@ -160,3 +163,61 @@ def test_the_replay_gets_every_digit():
 def test_only_what_was_asked_for_is_traced():
     with jax.debug_nans(True), pytest.raises(ValueError, match="not finite: fun returned inf"):
         jaxgd.minimize(lambda p: p + jnp.inf, 0.0, optax.sgd(0.1))
+
+
+def test_a_run_that_leaves_the_domain_is_traced_to_its_line():
+    with jax.debug_nans(True), raised_in(root, "nan"):
+        jaxgd.minimize(root, 1.0, optax.sgd(0.3))
+
+
+def test_a_run_that_overflows_is_traced_to_its_line():
+    def square(p):
+        return p**2
+
+    with jax.debug_infs(True), raised_in(square, "inf"):
+        jaxgd.minimize(square, 1.0, optax.sgd(1e3))
+
+
+def log_error(p, batch):
+    return jnp.mean((jnp.log(batch) - p) ** 2)
+
+
+def distance(p, batch):
+    return jnp.sqrt(jnp.sum((p * batch) ** 2))
+
+
+@pytest.mark.parametrize("loss, bad", [(log_error, -1.0), (distance, 0.0)])
+@pytest.mark.parametrize("as_stream", [False, True])
+def test_one_bad_row_of_a_train_is_traced_to_its_line(loss, bad, as_stream):
+    data = np.where(np.arange(100) == 61, bad, 2.0)
+    options = {} if as_stream else {"batch_size": 1}
+    with jax.debug_nans(True), raised_in(loss, "nan"):
+        jaxgd.train(
+            loss, 1.0, iter(data[:, None]) if as_stream else data, optax.adam(1e-3), **options
+        )
+
+
+def test_a_validation_loss_is_traced_to_its_line():
+    with jax.debug_nans(True), raised_in(log_error, "nan"):
+        jaxgd.train(log_error, 1.0, np.ones(4), optax.sgd(0.1), validation=-np.ones(4))
+
+
+def test_a_checkpoint_resumes_under_the_checks(tmp_path):
+    def run(epochs, **options):
+        return jaxgd.train(slope_error, 0.0, DATA, optax.adam(0.1), epochs=epochs, **options).params
+
+    run(2, checkpoint=tmp_path)
+    with checked():
+        resumed = run(4, checkpoint=tmp_path)
+    with jax.disable_jit():
+        last = run(6, checkpoint=tmp_path)
+    assert (resumed, last) == pytest.approx((run(4), run(6)), rel=1e-12)
+
+
+def test_whole_results_leave_jit_under_the_checks():
+    def both(p):
+        trained = jaxgd.train(slope_error, p, DATA, optax.sgd(0.5), batch_size=4, epochs=40)
+        return jaxgd.minimize(slope_error, p, args=(DATA,), bounds=(None, 5)), trained
+
+    with checked():
+        assert [x.params for x in jax.jit(both)(0.0)] == pytest.approx([2, 2], rel=1e-5)
