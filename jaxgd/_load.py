@@ -23,7 +23,8 @@ def load(path: str | os.PathLike[str]) -> Any:
     versions = {kind: model.VERSION for kind, model in kinds.items()}
     kind, description, arrays = storage.read(path, versions)
     try:
-        return kinds[kind]._restore(description, arrays, **shared_fields(description))
+        shared = shared_fields(description, arrays)
+        return kinds[kind]._restore(description, arrays, **shared)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise storage.DamagedFileError(
             f"{path} is damaged: it does not hold a whole {kind} ({error!r})"

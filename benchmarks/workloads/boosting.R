@@ -36,6 +36,14 @@ if (task == "gaussian" || task == "binomial") {
   model <- gaussian_fit()
   run <- timed(AIC(model, method = "corrected"))
   answer <- attr(run$value, "AIC")
+} else if (task == "structured") {
+  frame$x10 <- factor(frame$x10)
+  run <- timed(gamboost(
+    y ~ bbs(x1) + bbs(x2) + bbs(x3) + bbs(x4) + bbs(x5) + bspatial(x6, x7) + bbs(x8, by = x9) +
+      brandom(x10),
+    data = frame, control = control
+  ))
+  answer <- fitted(run$value)
 } else {
   run <- timed(gamboost(y ~ ., data = frame, control = control))
   answer <- fitted(run$value)

@@ -131,3 +131,32 @@ def splines(options):
         _mboost("splines", X, y, 500, 30),
         agree,
     )
+
+
+def structured_problem():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.uniform(-2, 2, (20_000, 9)), rng.permutation(20_000) % 2000])
+    y = np.sin(X[:, :5] * np.linspace(0.5, 3, 5)).sum(axis=1) + np.sin(X[:, 5]) * X[:, 6]
+    y += np.cos(X[:, 7]) * X[:, 8] + rng.standard_normal(2000)[X[:, 9].astype(int)]
+    learners = {f"x{j}": jaxgd.boosting.spline() for j in range(5)} | {
+        ("x5", "x6"): jaxgd.boosting.surface(),
+        "x7": jaxgd.boosting.spline(by="x8"),
+        "x8": [],
+        "x9": jaxgd.boosting.random(),
+    }
+    return X, y + rng.standard_normal(len(X)), learners
+
+
+@workload("30", "boosting.fit: splines, a surface, by= and 2,000 random effects, 20,000 rows")
+def structured(options):
+    X, y, learners = structured_problem()
+
+    def agree(model, theirs):
+        return theirs is model or _within(1e-6)(model.predict(X), theirs)
+
+    return race(
+        options,
+        lambda: jaxgd.boosting.fit(X, y, steps=500, learners=learners),
+        _mboost("structured", X, y, 500, 30),
+        agree,
+    )

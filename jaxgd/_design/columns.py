@@ -18,11 +18,15 @@ _NUMERIC = (numbers.Real, decimal.Decimal, np.bool_)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Factor:
-    """`codes` index `values`, and are -1 where missing. `declared` means a categorical dtype."""
+    """`codes` index `values`, and are -1 where missing. `declared` means a categorical dtype.
+
+    `has_order` means that the caller chose the order of the values, or that they are numbers.
+    """
 
     codes: np.ndarray
     values: tuple[Any, ...]
     declared: bool
+    has_order: bool = True
 
     @property
     def levels(self) -> tuple[str, ...]:
@@ -114,6 +118,7 @@ def _is_missing(x: Any) -> bool:
 
 def _factor(items: list[Any], order: list[Any] | None, declared: bool) -> Factor:
     tidied = {x: _tidy(x) for x in set(items) if not _is_missing(x)}
+    has_order = order is not None
     if order is None:
         order = sorted(tidied, key=lambda x: (isinstance(x, str), tidied[x]))
     first_spelling: dict[str, Any] = {}
@@ -122,7 +127,7 @@ def _factor(items: list[Any], order: list[Any] | None, declared: bool) -> Factor
     place = {name: place for place, name in enumerate(first_spelling)}
     code = {x: place[level_name(value)] for x, value in tidied.items()}
     codes = np.fromiter((code.get(x, -1) for x in items), np.int32, len(items))
-    return Factor(codes, tuple(first_spelling.values()), declared)
+    return Factor(codes, tuple(first_spelling.values()), declared, has_order)
 
 
 def _tidy(value: Any) -> Any:
@@ -166,19 +171,21 @@ def refuse_missing(label: str, column: Column) -> None:
             )
 
 
-def codes_in(label: str, column: Column, levels: tuple[str, ...]) -> np.ndarray:
-    """Each row's position among the levels that a model was fitted on."""
+def codes_in(
+    label: str, column: Column, levels: tuple[str, ...], is_open: bool = False
+) -> np.ndarray:
+    """Each row's position among the levels that a model was fitted on; if `is_open`, -1 for new."""
     factor = as_factor(column)
     known = {"False": 0, "True": 1} if levels == ("0", "1") else {}
     known |= {"0": 0, "1": 1} if levels == ("False", "True") else {}
     known |= {level: place for place, level in enumerate(levels)}
     for level in factor.levels:
-        if level not in known:
+        if level not in known and not is_open:
             shown = first_few(levels, 10)
             raise ValueError(
                 f"{label} has the level {level!r}, which the model has not seen; it knows {shown}"
             )
-    return np.array([known[level] for level in factor.levels], np.int32)[factor.codes]
+    return np.array([known.get(level, -1) for level in factor.levels], np.int32)[factor.codes]
 
 
 def _unsupported(label: str, dtype: Any) -> TypeError:

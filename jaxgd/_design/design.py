@@ -14,13 +14,15 @@ class Design:
     """A numeric column is one term. A factor has a term for each level but the first.
 
     The factors in `complete` have a term for the first level too. `named` is false if X was an
-    array, whose columns are called x0, x1 and so on.
+    array, whose columns are called x0, x1 and so on. The factors in `open` may meet new levels,
+    which get the code -1 and have no effect.
     """
 
     names: tuple[str, ...]
     levels: dict[str, tuple[str, ...]]
     named: bool
     complete: frozenset[str] = frozenset()
+    open: frozenset[str] = frozenset()
 
     @functools.cached_property
     def terms(self) -> tuple[str, ...]:
@@ -62,10 +64,10 @@ class Design:
             slopes[span] -= slopes[span.start]
         return intercept, np.delete(slopes, [span.start for span in spans])
 
-    def place(self, name: str) -> int:
-        """The position of a column."""
+    def place(self, name: str, purpose: str = "") -> int:
+        """The position of a column. `purpose` says in an error what it was wanted for."""
         if name not in self._places:
-            raise ValueError(f"there is no column {name!r}{suggestion(name, self.names)}")
+            raise ValueError(f"there is no column {name!r}{purpose}{suggestion(name, self.names)}")
         return self._places[name]
 
     def span(self, name: str) -> slice:

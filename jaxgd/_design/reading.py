@@ -147,7 +147,7 @@ def _from_columns(
             refuse_false_factor(label, column)
         columns.refuse_missing(column_label(name, empty_rows, len(read)), column)
         if design and name in factors:
-            data.append(columns.codes_in(label, column, design.levels[name]))
+            data.append(columns.codes_in(label, column, design.levels[name], name in design.open))
         elif not design and (name in factors or isinstance(column, Factor)):
             factor = columns.as_factor(column)
             levels[name] = factor.levels

@@ -5,7 +5,6 @@ import functools
 import math
 
 import numpy as np
-import scipy.sparse
 
 
 @functools.cache
@@ -46,13 +45,13 @@ class Basis:
         cell = np.minimum(inside.astype(np.int32), self.cells - 1)
         return cell, inside - cell
 
-    def matrix(self, x: np.ndarray) -> scipy.sparse.csr_array:
-        """Rows by splines, for `x` within the range."""
+    def band(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each value's cell, and the splines that are not zero there, with tangents at the ends."""
         cell, along = self.locate(x)
-        order = self.degree + 1
-        band = np.vander(along, order, increasing=True) @ pieces(self.degree)
-        places, ends = cell[:, None] + np.arange(order), order * np.arange(len(cell) + 1)
-        return scipy.sparse.csr_array((band.ravel(), places.ravel(), ends), (len(cell), self.width))
+        powers = np.vander(along, self.degree + 1, increasing=True)
+        beyond = self.position(x) - cell - along
+        powers[:, 1:] += beyond[:, None] * np.arange(1, self.degree + 1) * powers[:, :-1]
+        return cell, np.einsum("ik,kj->ij", powers, pieces(self.degree))
 
     def gram(self, cell: np.ndarray, along: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """The weighted products of the splines with one another, over located rows."""

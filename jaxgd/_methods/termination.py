@@ -18,7 +18,9 @@ from jaxgd._methods.lanes import when
 from jaxgd._methods.newton import SMALL_FALL, Candidate, NewtonStep, Standard
 
 FRUITLESS_LOOKS = 4
-UNSEEN_TRAVEL = 1 / 16  # of a fruitless look, if the gradient leads on where the value shows nothing
+UNSEEN_TRAVEL = (
+    1 / 16
+)  # of a fruitless look, if the gradient leads on where the value shows nothing
 
 # Advice for the next step. `POLISH` is a jump that only another close look can judge.
 NO_ADVICE, NEWTON, JUMP, POLISH, REST = range(5)

@@ -9,15 +9,15 @@ from jaxgd._core import precision
 from jaxgd._design import columns
 from jaxgd._design.reading import shared_index
 from jaxgd._design.table import Index, Table
-from jaxgd.families import Binomial, Cox, Family
+from jaxgd.families import Family
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Observations:
-    """Checked float64 vectors. Weights default to ones and the offset to zeros.
+    """Checked float64 arrays. Weights default to ones and the offset to zeros.
 
-    A binomial `y` is 0 or 1 for the two `classes`, or proportions with no classes. A Cox `y` has
-    two columns, time and event. `index` is the pandas index that the rows were given with.
+    `y` is as the family read it, rows first, with its `classes` if it has any.
+    `index` is the pandas index that the rows were given with.
     """
 
     y: np.ndarray
@@ -34,6 +34,17 @@ class Observations:
         )
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dataset:
+    """What is fitted. Rows of weight zero are gone; `kept` marks the others in `whole`."""
+
+    table: Table
+    observations: Observations
+    family: Family
+    whole: Table
+    kept: np.ndarray
+
+
 def refuse_transformation(name: str) -> None:
     if precision.under_transformation():
         raise TypeError(f"{name} needs the host, so it cannot be used under jit, vmap or grad")
@@ -47,18 +58,18 @@ def read_observations(
     offset: Any = None,
     classes: tuple[Any, ...] | None = None,
 ) -> Observations:
-    """Read what goes with `table`. `classes` are those of a binomial model fitted earlier."""
-    given = {"y": y, "weights": weights, "offset": offset}
-    if isinstance(family, Cox) and isinstance(y, tuple | list):
-        given = dict(zip(("time in y", "event in y"), y, strict=False)) | given
-    index = shared_index(given, table.index, len(table))
-    if isinstance(family, Cox):
-        response = _read_survival(table, y)
-    elif isinstance(family, Binomial):
-        response, classes = _read_classes(read_per_row("y", y, table), classes)
-    else:
-        response = read_numbers("y", y, table)
-    family.check_response(response)
+    """Read what goes with `table`. `classes` are those of a model fitted earlier."""
+    if offset is not None and not family.takes_offset:
+        raise ValueError(f"the {family.name} family takes no offset")
+    index = shared_index({"y": y}, table.index, len(table))
+
+    def read(label: str, values: Any) -> columns.Column:
+        nonlocal index
+        index = shared_index({label: values}, index, len(table))
+        return read_per_row(label, values, table)
+
+    response, classes = family.read(y, read, classes)
+    index = shared_index({"weights": weights, "offset": offset}, index, len(table))
     return Observations(
         response,
         np.ones(len(table)) if weights is None else _read_weights(table, weights),
@@ -96,41 +107,3 @@ def _read_weights(table: Table, values: Any) -> np.ndarray:
     if not weights.any():
         raise ValueError("weights are all zero; at least one must be positive")
     return weights
-
-
-def _read_classes(
-    column: columns.Column, classes: tuple[Any, ...] | None
-) -> tuple[np.ndarray, tuple[Any, ...] | None]:
-    if classes is None and not isinstance(column, columns.Factor):
-        within = ((column >= 0) & (column <= 1)).all()
-        if within and ((column > 0) & (column < 1)).any():
-            return column.astype(np.float64), None
-    factor = columns.as_factor(column)
-    if classes is not None:
-        names = tuple(map(columns.level_name, classes))
-        return columns.codes_in("y", factor, names).astype(np.float64), classes
-    if len(factor.values) != 2:
-        shown = columns.first_few(factor.values)
-        count = f"{len(factor.values):,}" if len(factor.values) > 1 else "only one class"
-        raise ValueError(
-            "y must hold two classes, or proportions from 0 to 1, for the binomial family, "
-            f"got {count}: {shown}"
-        )
-    plain = (x.item() if isinstance(x, np.generic) else x for x in factor.values)
-    return factor.codes.astype(np.float64), tuple(
-        x if isinstance(x, int | float | str) else str(x) for x in plain
-    )
-
-
-def _read_survival(table: Table, y: Any) -> np.ndarray:
-    if getattr(y, "shape", ())[1:] == (2,):
-        y = tuple(columns.as_array("y", y).T)
-    if not isinstance(y, tuple | list) or len(y) != 2:
-        raise TypeError(f"y must be (time, event) for the cox family, got {type(y).__name__}")
-    time, event = read_numbers("time in y", y[0], table), read_numbers("event in y", y[1], table)
-    if (odd := (event != 0) & (event != 1)).any():
-        raise ValueError(
-            f"y must be (time, event), with event 1 if it happened and 0 if the row is censored; "
-            f"got an event of {event[odd][0]:g}"
-        )
-    return np.column_stack([time, event])

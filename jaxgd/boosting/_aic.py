@@ -13,7 +13,8 @@ from jaxgd._model.observations import Observations, read_observations, refuse_tr
 from jaxgd.boosting._degrees_of_freedom import degrees_of_freedom
 from jaxgd.boosting._model import BoostedModel
 from jaxgd.boosting._optimum import first_minimum, warn_if_last
-from jaxgd.families import Family, Gaussian
+from jaxgd.boosting._roster import Roster
+from jaxgd.families import Family
 from jaxgd.families._base import risk_at
 
 TITLES = {"corrected": "corrected AIC", "classical": "AIC", "gmdl": "gMDL"}
@@ -63,7 +64,7 @@ def aic(
     if not isinstance(model, BoostedModel):
         raise TypeError(f"model must come from jaxgd.boosting.fit, got {type(model).__name__}")
     refuse_transformation("aic")
-    method = read_method(model.family, method)
+    method = read_method(model.family, model.path.roster, method)
     if not model.steps:
         raise ValueError("model has no steps, so there is nothing to choose among")
     if model.has_weights and weights is None:
@@ -86,7 +87,7 @@ def warn_if_saturated(best: BoostedModel, observations: Observations, stacklevel
     """The classical AIC assumes many rows for each coefficient, and else rewards memorising y."""
     learners, rows = len(np.unique(best.path.winners)), observations.weights.sum()
     separated = best.classes and best.risk[-1] < 0.01 * best.risk[0]
-    if not isinstance(best.family, Gaussian) and (separated or learners > rows / 2):
+    if not best.family.is_least_squares and (separated or learners > rows / 2):
         warn_short(
             f"the AIC is lowest at step {best.steps:,}, where the fit has {learners:,} learners "
             f"for {rows:,g} rows{' and separates the classes' if separated else ''}. AIC cannot "
@@ -95,12 +96,18 @@ def warn_if_saturated(best: BoostedModel, observations: Observations, stacklevel
         )
 
 
-def read_method(family: Family, method: Any) -> str:
+def read_method(family: Family, roster: Roster, method: Any) -> str:
+    if not family.suits_glm:
+        raise ValueError(
+            f"AIC has no degrees of freedom for the {family.name} family; cross-validate instead"
+        )
+    if any(term.is_constrained for term in roster.blocks.values()):
+        raise ValueError("AIC has no degrees of freedom for a monotone fit; cross-validate instead")
     if not family.has_likelihood:
         raise ValueError(
             f"AIC needs a likelihood, and the {family.name} loss is not one; cross-validate instead"
         )
-    methods = ("corrected", "gmdl") if isinstance(family, Gaussian) else ("classical",)
+    methods = ("corrected", "gmdl") if family.is_least_squares else ("classical",)
     method = methods[0] if method is None else method
     checks.choice(f"method, for the {family.name} family,", method, methods)
     return method

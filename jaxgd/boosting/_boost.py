@@ -5,17 +5,15 @@ from typing import Any
 import numpy as np
 
 from jaxgd._engine.driver import Driver
-from jaxgd.boosting import _gram_loop, _log
+from jaxgd.boosting import _gram_loop, _log, _mandatory
 from jaxgd.boosting._gradient_loop import GradientLoop
 from jaxgd.boosting._gram_loop import GramLoop
 from jaxgd.boosting._kinked_steps import ScaledGradientStep, SearchedStep, is_straight
-from jaxgd.boosting._parts import widest
+from jaxgd.boosting._parts import Indicators, Lines, widest
 from jaxgd.boosting._path import Path
 from jaxgd.boosting._problem import Problem
 from jaxgd.boosting._step_length import GradientStep, NewtonStep, outlying
-from jaxgd.families import Gaussian
 from jaxgd.families._base import Family, Sample
-from jaxgd.families._residual import Kinked
 
 
 def boost(
@@ -36,22 +34,32 @@ def boost(
     sample = problem.family.sample(y, np.pad(weights, (0, padding)))
     family, parts = problem.family.traced(sample), store.parts(sample.share)
     start = family.best_constant(sample, offset) if problem.start is None else problem.start
+    basis, to_slopes, spreads = None, np.zeros((0, 0)), np.zeros(0)
+    if problem.roster.mandatory:
+        columns = problem.roster.mandatory_columns(problem.table)
+        basis, to_slopes, spreads = _mandatory.orthonormal(
+            columns, sample.share, not family.is_coupled
+        )
     loop: GramLoop | GradientLoop
-    if type(family) is Gaussian and _gram_loop.suits(parts):
+    if family.is_least_squares and basis is None and _gram_loop.suits(parts):
         loop = GramLoop(sample.share, parts, y - offset - start, problem.rate, store.cpu_options)
     else:
-        f = offset + start
-        rule = _step_rule(problem.step_length, family, sample, f)
-        loop = GradientLoop(family, sample, parts, f, rule, problem.rate, store.cpu_options)
+        f = family.fit_at(start, offset)
+        rule = _step_rule(problem, family, sample, f)
+        barred = None if problem.roster.barred is None else problem.roster.barred[:, store.numbers]
+        loop = GradientLoop(
+            family, sample, parts, f, rule, problem.rate, basis, barred, store.cpu_options
+        )
     if not np.isfinite(loop.first_risk):
         raise ValueError(
-            f"the {family.name} loss is not finite at the start, {start:g}; "
-            "check y, offset and start"
+            f"the {family.name} loss is not finite at the start, "
+            f"{', '.join(f'{x:g}' for x in np.ravel(start))}; check y, offset and start"
         )
-    logs, step = [np.zeros((0, _log.COEFFICIENTS + widest(parts)))], 0
-    seen: set[float] = set()
+    carried_from = _log.COEFFICIENTS + widest(parts)
+    logs, step = [np.zeros((0, carried_from + len(loop.first_carried)))], 0
+    seen: set[tuple[float, ...]] = set()
     while step < steps and not driver.interrupted and len(seen) < (distinct or np.inf):
-        count = min(steps - step, driver.start_chunk(), _log.LENGTH)
+        count = min(steps - step, driver.start_chunk(), _log.length(parts))
         log = loop.advance(min(count, 32 + step // 2) if distinct else count)
         if not (finite := np.isfinite(log).all(axis=1)).all():
             raise ValueError(
@@ -61,22 +69,41 @@ def boost(
         logs.append(log)
         step += len(log)
         if distinct:
-            seen.update(log[:, _log.WINNER].tolist())
+            seen.update(map(tuple, log[:, [_log.WINNER, _log.PREDICTOR]].tolist()))
         if len(log):
             driver.end_chunk(steps_before + step)
     log = np.concatenate(logs)
-    risk = np.append(loop.first_risk, log[:, _log.RISK]) + family.constant(sample)
-    nuisance = np.append(loop.first_nuisance, log[:, _log.NUISANCE])
-    rates, falls = log[:, _log.RATE].copy(), log[:, _log.FALL].copy()
-    arrays = *_in_units_of_x(problem, parts, log), rates, falls, risk, nuisance
-    return Path(problem.roster, start, problem.step_length, *arrays)
+    carried = np.vstack([loop.first_carried, log[:, carried_from:]])
+    nuisance, fitted = np.split(carried, [int(np.prod(loop.nuisance_shape))], axis=1)
+    return Path(
+        problem.roster,
+        np.array(start, float),
+        problem.step_length,
+        **_in_units_of_x(problem, parts, log[:, :carried_from]),
+        predictors=log[:, _log.PREDICTOR].astype(np.int32),
+        rates=log[:, _log.RATE].copy(),
+        falls=log[:, _log.FALL].copy(),
+        risk=np.append(loop.first_risk, log[:, _log.RISK]) + family.constant(sample),
+        nuisance=nuisance.reshape(len(carried), *loop.nuisance_shape).copy(),
+        mandatory=fitted.reshape(len(carried), np.size(start), len(to_slopes)) @ to_slopes,
+        mandatory_spreads=spreads,
+    )
 
 
-def _step_rule(step_length: str, family: Family, sample: Sample, f: np.ndarray) -> Any:
-    kinked = isinstance(family, Kinked)
-    if step_length == "gradient" or type(family) is Gaussian:  # its Newton step is the same
-        return ScaledGradientStep(outlying(sample, f)) if kinked else GradientStep()
-    if kinked or (family.can_be_straight and is_straight(family, sample, f)):
+def _step_rule(problem: Problem, family: Family, sample: Sample, f: np.ndarray) -> Any:
+    # The Gaussian Newton step is the gradient step.
+    plain = problem.step_length == "gradient" or family.is_least_squares
+    straight = family.is_kinked
+    if family.can_be_straight and (problem.roster.mandatory or not plain):
+        straight = is_straight(family, sample, f)
+    if straight and problem.roster.mandatory:
+        raise ValueError(
+            f"mandatory columns are refitted by Newton's method, but the {family.name} loss has no "
+            "curvature; use a smooth one, such as Huber or Expectile"
+        )
+    if plain:
+        return ScaledGradientStep(outlying(sample, f)) if family.is_kinked else GradientStep()
+    if straight:
         return SearchedStep.at(sample, f)
     return NewtonStep(outlying(sample, f) if family.can_be_straight else None)
 
@@ -85,21 +112,31 @@ def _repeat_last(values: np.ndarray, times: int) -> np.ndarray:
     return np.concatenate([values, np.repeat(values[-1:], times, axis=0)])
 
 
-def _in_units_of_x(
-    problem: Problem, parts: tuple[Any, ...], log: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The winners, increments, centres and spreads of a log, whose coordinates are orthonormal."""
-    store, lines = problem.store, parts[0]
-    places, coefficients = log[:, _log.WINNER].astype(int), log[:, _log.COEFFICIENTS :].copy()
-    is_line, centres, spreads = places < lines.shape[0], np.zeros(len(log)), np.ones(len(log))
-    scales = np.asarray(lines.scale)[places[is_line]]
-    coefficients[is_line, 0] *= scales
-    spreads[is_line] = 1 / scales
-    centres[is_line] = (store.shift + np.asarray(lines.centre))[places[is_line]]
-    rotations = (rotation for bands in parts[1:] for rotation in np.asarray(bands.rotation))
-    for place, rotation in enumerate(rotations, lines.shape[0]):
-        own = places == place, slice(len(rotation))
-        coefficients[own] = coefficients[own] @ rotation.T
-    winners = store.numbers[places]
+def _in_units_of_x(problem: Problem, parts: tuple[Any, ...], log: np.ndarray) -> dict[str, Any]:
+    """The winners, increments, centres and spreads of a log, which is in the parts' coordinates."""
+    store, places = problem.store, log[:, _log.WINNER].astype(int)
+    coefficients = log[:, _log.COEFFICIENTS :]
+    centres, spreads, first = np.zeros(len(log)), np.ones(len(log)), 0
+    for part in parts:
+        count, width = part.shape
+        steps = np.flatnonzero((places >= first) & (places < first + count))
+        own, first = places[steps] - first, first + count
+        if isinstance(part, Lines | Indicators):
+            scales = np.asarray(part.scale)[own]
+            coefficients[steps, 0] *= scales
+            spreads[steps] = 1 / scales
+            centres[steps] = np.asarray(part.centre)[own] + (
+                store.shift[own] if part is parts[0] else 0
+            )
+            continue
+        for j in np.unique(own).tolist():
+            won = steps[own == j], slice(width)
+            coefficients[won] = part.in_units_of_x(j, coefficients[won])
+    winners = store.numbers[places].astype(np.int32)
     used = np.arange(coefficients.shape[1]) < problem.roster.widths[winners, None]
-    return winners.astype(np.int32), coefficients[used], centres, spreads
+    return {
+        "winners": winners,
+        "increments": coefficients[used],
+        "centres": centres,
+        "spreads": spreads,
+    }

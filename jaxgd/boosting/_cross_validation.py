@@ -11,12 +11,12 @@ from jaxgd._core import precision
 from jaxgd._core.launch import launch
 from jaxgd._core.status import Interrupted
 from jaxgd._engine.driver import Driver
+from jaxgd._model.folds import Folds, naming, read_folds
+from jaxgd._model.padding import round_up
 from jaxgd.boosting._boost import boost
-from jaxgd.boosting._folds import Folds, naming, read_folds
 from jaxgd.boosting._optimum import first_minimum, warn_if_last
 from jaxgd.boosting._path import Path
 from jaxgd.boosting._problem import Problem, read_problem
-from jaxgd.families import Cox
 from jaxgd.families._base import Family, Sample
 
 
@@ -76,7 +76,7 @@ def cross_validate(
 def run(problem: Problem, folds: Folds, steps: Any, progress: bool | None) -> CrossValidation:
     steps = problem.check_steps(steps, paths=2 * folds.number)
     held_out = (np.count_nonzero(folds.uses(k) == 0) for k in range(folds.number))
-    if isinstance(problem.family, Cox) and all(count < 2 for count in held_out):
+    if problem.family.is_coupled and all(count < 2 for count in held_out):
         raise ValueError(
             "the cox loss compares held-out rows with one another, but each fold holds out only "
             "one; cross-validate with fewer folds"
@@ -100,12 +100,14 @@ def _held_out_risk(problem: Problem, path: Path, held: np.ndarray) -> np.ndarray
     observations = problem.observations.rows(padded)
     observations.weights[len(held) :] = 0
     sample = problem.family.sample(observations.y, observations.weights)
-    family, length = problem.family.traced(sample), max(1, min(128, 2**20 // len(padded)))
-    nuisance = np.pad(path.nuisance, (0, -len(path.nuisance) % length), "edge").reshape(-1, length)
+    start = problem.family.fit_at(path.start, observations.offset)
+    family, length = problem.family.traced(sample), max(1, min(128, 2**20 // start.size))
+    steps = np.minimum(np.arange(round_up(len(path) + 1, length)), len(path))
+    nuisance = path.nuisance[steps.reshape(-1, length)]
     if not family.has_likelihood:
         # Huber's threshold defines the loss, and steps can only be compared under one loss.
         nuisance[:] = path.nuisance[0]
-    fits = path.fits(problem.table.rows(padded), observations.offset, length)
+    fits = path.fits(problem.table.rows(padded), start, length)
     risks = [
         np.asarray(launch(_risks, family, sample, f, own, cpu_options=problem.store.cpu_options))
         for f, own in zip(fits, nuisance, strict=True)

@@ -13,23 +13,29 @@ import scipy.sparse
 from jaxgd._core import checks
 from jaxgd._design.table import Table
 from jaxgd._model.observations import Observations
+from jaxgd.boosting._mandatory import orthonormal
 from jaxgd.boosting._path import Path
-from jaxgd.boosting._smoothing import Smoother, smoother
+from jaxgd.boosting._smoothing import Smoother, gram_of, smoother
 from jaxgd.families import Family
+
+MANDATORY = -1  # the number that the mandatory columns have here
 
 
 class Directions:
-    """The winners' columns: dense for the linear learners, then sparse for the blocks."""
+    """The winners' columns: dense for the linear learners, then sparse for the blocks.
 
-    def __init__(self, path: Path, table: Table, share: np.ndarray) -> None:
+    Any mandatory columns come last, orthonormal.
+    """
+
+    def __init__(
+        self, path: Path, table: Table, share: np.ndarray, mandatory: np.ndarray | None
+    ) -> None:
         roster = path.roster
         centres = dict(zip(path.winners.tolist(), path.centres.tolist(), strict=True))
         numbers = sorted(centres, key=lambda number: number in roster.blocks)
         ends = np.cumsum([0, *roster.widths[numbers]]).tolist()
-        self.size, self.spans = (
-            ends[-1],
-            dict(zip(numbers, map(slice, ends, ends[1:]), strict=True)),
-        )
+        self.spans = dict(zip(numbers, map(slice, ends, ends[1:]), strict=True))
+        self.size = ends[-1] + (0 if mandatory is None else len(mandatory))
         checks.fits_in_memory(
             f"The degrees of freedom of {self.size:,} coefficients",
             16 * self.size**2,
@@ -42,8 +48,7 @@ class Directions:
         for place, number in enumerate(numbers):
             columns = roster.columns(number, table, centres[number])
             if number in roster.blocks:
-                gram = (columns.T @ (columns * share[:, None])).toarray()
-                self.smoothers[number] = smoother(roster.blocks[number], gram)
+                self.smoothers[number] = smoother(roster.blocks[number], gram_of(columns, share))
             else:
                 self._dense[place] = columns[:, 0]
                 columns = self._dense[place, :, None]
@@ -51,10 +56,14 @@ class Directions:
                 self.smoothers[number] = Smoother(np.array([[1 / norm]]), np.ones(1))
             self.columns[number] = columns
         self._sparse = [self.columns[number].T.tocsr() for number in numbers[len(lines) :]]
+        if mandatory is not None:
+            self.spans[MANDATORY], self.columns[MANDATORY] = slice(ends[-1], self.size), mandatory.T
+            self.smoothers[MANDATORY] = Smoother(np.eye(len(mandatory)), np.ones(len(mandatory)))
+            self._sparse.append(scipy.sparse.csr_array(mandatory))
 
     def solver(self, number: int) -> np.ndarray:
         """(XᵀWX + λK)⁻¹ for one learner."""
-        rotation, shrink = self.smoothers[number]
+        rotation, shrink = self.smoothers[number].matrix, self.smoothers[number].shrink
         return (rotation * shrink) @ rotation.T
 
     def products(self, number: int, weights: np.ndarray) -> np.ndarray:
@@ -80,12 +89,16 @@ class Directions:
 def degrees_of_freedom(
     path: Path, family: Family, table: Table, observations: Observations
 ) -> np.ndarray:
-    """The trace after each of steps 1 to the last. The start is not counted."""
+    """The trace after each of steps 1 to the last. The start counts only if it is refitted."""
     share = observations.weights / observations.weights.sum()
-    directions = Directions(path, table, share)
+    mandatory = None
+    if path.roster.mandatory:
+        columns = path.roster.mandatory_columns(table)
+        mandatory = orthonormal(columns, share, not family.is_coupled)[0]
+    directions = Directions(path, table, share, mandatory)
     if family.variance(np.zeros(1)) is None:
         return np.fromiter(_linear_traces(path, directions, share), float)
-    fits = (f for chunk in path.fits(table, observations.offset, 16) for f in chunk)
+    fits = (f for chunk in path.fits(table, observations.offset + path.start, 16) for f in chunk)
     variances = (share * np.array(family.variance(f)) for f in fits)
     return np.fromiter(_curved_traces(path, directions, share, variances), float)
 
@@ -93,12 +106,18 @@ def degrees_of_freedom(
 def _linear_traces(path: Path, directions: Directions, share: np.ndarray) -> Iterator[float]:
     """Here A·XᵀWX is tracked, since its trace is that of the hat matrix."""
     pulls = {k: directions.solver(k) @ directions.products(k, share) for k in directions.spans}
-    left, trace = np.eye(directions.size), 0.0
-    for number, rate in zip(path.winners.tolist(), path.rates.tolist(), strict=True):
-        span = directions.spans[number]
-        change = rate * pulls[number] @ left
+    left = np.eye(directions.size)
+
+    def take(number: int, rate: float) -> float:
+        if number not in pulls:
+            return 0.0
+        span, change = directions.spans[number], rate * pulls[number] @ left
         left[span] -= change
-        trace += change[:, span].trace()
+        return change[:, span].trace()
+
+    trace = take(MANDATORY, 1)
+    for number, rate in zip(path.winners.tolist(), path.rates.tolist(), strict=True):
+        trace += take(number, rate) + take(MANDATORY, 1)
         yield trace
 
 
@@ -109,6 +128,18 @@ def _curved_traces(
     solvers = {number: directions.solver(number) for number in directions.spans}
     derivative, (curvature, growth) = np.zeros((directions.size,) * 2), next(variances)
     leverage = np.zeros_like(curvature)
+
+    def refit(curvature: np.ndarray) -> None:
+        """The mandatory columns' score is 0 whatever y is."""
+        if (span := directions.spans.get(MANDATORY)) is not None:
+            products = directions.products(MANDATORY, curvature)
+            unexplained = -products @ derivative
+            unexplained[:, span] += np.eye(len(unexplained))
+            change = np.linalg.pinv(products[:, span], hermitian=True) @ unexplained
+            derivative[span] += change
+            leverage[:] += directions.diagonal(MANDATORY, change)
+
+    refit(curvature)
     for step, number in enumerate(path.winners.tolist()):
         span, columns = directions.spans[number], directions.columns[number]
         unexplained = -directions.products(number, curvature) @ derivative
@@ -126,4 +157,5 @@ def _curved_traces(
         derivative[span] += change
         leverage += directions.diagonal(number, change)
         curvature, growth = next(variances)
+        refit(curvature)
         yield curvature @ leverage

@@ -1,21 +1,27 @@
 """Fit a boosted model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from jaxgd._core import checks, precision
 from jaxgd._core.status import Interrupted, warn_short
+from jaxgd._design.columns import first_few
 from jaxgd._engine.driver import Driver
-from jaxgd._model.model import fitted_on
-from jaxgd.boosting import _aic, _cross_validation, _folds
+from jaxgd._model.folds import read_folds
+from jaxgd._model.model import fitted_on, with_baseline_hazard
+from jaxgd.boosting import _aic, _cross_validation
 from jaxgd.boosting._boost import boost
-from jaxgd.boosting._learners import Learner
 from jaxgd.boosting._model import BoostedModel
 from jaxgd.boosting._problem import Problem, read_problem
+from jaxgd.boosting._roster import Learners
 from jaxgd.families import Family
 
 #: The lengths of path that `steps="aic"` and `"cv"` try in turn. The last is the cap.
 SEARCHED_STEPS = (250, 1000, 4000, 10_000)
+#: Odds or rates further apart than this, on the log scale, are those of separated rows.
+SEPARATED = 23.0
 
 
 def fit(
@@ -28,8 +34,9 @@ def fit(
     step_length: str = "newton",
     weights: Any = None,
     offset: Any = None,
-    start: float | None = None,
-    learners: Mapping[str, Learner] | None = None,
+    start: float | Mapping[Any, float] | None = None,
+    learners: Learners = None,
+    mandatory: Sequence[str] = (),
     progress: bool | None = None,
 ) -> BoostedModel:
     """Boost componentwise: each step adds a little of the learner that best fits the gradient.
@@ -45,29 +52,49 @@ def fit(
             itself, and a factor's first level is a baseline: that gives mboost's numbers.
         weights: Case weights: 0 drops a row and 3 repeats it.
         offset: A known term for each row on the link scale, such as log exposure.
-        start: The constant to begin from, in place of the family's best one.
-        learners: `linear()`, `spline()` or `categorical()` by column name. The default is linear.
+        start: The constant to begin from, in place of the family's best one. For a family with
+            several predictors, a dict of them on the link scale.
+        learners: By column name, a learner such as `spline()`, or a list of learners that compete.
+            Other columns are linear. Without the dict, they go to every column that they suit.
+            A dict of such dicts gives each of the family's parameters its own.
+        mandatory: Columns that do not compete. Their slopes are refitted in full at every step.
         progress: Whether to show a bar. `None` shows one after two seconds in a terminal.
 
     Returns:
         The model. After Ctrl-C, the `result` of `jaxgd.Interrupted` is the model so far, or the
         finished folds if it came during cross-validation.
     """
+    options = {"weights": weights, "offset": offset, "start": start, "learners": learners}
+    options |= {"family": family, "rate": rate, "step_length": step_length, "mandatory": mandatory}
+    with precision.scope(True):
+        problem = read_problem(X, y, **options)
+        model = fit_problem(problem, steps, progress)
+    _warn_if_separated(model, problem)
+    return with_baseline_hazard(model, problem.table, problem.observations)
+
+
+def _warn_if_separated(model: BoostedModel, problem: Problem) -> None:
+    """Stopping early keeps other slopes finite, but not those that are fitted in full."""
+    if problem.roster.mandatory and model.family.separation:
+        fits = model.path.mandatory[0] @ problem.roster.mandatory_columns(problem.table)
+        if np.ptp(fits, axis=1).max() > SEPARATED and (model.classes or model.family.has_log_link):
+            warn_short(
+                f"{model.family.separation}, or nearly, by the mandatory columns "
+                f"{first_few(problem.roster.mandatory)}, so the size of their slopes means "
+                "nothing. Let them compete instead.",
+                stacklevel=4,
+            )
+
+
+def fit_problem(problem: Problem, steps: int | str, progress: bool | None) -> BoostedModel:
     if isinstance(steps, str):
         checks.choice("steps, unless it is a number,", steps, ("aic", "cv"))
-    options = {"weights": weights, "offset": offset, "start": start, "learners": learners}
-    with precision.scope(True):
-        problem = read_problem(X, y, family=family, rate=rate, step_length=step_length, **options)
-        return _fit(problem, steps, progress)
-
-
-def _fit(problem: Problem, steps: int | str, progress: bool | None) -> BoostedModel:
     if steps == "aic":
-        method = _aic.read_method(problem.family, None)
+        method = _aic.read_method(problem.family, problem.roster, None)
         models = {}
 
         def by_aic(length: int) -> int:
-            model = models["last"] = _fit(problem, length, progress)
+            model = models["last"] = fit_problem(problem, length, progress)
             return _aic.criterion(model, problem.table, problem.observations, method).best_steps
 
         steps = _search(by_aic, "AIC")
@@ -77,7 +104,7 @@ def _fit(problem: Problem, steps: int | str, progress: bool | None) -> BoostedMo
     if steps == "cv":
         if (rows := len(problem.table)) < 2:
             raise ValueError("steps='cv' needs at least 2 rows, got 1")
-        folds = _folds.read_folds(problem, min(10, rows), "kfold", seed=0)
+        folds = read_folds(problem, min(10, rows), "kfold", seed=0)
         steps = _search(
             lambda length: _cross_validation.run(problem, folds, length, progress).best_steps,
             "cross-validated risk",

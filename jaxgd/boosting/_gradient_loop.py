@@ -1,4 +1,4 @@
-"""Boosting for any family: fit the learners to the negative gradient, and step with the best."""
+"""Boosting for any family and any learners, with the gradient of every row at every step."""
 
 from typing import Any
 
@@ -8,11 +8,11 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core.launch import launch
-from jaxgd._core.products import dot
-from jaxgd.boosting import _log
-from jaxgd.boosting._parts import Part, choose, widened, with_winner
+from jaxgd.boosting import _log, _mandatory
+from jaxgd.boosting._parts import Part
 from jaxgd.boosting._shortlist import Bound, Shortlist
-from jaxgd.boosting._step_length import Along, State
+from jaxgd.boosting._step import best_fit, joint_step, step_along
+from jaxgd.boosting._step_length import State
 from jaxgd.families._base import Family, Sample
 
 SHORTLIST = 32
@@ -35,15 +35,23 @@ class GradientLoop:
         f: np.ndarray,
         rule: Any,
         rate: float,
+        mandatory: np.ndarray | None,
+        barred: np.ndarray | None,
         cpu_options: Any,
     ) -> None:
-        self._cpu_options = cpu_options
+        self._cpu_options, self._barred = cpu_options, barred
         self._family, self._parts, self._rate = family, parts, np.float64(rate)
         self._rule, self._sample = rule, jax.device_put(sample)
         self._state = sample.launch(type(rule).start, rule, family, self._sample, f)
-        self.first_risk, self.first_nuisance = float(self._state.risk), float(self._state.nuisance)
+        self._mandatory, self._fitted = jax.device_put(mandatory), np.zeros(0)
+        if mandatory is not None:
+            given = family, self._sample, self._mandatory, self._state
+            self._state, self._fitted = sample.launch(_mandatory.refit, *given)
+        self.first_risk, self.nuisance_shape = float(self._state.risk), self._state.nuisance.shape
+        self.first_carried = np.append(self._state.nuisance, self._fitted)
         self._columns = len(parts[0].values)
         worthwhile = parts[0].values.size >= SMALLEST_TO_SKIP and self._columns >= 2 * SHORTLIST
+        worthwhile &= f.ndim == 1  # the bound follows one gradient
         self._size = SHORTLIST
         self._step, self._listed_at, self._plain_until = 0, 0, 0 if worthwhile else np.inf
         self._shortlist = Shortlist(parts[0], self._sample.share, cpu_options)
@@ -67,10 +75,10 @@ class GradientLoop:
 
     def _run(self, parts: tuple[Part, ...], bound: Bound | None, count: int) -> np.ndarray:
         fresh = np.bool_(self._step == self._listed_at)
-        self._state, log, taken = launch(
+        self._state, self._fitted, log, taken = launch(
             _steps,
             *(self._family, self._sample, parts, self._state, bound, fresh),
-            *(self._rule, self._rate, np.int64(count)),
+            *(self._barred, self._mandatory, self._fitted, self._rule, self._rate, np.int64(count)),
             cpu_options=_CPU_OPTIONS + self._cpu_options,
         )
         self._step += int(taken)
@@ -97,40 +105,39 @@ def _steps(
     state: State,
     bound: Bound | None,
     fresh: jax.Array,
+    barred: jax.Array | None,
+    mandatory: jax.Array | None,
+    fitted: jax.Array,
     rule: Any,
     rate: jax.Array,
     count: jax.Array,
-) -> tuple[State, jax.Array, jax.Array]:
+) -> tuple[State, jax.Array, jax.Array, jax.Array]:
     """Take `count` steps, or stop where the bound fails. A `fresh` shortlist holds the winner."""
 
     def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        state, log, taken, _ = carry
-        weighted = sample.share * state.descent
-        z = [part.correlate(weighted) for part in parts]
-        winner, score = choose(parts, z)
+        state, fitted, log, taken, _ = carry
         certain = jnp.array(True)
-        if bound is not None:
-            beaten = score > bound.highest_left_out(state.descent, weighted)
-            certain = beaten | (fresh & (taken == 0))
-
-        def fit(k: int, j: jax.Array) -> tuple[jax.Array, ...]:
-            coefficients = parts[k].shrunk(j, z[k][j])
-            slope = dot(coefficients, z[k][j])
-            return widened(parts, coefficients), parts[k].curve(j, coefficients), slope
-
-        coefficients, curve, slope = with_winner(parts, winner, fit)
-        # Rows without weight stay at the start, where their loss cannot overflow.
-        along = Along(jnp.where(sample.share > 0, curve, 0), jnp.sum(coefficients**2), slope)
-        whole = jnp.where(certain, rate, 0)
-        after, length, used = rule.move(family, sample, state, along, whole)
+        if state.f.ndim > 1:
+            made = joint_step(family, sample, parts, barred, state, rule, rate)
+        else:
+            fit = best_fit(parts, sample, state.descent)
+            if bound is not None:
+                left_out = bound.highest_left_out(state.descent, sample.share * state.descent)
+                certain = (fit.score > left_out) | (fresh & (taken == 0))
+            made = step_along(family, sample, state, fit, rule, jnp.where(certain, rate, 0))
+        after = made.state
+        if mandatory is not None:
+            after, moved = _mandatory.refit(family, sample, mandatory, after)
+            fitted += moved
         # Huber's threshold defines the loss, so a step is judged under the one that it began with.
-        reached = (
-            after.risk if family.has_likelihood else family.risk(sample, after.f, state.nuisance)
-        )
-        figures = after.risk, state.risk - reached, after.nuisance
-        entry = _log.entry(winner, used, *figures, length * coefficients)
+        reached = after.risk
+        if family.has_nuisance and not family.has_likelihood:
+            reached = family.risk(sample, after.f, state.nuisance)
+        figures = made.winner, made.predictor, made.rate, after.risk, state.risk - reached
+        entry = _log.entry(figures, made.change, jnp.append(after.nuisance, fitted))
         log = lax.dynamic_update_index_in_dim(log, entry, taken, 0)
-        return after, log, taken + certain, certain
+        return after, fitted, log, taken + certain, certain
 
-    start = (state, _log.empty(parts), jnp.zeros_like(count), jnp.array(True))
-    return lax.while_loop(lambda carry: carry[3] & (carry[2] < count), step, start)[:3]
+    log = _log.empty(parts, state.nuisance.size + fitted.size)
+    start = state, fitted, log, jnp.zeros_like(count), jnp.array(True)
+    return lax.while_loop(lambda carry: carry[4] & (carry[3] < count), step, start)[:4]

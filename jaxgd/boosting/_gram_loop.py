@@ -2,7 +2,8 @@
 
 A step changes every learner's correlation with the residual by the winner's rows of the Gram
 matrix, so it costs nothing for each row of X. Those rows are computed when a learner first wins,
-for the likeliest columns together.
+for the likeliest columns together. Only lines and plain splines have them: the step of any other
+learner makes one pass over the rows.
 """
 
 import functools
@@ -33,15 +34,16 @@ class State(NamedTuple):
 
 def suits(parts: tuple[Any, ...]) -> bool:
     """Whether the matrix is small. With more columns than rows, the residual is the cheaper one."""
-    (columns, rows), size = parts[0].values.shape, _gram_rows.ends(parts)[-1]
-    needed = size**2 * parts[0].values.dtype.itemsize
+    (columns, rows), ends = parts[0].values.shape, _gram_rows.ends(parts)
+    needed = ends[_gram_rows.with_rows(parts)] * ends[-1] * parts[0].values.dtype.itemsize
     return columns <= rows and needed <= total_bytes(parts) + SPARE_BYTES
 
 
 class GramLoop:
     """The host's side: it fills the matrix, and renews the residual before rounding builds up."""
 
-    first_nuisance = 1.0
+    first_carried = np.ones(1)
+    nuisance_shape = ()
 
     def __init__(
         self,
@@ -55,8 +57,9 @@ class GramLoop:
         self._parts, self._rate = parts, np.float64(rate)
         self._share, self._residual = jax.device_put((share, residual))
         self._ends, dtype = _gram_rows.ends(parts), parts[0].values.dtype
-        self._known = np.zeros(self._ends[-1], bool)
-        self._gram = self._launch(jnp.zeros, shape=(self._ends[-1],) * 2, dtype=dtype)
+        height = self._ends[_gram_rows.with_rows(parts)]
+        self._known = np.arange(self._ends[-1]) >= height
+        self._gram = self._launch(jnp.zeros, shape=(height, self._ends[-1]), dtype=dtype)
         self._trusted_fall = float(np.finfo(dtype).eps) ** (1 / 3)
         self.first_risk = self._start()
 
@@ -69,7 +72,7 @@ class GramLoop:
         """The log of up to `count` more steps."""
         self._state, log, taken = self._launch(
             _steps,
-            *(self._parts, self._state, self._gram, self._known.copy()),
+            *(self._parts, self._share, self._state, self._gram, self._known.copy()),
             *(self._floor, self._rate, np.int64(count)),
         )
         log, taken = np.asarray(log), int(taken)
@@ -114,12 +117,13 @@ def _correlate(parts: tuple[Part, ...], share: jax.Array, residual: jax.Array) -
     return State(z, jnp.zeros_like(z), dot(share * residual, residual))
 
 
-def _subtract(parts: tuple[Part, ...], residual: jax.Array, moved: jax.Array) -> jax.Array:
+def _subtract(parts: tuple[Any, ...], residual: jax.Array, moved: jax.Array) -> jax.Array:
     return residual - sum(p.total(own) for p, own in zip(parts, _split(parts, moved), strict=True))
 
 
 def _steps(
     parts: tuple[Part, ...],
+    share: jax.Array,
     state: State,
     gram: jax.Array,
     known: jax.Array,
@@ -139,22 +143,30 @@ def _steps(
             width = parts[k].shape[1]
             first = ends[k] + j * width
             change = jnp.where(known[first], rate, 0) * parts[k].shrunk(j, z[k][j])
-            rows = lax.dynamic_slice_in_dim(gram, first, width)
+            if k < _gram_rows.with_rows(parts):
+                rows = lax.dynamic_slice_in_dim(gram, first, width)
+                explained = dot(change, rows) if k else change * rows[0]
+                fall = jnp.sum(change * (2 * z[k][j] - change))
+            else:
+                explained = _correlate(parts, share, parts[k].curve(j, change)).z
+                fall = 2 * dot(change, z[k][j]) - parts[k].square(j, change)
             moved = lax.dynamic_slice_in_dim(state.moved, first, width) + change
             after = State(
-                state.z - (dot(change, rows) if k else change * rows[0]),
+                state.z - explained,
                 lax.dynamic_update_slice_in_dim(state.moved, moved, first, 0),
-                state.risk - jnp.sum(change * (2 * z[k][j] - change)),
+                state.risk - fall,
             )
             return after, widened(parts, change), known[first]
 
         after, change, moved = with_winner(parts, winner, move)
-        entry = _log.entry(winner, rate, after.risk, state.risk - after.risk, 1, change)
+        entry = _log.entry(
+            [winner, 0, rate, after.risk, state.risk - after.risk], change, jnp.ones(1)
+        )
         return after, lax.dynamic_update_index_in_dim(log, entry, taken, 0), taken + moved, moved
 
     def unfinished(carry: tuple[Any, ...]) -> jax.Array:
         state, _, taken, moved = carry
         return moved & (taken < count) & (state.risk >= floor)
 
-    start = (state, _log.empty(parts), jnp.zeros_like(count), jnp.array(True))
+    start = (state, _log.empty(parts, 1), jnp.zeros_like(count), jnp.array(True))
     return lax.while_loop(unfinished, step, start)[:3]

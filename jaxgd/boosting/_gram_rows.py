@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd._core.products import dot
-from jaxgd.boosting._parts import Bands, sum_by_cell
+from jaxgd.boosting._parts import Part, Splines, sum_by_cell
 
 _WHOLE_ROWS, _STRETCH_ENTRIES = 2**15, 2**18
 
@@ -16,6 +16,11 @@ _WHOLE_ROWS, _STRETCH_ENTRIES = 2**15, 2**18
 def ends(parts: tuple[Any, ...]) -> list[int]:
     """Where each part begins, and the last one ends, with their coefficients end to end."""
     return [0, *itertools.accumulate(part.shape[0] * part.shape[1] for part in parts)]
+
+
+def with_rows(parts: tuple[Any, ...]) -> int:
+    """How many parts have rows in the matrix. They are the first: the lines and plain splines."""
+    return 1 + sum(isinstance(part, Splines) for part in parts)
 
 
 def for_lines(
@@ -34,8 +39,8 @@ def for_lines(
         values = lax.dynamic_slice_in_dim(lines.values, first, length, axis=1)
         return sums + sums_over(values, new * lax.dynamic_slice_in_dim(share, first, length))
 
-    def with_blocks(bands: Bands) -> jax.Array:
-        return lax.map(lambda i: bands.correlate(share * lines.curve(i, jnp.ones(1))), chosen)
+    def with_blocks(part: Part) -> jax.Array:
+        return lax.map(lambda i: part.correlate(share * lines.curve(i, jnp.ones(1))), chosen)
 
     if rows <= _WHOLE_ROWS:
         sums = sums_over(lines.values, share)
@@ -65,7 +70,7 @@ def for_block(
         terms = weighted * lines.curve(i, jnp.ones(1))[:, None]
         return own.from_moments(j, sum_by_cell(terms, cell, own.cells))
 
-    def with_blocks(other: Bands, start: int) -> jax.Array:
+    def with_blocks(other: Splines, start: int) -> jax.Array:
         def compute(i: jax.Array) -> jax.Array:
             terms = weighted[:, :, None] * other.powers(i)[:, None, :]
             moments = sum_by_cell(terms, other.cell[i] * own.cells + cell, other.cells * own.cells)
@@ -84,7 +89,14 @@ def for_block(
         flat = other.cells * (other.degree + 1)
         return lax.map(one, jnp.arange(other.shape[0])).reshape(-1, width)
 
+    def with_others(other: Part) -> jax.Array:
+        moments = other.correlate_by_cell(weighted, cell, own.cells)
+        return own.from_moments(j, moments.reshape(*moments.shape[:2], -1)).T
+
     products = [lax.map(with_line, jnp.arange(lines.shape[0]))]
-    products += [with_blocks(part, starts[i]) for i, part in enumerate(parts) if i]
+    products += [
+        with_blocks(part, starts[i]) for i, part in enumerate(parts[: with_rows(parts)]) if i
+    ]
+    products += map(with_others, parts[with_rows(parts) :])
     rows = jnp.vstack(products).T.astype(gram.dtype)
     return lax.dynamic_update_slice_in_dim(gram, rows, first, 0)

@@ -1,4 +1,8 @@
-"""What a compiled loop writes down: a row for each step, in a buffer of fixed length."""
+"""What a compiled loop writes down: a row for each step, in a buffer of fixed length.
+
+After the winner's coefficients come the numbers that are `carried` from step to step: the
+nuisance, and then the mandatory coefficients.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +12,19 @@ import jax.numpy as jnp
 
 from jaxgd.boosting._parts import Part, widest
 
-LENGTH = 1024  # steps for each launch, so that no program depends on the number of steps
-WINNER, RATE, RISK, FALL, NUISANCE, COEFFICIENTS = range(6)
+WINNER, PREDICTOR, RATE, RISK, FALL, COEFFICIENTS = range(6)
+_MOST_STEPS, _MOST_ENTRIES = 1024, 2**18
 
 
-def empty(parts: Sequence[Part]) -> jax.Array:
-    return jnp.zeros((LENGTH, COEFFICIENTS + widest(parts)))
+def length(parts: Sequence[Part]) -> int:
+    """The steps for each launch, so that no program depends on the number of steps."""
+    return max(1, min(_MOST_STEPS, _MOST_ENTRIES // widest(parts)))
 
 
-def entry(winner: Any, rate: Any, risk: Any, fall: Any, nuisance: Any, change: Any) -> jax.Array:
-    return jnp.concatenate([jnp.array([winner, rate, risk, fall, nuisance], float), change])
+def empty(parts: Sequence[Part], carried: int) -> jax.Array:
+    return jnp.zeros((length(parts), COEFFICIENTS + widest(parts) + carried))
+
+
+def entry(figures: Sequence[Any], change: jax.Array, carried: jax.Array) -> jax.Array:
+    """`figures` are the columns before `COEFFICIENTS`."""
+    return jnp.concatenate([jnp.array(figures, float), change, carried])

@@ -1,18 +1,20 @@
 """A boosted model: an additive model that knows the path that led to it."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._design.splines import Basis
+from jaxgd._model import term
 from jaxgd._model.model import Model
 from jaxgd._model.summary import INTERCEPT, SUMMARY_ROWS, summary
-from jaxgd.boosting._learners import Block, Roster
+from jaxgd.boosting import _old_files
 from jaxgd.boosting._path import ARRAYS, Path
+from jaxgd.boosting._roster import Roster
 
-_SHARED = ("family", "design", "classes", "has_weights", "has_offset")
+_SHARED = ("family", "design", "classes", "has_weights", "has_offset", "rows")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -30,7 +32,8 @@ class BoostedModel(Model):
 
     @classmethod
     def _at_end_of(cls, path: Path, **shared: Any) -> "BoostedModel":
-        return cls(path=path, nuisance=float(path.nuisance[-1]), **path.coefficients(), **shared)
+        nuisance = path.nuisance[-1] if path.nuisance.ndim > 1 else float(path.nuisance[-1])
+        return cls(path=path, nuisance=nuisance, predictors=path.last_predictors(), **shared)
 
     @property
     def steps(self) -> int:
@@ -41,14 +44,19 @@ class BoostedModel(Model):
         return self.path.step_length
 
     @property
-    def start(self) -> float:
-        """The constant that the fit began from."""
-        return self.path.start
+    def start(self) -> Any:
+        """The constant that the fit began from. With `parameters`, a dict of one for each."""
+        return self._by_parameter(self.path.start.ravel().tolist())
 
     @property
     def selected(self) -> list[str]:
-        """The name of each step's learner: a term, a jointly fitted column or "(intercept)"."""
-        return list(map(self.path.roster.name, self.path.winners.tolist()))
+        """The name of each step's learner, such as "age", "site[west]" or "sigma: age"."""
+        steps = zip(self.path.predictors.tolist(), self.path.winners.tolist(), strict=True)
+        return [learner_name(self.path.roster, self.parameters, *step) for step in steps]
+
+    @property
+    def _without_slopes(self) -> frozenset[str]:
+        return self.path.roster.without_slopes
 
     @property
     def risk(self) -> np.ndarray:
@@ -61,6 +69,8 @@ class BoostedModel(Model):
             raise ValueError(
                 f"steps must be at most the {self.steps:,} that were fitted, got {steps:,}"
             )
+        if steps == self.steps:
+            return self
         shared = {name: getattr(self, name) for name in _SHARED}
         return self._at_end_of(self.path.until(steps), **shared)
 
@@ -70,65 +80,88 @@ class BoostedModel(Model):
         It is 0 if they did not lower it. A fall that comes from a change in Huber's estimated
         threshold is no learner's. The intercept is listed only if it won a step.
         """
-        path = self.path
-        gains = np.bincount(path.winners, path.falls, len(path.roster.widths))
-        importance = path.roster.by_name(np.maximum(gains, 0))
-        if path.winners.all():
-            del importance[INTERCEPT]
-        return importance
+        wins, gains = self.path.totals(), np.maximum(self.path.totals(self.path.falls), 0)
+        return {
+            name: float(gains[own])
+            for name, own in every_learner(self.path.roster, self.parameters)
+            if own[1] or wins[own]
+        }
 
     def __repr__(self) -> str:
-        path, importance = self.path, self.importance()
-        coef = self.coef | {INTERCEPT: self.intercept}
-        wins = path.roster.by_name(np.bincount(path.winners, minlength=len(path.roster.widths)))
-        used = [name for name in importance if (wins[name] or coef.get(name)) and name != INTERCEPT]
-        used.sort(key=lambda name: -importance[name])
-        joint = {block.column for block in path.roster.blocks.values()}
-        fall = sum(importance.values())
+        path, roster = self.path, self.path.roster
+        wins, gains = path.totals(), np.maximum(path.totals(path.falls), 0)
+        coefs = [self._coef(own) | {INTERCEPT: own.intercept} for own in self.predictors]
+        fall, mandatory = gains.sum(), (1 + roster.terms_of(roster.mandatory)).tolist()
 
-        def row(name: str) -> tuple[str, ...]:
-            if name in joint:
-                value = "spline" if name in self.curves else "factor"
+        def row(place: int, number: int) -> tuple[str, ...]:
+            name, won = learner_name(roster, self.parameters, place, number), wins[place, number]
+            if block := roster.blocks.get(number):
+                value = "factor" if block.as_slopes else block.kind
             else:
-                value = f"{coef[name]:.6g}" if name in coef else "reference"
-            share = f"{importance[name] / fall:.1%}" if wins[name] and fall > 0 else ""
-            return name, value, f"{wins[name]:,.0f}", share
+                slope = coefs[place].get(roster.name(number))
+                value = "reference" if slope is None else f"{slope:.6g}"
+            share = f"{gains[place, number] / fall:.1%}" if won and fall > 0 else ""
+            return name, value, "mandatory" if number in mandatory else f"{won:,}", share
 
+        used = [
+            (place, number)
+            for _, (place, number) in every_learner(roster, self.parameters)
+            if number and (wins[place, number] or coefs[place].get(roster.name(number)))
+        ]
+        always = [
+            (k, number) for k in range(len(coefs)) for number in (0, *mandatory[:SUMMARY_ROWS])
+        ]
+        shown = always + sorted(used, key=lambda own: -gains[own])[:SUMMARY_ROWS]
+        rows = [row(*own) for own in sorted(shown, key=lambda own: own[0])]
         headline = (
             f"Boosted {self.family.name} model: {self.steps:,} steps, "
             f"risk {path.risk[0]:.6g} to {path.risk[-1]:.6g}"
         )
-        rows = [("learner", "coef", "steps", "importance")]
-        shown = map(row, [INTERCEPT, *used[:SUMMARY_ROWS]])
-        return summary(headline, [*rows, *shown], len(used), len(wins) - 1)
+        return summary(
+            "\n".join([headline, *self._facts()]),
+            [("learner", "coef", "steps", "importance"), *rows],
+            len(used),
+            sum(len(roster.competing(place)) - 1 for place in range(len(coefs))),
+        )
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        blocks = [
-            block._asdict() | {"number": number, "basis": dataclasses.asdict(block.basis)}
-            for number, block in self.path.roster.blocks.items()
-        ]
-        arrays = {name: getattr(self.path, name) for name in ARRAYS}
+        roster, arrays = self.path.roster, {name: getattr(self.path, name) for name in ARRAYS}
+        if roster.barred is not None:
+            arrays["barred"] = roster.barred
         return {
-            "start": self.start,
             "step_length": self.path.step_length,
-            "blocks": blocks,
-            "competing_first_levels": sorted(self.path.roster.design.complete),
+            "terms": [[number, block.describe()] for number, block in roster.blocks.items()],
+            "without_lines": sorted(roster.without_lines),
+            "mandatory": roster.mandatory,
+            "competing_first_levels": sorted(roster.design.complete),
         }, arrays
 
     @classmethod
     def _restore(
         cls, description: dict[str, Any], arrays: dict[str, np.ndarray], **shared: Any
     ) -> "BoostedModel":
-        # Formats 1 and 2 took mboost's steps and kept no spreads. Format 1 has no falls either.
-        blocks = {
-            own["number"]: Block(
-                own["column"], Basis(**own["basis"]), own["df"], own.get("baseline", True)
-            )
-            for own in description["blocks"]
-        }
-        design = shared["design"].completed(description.get("competing_first_levels", ()))
-        falls = -np.diff(arrays["risk"])
-        arrays = {"falls": falls, "spreads": np.full_like(falls, np.nan)} | arrays
-        step_length = description.get("step_length", "gradient")
-        path = Path(Roster(design, blocks), description["start"], step_length, **arrays)
-        return cls._at_end_of(path, **shared)
+        if "terms" not in description:
+            description, arrays = _old_files.upgraded(description, arrays)
+        roster = Roster(
+            shared["design"].completed(description["competing_first_levels"]),
+            {number: term.restore(own) for number, own in description["terms"]},
+            frozenset(description["without_lines"]),
+            tuple(description["mandatory"]),
+            arrays.pop("barred", None),
+        )
+        return cls._at_end_of(
+            Path(roster, step_length=description["step_length"], **arrays), **shared
+        )
+
+
+def learner_name(roster: Roster, parameters: tuple[Any, ...], place: int, number: int) -> str:
+    return f"{parameters[place]}: {roster.name(number)}" if parameters else roster.name(number)
+
+
+def every_learner(
+    roster: Roster, parameters: tuple[Any, ...]
+) -> Iterator[tuple[str, tuple[int, int]]]:
+    """The name of each learner that competes, with its predictor's place and its number."""
+    for place in range(len(parameters) or 1):
+        for number in roster.competing(place):
+            yield learner_name(roster, parameters, place, number), (place, number)

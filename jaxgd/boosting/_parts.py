@@ -2,7 +2,7 @@
 
 `correlate` gives each learner's least-squares coefficients `z`, of shape (learners, width). A
 learner's fit has the coefficients `shrink * z`, and it lowers the residual sum of squares by the
-square of its score.
+square of its score. A new kind of part implements `Part`.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxgd._core.products import dot
@@ -21,9 +22,71 @@ TIE = 1e-12  # scores this close are equal, so that rounding cannot separate ide
 _SMALL_STACK = 2**16
 
 
+class Part:
+    """What the loops ask of a stack of learners. The defaults suit an orthonormal line."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def correlate(self, weighted: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def curve(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
+        """Learner j's value in each row."""
+        raise NotImplementedError
+
+    def correlate_by_cell(self, weighted: jax.Array, cell: jax.Array, cells: int) -> jax.Array:
+        """`correlate` of each column of `weighted` within each cell: cells by columns by `z`."""
+        raise NotImplementedError
+
+    def total(self, coefficients: jax.Array) -> jax.Array:
+        """The sum of every learner's curve."""
+        zero = jnp.zeros(jax.eval_shape(self.curve, 0, coefficients[0]).shape)
+        return lax.fori_loop(
+            0, self.shape[0], lambda j, total: total + self.curve(j, coefficients[j]), zero
+        )
+
+    def scores(self, z: jax.Array) -> jax.Array:
+        return jnp.abs(z[:, 0])
+
+    def shrunk(self, j: jax.Array, z: jax.Array) -> jax.Array:
+        """The coefficients of learner j's fit."""
+        return z
+
+    def square(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
+        """The weighted mean square of `curve`."""
+        return jnp.sum(coefficients**2)
+
+    def in_units_of_x(self, j: int, coefficients: np.ndarray) -> np.ndarray:
+        """Rows of a block's coefficients, as those of its term. This is for the host."""
+        raise NotImplementedError
+
+
+class Smoothed(Part):
+    """Blocks with the `rotation` and `shrink` of their smoothers."""
+
+    rotation: jax.Array
+    shrink: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.shrink.shape[0], self.shrink.shape[1]
+
+    def scores(self, z: jax.Array) -> jax.Array:
+        return jnp.sqrt(jax.vmap(dot)(self.shrink * (2 - self.shrink), z * z))
+
+    def shrunk(self, j: jax.Array, z: jax.Array) -> jax.Array:
+        return self.shrink[j] * z
+
+    def in_units_of_x(self, j: int, coefficients: np.ndarray) -> np.ndarray:
+        rotation = np.asarray(self.rotation)[j]
+        return coefficients * rotation if rotation.ndim == 1 else coefficients @ rotation.T
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Lines:
+class Lines(Part):
     """Linear learners. Learner j is `(values[j] - centre[j]) * scale[j]`, and row 0 is ones."""
 
     values: jax.Array
@@ -42,35 +105,55 @@ class Lines:
             sums = unit * dot(self.values, (weighted / unit).astype(self.values.dtype))
         return ((sums - self.centre * sums[0]) * self.scale)[:, None]
 
-    def scores(self, z: jax.Array) -> jax.Array:
-        return jnp.abs(z[:, 0])
-
-    def shrunk(self, j: jax.Array, z: jax.Array) -> jax.Array:
-        return z
-
     def curve(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
         return (self.values[j] - self.centre[j]) * (self.scale[j] * coefficients[0])
 
     def total(self, coefficients: jax.Array) -> jax.Array:
-        """The sum of every learner's curve."""
         slopes = coefficients[:, 0] * self.scale
         return dot(slopes.astype(self.values.dtype), self.values) - dot(slopes, self.centre)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Bands:
-    """Blocks of one size. A row meets only `degree + 1` basis functions, so none is stored."""
+class Indicators(Part):
+    """The lines of a large factor. Learner j is `((code == j) - centre[j]) * scale[j]`."""
+
+    code: jax.Array
+    centre: jax.Array
+    scale: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.scale), 1
+
+    def correlate(self, weighted: jax.Array) -> jax.Array:
+        sums = sum_by_cell(weighted, self.code, len(self.scale))
+        return ((sums - self.centre * jnp.sum(sums)) * self.scale)[:, None]
+
+    def curve(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
+        return ((self.code == j) - self.centre[j]) * (self.scale[j] * coefficients[0])
+
+    def correlate_by_cell(self, weighted: jax.Array, cell: jax.Array, cells: int) -> jax.Array:
+        levels = len(self.scale)
+        sums = sum_by_cell(weighted, cell * levels + self.code, cells * levels)
+        sums = sums.reshape(cells, levels, -1).transpose(0, 2, 1)
+        return ((sums - self.centre * sums.sum(axis=2, keepdims=True)) * self.scale)[..., None]
+
+    def total(self, coefficients: jax.Array) -> jax.Array:
+        slopes = coefficients[:, 0] * self.scale
+        return slopes[self.code] - dot(slopes, self.centre)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Splines(Smoothed):
+    """B-splines of one size. A row meets only `degree + 1` basis functions, so none is stored."""
 
     cell: jax.Array
     along: jax.Array
     rotation: jax.Array
     shrink: jax.Array
     degree: int = static()
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.shrink.shape[0], self.shrink.shape[1]
 
     @property
     def cells(self) -> int:
@@ -100,12 +183,6 @@ class Bands:
         blocks = jnp.arange(self.shape[0])
         return jax.vmap(one)(blocks) if self.cell.size <= _SMALL_STACK else lax.map(one, blocks)
 
-    def scores(self, z: jax.Array) -> jax.Array:
-        return jnp.sqrt(jax.vmap(dot)(self.shrink * (2 - self.shrink), z * z))
-
-    def shrunk(self, j: jax.Array, z: jax.Array) -> jax.Array:
-        return self.shrink[j] * z
-
     def curve(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
         plain = dot(self.rotation[j], coefficients)
         windows = jnp.stack([plain[b : b + self.cells] for b in range(self.degree + 1)])
@@ -113,16 +190,6 @@ class Bands:
         for by_cell in dot(jnp.asarray(pieces(self.degree)), windows)[::-1]:
             value = value * self.along[j] + by_cell.at[self.cell[j]].get(mode="promise_in_bounds")
         return value
-
-    def total(self, coefficients: jax.Array) -> jax.Array:
-        """The sum of every learner's curve."""
-        zero = jnp.zeros(self.cell.shape[1])
-        return lax.fori_loop(
-            0, self.shape[0], lambda j, total: total + self.curve(j, coefficients[j]), zero
-        )
-
-
-Part = Lines | Bands
 
 
 def sum_by_cell(terms: jax.Array, cell: jax.Array, cells: int) -> jax.Array:
@@ -136,9 +203,12 @@ def first_best(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.min(places), best
 
 
-def choose(parts: Sequence[Part], z: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+def choose(
+    parts: Sequence[Part], z: Sequence[jax.Array], barred: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
     """The winner, counted through all the parts, and its score."""
-    return first_best(jnp.concatenate([p.scores(own) for p, own in zip(parts, z, strict=True)]))
+    scores = jnp.concatenate([p.scores(own) for p, own in zip(parts, z, strict=True)])
+    return first_best(scores if barred is None else jnp.where(barred, -1, scores))
 
 
 def with_winner(parts: Sequence[Part], winner: jax.Array, act: Callable[[int, Any], Any]) -> Any:

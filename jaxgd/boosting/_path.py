@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 
 from jaxgd._design.table import Table
-from jaxgd._model.model import Curve
-from jaxgd.boosting._learners import Roster
+from jaxgd._model.predictor import Predictor
+from jaxgd._model.term import Curve
+from jaxgd.boosting._roster import Roster
 
-ARRAYS = ("winners", "increments", "centres", "spreads", "rates", "falls", "risk", "nuisance")
+_FOR_EACH_STEP = ("winners", "predictors", "centres", "spreads", "rates", "falls")
+_FROM_STEP_ZERO = ("risk", "nuisance", "mandatory")
+ARRAYS = ("start", "increments", "mandatory_spreads", *_FOR_EACH_STEP, *_FROM_STEP_ZERO)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,13 +24,17 @@ class Path:
     `increments` holds the steps' coefficients end to end. `spreads` are the standard deviations of
     the linear winners' columns, and 1 for the others. `rates` are the rates after any halving, and
     `falls` are what each step took off the risk, leaving aside any change of the loss itself.
-    `risk` and `nuisance` begin at step 0, where the fit is `start`.
+    `predictors` are the places of those that the steps changed; `start` has a constant for each, or
+    is a scalar if there is just one. `mandatory` holds, as steps by predictors, the whole intercept
+    and slopes of the mandatory columns. Their standard deviations are `mandatory_spreads`.
+    `mandatory`, `risk` and `nuisance` begin at step 0.
     """
 
     roster: Roster
-    start: float
+    start: np.ndarray
     step_length: str
     winners: np.ndarray
+    predictors: np.ndarray
     increments: np.ndarray
     centres: np.ndarray
     spreads: np.ndarray
@@ -35,6 +42,8 @@ class Path:
     falls: np.ndarray
     risk: np.ndarray
     nuisance: np.ndarray
+    mandatory: np.ndarray
+    mandatory_spreads: np.ndarray
 
     def __post_init__(self) -> None:
         for name in ARRAYS:
@@ -48,15 +57,28 @@ class Path:
         return np.append(0, np.cumsum(self.roster.widths[self.winners]))
 
     def until(self, steps: int) -> "Path":
-        arrays = [self.winners[:steps], self.increments[: self._firsts[steps]]]
-        arrays += [x[:steps] for x in (self.centres, self.spreads, self.rates, self.falls)]
-        arrays += [self.risk[: steps + 1], self.nuisance[: steps + 1]]
-        return Path(self.roster, self.start, self.step_length, *arrays)
+        arrays: dict[str, Any] = {name: getattr(self, name)[:steps] for name in _FOR_EACH_STEP}
+        arrays |= {name: getattr(self, name)[: steps + 1] for name in _FROM_STEP_ZERO}
+        return dataclasses.replace(
+            self, increments=self.increments[: self._firsts[steps]], **arrays
+        )
 
-    def by_learner(self, first: int, last: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-        """Each winner among steps [first, last), with those steps and their increments."""
-        winners = self.winners[first:last]
-        for number in np.unique(winners).tolist():
+    def totals(self, values: np.ndarray | None = None) -> np.ndarray:
+        """The sum of `values` over each learner's steps, or their count: predictors by numbers."""
+        shape = self.start.size, len(self.roster.widths)
+        return np.bincount(self.choices, values, shape[0] * shape[1]).reshape(shape)
+
+    @property
+    def choices(self) -> np.ndarray:
+        """Each step's predictor and winner, as one number."""
+        return self.predictors.astype(int) * len(self.roster.widths) + self.winners
+
+    def by_learner(
+        self, place: int, first: int, last: int
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each winner of a predictor among steps [first, last), its steps and their increments."""
+        winners = np.where(self.predictors[first:last] == place, self.winners[first:last], -1)
+        for number in np.unique(winners[winners >= 0]).tolist():
             steps = first + np.flatnonzero(winners == number)
             yield number, steps, self._increments(number, steps)
 
@@ -66,49 +88,80 @@ class Path:
     def _increments(self, number: int, steps: np.ndarray) -> np.ndarray:
         return self.increments[self._firsts[steps, None] + np.arange(self.roster.widths[number])]
 
-    def coefficients(self) -> dict[str, Any]:
-        """The `intercept`, `slopes` and `curves` of the model at the end of the path."""
-        intercept, used = self.slopes_at(np.array([len(self)]))
+    def last_predictors(self) -> tuple[Predictor, ...]:
+        """Those of the model at the end of the path."""
+        return tuple(map(self._last_predictor, range(self.start.size)))
+
+    def _last_predictor(self, place: int) -> Predictor:
+        intercept, used = self.slopes_at(np.array([len(self)]), place)
         slopes = np.zeros(len(self.roster.design.terms))
         slopes[list(used)] = [slope[0] for slope in used.values()]
-        curves = {}
-        for number, (column, basis, *_) in self.roster.blocks.items():
-            if basis.degree:
-                steps = np.flatnonzero(self.winners == number)
-                curves[column] = Curve(basis, self._increments(number, steps).sum(axis=0))
-        constant, slopes = self.roster.design.contrasts(float(intercept[0]), slopes)
-        return {"intercept": constant, "slopes": slopes, "curves": curves}
+        curves = []
+        for number, term in self.roster.blocks.items():
+            if not term.as_slopes:
+                steps = np.flatnonzero((self.winners == number) & (self.predictors == place))
+                curves.append(Curve(term, self._increments(number, steps).sum(axis=0)))
+        return Predictor(*self.roster.design.contrasts(float(intercept[0]), slopes), tuple(curves))
 
-    def slopes_at(self, steps: np.ndarray) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+    def slopes_at(self, steps: np.ndarray, place: int) -> tuple[np.ndarray, dict[int, np.ndarray]]:
         """The intercept after each of `steps`, and the slope of each roster term that has one."""
-        intercept = np.full(len(steps), self.start)
+        roster, design = self.roster, self.roster.design
+        intercept = np.full(len(steps), self.start.flat[place])
         slopes: dict[int, np.ndarray] = {}
-        for number, own, increments in self.by_learner(0, len(self)):
+
+        def add(first: int, rows: np.ndarray) -> None:
+            for term, row in enumerate(rows, first):
+                slopes[term] = slopes[term] + row if term in slopes else row
+
+        if roster.mandatory:
+            ones, *others = self.mandatory[steps, place].T
+            intercept += ones
+            slopes |= zip(roster.terms_of(roster.mandatory).tolist(), others, strict=True)
+        for number, own, increments in self.by_learner(place, 0, len(self)):
+            if (block := roster.blocks.get(number)) and not block.as_slopes:
+                continue
             wins = np.searchsorted(own, steps)
             sums = np.where(wins > 0, increments.cumsum(axis=0)[wins - 1].T, 0)
-            if number not in self.roster.blocks:
-                intercept += sums[0] * (-self.centres[own[0]] if number else 1)
-                slopes |= {number - 1: sums[0]} if number else {}
-            elif not self.roster.blocks[number].basis.degree:
+            if not number:
                 intercept += sums[0]
-                slopes |= dict(enumerate(sums[1:] - sums[0], number - 1))
+            elif not block:
+                intercept -= sums[0] * self.centres[own[0]]
+                add(number - 1, sums)
+            elif design.skipped(name := block.columns[0]):
+                intercept += sums[0]
+                add(design.span(name).start, sums[1:] - sums[0])
+            else:
+                add(design.span(name).start, sums)
         return intercept, slopes
 
-    def fits(self, table: Table, offset: np.ndarray, length: int) -> Iterator[np.ndarray]:
-        """The fit of each row at steps 0 to the end, as arrays of `length` steps by rows.
+    def fits(self, table: Table, start: np.ndarray, length: int) -> Iterator[np.ndarray]:
+        """The fit at steps 0 to the end, in arrays of `length` steps. `start` includes any offset.
 
         The last array is filled up by repeating the final fit.
         """
-        f = offset + self.start
+        f, roster = np.atleast_2d(start), self.roster
+        columns_of = functools.lru_cache(16)(
+            lambda *which: roster.columns(which[0], table, which[1])
+        )
+        mandatory = roster.mandatory_columns(table) if roster.mandatory else None
         for first in range(-1, len(self), length):
-            changes = np.zeros((length, len(table)))
-            changes[0] = f
-            for number, steps, increments in self.by_learner(max(first, 0), first + length):
-                columns = self.roster.columns(number, table, self.centres[steps[0]])
-                changes[steps - first] += (
-                    (columns @ increments.T).T if columns.shape[1] > 1 else increments * columns.T
-                )
-            for before, row in zip(changes, changes[1:], strict=False):
+            fits = np.zeros((length, *f.shape))
+            fits[0] = f
+            for place in range(len(f)):
+                for number, steps, increments in self.by_learner(
+                    place, max(first, 0), first + length
+                ):
+                    columns = columns_of(number, self.centres[steps[0]])
+                    fits[steps - first, place] += (
+                        (columns @ increments.T).T
+                        if columns.shape[1] > 1
+                        else increments * columns.T
+                    )
+            for before, row in zip(fits, fits[1:], strict=False):
                 row += before
-            f = changes[-1].copy()
-            yield changes
+            f = fits[-1].copy()
+            if mandatory is not None:
+                fits += (
+                    self.mandatory[np.minimum(first + 1 + np.arange(length), len(self))] @ mandatory
+                )
+            yield fits.reshape(length, *start.shape)

@@ -1,34 +1,34 @@
 """A caller's data and options, read and checked once for all the fits that are made of them."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxgd._core import checks
+from jaxgd._design.columns import first_few
 from jaxgd._design.reading import read_table
-from jaxgd._design.table import Table
-from jaxgd._model.observations import Observations, read_observations, refuse_transformation
+from jaxgd._model.observations import Dataset, read_observations, refuse_transformation
 from jaxgd.boosting import _log
-from jaxgd.boosting._learners import Roster, make_roster, read_learners
+from jaxgd.boosting._roster import Roster, factors_among, make_roster, read_learners, read_mandatory
 from jaxgd.boosting._store import Store
-from jaxgd.families import Family, _names
+from jaxgd.families import _names
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Problem:
-    """Rows of weight zero are gone; `kept` marks the others among the rows of `whole`."""
+class Problem(Dataset):
+    """`start` is the caller's constant for the predictor, or a vector for several."""
 
-    table: Table
-    observations: Observations
-    family: Family
     roster: Roster
     store: Store
     rate: float
     step_length: str
-    start: float | None
-    whole: Table
-    kept: np.ndarray
+    start: Any
+
+    @property
+    def parameters(self) -> tuple[Any, ...]:
+        return self.family.parameters(self.observations.classes)
 
     def check_steps(self, steps: Any, paths: int = 0) -> int:
         """`steps`, if a path of that length fits in memory beside `paths` curves of risk."""
@@ -49,6 +49,7 @@ def read_problem(
     offset: Any = None,
     start: Any = None,
     learners: Any = None,
+    mandatory: Any = (),
     **unknown: Any,
 ) -> Problem:
     """The options are those of `fit`. Needs the float64 scope."""
@@ -59,18 +60,34 @@ def read_problem(
     if (rate := checks.number_between("rate", rate, 0, np.inf)) > 1:
         raise ValueError(f"rate must be above 0 and at most 1, got {rate:g}")
     checks.choice("step_length", step_length, ("newton", "gradient"))
-    if start is not None:
-        start = checks.number_between("start", start, -np.inf, np.inf)
-    factors = [name for name, learner in learners.items() if learner.kind == "categorical"]
+    mandatory, factors = read_mandatory(mandatory), factors_among(learners)
     # Where every entry reaches a linear learner, its variance shows a missing value for free.
-    unchecked = not learners and weights is None
+    unchecked = learners == {None: {}} and not mandatory and weights is None
     whole = read_table(X, factors=factors, check_finite=not unchecked)
     observations = read_observations(whole, family, y, weights, offset)
     table, kept = whole.referenced_by(observations.weights), observations.weights > 0
     if not kept.all():
         table, observations = table.rows(kept), observations.rows(kept)
-    roster = make_roster(table, learners, baseline=step_length == "gradient")
-    store = Store(table, roster)
-    return Problem(
-        table, observations, family, roster, store, rate, step_length, start, whole, kept
+    parameters = family.parameters(observations.classes)
+    start = _read_start(start, parameters)
+    roster = make_roster(
+        table, learners, parameters, mandatory, as_in_mboost=step_length == "gradient"
+    )
+    design = dataclasses.replace(table.design, open=roster.open_factors)
+    data = dataclasses.replace(table, design=design), observations, family, whole, kept
+    return Problem(*data, roster, Store(table, roster), rate, step_length, start)
+
+
+def _read_start(start: Any, parameters: tuple[Any, ...]) -> Any:
+    if start is None:
+        return None
+    if not parameters:
+        return checks.number_between("start", start, -np.inf, np.inf)
+    if not isinstance(start, Mapping) or set(start) != set(parameters):
+        raise ValueError(
+            f"start must be a dict with a number on the link scale for each of "
+            f"{first_few(parameters, 10)}, got {start!r}"
+        )
+    return np.array(
+        [checks.number_between(f"start[{x!r}]", start[x], -np.inf, np.inf) for x in parameters]
     )

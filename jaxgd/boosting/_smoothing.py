@@ -4,62 +4,98 @@ In these coordinates (Demmler and Reinsch's) the hat matrix is diagonal, so fitt
 product with `shrink`, and its degrees of freedom are a sum.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.linalg
+import scipy.sparse
 from scipy.optimize import brentq
 
-from jaxgd.boosting._learners import Block
+from jaxgd._model.term import Term
 
 _UNSEEN = 1e-11  # a direction of which the data hold a smaller share than this is the penalty's
 
 
 class Smoother(NamedTuple):
-    """Each column of `rotation` is a direction's coefficients. Unused ones are zero."""
+    """Each column of `rotation` is a direction's coefficients. Unused ones are zero.
+
+    For a diagonal term it is just the diagonal. `penalty` is λK, at the strength that gives df.
+    """
 
     rotation: np.ndarray
     shrink: np.ndarray
+    penalty: Any = None
+
+    @property
+    def matrix(self) -> np.ndarray:
+        return np.diag(self.rotation) if self.rotation.ndim == 1 else self.rotation
 
 
-def smoother(block: Block, gram: np.ndarray) -> Smoother:
-    """The directions of a block whose columns have the weighted products `gram`."""
-    if block.df is None:
-        share = np.diag(gram)
-        seen = share > 0
-        rotation, shrink = np.diag(seen / np.sqrt(np.where(seen, share, 1))), 1.0 * seen
+def gram_of(columns: Any, share: np.ndarray) -> Any:
+    """The weighted products of sparse columns with one another, sparse too."""
+    return columns.T @ (scipy.sparse.diags_array(share) @ columns)
+
+
+def smoother(term: Term, gram: Any) -> Smoother:
+    """The directions of a term whose columns have the weighted products `gram`, dense or sparse."""
+    if term.is_diagonal:
+        found = _diagonal(term, gram.diagonal())
     else:
-        penalty = _penalty(block)
-        sizes, axes = np.linalg.eigh(gram + penalty * (np.trace(gram) / np.trace(penalty)))
-        whiten = axes * _inverse_root(sizes, sizes > 1e-14 * sizes[-1])
-        share, axes = np.linalg.eigh(whiten.T @ gram @ whiten)
-        seen = share > _UNSEEN
-        rotation, shrink = whiten @ axes * _inverse_root(share, seen), np.zeros(len(gram))
-        shrink[seen] = _shrink_to(block.df, share[seen], free=2 if block.basis.degree else 0)
+        found = _dense(term, gram.toarray() if scipy.sparse.issparse(gram) else gram)
     # On a constant column the block could only split the intercept.
-    return Smoother(rotation, shrink * (np.count_nonzero(seen) > 1))
+    useful = term.by is not None or np.count_nonzero(found.shrink) > 1
+    return found._replace(shrink=found.shrink * useful)
+
+
+def _diagonal(term: Term, sizes: np.ndarray) -> Smoother:
+    seen, shrink = sizes > 0, np.zeros(len(sizes))
+    shrink[seen] = _shrink_to(term.df, sizes.max() / sizes[seen])[0]
+    return Smoother(_inverse_root(sizes, seen), shrink)
+
+
+def _dense(term: Term, gram: np.ndarray) -> Smoother:
+    copies, width, subspace = np.eye(term.copies), len(gram), term.subspace()
+    if subspace is not None:
+        subspace = np.kron(copies, subspace)
+        gram = subspace.T @ gram @ subspace
+    penalty = np.kron(copies, term.penalty())
+    penalty *= np.trace(gram) / (np.trace(penalty) or 1)
+    share, directions = _generalised_eigh(gram, gram + penalty)
+    seen = share > _UNSEEN
+    odds = np.maximum((1 - share[seen]) / share[seen], 1e-16)
+    # Rounding gives the unpenalised directions a little. Those of an absent level are not there.
+    free = min(term.free * term.copies, int(np.count_nonzero(odds < 1e-6)))
+    odds[len(odds) - free :] = 0
+    rotation, shrink = directions * _inverse_root(share, seen), np.zeros(len(gram))
+    shrink[seen], strength = _shrink_to(term.df, odds)
+    if subspace is not None:
+        rotation = np.pad(subspace @ rotation, ((0, 0), (0, width - len(gram))))
+    return Smoother(rotation, np.pad(shrink, (0, width - len(gram))), strength * penalty)
+
+
+def _generalised_eigh(part: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The share that `part` has of `whole` in each direction, rising, and those directions."""
+    rank = scipy.linalg.lapack.dpstrf(whole, tol=1e-10 * whole.diagonal().max())[2]
+    if rank == len(whole):
+        return scipy.linalg.eigh(part, whole)
+    # Some directions are neither seen nor penalised. Leaving them out takes twice as long.
+    sizes, axes = np.linalg.eigh(whole)
+    whiten = axes * _inverse_root(sizes, sizes > 1e-14 * sizes[-1])
+    share, axes = np.linalg.eigh(whiten.T @ part @ whiten)
+    return share, whiten @ axes
 
 
 def _inverse_root(values: np.ndarray, kept: np.ndarray) -> np.ndarray:
     return kept / np.sqrt(np.where(kept, values, 1))
 
 
-def _penalty(block: Block) -> np.ndarray:
-    differences = np.eye(block.basis.width)
-    if block.basis.degree:
-        differences = np.diff(differences, 2, axis=0)
-    elif block.baseline:
-        differences[1:, 0] = -1
-    return differences.T @ differences
-
-
-def _shrink_to(df: float, share: np.ndarray, free: int) -> np.ndarray:
-    """The eigenvalues h of the hat matrix, with Σ(2h - h²) = df. The last `free` are 1."""
-    if df >= len(share):
-        return np.ones(len(share))
-    odds = np.maximum((1 - share) / share, 1e-16)
-    odds[len(odds) - free :] = 0
+def _shrink_to(df: float | None, odds: np.ndarray) -> tuple[np.ndarray, float]:
+    """The hat matrix's eigenvalues h = 1 / (1 + λ·odds) with Σ(2h - h²) = df, and that λ."""
+    if df is None or df >= len(odds):
+        return np.ones(len(odds)), 0.0
 
     def shrink(log_strength: float) -> np.ndarray:
         return 1 / (1 + np.exp(log_strength) * odds)
 
-    return shrink(brentq(lambda x: shrink(x) @ (2 - shrink(x)) - df, -200, 200, xtol=1e-14))
+    found = brentq(lambda x: np.sum(shrink(x) * (2 - shrink(x))) - df, -200, 200, xtol=1e-14)
+    return shrink(found), float(np.exp(found))

@@ -8,9 +8,10 @@ import numpy as np
 from jaxgd._core import checks, precision
 from jaxgd._core.status import Interrupted, warn_short
 from jaxgd._engine.driver import Driver
-from jaxgd._model.summary import INTERCEPT, SUMMARY_ROWS, summary
+from jaxgd._model.folds import halves, naming
+from jaxgd._model.summary import SUMMARY_ROWS, summary
 from jaxgd.boosting._boost import boost
-from jaxgd.boosting._folds import halves, naming
+from jaxgd.boosting._model import every_learner
 from jaxgd.boosting._problem import Problem, read_problem
 
 
@@ -86,7 +87,8 @@ def stability(
     checks.choice("assumption", assumption, ("unimodal", "none"))
     with precision.scope(True):
         problem = read_problem(X, y, **fit_options)
-        steps, candidates = problem.check_steps(steps), int(np.count_nonzero(problem.roster.widths))
+        learners = dict(every_learner(problem.roster, problem.parameters))
+        steps, candidates = problem.check_steps(steps), len(learners)
         if q >= candidates:
             raise ValueError(f"q must be at most the {candidates - 1:,} learners of X, got {q:,}")
         if len(problem.table) < 4:
@@ -97,8 +99,7 @@ def stability(
             f"{short:,} of {2 * pairs:,} halves chose fewer than q={q} learners in {steps:,} "
             "steps. Take more steps or lower q."
         )
-    frequency = problem.roster.by_name(wins / (2 * pairs))
-    del frequency[INTERCEPT]
+    frequency = {name: float(wins[own] / (2 * pairs)) for name, own in learners.items() if own[1]}
     return Stability(frequency, q, cutoff, _error_bound(q, candidates, cutoff, pairs, assumption))
 
 
@@ -106,15 +107,15 @@ def _count_wins(
     problem: Problem, q: int, pairs: int, seed: int, steps: int, progress: bool | None
 ) -> tuple[np.ndarray, int]:
     """In how many halves each learner was among the first `q`, and how many halves fell short."""
-    wins, short, taken = np.zeros(len(problem.roster.widths)), 0, 0
+    wins, short, taken = np.zeros((len(problem.parameters) or 1, len(problem.roster.widths))), 0, 0
     with Driver(None, progress) as driver:
         for done, half in enumerate(halves(problem, pairs, seed), 1):
             with naming("a random half of the rows"):
                 path = boost(problem, problem.observations.weights * half, steps, driver, taken, q)
             if driver.interrupted:
                 raise Interrupted(None)
-            first = list(dict.fromkeys(path.winners.tolist()))[:q]
-            wins[first] += 1
+            first = list(dict.fromkeys(path.choices.tolist()))[:q]
+            wins.flat[first] += 1
             short, taken = short + (len(first) < q), taken + len(path)
             driver.end_chunk(taken, halves_left=2 * pairs - done)
     return wins, short

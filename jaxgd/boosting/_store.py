@@ -1,6 +1,5 @@
 """X on the device, stored once for all folds, and its learners under one vector of weights."""
 
-import collections
 import dataclasses
 import itertools
 import os
@@ -16,10 +15,10 @@ from jaxgd._core import checks
 from jaxgd._core.launch import QUICK_TO_COMPILE, launch
 from jaxgd._core.products import dot
 from jaxgd._design.table import Table
-from jaxgd._model.padding import next_size, pad, round_up, zeros_around
-from jaxgd.boosting._learners import Block, Roster
-from jaxgd.boosting._parts import Bands, Lines
-from jaxgd.boosting._smoothing import smoother
+from jaxgd._model.padding import pad, round_up, zeros_around
+from jaxgd.boosting._parts import Lines
+from jaxgd.boosting._roster import Roster
+from jaxgd.boosting._stacks import MANY_LEVELS, IndicatorStack, stack_bytes, stacks_of
 
 # Small tables are padded to round sizes with rows of no weight, so that they share programs.
 SMALL_ROWS, SMALL_COLUMNS = 4096, 1024
@@ -29,17 +28,6 @@ _TILE_COLUMNS, _TILE_ENTRIES = 256, 2**16
 # On a tiny table this compiles sooner and runs about as fast. Level 0 would make a step slow.
 TINY_BYTES = 2**18
 _LIGHTLY_OPTIMISED = tuple((dict(QUICK_TO_COMPILE) | {"xla_backend_optimization_level": 1}).items())
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Stack:
-    """Blocks of one padded size, with the cell of each row and how far along it the row lies."""
-
-    numbers: list[int]
-    width: int
-    degree: int
-    cell: jax.Array
-    along: jax.Array
 
 
 class Store:
@@ -54,26 +42,32 @@ class Store:
         table = dataclasses.replace(table, design=roster.design)
         self._table, self._roster = table, roster
         linear = _in_order_of_ties(table, roster.linear)
-        small = len(table) <= SMALL_ROWS and len(roster.linear) <= SMALL_COLUMNS
+        coded = {}
+        for name, levels in table.design.levels.items():
+            if len(levels) > MANY_LEVELS and name not in roster.without_lines:
+                own = np.isin(linear, 1 + roster.terms_of([name]))
+                coded[name], linear = linear[own], linear[~own]
+        small = len(table) <= SMALL_ROWS and len(linear) <= SMALL_COLUMNS
         self.rows = round_up(len(table), ROUND_ROWS if small else 1)
-        lines = round_up(len(roster.linear), ROUND_COLUMNS if small else 1)
-        size = self.rows * (lines * table.dtype.itemsize + 12 * len(roster.blocks))
-        size += sum(48 * _padded_width(block) ** 2 for block in roster.blocks.values())
+        lines = round_up(len(linear), ROUND_COLUMNS if small else 1)
+        size = self.rows * lines * table.dtype.itemsize
+        size += sum(stack_bytes(block, self.rows) for block in roster.blocks.values())
+        size += (
+            40 * (self.rows + len(mandatory := roster.terms_of(roster.mandatory))) * len(mandatory)
+        )
         tiny = self.rows == ROUND_ROWS and size <= TINY_BYTES
         self.cpu_options = _LIGHTLY_OPTIMISED if tiny else ()
         checks.fits_in_memory(
             table.describe_size(), size, "use fewer rows, columns, levels or knots"
         )
-        values = zeros_around((len(roster.linear), len(table)), (lines, self.rows), table.dtype)
+        values = zeros_around((len(linear), len(table)), (lines, self.rows), table.dtype)
         self.shift = np.zeros(lines)
         values[0] = 1
         with np.errstate(invalid="ignore", over="ignore"):
             self._copy(linear[1:] - 1, values[1:, : len(table)], self.shift[1:])
         self.values = jax.device_put(values)
-        sizes = collections.defaultdict(list)
-        for number, block in roster.blocks.items():
-            sizes[_padded_width(block), block.basis.degree].append(number)
-        self._stacks = [self._stack(numbers, *size) for size, numbers in sizes.items()]
+        self._stacks = stacks_of(table, roster.blocks, self.rows)
+        self._stacks += [IndicatorStack(table, *own, self.rows) for own in coded.items()]
         padded = pad(linear, lines)
         self.numbers = np.concatenate([padded, *(stack.numbers for stack in self._stacks)])
 
@@ -103,15 +97,6 @@ class Store:
             shares = np.array_split(corners, min(threads, len(corners)))
             list(pool.map(lambda own: list(map(transpose, own)), shares))
 
-    def _stack(self, numbers: list[int], width: int, degree: int) -> Stack:
-        shape, rows = (len(numbers), self.rows), len(self._table)
-        cell = zeros_around((len(numbers), rows), shape, np.dtype(np.int32))
-        along = zeros_around((len(numbers), rows), shape, self._table.dtype)
-        for j, number in enumerate(numbers):
-            column, basis, *_ = self._roster.blocks[number]
-            cell[j, :rows], along[j, :rows] = basis.locate(self._table.column(column))
-        return Stack(numbers, width, degree, *jax.device_put((cell, along)))
-
     def parts(self, share: np.ndarray) -> tuple[Any, ...]:
         """The linear learners and then the stacks of blocks, orthonormal under `share`."""
         centre, variance = np.array(
@@ -128,19 +113,7 @@ class Store:
         scale = 1 / np.where(spread > rounding + 1e-12 * np.abs(centre), spread, np.inf)
         centre[0], scale[0] = 0, 1
         lines = Lines(self.values, *jax.device_put((centre, scale)))
-        return lines, *(self._bands(stack, share) for stack in self._stacks)
-
-    def _bands(self, stack: Stack, share: np.ndarray) -> Bands:
-        rotation = np.zeros((len(stack.numbers), stack.width, stack.width))
-        shrink = np.zeros(rotation.shape[:2])
-        cell, along = np.asarray(stack.cell), np.asarray(stack.along)
-        for j, number in enumerate(stack.numbers):
-            block = self._roster.blocks[number]
-            own = slice(block.basis.width)
-            gram = block.basis.gram(cell[j], along[j], share)
-            rotation[j, own, own], shrink[j, own] = smoother(block, gram)
-        rotations, shrinks = jax.device_put((rotation, shrink))
-        return Bands(stack.cell, stack.along, rotations, shrinks, stack.degree)
+        return lines, *(stack.part(share) for stack in self._stacks)
 
 
 def _in_order_of_ties(table: Table, numbers: np.ndarray) -> np.ndarray:
@@ -152,12 +125,6 @@ def _in_order_of_ties(table: Table, numbers: np.ndarray) -> np.ndarray:
         np.minimum.at(first_rows, codes, np.arange(len(codes)))
         own[:] = own[np.argsort(first_rows)]
     return order[numbers]
-
-
-def _padded_width(block: Block) -> int:
-    """Factors are padded to a power of two, so that few stacks hold them all."""
-    width = block.basis.width
-    return width if block.basis.degree else next_size(width, (8,))
 
 
 def _moments(values: jax.Array, share: jax.Array) -> jax.Array:

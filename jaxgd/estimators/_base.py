@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
@@ -13,8 +13,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 
 from jaxgd._design import columns
 from jaxgd._model.model import Model
-from jaxgd.families import Gamma, _names
-from jaxgd.families._likelihood import Counts
+from jaxgd.families import _names
 
 
 class Estimator(BaseEstimator):
@@ -45,9 +44,10 @@ class Estimator(BaseEstimator):
         checks = {} if is_frame else {"accept_sparse": "csr", "ensure_all_finite": False}
         return validate_data(self, _unmasked(X), reset=reset, skip_check_array=is_frame, **checks)
 
-    def _predict(self, X: Any, offset: Any, scale: str) -> np.ndarray:
+    def _predict(self, X: Any, offset: Any, scale: str, parameter: Any = None) -> np.ndarray:
         check_is_fitted(self, "model_")
-        return self.model_.predict(self._read(X, reset=False), _by_position(offset), scale)
+        X, offset = self._read(X, reset=False), _by_position(offset)
+        return self.model_.predict(X, offset, scale, parameter=parameter)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -78,31 +78,47 @@ class Regressor(RegressorMixin, Estimator):
             sample_weight: A weight for each row.
             offset: A known term for each row on the link scale. `predict` then needs one too.
         """
-        self._fit(*self._read_fit(X, y), sample_weight, offset)
-        self.coef_, self.intercept_ = self.model_.slopes, self.model_.intercept
+        X, y = self._read_fit(X, y)
+        if (family := _names.resolve(self.family)).predicts_classes:
+            raise ValueError(
+                f"the {family.name} family predicts a probability for each class, which a "
+                "regressor cannot; use BoostingClassifier or jaxgd.boosting.fit"
+            )
+        self._fit(X, y, sample_weight, offset)
+        intercepts = [own.intercept for own in self.model_.predictors]
+        self.coef_ = self.model_.slopes
+        self.intercept_ = np.array(intercepts) if self.model_.parameters else intercepts[0]
         return self
 
     def predict(self, X: Any, offset: Any = None) -> np.ndarray:
-        """The fit for each row, on the scale of the response."""
-        return self._predict(X, offset, "response")
+        """The fit for each row, on the scale of the response.
+
+        For a `Distribution`, whose mean is not known, it is the first parameter.
+        """
+        check_is_fitted(self, "model_")
+        parameter = None if self.model_.family.has_mean else self.model_.parameters[0]
+        return self._predict(X, offset, "response", parameter)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         # scikit-learn reads tags before `fit` has had the chance to refuse a wrong family.
         named = _names.BY_NAME.get(self.family) if isinstance(self.family, str) else None
-        tags.target_tags.positive_only = issubclass(named or type(self.family), Counts | Gamma)
+        tags.target_tags.positive_only = getattr(named or self.family, "is_positive", False)
         return tags
 
 
 class Classifier(ClassifierMixin, Estimator):
+    _takes_many_classes = False
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> Self:
         """Fit the model.
 
         Args:
             X: An array, a sparse matrix, or a frame that may have text and categorical columns.
-            y: Labels of two classes.
+            y: The class labels.
             sample_weight: A weight for each row.
-            offset: A known term of each row's log-odds. Predictions then need one too.
+            offset: A known term of each row's log-odds, for two classes. Predictions then need
+                one too.
         """
         X, y = self._read_fit(X, y)
         columns.refuse_missing("y", columns.read_column("y", y))
@@ -111,30 +127,38 @@ class Classifier(ClassifierMixin, Estimator):
         shown = columns.first_few(classes.tolist())
         if len(classes) == 1:
             raise ValueError(f"y must hold two classes, got only one class: {shown}")
-        if len(classes) > 2:
+        if len(classes) > 2 and not self._takes_many_classes:
             raise ValueError(
                 f"Only binary classification is supported. y has {len(classes):,} classes: "
                 f"{shown}. For more than two, use sklearn.multiclass.OneVsRestClassifier."
             )
-        self._fit(X, codes, sample_weight, offset, family="binomial")
+        self._fit(
+            X,
+            codes,
+            sample_weight,
+            offset,
+            family="binomial" if len(classes) == 2 else "multinomial",
+        )
         self.classes_ = classes
-        self.coef_, self.intercept_ = self.model_.slopes[None], np.array([self.model_.intercept])
+        self.coef_ = np.atleast_2d(self.model_.slopes)
+        self.intercept_ = np.array([own.intercept for own in self.model_.predictors])
         return self
 
     def decision_function(self, X: Any, offset: Any = None) -> np.ndarray:
-        """The log-odds of `classes_[1]` for each row."""
+        """The log-odds of `classes_[1]` for each row; for more classes, rows by predictors."""
         return self._predict(X, offset, "link")
 
     def predict_proba(self, X: Any, offset: Any = None) -> np.ndarray:
         """Each row's probability of each of `classes_`."""
-        return expit(np.outer(self.decision_function(X, offset), [-1, 1]))
+        f = self.decision_function(X, offset)
+        return softmax(f, axis=1) if f.ndim > 1 else expit(np.outer(f, [-1, 1]))
 
     def predict(self, X: Any, offset: Any = None) -> np.ndarray:
-        """The likelier class for each row."""
-        second = self.decision_function(X, offset) > 0
-        return self.classes_[second.astype(int)]
+        """The likeliest class for each row."""
+        f = self.decision_function(X, offset)
+        return self.classes_[f.argmax(axis=1) if f.ndim > 1 else (f > 0).astype(int)]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_class = False
+        tags.classifier_tags.multi_class = self._takes_many_classes
         return tags

@@ -1,6 +1,6 @@
 """`jaxgd.boosting.fit` for scikit-learn."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from jaxgd import boosting
@@ -12,7 +12,8 @@ class BoostingRegressor(Regressor):
 
     Attributes:
         coef_: A slope for each of `terms_`. It is 0 for a spline, which `model_.effect` gives.
-        intercept_: On the link scale.
+            With several predictors it is `model_.parameters` by terms.
+        intercept_: On the link scale, or one for each predictor.
         terms_: The names of the numeric columns and of the factors' indicators.
         model_: The `jaxgd.boosting.BoostedModel`, with its path.
     """
@@ -26,8 +27,9 @@ class BoostingRegressor(Regressor):
         steps: int | str = 100,
         rate: float = 0.1,
         step_length: str = "newton",
-        start: float | None = None,
-        learners: Mapping[str, Any] | None = None,
+        start: Any = None,
+        learners: Any = None,
+        mandatory: Sequence[str] = (),
     ) -> None:
         self.family = family
         self.steps = steps
@@ -35,20 +37,23 @@ class BoostingRegressor(Regressor):
         self.step_length = step_length
         self.start = start
         self.learners = learners
+        self.mandatory = mandatory
 
 
 class BoostingClassifier(Classifier):
-    """Componentwise boosting for two classes, with the options of `jaxgd.boosting.fit`.
+    """Componentwise boosting for any number of classes, with the options of `jaxgd.boosting.fit`.
 
     Attributes:
-        classes_: The two labels, sorted.
-        coef_: Shape (1, terms): slopes of the log-odds of `classes_[1]`. It is 0 for a spline.
-        intercept_: Shape (1,).
+        classes_: The labels, sorted.
+        coef_: For two classes, shape (1, terms): slopes of the log-odds of `classes_[1]`. For more,
+            the multinomial family's slopes as classes by terms. It is 0 for a spline.
+        intercept_: One for each row of `coef_`.
         terms_: The names of the numeric columns and of the factors' indicators.
         model_: The `jaxgd.boosting.BoostedModel`, with its path.
     """
 
     _fit_model = boosting.fit
+    _takes_many_classes = True
 
     def __init__(
         self,
@@ -56,11 +61,13 @@ class BoostingClassifier(Classifier):
         steps: int | str = 100,
         rate: float = 0.1,
         step_length: str = "newton",
-        start: float | None = None,
-        learners: Mapping[str, Any] | None = None,
+        start: Any = None,
+        learners: Any = None,
+        mandatory: Sequence[str] = (),
     ) -> None:
         self.steps = steps
         self.rate = rate
         self.step_length = step_length
         self.start = start
         self.learners = learners
+        self.mandatory = mandatory

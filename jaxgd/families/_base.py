@@ -8,11 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core.checks import fits_in_memory
 from jaxgd._core.launch import QUICK_TO_COMPILE, launch
 from jaxgd._core.trees import PyTree
+from jaxgd._design import columns
 
 T = TypeVar("T")
 FEW_ROWS = 512
+
+Classes = tuple[Any, ...] | None
+#: `read(label, values)` gives a column with one value for each row of X, and none missing.
+Reader = Callable[[str, Any], columns.Column]
 
 
 @jax.tree_util.register_dataclass
@@ -42,7 +48,7 @@ def settings_only(cls: type[T]) -> type[T]:
 class Family:
     """A loss between a response `y` and a fit `f` on the link scale.
 
-    `nuisance` is the one scalar that some families estimate beside the fit, such as the gamma
+    `nuisance` is what some families estimate beside the fit, such as the gamma
     shape; the others ignore it. Methods that take `f` are JAX code, and the rest are NumPy.
     """
 
@@ -53,6 +59,74 @@ class Family:
     can_overshoot: ClassVar[bool] = True
     #: The loss may have stretches with no curvature, where the residuals set a step's length.
     can_be_straight: ClassVar[bool] = False
+    #: The loss is the squared residual, so fits are linear in y.
+    is_least_squares: ClassVar[bool] = False
+    #: The loss has kinks, and no curvature between them.
+    is_kinked: ClassVar[bool] = False
+    #: Rows have no loss of their own: they are compared with one another, so a constant is lost.
+    is_coupled: ClassVar[bool] = False
+    #: The fit is the logarithm of what is predicted.
+    has_log_link: ClassVar[bool] = False
+    #: `glm.fit` can fit it: it has one predictor, and at most a scalar nuisance.
+    suits_glm: ClassVar[bool] = True
+    #: y is never negative.
+    is_positive: ClassVar[bool] = False
+    #: `predict` gives rows by classes.
+    predicts_classes: ClassVar[bool] = False
+    #: `predict` is defined: with several predictors, it is known how they make the mean.
+    has_mean: ClassVar[bool] = True
+    #: An offset has a place in the fit.
+    takes_offset: ClassVar[bool] = True
+    #: What is wrong when the loss keeps falling along a direction, if it can.
+    separation: ClassVar[str | None] = None
+    #: What the nuisance is called, if it is worth showing.
+    nuisance_name: ClassVar[str | None] = None
+
+    def parameters(self, classes: Classes) -> tuple[Any, ...]:
+        """The names of the predictors, or none if `f` is one vector."""
+        return ()
+
+    def read(self, y: Any, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
+        """The caller's `y` as floats, rows first, and its classes: those of a model, if given."""
+        response = numbers("y", y, read)
+        self.check_response(response)
+        return response, None
+
+    def strata(self, y: np.ndarray, classes: Classes) -> np.ndarray:
+        """Labels that every fold should have its share of."""
+        return np.zeros(len(y))
+
+    def fit_at(self, start: Any, offset: np.ndarray) -> np.ndarray:
+        """The fit `f` of a model that has only the constant `start`."""
+        return offset + start
+
+    def predict(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
+        """What a model predicts on the scale of the response, rows first."""
+        return self.inverse_link(f)
+
+    def parameter(self, f: np.ndarray, place: int) -> np.ndarray:
+        """The value in each row of one of `parameters`."""
+        raise NotImplementedError
+
+    def at_risk(self, sample: Sample) -> np.ndarray:
+        """For a coupled family, the rows whose fit has a bearing on the risk."""
+        raise NotImplementedError
+
+    def baseline_hazard(self, y: np.ndarray, weights: np.ndarray, f: np.ndarray) -> np.ndarray:
+        """For a coupled family, what survival curves need beside the fit."""
+        raise NotImplementedError
+
+    def describe_classes(self, classes: tuple[Any, ...]) -> str:
+        """What is modelled, for a printed model."""
+        return f"classes {columns.first_few(classes, 10)}"
+
+    def settings(self) -> dict[str, Any]:
+        """What a file holds of the family beside its name, as JSON."""
+        return dataclasses.asdict(self)  # type: ignore[call-overload]
+
+    @classmethod
+    def from_settings(cls, **settings: Any) -> "Family":
+        return cls(**settings)
 
     @property
     def has_nuisance(self) -> bool:
@@ -128,11 +202,44 @@ class Family:
         """The family for a program that is told the nuisance, and so can serve every setting."""
         return self
 
-    def best_constant(self, sample: Sample, offset: np.ndarray) -> float:
+    def best_constant(self, sample: Sample, offset: np.ndarray) -> Any:
         """The constant that, added to `offset`, has the least risk. Needs the float64 scope."""
         residual = sample.y - offset
         guess = weighted_quantile(residual, sample.share, 0.5)
         return search_constant(self, sample, offset, guess, mean(sample, np.abs(residual - guess)))
+
+
+def numbers(label: str, values: Any, read: Reader) -> np.ndarray:
+    return columns.as_numbers(label, read(label, values)).astype(np.float64)
+
+
+def class_codes(column: columns.Column, classes: Classes) -> tuple[np.ndarray, tuple[Any, ...]]:
+    """Each row's place among the classes, which are the column's own unless they are given."""
+    factor = columns.as_factor(column)
+    if classes is not None:
+        return columns.codes_in("y", factor, tuple(map(columns.level_name, classes))), classes
+    plain = (x.item() if isinstance(x, np.generic) else x for x in factor.values)
+    return factor.codes, tuple(x if isinstance(x, int | float | str) else str(x) for x in plain)
+
+
+def class_indicators(
+    family: Family, column: columns.Column, classes: Classes
+) -> tuple[np.ndarray, Classes]:
+    """Rows by classes, with 1 at each row's own."""
+    codes, classes = class_codes(column, classes)
+    if len(classes) < 2:
+        raise ValueError(
+            f"y must hold at least two classes for the {family.name} family, got only one class: "
+            f"{classes[0]!r}"
+        )
+    if isinstance(column, np.ndarray) and len(classes) > max(20, len(codes) / 2):
+        raise ValueError(
+            f"y must hold classes for the {family.name} family, but it holds {len(classes):,} "
+            f"different numbers in {len(codes):,} rows"
+        )
+    size = 8 * len(codes) * len(classes)
+    fits_in_memory(f"y, with {len(classes):,} classes,", 6 * size, "merge some classes")
+    return 1.0 * (codes[:, None] == np.arange(len(classes))), classes
 
 
 def mean(sample: Sample, values: np.ndarray) -> float:
@@ -183,9 +290,9 @@ def _mean_descent(family: Family, sample: Sample, offset: jax.Array, constant: A
     return sample.mean(family.descent(sample, f, family.fit_nuisance(sample, f, 1.0)))
 
 
-def risk_at(family: Family, sample: Sample, f: np.ndarray, nuisance: float = 1.0) -> float:
+def risk_at(family: Family, sample: Sample, f: np.ndarray, nuisance: Any = 1.0) -> float:
     """`family.risk`, for the host. Needs the float64 scope."""
-    return float(sample.launch(_risk, family, sample, f, np.float64(nuisance)))
+    return float(sample.launch(_risk, family, sample, f, np.asarray(nuisance, float)))
 
 
 def _risk(family: Family, sample: Sample, f: jax.Array, nuisance: jax.Array) -> jax.Array:

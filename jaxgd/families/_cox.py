@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd.families._base import Sample, settings_only
-from jaxgd.families._likelihood import LogLink
+from jaxgd._design import columns
+from jaxgd.families._base import Classes, Reader, Sample, numbers, settings_only
+from jaxgd.families._log_link import LogLink
 
 
 class Survival(NamedTuple):
@@ -29,6 +30,34 @@ class Cox(LogLink):
     """
 
     name = "cox"
+    is_coupled = True
+    separation = "The events are separated from the rows still at risk"
+
+    def read(self, y: Any, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
+        if getattr(y, "shape", ())[1:] == (2,):
+            y = tuple(columns.as_array("y", y).T)
+        if not isinstance(y, tuple | list) or len(y) != 2:
+            raise TypeError(f"y must be (time, event) for the cox family, got {type(y).__name__}")
+        time, event = numbers("time in y", y[0], read), numbers("event in y", y[1], read)
+        if (odd := (event != 0) & (event != 1)).any():
+            raise ValueError(
+                "y must be (time, event), with event 1 if it happened and 0 if the row is "
+                f"censored; got an event of {event[odd][0]:g}"
+            )
+        return np.column_stack([time, event]), None
+
+    def strata(self, y: np.ndarray, classes: Classes) -> np.ndarray:
+        return y[:, 1]
+
+    def baseline_hazard(self, y: np.ndarray, weights: np.ndarray, f: np.ndarray) -> np.ndarray:
+        """Breslow's estimate: the event times, and the log of the cumulative hazard at each."""
+        (time, event), f, weights = y[weights > 0].T, f[weights > 0], weights[weights > 0]
+        order = np.argsort(time)
+        at_risk = np.logaddexp.accumulate((f + np.log(weights))[order][::-1])[::-1]
+        times, which = np.unique(time[event > 0], return_inverse=True)
+        events = np.bincount(which, weights[event > 0])
+        jumps = np.log(events) - at_risk[np.searchsorted(time[order], times)]
+        return np.stack([times, np.logaddexp.accumulate(jumps)])
 
     def sample(self, y: np.ndarray, weights: np.ndarray) -> Sample:
         time, event = y.T

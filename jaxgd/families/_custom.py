@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd._core import checks
+from jaxgd._core import checks, precision
 from jaxgd._core.staging import Staged, stage
 from jaxgd.families._base import Family, Sample, mean, risk_at, search_constant, weighted_quantile
 
@@ -16,16 +16,43 @@ from jaxgd.families._base import Family, Sample, mean, risk_at, search_constant,
 class Custom(Family):
     """Any loss: `loss(y, f)` is a JAX function of one row's response and fit, both scalars.
 
-    Its gradient comes from `jax.grad`. Predictions are `f` itself on either scale. A saved model
-    predicts without the loss, which is code and so is not in the file.
+    Its gradient comes from `jax.grad`. `response(f)` turns an array of fits into predictions, as
+    `jnp.exp` does for a log link; without it, predictions are `f` itself. Both are code, so a saved
+    model holds neither, and one that had a `response` predicts only with `scale="link"`.
     """
 
     function: Callable[[Any, Any], Any]
+    response: Callable[[Any], Any] | None
     name = "custom"
+    separation = "The custom loss keeps falling, as when classes are separated,"
 
-    def __init__(self, loss: Callable[[Any, Any], Any]) -> None:
+    def __init__(
+        self, loss: Callable[[Any, Any], Any], response: Callable[[Any], Any] | None = None
+    ) -> None:
         checks.function("loss", loss)
+        if response is not None:
+            checks.function("response", response)
         object.__setattr__(self, "function", loss)
+        object.__setattr__(self, "response", response)
+
+    def inverse_link(self, f: np.ndarray) -> np.ndarray:
+        if self.response is None:
+            return f
+        with precision.scope(True):
+            values = np.array(self.response(f), float)
+        if values.shape != f.shape:
+            raise ValueError(
+                f"response must act on each fit by itself, but it turned shape {f.shape} into "
+                f"{values.shape}"
+            )
+        return values
+
+    def settings(self) -> dict[str, Any]:
+        return {"has_response": self.response is not None}
+
+    @classmethod
+    def from_settings(cls, **settings: Any) -> Family:
+        return cls(not_saved, _response_not_saved if settings.get("has_response") else None)
 
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         return jax.vmap(self.function)(y, f)
@@ -60,5 +87,12 @@ class TracedCustom(Family):
         return search_constant(self, sample, offset, guesses[best], spread or 1.0)
 
 
-def loss_not_saved(y: Any, f: Any) -> Any:
+def not_saved(*_: Any, **__: Any) -> Any:
     raise ValueError("this model was loaded from a file, which does not hold its custom loss")
+
+
+def _response_not_saved(f: Any) -> Any:
+    raise ValueError(
+        "this model was loaded from a file, which does not hold its custom response; apply that "
+        "to predict(X, scale='link')"
+    )

@@ -1,18 +1,13 @@
 """Families by name, for callers and for files."""
 
-import dataclasses
 from typing import Any
 
-from jaxgd.families._base import Family
-from jaxgd.families._cox import Cox
-from jaxgd.families._custom import Custom, loss_not_saved
-from jaxgd.families._likelihood import Binomial, Gamma, NegativeBinomial, Poisson
-from jaxgd.families._residual import Expectile, Gaussian, Huber, Laplace, Quantile
+from jaxgd import families
+from jaxgd.families import Custom, Distribution, Family
 
-_LIKELIHOODS = (Gaussian, Binomial, Poisson, Gamma, NegativeBinomial, Cox)
-BY_NAME: dict[str, type[Family]] = {
-    family.name: family for family in (*_LIKELIHOODS, Laplace, Huber, Quantile, Expectile)
-}
+_EXPORTED = (getattr(families, name) for name in families.__all__)
+SAVED: dict[str, type[Family]] = {kind.name: kind for kind in _EXPORTED if kind is not Family}
+BY_NAME = {name: kind for name, kind in SAVED.items() if kind not in (Custom, Distribution)}
 
 
 def resolve(family: Any) -> Family:
@@ -34,14 +29,11 @@ def resolve(family: Any) -> Family:
 
 def describe(family: Family) -> dict[str, Any]:
     """A family as JSON."""
-    if isinstance(family, Custom):
-        return {"name": family.name}
-    if type(family) not in BY_NAME.values():
+    if type(family) not in SAVED.values():
         raise TypeError(f"only jaxgd's own families can be saved, not {type(family).__name__}")
-    return {"name": family.name, **dataclasses.asdict(family)}  # type: ignore[call-overload]
+    return {"name": family.name, **family.settings()}
 
 
 def restore(description: dict[str, Any]) -> Family:
     settings = dict(description)
-    name = settings.pop("name")
-    return Custom(loss_not_saved) if name == Custom.name else BY_NAME[name](**settings)
+    return SAVED[settings.pop("name")].from_settings(**settings)

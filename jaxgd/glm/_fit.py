@@ -10,11 +10,10 @@ from jaxgd._core import checks, precision
 from jaxgd._core.status import Cause, Interrupted, warn_short
 from jaxgd._design.reading import read_table
 from jaxgd._design.table import Table
-from jaxgd._model.model import fitted_on
+from jaxgd._model.model import fitted_on, with_baseline_hazard
 from jaxgd._model.observations import Observations, read_observations, refuse_transformation
-from jaxgd.families import Binomial, Cox, Custom, Family, _names
-from jaxgd.families._likelihood import Counts
-from jaxgd.families._residual import Kinked
+from jaxgd._model.predictor import Predictor
+from jaxgd.families import Family, _names
 from jaxgd.glm._basis import NONE_COLLINEAR, Collinear, centred_basis, conditioned_basis
 from jaxgd.glm._columns import Columns, StoredColumns, refuse_large_square
 from jaxgd.glm._factors import fitted_terms, reported_terms
@@ -53,7 +52,7 @@ def fit(
         X: A 2-D array, or a pandas, polars or Arrow frame. Text and categories give indicators.
         y: The response; two classes or proportions for `"binomial"`, and `(time, event)` for
             `"cox"`.
-        family: A name or an object of `jaxgd.families`, except `Laplace` and `Quantile`.
+        family: A name or an object of `jaxgd.families`, with a smooth loss and one predictor.
         l1: The lasso's weight. It gives exact zeros.
         l2: The ridge's weight.
         intercept: Whether to fit one. If so, a constant column of X gets the slope 0. If not,
@@ -113,12 +112,14 @@ class _Options:
 
 def _smooth_family(given: Any, method: str) -> Family:
     family = _names.resolve(given)
-    if isinstance(family, Kinked):
+    if not family.suits_glm:
+        raise ValueError(f"glm.fit cannot fit the {family.name} family; use jaxgd.boosting.fit")
+    if family.is_kinked:
         raise ValueError(
             f"family must be smooth, but the {family.name} loss has a kink. Use Huber or "
             "Expectile, or jaxgd.boosting.fit."
         )
-    if isinstance(family, Cox) and method == "stochastic":
+    if family.is_coupled and method == "stochastic":
         raise ValueError("method must be 'batch' for the cox family: its rows share risk sets")
     return family
 
@@ -132,11 +133,11 @@ def _penalty(name: str, weight: Any) -> float:
 
 def _fit(table: Table, observed: Observations, options: _Options) -> GLM:
     family, penalised = options.family, bool(options.l1 or options.l2)
-    free_level = options.intercept or isinstance(family, Cox)  # whose risk ignores a constant
+    free_level = options.intercept or family.is_coupled  # whose risk ignores a constant
     table = fitted_terms(table, observed.weights, penalised, free_level)
     terms = table.design.terms
     problem, solver, collinear = _prepare(table, observed, options)
-    may_separate = isinstance(family, Binomial | Counts | Cox | Custom)
+    may_separate = family.separation is not None
     descent = Descent(problem, solver, may_separate and not penalised)
     result = descent.run(options.max_rounds)
     intercept, slopes = problem.columns.basis.original(descent.point.coefficients, len(terms))
@@ -144,7 +145,7 @@ def _fit(table: Table, observed: Observations, options: _Options) -> GLM:
         table, observed.weights, intercept if free_level else None, slopes
     )
     table = dataclasses.replace(table, design=design)
-    if isinstance(family, Cox):  # no intercept is estimated; this one keeps hazards in range
+    if family.is_coupled:  # no intercept is estimated; this one keeps hazards in range
         mean_fit = float(problem.response.share @ table.times(slopes))
         intercept = -mean_fit if options.intercept else 0.0
 
@@ -152,16 +153,16 @@ def _fit(table: Table, observed: Observations, options: _Options) -> GLM:
         warn_collinear(collinear, terms, int(np.count_nonzero(problem.columns.share)))
     if descent.escape is not None:
         warn_separated(family, [terms[x] for x in problem.columns.terms_in(descent.escape)])
-    return GLM(
+    model = GLM(
         **fitted_on(family, table, observed),
-        intercept=intercept,
-        slopes=slopes,
+        predictors=(Predictor(intercept, slopes),),
         nuisance=descent.point.rows.nuisance,
         l1=options.l1,
         l2=options.l2,
         collinear=tuple(terms[x] for x in collinear.terms),
         result=result,
     )
+    return with_baseline_hazard(model, table, observed)
 
 
 def _prepare(

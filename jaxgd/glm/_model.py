@@ -7,9 +7,10 @@ import numpy as np
 
 from jaxgd._core.result import History, Result
 from jaxgd._model.model import Model
+from jaxgd._model.predictor import Predictor
 from jaxgd._model.summary import INTERCEPT, SUMMARY_ROWS, summary
 
-_NUMBERS = ("intercept", "nuisance", "l1", "l2")
+_NUMBERS = ("nuisance", "l1", "l2")
 _FIGURES = ("value", "steps", "evaluations", "grad_norm", "cause")
 _RECORDS = ("step", "value", "grad_norm")
 
@@ -34,12 +35,11 @@ class GLM(Model):
     result: Result
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         params = {"intercept": self.intercept, "slopes": self.slopes}
         object.__setattr__(self, "result", dataclasses.replace(self.result, params=params))
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        names = (*_NUMBERS, "collinear")
+        names = (*_NUMBERS, "intercept", "collinear")
         arrays = {name: getattr(self.result, name) for name in _FIGURES}
         arrays |= {f"history.{name}": getattr(self.result.history, name) for name in _RECORDS}
         return {name: getattr(self, name) for name in names}, arrays | {"slopes": self.slopes}
@@ -55,9 +55,10 @@ class GLM(Model):
             **{name: arrays[name][()] for name in _FIGURES},
         )
         shared |= {name: float(description[name]) for name in _NUMBERS}
+        slopes = arrays["slopes"].reshape(len(shared["design"].terms))
         return cls(
             **shared,
-            slopes=arrays["slopes"].reshape(len(shared["design"].terms)),
+            predictors=(Predictor(float(description["intercept"]), slopes),),
             collinear=tuple(description["collinear"]),
             result=result,
         )
@@ -69,4 +70,6 @@ class GLM(Model):
         headline = ", ".join([f"GLM: {self.family.name}", *penalties, *left_out, ending])
         used = [(term, f"{slope:.6g}") for term, slope in self.coef.items() if slope]
         rows = [("term", "coef"), (INTERCEPT, f"{self.intercept:.6g}"), *used[:SUMMARY_ROWS]]
-        return summary(headline, rows, len(used), len(self.design.terms))
+        return summary(
+            "\n".join([headline, *self._facts()]), rows, len(used), len(self.design.terms)
+        )

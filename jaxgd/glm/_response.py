@@ -9,9 +9,8 @@ import numpy as np
 from jaxgd._data.block import empty_rows
 from jaxgd._model.observations import Observations
 from jaxgd._model.padding import pad
-from jaxgd.families import Cox, Family
+from jaxgd.families import Family
 from jaxgd.families._base import Sample
-from jaxgd.families._likelihood import LogLink
 
 # A row without curvature, as in Huber's tails, gets this share of its secant's.
 SECANT_SHARE = 0.1
@@ -32,9 +31,9 @@ class Response:
 
     def __init__(self, family: Family, observed: Observations, length: int) -> None:
         self.count, self.length = len(observed.y), length
-        self.coupled = isinstance(family, Cox)  # its rows have no loss of their own
+        self.coupled = family.is_coupled
         # Through exp, a fit near 0 is rounded as coarsely as a fit of this size.
-        self.least_size = float(isinstance(family, LogLink))
+        self.least_size = float(family.has_log_link)
         self.offset = observed.offset
         weights = pad(observed.weights / observed.weights.max(), length)
         self._idle, self._heaviest = weights == 0, np.argmax(weights)
@@ -55,7 +54,7 @@ class Response:
 
     def informative_share(self) -> np.ndarray:
         """`share`, but 0 for a row whose fit has no bearing on the risk."""
-        if not isinstance(self.family, Cox):
+        if not self.coupled:
             return self.share
         return self.share * self.family.at_risk(self._host_sample)[: self.count]
 

@@ -12,7 +12,7 @@ from jaxgd._core.launch import QUICK_TO_COMPILE, launch, on_cpu
 from jaxgd._core.products import dot
 from jaxgd._model.padding import pad
 from jaxgd._runs.minimize import minimize
-from jaxgd.families import Family, Gaussian
+from jaxgd.families import Family
 from jaxgd.families._base import Sample
 from jaxgd.glm._columns import StoredColumns
 from jaxgd.glm._problem import Point, Problem
@@ -82,7 +82,7 @@ class SmoothSolver:
         problem = self._problem
         family, nuisance = problem.response.family, point.rows.nuisance
         drift, self._nuisance = abs(self._nuisance / nuisance - 1), nuisance
-        if distance > FAR * problem.null.distance and not isinstance(family, Gaussian):
+        if distance > FAR * problem.null.distance and not family.is_least_squares:
             return 0.1 / problem.columns.width**0.5
         return 1e-4 if drift > 0 else float(np.finfo(self._matrix.dtype).eps) ** 0.75
 

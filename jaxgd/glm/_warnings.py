@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 
 from jaxgd._core.status import ConvergenceWarning
-from jaxgd.families import Binomial, Cox, Custom, Family
+from jaxgd.families import Family
 from jaxgd.glm._basis import Collinear
 
 NAMED = 5
@@ -40,13 +40,7 @@ def warn_collinear(collinear: Collinear, terms: Sequence[str], rows: int) -> Non
 
 
 def warn_separated(family: Family, names: Sequence[str]) -> None:
-    what = "The rows where y is 0 are separated from the others"
-    if isinstance(family, Binomial):
-        what = "The classes are separated"
-    elif isinstance(family, Cox):
-        what = "The events are separated from the rows still at risk"
-    elif isinstance(family, Custom):
-        what = "The custom loss keeps falling, as when classes are separated,"
+    what = family.separation
     message = (
         f"{what} by {_listed(names) or 'the intercept'}, so no finite fit exists: those slopes "
         "grow without bound, and their size means nothing. Add a penalty with l2 or l1, or drop "

@@ -1,61 +1,87 @@
 """Pictures of what each column adds to a model's fit."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.transforms import blended_transform_factory
 
 from jaxgd._design.reading import read_table
 from jaxgd._design.table import Table
 from jaxgd._model.model import Model
+from jaxgd.boosting import Bands
 from jaxgd.plot._axes import VERBATIM, axes_or_new, label_axes, legend
+from jaxgd.plot._effect_panels import Panel
 
-MOST_PANELS, PANELS_ACROSS, MOST_TICKS, MOST_LEVEL_NAMES = 24, 3, 500, 30
+MOST_PANELS, PANELS_ACROSS = 24, 3
 
 
 def effects(
-    model: Model, X: Any = None, columns: str | Sequence[str] | None = None, *, ax: Any = None
+    model: Model | Bands,
+    X: Any = None,
+    columns: Any = None,
+    *,
+    parameter: Any = None,
+    ax: Any = None,
 ) -> Any:
     """Draw the partial effect of each column on the link scale, one panel a column.
 
+    A surface is a map, and a term with `by=` has a panel of its own. A model with several
+    predictors gets a row of panels for each.
+
     Args:
-        model: A boosted model or a GLM.
+        model: A boosted model or a GLM; or what `boosting.bands` returned, to draw its bands too.
         X: Rows whose values are marked along the axis. A model holds no rows, so a linear
             column takes its range from here; splines and factors need no X.
-        columns: A name or several. The default is every column with an effect that can be drawn.
-        ax: One axes for each column, or a single one to overlay them on. The default is a new
-            figure.
+        columns: A name, or a list of names and of tuples as for `effect`. The default is every
+            one with an effect that can be drawn.
+        parameter: One of the model's `parameters`, to draw that alone.
+        ax: One axes for each panel, or a single one to overlay the columns on. The default is a
+            new figure.
 
     Returns:
-        The axes, or an array of them if there are several panels.
+        The axes, or an array of them if there are several panels: predictors by columns if there
+        are several predictors.
     """
+    model, bands = (model.model, model) if isinstance(model, Bands) else (model, None)
     if not isinstance(model, Model):
         raise TypeError(f"model must be a boosted model or a GLM, got {type(model).__name__}")
     if isinstance(X, str):
         raise TypeError(f"X must be an array or a data frame; did you mean columns={X!r}?")
     table = None if X is None else read_table(X, model.design)
-    names = [columns] if isinstance(columns, str) else columns
-    names = _default_columns(model, table) if names is None else list(names)
-    grids = [_grid(model, table, name) for name in names]
-    if isinstance(ax, Axes) and len(names) > 1:
-        return _overlay(model, names, grids, ax)
-    panels = _panels(len(names), ax)
-    for panel, name, grid in zip(panels, names, grids, strict=True):
-        _draw(model, table, name, grid, panel)
-    return panels[0] if len(panels) == 1 else np.array(panels)
+    places = range(len(model.predictors)) if parameter is None else [model._place(parameter)]
+    keys = _default_keys(model, places, table) if columns is None else _read_keys(model, columns)
+    rows = [[Panel(model, bands, table, place, key) for key in keys] for place in places]
+    panels = [panel for row in rows for panel in row]
+    if isinstance(ax, Axes) and len(panels) > 1:
+        return _overlay(panels, ax)
+    axes = _new_axes(rows) if ax is None and len(panels) > 1 else _given_axes(len(panels), ax)
+    for panel, own in zip(panels, axes, strict=True):
+        panel.draw(own)
+        if model.parameters:
+            own.set_title(str(panel.parameter), loc="left", **VERBATIM)
+    if len(axes) == 1:
+        return axes[0]
+    return np.array(axes).reshape(len(rows), -1) if len(rows) > 1 else np.array(axes)
 
 
-def _default_columns(model: Model, table: Table | None) -> list[str]:
-    def has_effect(name: str) -> bool:
-        if name in model.curves:
-            return bool(model.curves[name].coefficients.any())
-        return bool(model.slopes[model.design.span(name)].any())
+def _read_keys(model: Model, columns: Any) -> list[tuple[str, ...]]:
+    is_term = isinstance(columns, tuple) and model.predictors[0].curves_of(columns)
+    given = [columns] if isinstance(columns, str) or is_term else list(columns)
+    if not given:
+        raise ValueError("columns is empty; expected at least one name")
+    return [tuple(map(str, key)) if isinstance(key, tuple) else (str(key),) for key in given]
 
-    used = list(filter(has_effect, model.design.names))
+
+def _default_keys(model: Model, places: Any, table: Table | None) -> list[tuple[str, ...]]:
+    design, predictors = model.design, [model.predictors[place] for place in places]
+    curved = [term.inputs for own in predictors for term, values in own.curves if values.any()]
+    lined = [
+        (x,) for x in design.names if any(own.slopes[design.span(x)].any() for own in predictors)
+    ]
+    unique = {frozenset(key): key for key in curved + lined}.values()
+    used = sorted(unique, key=lambda key: list(map(design.place, key)))
     if table is None:  # with nothing else to draw, the first linear column will ask for X
-        used = [x for x in used if x in model.curves or x in model.design.levels] or used[:1]
+        used = [key for key in used if key in curved or key[0] in design.levels] or used[:1]
     if not 0 < len(used) <= MOST_PANELS:
         raise ValueError(
             f"the model has {len(used):,} columns with an effect, and from 1 to {MOST_PANELS} can "
@@ -64,64 +90,41 @@ def _default_columns(model: Model, table: Table | None) -> list[str]:
     return used
 
 
-def _grid(model: Model, table: Table | None, name: str) -> Any:
-    model.design.place(name)
-    if name in model.design.levels:
-        return list(model.design.levels[name])
-    if table is not None:
-        return np.linspace(float(table.column(name).min()), float(table.column(name).max()), 200)
-    if name in model.curves:
-        return np.linspace(model.curves[name].basis.lower, model.curves[name].basis.upper, 200)
-    raise ValueError(f"column {name!r} is linear, so effects needs X for the range to draw it on")
+def _new_axes(rows: list[list[Panel]]) -> list[Axes]:
+    """The panels of one predictor share their scale, if they show effects along it."""
+    import matplotlib.pyplot as plt
+
+    count = len(rows) * len(rows[0])
+    across = len(rows[0]) if len(rows) > 1 else min(count, PANELS_ACROSS)
+    down = -(-count // across)
+    figure = plt.figure(figsize=(3.3 * across, 2.8 * down), layout="constrained")
+    axes: list[Axes] = []
+    for row in rows:
+        first: Axes | None = None
+        for panel in row:
+            shared = first if panel.shows_effect else None
+            axes.append(figure.add_subplot(down, across, len(axes) + 1, sharey=shared))
+            first = first or (axes[-1] if panel.shows_effect else None)
+    return axes
 
 
-def _panels(count: int, ax: Any) -> list[Axes]:
-    if count == 0:
-        raise ValueError("columns is empty; expected at least one name")
-    if ax is None and count > 1:
-        import matplotlib.pyplot as plt
-
-        across = min(count, PANELS_ACROSS)
-        down = -(-count // across)
-        size = (3.3 * across, 2.8 * down)
-        figure, grid = plt.subplots(down, across, figsize=size, layout="constrained", sharey=True)
-        for spare in grid.flat[count:]:
-            figure.delaxes(spare)
-        return list(grid.flat[:count])
+def _given_axes(count: int, ax: Any) -> list[Axes]:
     given = np.ravel(np.array(ax, object))
     if len(given) != count:
         raise ValueError(f"ax must hold one axes for each of {count} columns, got {len(given)}")
     return [axes_or_new(panel) for panel in given]
 
 
-def _draw(model: Model, table: Table | None, name: str, grid: Any, ax: Axes) -> None:
-    effect = model.effect(name, grid)
-    if name in model.design.levels:
-        ax.plot(effect, "o")
-        places = range(0, len(grid), -(-len(grid) // MOST_LEVEL_NAMES))
-        labels = [grid[place] for place in places]
-        ax.set_xticks(places, labels, rotation=90 * (sum(map(len, labels)) > 24), **VERBATIM)
-        ax.set_xlim(-0.5, len(grid) - 0.5)
-    else:
-        # A line's level belongs to the intercept. Through zero it is comparable with the others.
-        ax.plot(grid, effect if name in model.curves else effect - _mean_effect(model, table, name))
-        if table is not None:
-            marks = table.column(name)[:: -(-len(table) // MOST_TICKS)]
-            along_bottom = blended_transform_factory(ax.transData, ax.transAxes)
-            ax.plot(marks, np.full(len(marks), 0.02), "|", c="0.4", transform=along_bottom)
-    ax.grid(axis="y", color="0.92")
-    label_axes(ax, name, "partial effect")
-
-
-def _mean_effect(model: Model, table: Any, name: str) -> float:
-    return float(model.effect(name, table.column(name).mean(dtype=float)))
-
-
-def _overlay(model: Model, names: list[str], grids: list[Any], ax: Axes) -> Axes:
-    handles = []
-    for name, grid in zip(names, grids, strict=True):
-        effect, style = model.effect(name, grid), "o" if name in model.design.levels else "-"
+def _overlay(panels: list[Panel], ax: Axes) -> Axes:
+    handles, labels = [], []
+    for panel in panels:
+        if len(panel.key) > 1:
+            raise ValueError(f"{panel.key!r} needs a panel of its own; give one axes for each")
+        effect = panel.model.effect(panel.key[0], panel.grids[0], parameter=panel.parameter)
+        style = "o" if panel.key[0] in panel.model.design.levels else "-"
         handles += ax.plot(np.linspace(0, 1, len(effect)), effect - effect.mean(), style)
+        prefix = "" if panel.parameter is None else f"{panel.parameter}: "
+        labels.append(prefix + panel.key[0])
     label_axes(ax, "share of the column's range", "partial effect")
-    legend(ax, handles, names)
+    legend(ax, handles, labels)
     return ax

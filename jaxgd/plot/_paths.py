@@ -15,6 +15,7 @@ def coef_path(
     *,
     intercept: bool = False,
     standardize: bool = True,
+    parameter: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw each linear and indicator coefficient against the step.
@@ -26,21 +27,32 @@ def coef_path(
         intercept: Whether to draw the intercept too.
         standardize: Whether to draw a numeric column's effect for one standard deviation of it,
             so that columns in unlike units can be compared, or for one unit.
+        parameter: Which of the model's `parameters` to draw. The default is all.
         ax: Where to draw. The default is a new figure.
     """
     _check_model(model)
     path, design = model.path, model.path.roster.design
     steps = np.unique(np.linspace(0, model.steps, 2000).round().astype(int))
-    intercepts, slopes = path.slopes_at(steps)
-    if not slopes and not intercept:
-        hint = "; draw its splines with effects" if model.curves else ""
-        raise ValueError(f"the model selected no linear or indicator term{hint}")
-    spreads = dict(zip((path.winners - 1).tolist(), path.spreads.tolist(), strict=True))
+    places = range(len(model.predictors)) if parameter is None else [model._place(parameter)]
     standardize &= not np.isnan(path.spreads).any()  # which older files lack
-    paths = {INTERCEPT: intercepts} if intercept else {}
-    for term in _by_importance(model, slopes):
-        scaled = standardize and design.column_of(term)[0] not in design.levels
-        paths[design.terms[term]] = slopes[term] * (spreads[term] if scaled else 1)
+    spreads = dict(zip((path.winners - 1).tolist(), path.spreads.tolist(), strict=True))
+    spreads |= zip(
+        path.roster.terms_of(path.roster.mandatory).tolist(), path.mandatory_spreads, strict=True
+    )
+    found = []
+    for place in places:
+        intercepts, slopes = path.slopes_at(steps, place)
+        found += [(np.inf, place, 0, intercepts)] * intercept
+        for term, weight in _importance_of(model, place, slopes).items():
+            scaled = standardize and design.column_of(term)[0] not in design.levels
+            found.append((weight, place, term + 1, slopes[term] * (spreads[term] if scaled else 1)))
+    if not found:
+        hint = "; draw its splines with effects" if model.predictors[0].curves else ""
+        raise ValueError(f"the model selected no linear or indicator term{hint}")
+    paths = {}
+    for _, place, number, values in sorted(found, key=lambda own: -own[0]):
+        name = design.terms[number - 1] if number else INTERCEPT
+        paths[f"{model.parameters[place]}: {name}" if model.parameters else name] = values
     named = list(paths)[:MOST_LINES]
     ax = axes_or_new(ax)
     handles = [ax.plot(steps, paths[name], zorder=3)[0] for name in named]
@@ -54,18 +66,20 @@ def coef_path(
     return ax
 
 
-def _by_importance(model: BoostedModel, slopes: dict[int, np.ndarray]) -> list[int]:
-    """The terms, most important first. A joint factor's levels share its importance by size."""
-    design, by_learner = model.path.roster.design, model.importance()
-
-    def importance_of(term: int) -> float:
-        if design.terms[term] in by_learner:
-            return by_learner[design.terms[term]]
-        column = design.column_of(term)[0]
-        squares = np.sum(model.slopes[model.design.span(column)] ** 2)
-        return by_learner[column] * slopes[term][-1] ** 2 / (squares or 1)
-
-    return sorted(slopes, key=importance_of, reverse=True)
+def _importance_of(
+    model: BoostedModel, place: int, slopes: dict[int, np.ndarray]
+) -> dict[int, float]:
+    """Mandatory terms come first. A joint factor's levels share its importance by size."""
+    roster, gains = model.path.roster, model.path.totals(model.path.falls)[place]
+    found = {term: 0.0 if term + 1 in roster.blocks else gains[term + 1] for term in slopes}
+    for number, block in roster.blocks.items():
+        terms = [
+            x for x in roster.terms_of(block.columns).tolist() if block.as_slopes and x in slopes
+        ]
+        squares = sum(slopes[term][-1] ** 2 for term in terms)
+        for term in terms:
+            found[term] += gains[number] * slopes[term][-1] ** 2 / (squares or 1)
+    return found | dict.fromkeys(roster.terms_of(roster.mandatory).tolist(), np.inf)
 
 
 def importance(model: BoostedModel, *, ax: Axes | None = None) -> Axes:

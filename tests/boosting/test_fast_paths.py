@@ -6,7 +6,16 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 from jaxgd import boosting
-from jaxgd.boosting import _gradient_loop, _gram_loop, _shortlist, categorical, spline
+from jaxgd.boosting import (
+    _gradient_loop,
+    _gram_loop,
+    _shortlist,
+    _store,
+    categorical,
+    random,
+    spline,
+    surface,
+)
 
 ROWS, COLUMNS, STEPS = 1000, 300, 400
 
@@ -116,6 +125,34 @@ def test_mixed_learners(monkeypatch, launched, family, fast):
         assert_allclose(model.predict(X), plain.predict(X), rtol=0, atol=1e-10)
         assert_allclose(model.risk, plain.risk, rtol=1e-11)
     assert fast in launched
+
+
+def test_learners_without_gram_rows(monkeypatch, launched):
+    monkeypatch.setattr(_store, "MANY_LEVELS", 5)
+    rng = np.random.default_rng(0)
+    X = dict(zip("abcde", rng.normal(size=(5, 250)), strict=True))
+    X |= {"g": rng.choice(list("pqrstuv"), 250), "h": rng.integers(0, 6, 250)}
+    y = (
+        np.sin(2 * X["a"])
+        + X["b"] * X["c"]
+        + np.tanh(X["d"])
+        + X["e"]
+        + (X["g"] == "q")
+        + X["h"] % 2
+    )
+    learners = {"a": spline(), ("b", "c"): surface(2), "d": spline(monotone="increasing")}
+    options = {
+        "learners": learners | {"h": random()},
+        "steps": 600,
+        "weights": rng.uniform(size=250),
+    }
+    plain = plain_fit(monkeypatch, X, y, **options)
+    model = boosting.fit(X, y, **options)
+    assert {"for_lines", "for_block"} < set(launched)
+    assert model.selected == plain.selected
+    assert {"a", "b:c", "d", "e", "g[q]", "h"} <= set(model.selected)
+    assert_allclose(model.predict(X), plain.predict(X), rtol=0, atol=1e-9)
+    assert_allclose(model.risk, plain.risk, rtol=1e-8)
 
 
 def test_the_gram_path_keeps_the_risk_of_a_nearly_perfect_fit():

@@ -1,6 +1,7 @@
 import inspect
 import pickle
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -19,7 +20,7 @@ from sklearn.utils.estimator_checks import (
     parametrize_with_checks,
 )
 
-from jaxgd import boosting, glm
+from jaxgd import boosting, families, glm
 from jaxgd.estimators import BoostingClassifier, BoostingRegressor, GLMClassifier, GLMRegressor
 from tests.glm.problems import data
 
@@ -100,6 +101,27 @@ def test_a_grid_search_chooses_steps_with_a_spline():
     search = GridSearchCV(estimator, {"steps": np.array([0, 60])}, cv=3).fit(frame, y + frame.a**2)
     assert search.best_params_ == {"steps": 60}
     assert search.best_estimator_.model_.effect("a", 2.0) > 1
+
+
+def test_boosting_takes_any_number_of_classes():
+    X, codes = load_iris(return_X_y=True)
+    y = np.array(["c", "a", "b"])[codes]
+    fitted, model = BoostingClassifier().fit(X, y), boosting.fit(X, y, family="multinomial")
+    assert_allclose(fitted.predict_proba(X), model.predict(X))
+    assert_allclose(X @ fitted.coef_.T + fitted.intercept_, fitted.decision_function(X))
+    assert fitted.score(X, y) > 0.93
+
+
+def test_a_regressor_predicts_the_mean_of_several_predictors_or_else_the_first():
+    X, y = data()
+    normal = BoostingRegressor(family="normal").fit(X, y)
+    assert_allclose(normal.predict(X), X @ normal.coef_[0] + normal.intercept_[0])
+    family = families.Distribution(
+        lambda y, m, s: jnp.log(s) + ((y - m) / s) ** 2 / 2, {"m": "identity", "s": "log"}
+    )
+    assert_allclose(BoostingRegressor(family=family).fit(X, y).predict(X), normal.predict(X))
+    with pytest.raises(ValueError, match="use BoostingClassifier"):
+        BoostingRegressor(family="ordinal").fit(X, y > 0)
 
 
 def test_more_classes_go_through_one_against_the_rest():

@@ -124,7 +124,7 @@ def test_families_are_values_that_survive_files_and_pickles():
         (lambda: families.Huber(-1), ValueError, "delta must be above 0"),
         (lambda: families.Expectile("high"), TypeError, "q must be a number"),
         (lambda: families.Custom(3), TypeError, "loss must be a function"),
-        (lambda: _names.resolve("normal"), ValueError, "family must be one of 'gaussian'"),
+        (lambda: _names.resolve("weibull"), ValueError, "family must be one of .*'gaussian'"),
         (lambda: _names.resolve(abs), TypeError, "Custom"),
     ],
 )

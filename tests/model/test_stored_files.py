@@ -10,6 +10,9 @@ y = (-3, -1, 1, 3). Its threshold was 2, so the slope is the mean of 1 and 2.
 The other files are of y = 1, 2, 6 in the towns Braga, Faro and Porto. The boosted model of
 version 3 took one Poisson step at rate 1, and the GLM of version 2 has no intercept. The boosted
 model of version 2 with a ridged factor took three Gaussian steps with df 2.
+
+The structured model of version 3 took 300 steps of the normal family on the rows that
+`structured_rows` gives, with a learner of each kind and `dose` mandatory.
 """
 
 from pathlib import Path
@@ -17,6 +20,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import jaxgd
 from jaxgd import boosting
@@ -68,6 +72,25 @@ def test_a_boosted_model_of_version_3():
     assert (model.selected, model.step_length) == (["town[Porto]"], "newton")
     assert list(model.importance()) == ["town[Braga]", "town[Faro]", "town[Porto]"]
     assert_allclose(model.predict(TOWNS), 3 * np.exp([-0.5, -0.5, 1]))
+
+
+def structured_rows():
+    i = np.arange(60)
+    X = {"a": i / 59, "b": i * 7 % 11, "hour": i * 5 % 24, "dose": i % 4, "site": i % 5, "g": i % 3}
+    y = np.sqrt(X["a"]) + np.sin(X["hour"] * np.pi / 12) + X["dose"] * X["b"] / 9 + X["site"] % 2
+    return X, y + X["g"] + np.cos(i * i) / 5
+
+
+def test_a_structured_model_of_version_3():
+    model, (X, y) = (
+        jaxgd.load(FOLDER.with_name("format-3") / "structured.safetensors"),
+        structured_rows(),
+    )
+    sigma = model.predict(X, parameter="sigma")
+    assert_allclose(-stats.norm.logpdf(y, model.predict(X), sigma).mean(), model.risk[-1])
+    used = {name.removeprefix("mu: ") for name in model.selected}
+    assert used >= {"a", "a:b", "b:dose", "hour", "site", "g"}
+    assert model.effect("site", 9, parameter="mu") == 0 and model.coef["mu"]["dose"] > 0
 
 
 @pytest.mark.filterwarnings("ignore:.*lowest at the last step")

@@ -9,9 +9,7 @@ import numpy as np
 from jaxgd._core import checks
 from jaxgd._design import columns
 from jaxgd._design.reading import shared_index
-from jaxgd._model.observations import read_per_row
-from jaxgd.boosting._problem import Problem
-from jaxgd.families import Cox
+from jaxgd._model.observations import Dataset, read_per_row
 
 
 class Folds(NamedTuple):
@@ -21,17 +19,17 @@ class Folds(NamedTuple):
     uses: Callable[[int], np.ndarray]
 
 
-def read_folds(problem: Problem, folds: Any, sampling: Any, seed: Any) -> Folds:
+def read_folds(data: Dataset, folds: Any, sampling: Any, seed: Any) -> Folds:
     checks.choice("sampling", sampling, ("kfold", "bootstrap"))
-    seed, rows = checks.count("seed", seed, 0), len(problem.table)
+    seed, rows = checks.count("seed", seed, 0), len(data.table)
     if np.ndim(folds) > 0 and sampling != "kfold":
         raise ValueError("folds must be a count when sampling is 'bootstrap'")
-    shared_index({"folds": folds}, problem.observations.index, len(problem.whole))
+    shared_index({"folds": folds}, data.observations.index, len(data.whole))
     if np.ndim(folds) == 2 and np.shape(folds)[1] > 1:
-        return _from_matrix(problem, np.asarray(folds, float))
+        return _from_matrix(data, np.asarray(folds, float))
     if np.ndim(folds) > 0:
-        codes = columns.as_factor(read_per_row("folds", folds, problem.whole)).codes
-        values, labels = np.unique(codes[problem.kept], return_inverse=True)
+        codes = columns.as_factor(read_per_row("folds", folds, data.whole)).codes
+        values, labels = np.unique(codes[data.kept], return_inverse=True)
         if len(values) < 2:
             raise ValueError("folds must hold at least two different labels, got one")
         return Folds(len(values), lambda k: labels != k)
@@ -39,16 +37,16 @@ def read_folds(problem: Problem, folds: Any, sampling: Any, seed: Any) -> Folds:
     if count > rows and (sampling == "kfold" or rows < 3):
         raise ValueError(f"folds must be at most the number of rows, {rows:,}, got {count:,}")
     if sampling == "bootstrap":
-        return Folds(count, lambda k: _bootstrap(problem, np.random.default_rng([seed, k])))
-    labels = _deal(problem, count, np.random.default_rng(seed))
+        return Folds(count, lambda k: _bootstrap(data, np.random.default_rng([seed, k])))
+    labels = _deal(data, count, np.random.default_rng(seed))
     return Folds(count, lambda k: labels != k)
 
 
-def halves(problem: Problem, pairs: int, seed: int) -> Iterator[np.ndarray]:
+def halves(data: Dataset, pairs: int, seed: int) -> Iterator[np.ndarray]:
     """Random halves of the rows, each followed by its complement."""
     rng = np.random.default_rng(seed)
     for _ in range(pairs):
-        labels = _deal(problem, 2, rng)
+        labels = _deal(data, 2, rng)
         yield from (labels == 0, labels == 1)
 
 
@@ -61,40 +59,44 @@ def naming(rows: str) -> Iterator[None]:
         raise ValueError(f"in {rows}, {error}") from error
 
 
-def _strata(problem: Problem) -> np.ndarray:
+def _strata(data: Dataset) -> np.ndarray:
     """Classes or events, which every fold should have its share of."""
-    y = problem.observations.y
-    if isinstance(problem.family, Cox):
-        return y[:, 1]
-    return y if problem.observations.classes else np.zeros(len(y))
+    return data.family.strata(data.observations.y, data.observations.classes)
 
 
-def _deal(problem: Problem, count: int, rng: np.random.Generator) -> np.ndarray:
-    order = rng.permutation(len(problem.table))
-    order = order[np.argsort(_strata(problem)[order], kind="stable")]
+def _deal(data: Dataset, count: int, rng: np.random.Generator) -> np.ndarray:
+    order = rng.permutation(len(data.table))
+    order = order[np.argsort(_strata(data)[order], kind="stable")]
     labels = np.empty(len(order), int)
     labels[order] = np.arange(len(order)) % count
     return labels
 
 
-def _bootstrap(problem: Problem, rng: np.random.Generator) -> np.ndarray:
-    strata = _strata(problem)
+def resample(data: Dataset, rng: np.random.Generator) -> np.ndarray:
+    """How often each row is drawn for a bootstrap sample."""
+    strata = _strata(data)
     members = [np.flatnonzero(strata == value) for value in np.unique(strata)]
-    while True:  # a sample that holds no row out cannot be scored
-        drawn = np.concatenate([rng.choice(own, len(own)) for own in members])
-        if not (uses := np.bincount(drawn, minlength=len(strata))).all():
-            return uses
+    drawn = np.concatenate([rng.choice(own, len(own)) for own in members])
+    return np.bincount(drawn, minlength=len(strata))
 
 
-def _from_matrix(problem: Problem, matrix: np.ndarray) -> Folds:
-    if len(matrix) != len(problem.kept):
-        raise ValueError(f"X has {len(problem.kept):,} rows, but folds has {len(matrix):,}")
+def _bootstrap(data: Dataset, rng: np.random.Generator) -> np.ndarray:
+    if len(np.unique(_strata(data))) == len(data.table):
+        raise ValueError("every class of y has one row, so no bootstrap sample can hold one out")
+    while (uses := resample(data, rng)).all():  # a sample that holds no row out cannot be scored
+        pass
+    return uses
+
+
+def _from_matrix(data: Dataset, matrix: np.ndarray) -> Folds:
+    if len(matrix) != len(data.kept):
+        raise ValueError(f"X has {len(data.kept):,} rows, but folds has {len(matrix):,}")
     if not (np.isfinite(matrix) & (matrix >= 0)).all():
         raise ValueError("a matrix of folds must hold finite numbers that are at least 0")
-    used = matrix[problem.kept] > 0
+    used = matrix[data.kept] > 0
     if not (usable := used.any(axis=0) & ~used.all(axis=0)).all():
         raise ValueError(
             f"column {np.argmin(usable)} of folds must have both zeros, which hold rows out, and "
             "positive numbers"
         )
-    return Folds(matrix.shape[1], lambda k: matrix[problem.kept, k])
+    return Folds(matrix.shape[1], lambda k: matrix[data.kept, k])

@@ -1,4 +1,4 @@
-"""Losses of the residual y - f."""
+"""Huber's robust loss."""
 
 import dataclasses
 from typing import Any
@@ -9,93 +9,12 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core.checks import number_between
-from jaxgd.families._base import Family, Sample, mean, settings_only, weighted_quantile
-
-
-@settings_only
-class Gaussian(Family):
-    """Squared error, (y - f)². The fit is the mean."""
-
-    name = "gaussian"
-    can_overshoot = False
-
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
-        return (y - f) ** 2
-
-    def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
-        return (y - f) ** 2
-
-    def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
-        return sample.y - f
-
-    def best_constant(self, sample: Sample, offset: np.ndarray) -> float:
-        residual = sample.y - offset
-        rough = mean(sample, residual)
-        return rough + mean(sample, residual - rough)
-
-
-class Kinked(Family):
-    """A multiple of the pinball loss of the quantile `q`.
-
-    Its gradient has no units, so `descent` takes those of the residuals.
-    """
-
-    q: float = 0.5
-    has_likelihood = False
-
-    def rounded(self, sample: Sample, f: jax.Array, nuisance: Any, width: jax.Array) -> jax.Array:
-        return self.q - 0.5 + jnp.clip((sample.y - f) / width, -0.5, 0.5)
-
-    def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Any) -> jax.Array:
-        return sample.mean(jnp.abs(sample.y - f))
-
-    def best_constant(self, sample: Sample, offset: np.ndarray) -> float:
-        return weighted_quantile(sample.y - offset, sample.share, self.q)
-
-
-@settings_only
-class Laplace(Kinked):
-    """Absolute error, |y - f|. The fit is the median."""
-
-    name = "laplace"
-
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
-        return jnp.abs(y - f)
-
-    def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
-        return nuisance * jnp.sign(sample.y - f)
-
-
-@settings_only
-class Quantile(Kinked):
-    """The pinball loss. The fit is the quantile `q`, between 0 and 1."""
-
-    q: float = 0.5
-    name = "quantile"
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "q", number_between("q", self.q, 0, 1))
-
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
-        return (y - f) * jnp.where(y >= f, self.q, self.q - 1)
-
-    def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
-        return nuisance * jnp.where(sample.y >= f, self.q, self.q - 1)
-
-
-@settings_only
-class Expectile(Family):
-    """Squared error, weighted by `q` above the fit and 1 - `q` below. The fit is an expectile."""
-
-    q: float = 0.5
-    name = "expectile"
-    has_likelihood = False
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "q", number_between("q", self.q, 0, 1))
-
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
-        return (y - f) ** 2 * jnp.where(y >= f, self.q, 1 - self.q)
+from jaxgd.families._base import (
+    Family,
+    Sample,
+    settings_only,
+    weighted_quantile,
+)
 
 
 @settings_only
@@ -108,6 +27,7 @@ class Huber(Family):
 
     delta: float | None = None
     name = "huber"
+    nuisance_name = "threshold"
     has_likelihood = False
     can_overshoot = False
     can_be_straight = True

@@ -1,0 +1,56 @@
+"""A smooth function of two columns."""
+
+import numpy as np
+
+from jaxgd._core import checks
+from jaxgd._design.splines import Basis
+from jaxgd._model.term import Term, read_by, term_kind
+
+DEGREE = 3
+
+
+def surface(knots: int = 20, df: float = 6, *, by: str | None = None) -> Term:
+    """A tensor product of cubic P-splines, for a key of two columns such as `("lon", "lat")`.
+
+    Args:
+        knots: The number of interior knots along each column.
+        df: The flexibility of one step, as tr(2H - H²). It is above the 4 of a twisted plane.
+        by: A column that multiplies the surface, as for `spline`.
+    """
+    knots, df = checks.count("knots", knots), checks.number_between("df", df, 4, np.inf)
+    return Surface(knots=knots, df=df, by=read_by(by))
+
+
+@term_kind
+class Surface(Term):
+    kind = "surface"
+    arity, free = 2, 4
+
+    df: float | None = 6
+    knots: int = 20
+
+    @property
+    def _side(self) -> int:
+        return self.knots + 1 + DEGREE
+
+    @property
+    def size(self) -> int:
+        return self._side**2
+
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        return tuple(i * self._side + j for i, j in np.ndindex(DEGREE + 1, DEGREE + 1))
+
+    def band(self, *x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        (i, down), (j, across) = (
+            Basis(*extent, self.knots + 1, DEGREE).band(own)
+            for extent, own in zip(self.extents, x, strict=True)
+        )
+        values = down[:, :, None] * across[:, None, :]
+        return i * self._side + j, values.reshape(len(i), (DEGREE + 1) ** 2)
+
+    def penalty(self) -> np.ndarray:
+        each = np.eye(self._side)
+        differences = np.diff(each, 2, axis=0)
+        along = differences.T @ differences
+        return np.kron(along, each) + np.kron(each, along)

@@ -1,0 +1,231 @@
+"""The learners that a caller asks for, and the roster of those in one model."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxgd._design.columns import first_few
+from jaxgd._design.design import Design
+from jaxgd._design.table import Table
+from jaxgd._model.summary import INTERCEPT
+from jaxgd._model.term import Term
+from jaxgd.boosting._learners.linear import Linear
+
+#: The learners of each column or tuple of columns. The key () stands for every column they suit.
+Requests = dict[tuple[str, ...], list[Term]]
+Learners = Term | list[Term] | Mapping[Any, Any] | None
+
+_EXPECTED = "a learner, such as jaxgd.boosting.spline(), or a list of them"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Roster:
+    """Every learner of a model, by number.
+
+    Number 0 is the intercept, and number k is the line of `design.terms[k - 1]`, unless its column
+    is `without_lines`. `blocks` are the learners with several coefficients, under numbers that no
+    line has. Unlike the model's own design, this one has a term for each first level that competes.
+    If the predictors have different learners, `barred` marks, as predictors by numbers, those that
+    each lacks.
+    """
+
+    design: Design
+    blocks: dict[int, Term]
+    without_lines: frozenset[str]
+    mandatory: tuple[str, ...] = ()
+    barred: np.ndarray | None = None
+
+    @functools.cached_property
+    def linear(self) -> np.ndarray:
+        """The numbers of the intercept and of the linear learners."""
+        every = np.arange(1 + len(self.design.terms))
+        return np.delete(every, 1 + self.terms_of(self.without_lines))
+
+    def terms_of(self, names: Iterable[str]) -> np.ndarray:
+        """The positions of these columns' terms."""
+        return np.r_[(slice(0), *map(self.design.span, names))].astype(int)
+
+    @functools.cached_property
+    def widths(self) -> np.ndarray:
+        """How many coefficients each number has; 0 if it does not compete."""
+        widths = np.zeros(1 + max([len(self.design.terms), *self.blocks]), int)
+        widths[self.linear] = 1
+        widths[list(self.blocks)] = [block.width for block in self.blocks.values()]
+        return widths
+
+    def competing(self, place: int) -> list[int]:
+        """The numbers that compete for a predictor, in column order."""
+        places = np.arange(len(self.widths), dtype=float)
+        for number, block in self.blocks.items():
+            places[number] = self.design.span(block.columns[0]).stop + 0.5
+        numbers = np.flatnonzero(
+            self.widths if self.barred is None else self.widths * ~self.barred[place]
+        )
+        return numbers[np.argsort(places[numbers], kind="stable")].tolist()
+
+    @functools.cached_property
+    def _block_names(self) -> dict[int, str]:
+        """A block goes by its columns. If others do too, it adds its kind, and then a count."""
+        plain = {number: ":".join(block.inputs) for number, block in self.blocks.items()}
+        lines = (x for x in self.design.names if x not in self.without_lines or x in self.mandatory)
+        uses, names = collections.Counter([*plain.values(), *lines]), {}
+        for number, name in plain.items():
+            if uses[name] > 1:
+                name = f"{self.blocks[number].kind}({name})"
+                uses[name] += 1
+            names[number] = name if uses[name] == 1 else f"{name} #{uses[name]}"
+        return names
+
+    def name(self, number: int) -> str:
+        if number in self.blocks:
+            return self._block_names[number]
+        return self.design.terms[number - 1] if number else INTERCEPT
+
+    @property
+    def without_slopes(self) -> frozenset[str]:
+        joint = (block.columns[0] for block in self.blocks.values() if block.as_slopes)
+        return self.without_lines - {*joint, *self.mandatory}
+
+    @property
+    def open_factors(self) -> frozenset[str]:
+        """The factors in which a new level can be taken to have no effect."""
+        used_as_by = {block.by for block in self.blocks.values()}
+        return frozenset(
+            x for x in self.without_slopes & set(self.design.levels) if x not in used_as_by
+        )
+
+    def columns(self, number: int, table: Table, centre: float) -> Any:
+        """A learner's rows by its coefficients; sparse for a block."""
+        if number in self.blocks:
+            return self.blocks[number].matrix(self.blocks[number].values_in(table))
+        table = dataclasses.replace(table, design=self.design)
+        values = table.term(number - 1) if number else np.ones(len(table))
+        return np.subtract(values, centre, dtype=float)[:, None]
+
+    def mandatory_columns(self, table: Table) -> np.ndarray:
+        """Ones and the mandatory terms, by rows."""
+        table = dataclasses.replace(table, design=self.design)
+        terms = map(table.term, self.terms_of(self.mandatory).tolist())
+        return np.array([np.ones(len(table)), *terms], float)
+
+
+def read_learners(learners: Any) -> dict[Any, Requests]:
+    """The requests for each parameter, or under `None` those for every predictor."""
+    if isinstance(learners, Mapping) and any(isinstance(x, Mapping) for x in learners.values()):
+        return {parameter: _read_requests(own) for parameter, own in learners.items()}
+    return {None: _read_requests(learners)}
+
+
+def _read_requests(learners: Any) -> Requests:
+    if learners is None:
+        return {}
+    if not isinstance(learners, Mapping):
+        return {(): _as_list("learners", learners, f"a dict by column name, {_EXPECTED}")}
+    requests: Requests = {}
+    for key, own in learners.items():
+        names = tuple(map(str, key)) if isinstance(key, tuple) and key else (str(key),)
+        requests.setdefault(names, []).extend(_as_list(f"learners[{key!r}]", own, _EXPECTED))
+    return requests
+
+
+def _as_list(label: str, given: Any, expected: str) -> list[Term]:
+    learners = list(given) if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(learner, Term) for learner in learners):
+        raise TypeError(f"{label} must be {expected}, got {given!r}")
+    return learners
+
+
+def read_mandatory(mandatory: Any) -> tuple[str, ...]:
+    names = [mandatory] if isinstance(mandatory, str) else mandatory
+    if not isinstance(names, Iterable):
+        raise TypeError(f"mandatory must be a list of column names, got {mandatory!r}")
+    return tuple(dict.fromkeys(map(str, names)))
+
+
+def factors_among(learners: dict[Any, Requests]) -> list[str]:
+    """The columns whose values are levels, whatever their type."""
+    pairs = (pair for requests in learners.values() for pair in requests.items())
+    return [key[0] for key, own in pairs if key and any(x.of_levels for x in own)]
+
+
+def make_roster(
+    table: Table,
+    learners: dict[Any, Requests],
+    parameters: tuple[Any, ...],
+    mandatory: tuple[str, ...],
+    as_in_mboost: bool,
+) -> Roster:
+    """`as_in_mboost` makes a factor's first level a baseline, with no linear learner."""
+    design = table.design
+    for name in mandatory:
+        design.place(name, " to make mandatory")
+    each = [
+        _resolve(table, own, mandatory, as_in_mboost) for own in _by_predictor(learners, parameters)
+    ]
+    without_lines = frozenset.intersection(*(unlined for _, unlined in each))
+    # Once centred, the indicators of two levels are the same learner.
+    several = {name for name, levels in design.levels.items() if len(levels) > 2}
+    design = design.completed(() if as_in_mboost else several - without_lines)
+    if INTERCEPT in design.terms:
+        raise ValueError(f"X has a column called {INTERCEPT!r}; rename it or leave it out")
+    terms = dict.fromkeys(term for own, _ in each for term in own if term.size > 1)
+    roster = Roster(design, dict(enumerate(terms, 1 + len(design.terms))), without_lines, mandatory)
+    if len(each) == 1:
+        return roster
+    barred = np.zeros((len(each), len(roster.widths)), bool)
+    for row, (own, unlined) in zip(barred, each, strict=True):
+        row[1 + roster.terms_of(unlined)] = True
+        row[[number for number, term in roster.blocks.items() if term not in own]] = True
+    return dataclasses.replace(roster, barred=barred)
+
+
+def _by_predictor(learners: dict[Any, Requests], parameters: tuple[Any, ...]) -> list[Requests]:
+    if list(learners) == [None]:
+        return [learners[None]]
+    if unknown := [name for name in learners if name not in parameters]:
+        known = (
+            f"those are {first_few(parameters, 10)}" if parameters else "it has just one predictor"
+        )
+        raise ValueError(
+            f"a dict of dicts gives learners by parameter, but {unknown[0]!r} is not one of the "
+            f"family's: {known}"
+        )
+    return [learners.get(name, {}) for name in parameters]
+
+
+def _resolve(
+    table: Table, requests: Requests, mandatory: tuple[str, ...], as_in_mboost: bool
+) -> tuple[list[Term], frozenset[str]]:
+    """One predictor's terms, and the columns that have no line in it."""
+    if () in requests:
+        requests = _for_every_column(table.design, requests[()], mandatory)
+    terms, lined = [], set()
+    for key in sorted(requests, key=lambda key: list(map(table.design.place, key))):
+        for learner in requests[key]:
+            if learner == Linear() and len(key) == 1:
+                lined.add(key[0])
+            else:
+                terms.append((learner.as_in_mboost() if as_in_mboost else learner).on(table, key))
+    return terms, frozenset({name for key in requests for name in key} - lined | set(mandatory))
+
+
+def _for_every_column(design: Design, learners: list[Term], mandatory: tuple[str, ...]) -> Requests:
+    """Each learner goes to the columns of its type. Other columns keep their lines."""
+    if not learners:
+        return {(name,): [] for name in design.names}
+    requests: Requests = {}
+    for learner in learners:
+        suited = [x for x in design.names if (x in design.levels) == learner.of_levels]
+        suited = [x for x in suited if x != learner.by and x not in mandatory]
+        if learner == Linear():
+            suited = list(design.names)
+        elif not suited:
+            needed = "factor" if learner.of_levels else "numeric column"
+            raise ValueError(f"learners={learner!r} suits no column: X has no {needed} for it")
+        for name in suited:
+            requests.setdefault((name,), []).append(learner)
+    return requests

@@ -1,0 +1,147 @@
+"""Like learners on the device, stored once. Under a vector of weights, a stack gives its `Part`."""
+
+import collections
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._design.table import Table
+from jaxgd._model.padding import next_size, pad, zeros_around
+from jaxgd._model.term import Term
+from jaxgd.boosting._banded_parts import Banded, Blocks, Cones
+from jaxgd.boosting._parts import Indicators, Part, Splines
+from jaxgd.boosting._smoothing import gram_of, smoother
+
+#: A factor with more levels than this is kept as codes, and never gets a matrix of its own.
+MANY_LEVELS = 256
+
+
+class Stack:
+    """`numbers` are the roster's numbers of its learners, in the order of its part."""
+
+    numbers: Any
+
+    def part(self, share: np.ndarray) -> Part:
+        raise NotImplementedError
+
+
+class IndicatorStack(Stack):
+    """The lines of one factor. `numbers` are in the order of ties, and `first` is the lowest."""
+
+    def __init__(self, table: Table, name: str, numbers: np.ndarray, rows: int) -> None:
+        self._skipped = table.design.skipped(name)
+        # A first level that does not compete takes the last place, where it gets no scale.
+        self.numbers = np.append(numbers, np.zeros(self._skipped, int))
+        levels = np.append(numbers - numbers.min() + self._skipped, np.zeros(self._skipped, int))
+        self._code = jax.device_put(
+            pad(np.argsort(levels)[table.column(name)].astype(np.int32), rows)
+        )
+
+    def part(self, share: np.ndarray) -> Part:
+        centre = np.bincount(np.asarray(self._code), share, len(self.numbers))
+        varies = (centre > 0) & (np.count_nonzero(centre) > 1) & (self.numbers > 0)
+        scale = varies / np.sqrt(np.where(varies, centre * (1 - centre), 1))
+        return Indicators(self._code, *jax.device_put((centre, scale)))
+
+
+class SplineStack(Stack):
+    """Plain B-splines, as the cell of each row and how far along it the row lies."""
+
+    def __init__(self, table: Table, terms: dict[int, Term], rows: int) -> None:
+        self.numbers, self._terms, self._bases = list(terms), list(terms.values()), []
+        corner, shape = (len(terms), len(table)), (len(terms), rows)
+        cell, along = (zeros_around(corner, shape, np.dtype(x)) for x in (np.int32, table.dtype))
+        for j, term in enumerate(self._terms):
+            basis, x = term.polynomials(*term.values_in(table))
+            cell[j, : len(table)], along[j, : len(table)] = basis.locate(x)
+            self._bases.append(basis)
+        self._cell, self._along = jax.device_put((cell, along))
+
+    def part(self, share: np.ndarray) -> Part:
+        width = _padded_width(self._terms[0])
+        rotation = np.zeros((len(self._terms), width, width))
+        shrink = np.zeros(rotation.shape[:2])
+        cell, along = np.asarray(self._cell), np.asarray(self._along)
+        for j, (term, basis) in enumerate(zip(self._terms, self._bases, strict=True)):
+            own, found = slice(term.width), smoother(term, basis.gram(cell[j], along[j], share))
+            rotation[j, own, own], shrink[j, own] = found.matrix, found.shrink
+        rotations, shrinks = jax.device_put((rotation, shrink))
+        return Splines(self._cell, self._along, rotations, shrinks, self._bases[0].degree)
+
+
+class BlockStack(Stack):
+    """Any terms of one shape."""
+
+    def __init__(self, table: Table, terms: dict[int, Term], rows: int) -> None:
+        self.numbers, self._terms = list(terms), list(terms.values())
+        offsets, width = self._terms[0].offsets, self._terms[0].width
+        first = np.zeros((len(terms), rows), np.int32)
+        values = np.zeros((len(terms), rows, len(offsets)))
+        for j, term in enumerate(self._terms):
+            first[j, : len(table)], values[j, : len(table)] = term.rows(term.values_in(table))
+            if term.by and (size := np.abs(values[j]).max()) and not 1e-140 < size < 1e140:
+                raise ValueError(
+                    f"column {term.by!r} of X is too large or small to square; rescale it"
+                )
+        self._rows = Banded(jax.device_put(first), jax.device_put(values), offsets, width)
+
+    def _grams(self, share: np.ndarray) -> list[tuple[Term, Any]]:
+        rows = zip(
+            self._terms, np.asarray(self._rows.first), np.asarray(self._rows.values), strict=True
+        )
+        return [(term, gram_of(term.sparse(*own), share)) for term, *own in rows]
+
+    def part(self, share: np.ndarray) -> Part:
+        found = [smoother(*own) for own in self._grams(share)]
+        stacked = np.stack([x.rotation for x in found]), np.stack([x.shrink for x in found])
+        return Blocks(self._rows, *jax.device_put(stacked))
+
+
+class ConeStack(BlockStack):
+    def part(self, share: np.ndarray) -> Part:
+        each = []
+        for term, gram in self._grams(share):
+            found, cone = smoother(term, gram), term.cone()
+            products = cone.T @ (gram @ cone)
+            # With no penalty, coefficients that meet no row would be undetermined.
+            system = products + cone.T @ found.penalty @ cone + 1e-12 * np.eye(term.width)
+            each.append((cone * found.shrink.any(), products, system))
+        return Cones(self._rows, *jax.device_put(tuple(map(np.stack, zip(*each, strict=True)))))
+
+
+def stacks_of(table: Table, blocks: dict[int, Term], rows: int) -> list[Stack]:
+    """Those of plain splines come first, as the Gram matrix needs."""
+    alike: dict[tuple[Any, ...], dict[int, Term]] = collections.defaultdict(dict)
+    for number, term in blocks.items():
+        alike[_likeness(term)][number] = term
+    stacks = (kind(table, terms, rows) for (kind, *_), terms in alike.items())
+    return sorted(stacks, key=lambda stack: not isinstance(stack, SplineStack))
+
+
+def stack_bytes(term: Term, rows: int) -> int:
+    """About the most memory that a term takes, with the matrices that its smoother needs."""
+    matrices = (
+        0
+        if _likeness(term)[0] is BlockStack and term.is_diagonal
+        else 48 * _padded_width(term) ** 2
+    )
+    return matrices + rows * (12 if _is_plain(term) else 40 * len(term.offsets))
+
+
+def _is_plain(term: Term) -> bool:
+    return term.has_polynomials and not (term.is_diagonal and term.width > MANY_LEVELS)
+
+
+def _likeness(term: Term) -> tuple[Hashable, ...]:
+    if term.is_constrained:
+        return ConeStack, term.width, term.offsets
+    if _is_plain(term):
+        return SplineStack, _padded_width(term), term.offsets
+    return BlockStack, term.width, term.offsets, term.is_diagonal
+
+
+def _padded_width(term: Term) -> int:
+    """Factors are padded to a power of two, so that few stacks hold them all."""
+    return next_size(term.width, (8,)) if term.of_levels else term.width

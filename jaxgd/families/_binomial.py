@@ -1,0 +1,95 @@
+"""Two classes, or proportions."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.scipy.special import xlogy
+from scipy import special
+
+from jaxgd._design import columns
+from jaxgd.families._base import (
+    Classes,
+    Family,
+    Reader,
+    Sample,
+    class_codes,
+    mean,
+    search_constant,
+    settings_only,
+)
+from jaxgd.families._special import sigmoid, softplus
+
+
+@settings_only
+class Binomial(Family):
+    """Log loss for two classes, or for proportions. The fit is the log-odds of the second class."""
+
+    name = "binomial"
+    can_overshoot = False
+    separation = "The classes are separated"
+
+    def read(self, y: Any, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
+        column = read("y", y)
+        if classes is None and not isinstance(column, columns.Factor):
+            within = ((column >= 0) & (column <= 1)).all()
+            if within and ((column > 0) & (column < 1)).any():
+                return column.astype(np.float64), None
+        codes, classes = class_codes(column, classes)
+        if len(classes) != 2:
+            count = f"{len(classes):,}" if len(classes) > 1 else "only one class"
+            raise ValueError(
+                "y must hold two classes, or proportions from 0 to 1, for the binomial family, "
+                f"got {count}: {columns.first_few(classes)}"
+            )
+        return codes.astype(np.float64), classes
+
+    def strata(self, y: np.ndarray, classes: Classes) -> np.ndarray:
+        return y if classes else np.zeros(len(y))
+
+    def describe_classes(self, classes: tuple[Any, ...]) -> str:
+        return f"log-odds of {classes[1]!r} against {classes[0]!r}"
+
+    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+        return softplus(f) - y * f
+
+    def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+        entropy = -xlogy(y, y) - xlogy(1 - y, 1 - y)
+        return 2 * (y * softplus(-f) + (1 - y) * softplus(f) - entropy)
+
+    def traced(self, sample: Sample) -> Family:
+        return self if np.any((sample.y > 0) & (sample.y < 1)) else Bernoulli()
+
+    def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+        return sample.y - sigmoid(f)
+
+    def curvature(
+        self, sample: Sample, f: jax.Array, nuisance: Any, descent: jax.Array, h: jax.Array
+    ) -> jax.Array:
+        # Read off the descent, which saves an exponential for each row.
+        return sample.mean((sample.y - descent) * (1 - sample.y + descent) * h * h)
+
+    def inverse_link(self, f: np.ndarray) -> np.ndarray:
+        return special.expit(f)
+
+    def variance(self, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        small = np.exp(-np.abs(f))
+        variance = small / (1 + small) ** 2
+        return variance, -variance * np.sign(f) * (1 - small) / (1 + small)
+
+    def best_constant(self, sample: Sample, offset: np.ndarray) -> float:
+        ones, zeros = mean(sample, sample.y), mean(sample, 1 - sample.y)
+        if ones == 0 or zeros == 0:
+            raise ValueError("y holds only one class in the rows that are fitted; it needs two")
+        log_odds = float(np.log(ones / zeros))
+        if not offset.any():
+            return log_odds
+        return search_constant(self, sample, offset, log_odds - mean(sample, offset), 1.0)
+
+
+@settings_only
+class Bernoulli(Binomial):
+    """The binomial family where y is 0 or 1, whose deviance needs no logarithm of y."""
+
+    def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+        return 2 * softplus((1 - 2 * y) * f)

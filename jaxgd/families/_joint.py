@@ -1,0 +1,59 @@
+"""Families with a predictor for each of several parameters."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+from jaxgd.families._base import Classes, Family, Sample
+from jaxgd.families._newton import minimum
+from jaxgd.families._special import sigmoid
+
+
+class Link(NamedTuple):
+    """The inverse of a link function, for compiled code and for the host."""
+
+    traced: Callable[[Any], Any]
+    host: Callable[[Any], Any]
+
+
+LINKS = {
+    "identity": Link(jnp.asarray, np.asarray),
+    "log": Link(jnp.exp, np.exp),
+    "logit": Link(sigmoid, special.expit),
+}
+
+
+class Joint(Family):
+    """Its fit `f` is parameters by rows, and an offset belongs to the first parameter."""
+
+    suits_glm = False
+
+    @property
+    def links(self) -> Mapping[str, str]:
+        """Each parameter's name, and that of its link."""
+        raise NotImplementedError
+
+    def parameters(self, classes: Classes) -> tuple[Any, ...]:
+        return tuple(self.links)
+
+    def parameter(self, f: np.ndarray, place: int) -> np.ndarray:
+        return LINKS[list(self.links.values())[place]].host(f[place])
+
+    def fit_at(self, start: Any, offset: np.ndarray) -> np.ndarray:
+        f = np.repeat(np.asarray(start, float)[:, None], len(offset), axis=1)
+        f[0] += offset
+        return f
+
+    def refined(self, sample: Sample, offset: np.ndarray, guess: Any) -> np.ndarray:
+        """The constants with the least risk, from a `guess` at which it is finite."""
+        return guess + np.asarray(
+            sample.launch(_best_shift, self, sample, self.fit_at(guess, offset))
+        )
+
+
+def _best_shift(family: Family, sample: Sample, f: jax.Array) -> jax.Array:
+    return minimum(lambda shift: family.risk(sample, f + shift[:, None], 1.0), jnp.zeros(len(f)))

@@ -1,0 +1,53 @@
+"""Any number of classes, in no order."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+from jaxgd.families._base import Classes, Reader, Sample, class_indicators, mean, settings_only
+from jaxgd.families._joint import Joint
+
+ABSENT = 1e-12  # the probability of a class that has no row with weight
+
+
+@settings_only
+class Multinomial(Joint):
+    """Log loss with a predictor for every class, whose softmax gives the probabilities.
+
+    No class is a reference, so their order does not matter.
+    """
+
+    name = "multinomial"
+    predicts_classes = True
+    takes_offset = False
+    separation = "The classes are separated"
+
+    def read(self, y: Any, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
+        return class_indicators(self, read("y", y), classes)
+
+    def strata(self, y: np.ndarray, classes: Classes) -> np.ndarray:
+        return y.argmax(axis=1)
+
+    def parameters(self, classes: Classes) -> tuple[Any, ...]:
+        return classes or ()
+
+    def sample(self, y: np.ndarray, weights: np.ndarray) -> Sample:
+        return Joint.sample(self, np.ascontiguousarray(y.T), weights)
+
+    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+        return jax.nn.logsumexp(f, axis=0) - jnp.sum(y * f, axis=0)
+
+    def inverse_link(self, f: np.ndarray) -> np.ndarray:
+        return special.softmax(f.T, axis=1)
+
+    def parameter(self, f: np.ndarray, place: int) -> np.ndarray:
+        return self.inverse_link(f)[:, place]
+
+    def best_constant(self, sample: Sample, offset: np.ndarray) -> np.ndarray:
+        shares = np.array([mean(sample, own) for own in sample.y])
+        if np.count_nonzero(shares) < 2:
+            raise ValueError("y holds only one class in the rows that are fitted; it needs two")
+        return np.log(np.where(shares > 0, shares, ABSENT))

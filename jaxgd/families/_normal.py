@@ -1,0 +1,34 @@
+"""A normal response whose mean and spread both depend on X."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd.families._base import Sample, mean, settings_only
+from jaxgd.families._joint import Joint
+
+
+@settings_only
+class Normal(Joint):
+    """The normal likelihood, with predictors for the mean `mu` and for the log of `sigma`."""
+
+    name = "normal"
+    links = {"mu": "identity", "sigma": "log"}
+
+    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+        return f[1] + ((y - f[0]) * jnp.exp(-f[1])) ** 2 / 2
+
+    def constant(self, sample: Sample) -> float:
+        return float(np.log(2 * np.pi) / 2)
+
+    def inverse_link(self, f: np.ndarray) -> np.ndarray:
+        return f[0]
+
+    def best_constant(self, sample: Sample, offset: np.ndarray) -> np.ndarray:
+        residual = sample.y - offset
+        if np.ptp(residual[sample.share > 0]) == 0:
+            raise ValueError("y is the same in every row that is fitted, so no normal fit exists")
+        mu = mean(sample, residual)
+        return np.array([mu, np.log(mean(sample, (residual - mu) ** 2)) / 2])

@@ -1,0 +1,138 @@
+"""One panel of `effects`: a curve, the levels of a factor, or a map."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import CenteredNorm
+from matplotlib.transforms import blended_transform_factory
+
+from jaxgd._design.table import Table
+from jaxgd._model.model import Model
+from jaxgd.boosting import Bands
+from jaxgd.plot._axes import MOST_LINES, VERBATIM, label_axes, legend
+
+MOST_TICKS, MOST_LEVEL_NAMES, MOST_DOTS = 500, 30, 2000
+POINTS = {1: 200, 2: 60}  # along each axis of a curve, and of a map
+
+
+class Panel:
+    """What the terms of the columns `key` add to the predictor at `place`."""
+
+    def __init__(
+        self,
+        model: Model,
+        bands: Bands | None,
+        table: Table | None,
+        place: int,
+        key: tuple[str, ...],
+    ) -> None:
+        self.model, self._bands, self._table, self._place = model, bands, table, place
+        self.parameter = model.parameters[place] if model.parameters else None
+        for name in key:
+            model.design.place(name)
+        curves = model.predictors[place].curves_of(key)
+        if len(key) > 1 and not curves:
+            raise ValueError(f"the model has no term of just {key!r}")
+        self._term = term = curves[0].term if curves else None
+        self.key, self._by = (term.inputs, term.by) if term else (key, None)
+        self._columns = term.columns if term else key
+        self.grids = list(map(self._grid, self._columns))
+        #: Whether the vertical axis is in the units of the predictor.
+        self.shows_effect = len(self._columns) == 1 and self._by in (None, *model.design.levels)
+
+    def _grid(self, name: str) -> Any:
+        if name in self.model.design.levels:
+            return list(self.model.design.levels[name])
+        if self._table is not None:
+            ends = float(self._table.column(name).min()), float(self._table.column(name).max())
+        elif self._term is not None:
+            ends = self._term.extents[self._columns.index(name)]
+        else:
+            raise ValueError(
+                f"column {name!r} is linear, so effects needs X for the range to draw it on"
+            )
+        return np.linspace(*ends, POINTS[len(self._columns)])
+
+    def draw(self, ax: Axes) -> None:
+        levels = self.model.design.levels.get(self._by or "", ())
+        # A term with `by` is drawn for each level that has one, or for one unit.
+        settings: list[tuple[Any, ...]] = [(x,) for x in levels[1:]] or [(1.0,) if self._by else ()]
+        label = "partial effect"
+        if self._by:
+            label = f"against {self._by} = {levels[0]}" if levels else f"coefficient of {self._by}"
+        if len(self._columns) == 2:
+            return self._map(ax, settings, label)
+        name, shown = self._columns[0], settings[:MOST_LINES]
+        draw = self._levels if name in self.model.design.levels else self._curve
+        handles = [draw(ax, by) for by in shown]
+        if levels:
+            title = None if shown == settings else f"first {len(shown)} of {len(settings):,}"
+            legend(ax, handles, [by[0] for by in shown], loc="best", title=title)
+        ax.grid(axis="y", color="0.92")
+        label_axes(ax, name, label)
+
+    def _effect(self, *x: Any) -> tuple[np.ndarray, Any]:
+        """The effect, and the ends of its band if there is one."""
+        effect = self.model.effect(self.key, x, parameter=self.parameter)
+        return effect, self._bands and self._bands.effect(self.key, x, parameter=self.parameter)
+
+    def _curve(self, ax: Axes, by: tuple[Any, ...]) -> Any:
+        name, grid = self._columns[0], self.grids[0]
+        column = None if self._table is None else self._table.column(name)
+        # A line's level belongs to the intercept. Through zero it is comparable with the others.
+        middle = 0 if by else np.mean(grid if column is None else column, dtype=float)
+        term = self.model.design.span(name).start
+        effect = self.model.effect(self.key, (grid, *by), parameter=self.parameter)
+        effect, ends = effect - self.model.predictors[self._place].slopes[term] * middle, None
+        if self._bands:
+            draws = self._bands.draws(self.key, (grid, *by), parameter=self.parameter)
+            slopes = np.array([fit[self._place].slopes[term] for fit in self._bands.fits])
+            ends = self._bands.ends(draws - slopes[:, None] * middle)
+        line = ax.plot(grid, effect)[0]
+        if ends:
+            ax.fill_between(grid, *ends, color=line.get_color(), alpha=0.2, lw=0)
+        if column is not None:
+            marks = column[:: -(-len(column) // MOST_TICKS)]
+            along_bottom = blended_transform_factory(ax.transData, ax.transAxes)
+            ax.plot(marks, np.full(len(marks), 0.02), "|", c="0.4", transform=along_bottom)
+        return line
+
+    def _levels(self, ax: Axes, by: tuple[Any, ...]) -> Any:
+        grid, name = self.grids[0], self._columns[0]
+        effect, ends = self._effect(grid, *by)
+        many = len(grid) > MOST_LEVEL_NAMES
+        # Random effects have no order of their own, and sorted they show their spread.
+        order = (
+            np.argsort(effect)
+            if many and self._term and self.key == (name,)
+            else np.arange(len(grid))
+        )
+        dots = ax.plot(effect[order], "o", ms=2 if many else 6)[0]
+        if ends:
+            lower, upper = (end[order] for end in ends)
+            ax.vlines(range(len(grid)), lower, upper, dots.get_color(), alpha=0.2 if many else 0.6)
+        places = range(0, len(grid), -(-len(grid) // (10 if many else MOST_LEVEL_NAMES)))
+        labels = [grid[order[place]] for place in places]
+        ax.set_xticks(places, labels, rotation=90 * (sum(map(len, labels)) > 24), **VERBATIM)
+        ax.set_xlim(-0.5, len(grid) - 0.5)
+        return dots
+
+    def _map(self, ax: Axes, settings: list[tuple[Any, ...]], label: str) -> None:
+        if len(settings) > 1:
+            raise ValueError(
+                f"{self.key!r} is a surface for each of {len(settings)} levels, which one panel "
+                "cannot show; leave it out of columns=, and draw model.effect for each level"
+            )
+        across, up = self.grids
+        effect, ends = self._effect(across, up[:, None], *settings[0])
+        norm = CenteredNorm(halfrange=float(np.abs(effect).max()) or 1)
+        image = ax.pcolormesh(across, up, effect, cmap="RdBu_r", norm=norm, rasterized=True)
+        if ends and (unsure := (ends[0] <= 0) & (ends[1] >= 0)).any():
+            ax.contourf(across, up, 1.0 * unsure, [0.5, 1.5], colors="none", hatches=["//"])
+        if self._table is not None:
+            every = -(-len(self._table) // MOST_DOTS)
+            rows = (self._table.column(name)[::every] for name in self._columns)
+            ax.plot(*rows, ".", c="0.2", ms=1, alpha=0.4)
+        ax.figure.colorbar(image, ax=ax).set_label(label, **VERBATIM)
+        label_axes(ax, *self._columns)

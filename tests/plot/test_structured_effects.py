@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from jaxgd import boosting, plot
+from jaxgd.boosting import linear, random, spline, surface
+
+RNG = np.random.default_rng(0)
+X = dict(zip("xzuv", RNG.uniform(1, 3, (4, 200)), strict=True))
+X |= {"site": RNG.choice(list("abc"), 200), "clinic": np.arange(200) % 40}
+Y = np.sin(3 * X["x"]) * (X["z"] + (X["site"] == "c")) + X["u"] * X["v"] + X["clinic"] % 3
+Y += X["x"] * RNG.normal(size=200) / 3
+
+
+def test_maps_varying_coefficients_and_random_effects():
+    learners = {
+        "x": [spline(by="z"), linear(by="site")],
+        ("u", "v"): surface(2),
+        "clinic": random(20),
+    }
+    model = boosting.fit(X, Y, learners=learners, steps=300)
+    by_z, by_site, plane, levels = plot.effects(
+        model, columns=[("x", "z"), ("x", "site"), ("u", "v"), "clinic"]
+    )
+    x, drawn = by_z.lines[0].get_data()
+    assert_allclose(drawn, model.effect(("x", "z"), (x, 1)))
+    assert (by_z.get_ylabel(), by_site.get_ylabel()) == ("coefficient of z", "against site = a")
+    assert_allclose(by_site.lines[1].get_ydata(), model.effect(("x", "site"), (x, "c")))
+    corner = model.effect(("u", "v"), (X["u"].max(), X["v"].min()))
+    assert plane.collections[0].get_array()[0, -1] == pytest.approx(corner)
+    assert_allclose(levels.lines[0].get_ydata(), np.sort(model.effect("clinic", range(40))))
+    with pytest.raises(ValueError, match="no term of just 'u'"):
+        plot.effects(model, X, "u")
+
+
+def test_a_row_of_panels_with_bands_for_each_predictor():
+    frame = {name: X[name] for name in "xu"}
+    bands = boosting.bands(frame, Y, 10, family="normal", learners={"x": spline()})
+    axes = plot.effects(bands, frame, ["x", "u"])
+    assert [[ax.get_title("left") for ax in row] for row in axes] == [["mu"] * 2, ["sigma"] * 2]
+    lower, upper = bands.effect("x", axes[1, 0].lines[0].get_xdata(), parameter="sigma")
+    shaded = axes[1, 0].collections[0].get_paths()[0].vertices[:, 1]
+    assert_allclose([shaded.min(), shaded.max()], [lower.min(), upper.max()])
+    legend = plot.coef_path(bands.model, parameter="mu").get_legend()
+    assert [text.get_text() for text in legend.get_texts()] == ["mu: u"]
+
+
+def test_the_path_of_a_mandatory_column_starts_at_its_own_fit():
+    model = boosting.fit({name: X[name] for name in "xu"}, Y, mandatory="u")
+    first = plot.coef_path(model).lines[0].get_ydata()[0]
+    assert first == pytest.approx(np.polyfit(X["u"], Y, 1)[0] * X["u"].std())
