@@ -3,6 +3,7 @@
 import collections
 import threading
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -24,12 +25,13 @@ class _Entry:
     """An executable and the structure of its output. Threads that want it wait for one of them."""
 
     def __init__(self) -> None:
-        self.compiling = threading.Lock()
-        self.compiled: tuple[Any, Any] | None = None
+        self.lowering = threading.Lock()
+        self.compiled: Future[tuple[Any, Any]] | None = None
 
 
 _executables: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
 _lock = threading.Lock()
+_compiler = ThreadPoolExecutor(thread_name_prefix="jaxgd-compile")
 
 
 def launch(
@@ -63,6 +65,30 @@ def prepare(
     """The call that `launch` makes, compiled but not yet run, to time the two apart."""
     if jax.config.jax_disable_jit:
         return lambda: _as_arrays(fun(*_as_arrays(args), **static))
+    compiled, leaves = _look_up(fun, args, static, donate, cpu_options)
+    executable, out_structure = compiled.result()
+    return lambda: out_structure.unflatten(debugging.unchecked(lambda: executable(*leaves)))
+
+
+def compile_ahead(
+    fun: Callable[..., PyTree],
+    *args: PyTree,
+    cpu_options: tuple[tuple[str, Any], ...] = (),
+    **static: Hashable,
+) -> None:
+    """Have another core compile what `launch` will soon need, for arguments like these."""
+    if not jax.config.jax_disable_jit:
+        _look_up(fun, args, static, (), cpu_options, ahead=True)
+
+
+def _look_up(
+    fun: Callable[..., PyTree],
+    args: tuple[PyTree, ...],
+    static: dict[str, Hashable],
+    donate: tuple[int, ...],
+    cpu_options: tuple[tuple[str, Any], ...],
+    ahead: bool = False,
+) -> tuple[Future[tuple[Any, Any]], list[Any]]:
     nodes, structure = jax.tree.flatten(args, is_leaf=lambda x: isinstance(x, Staged))
     leaves = jax.tree.leaves(nodes)
     device = jax.default_device.value or jax.local_devices()[0]
@@ -82,11 +108,18 @@ def prepare(
                 _executables.popitem(last=False)
         else:
             _executables.move_to_end(key)
-    with entry.compiling:
-        if entry.compiled is None:
-            entry.compiled = _compile(fun, args, static, donate, cpu_options)
-    executable, out_structure = entry.compiled
-    return lambda: out_structure.unflatten(debugging.unchecked(lambda: executable(*leaves)))
+    with entry.lowering:
+        if entry.compiled is None or (entry.compiled.done() and entry.compiled.exception()):
+            # Tracing reads this thread's settings. Only XLA's part can be left to another.
+            finish = _lower(fun, args, static, donate, cpu_options)
+            entry.compiled = _compiler.submit(finish) if ahead else _finished(finish())
+        return entry.compiled, leaves
+
+
+def _finished(compiled: tuple[Any, Any]) -> Future[tuple[Any, Any]]:
+    future: Future[tuple[Any, Any]] = Future()
+    future.set_result(compiled)
+    return future
 
 
 def run_once(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
@@ -118,13 +151,13 @@ def on_cpu(tree: PyTree) -> bool:
     return getattr(device, "platform", device) == "cpu"
 
 
-def _compile(
+def _lower(
     fun: Callable[..., PyTree],
     args: tuple[PyTree, ...],
     static: dict[str, Hashable],
     donate: tuple[int, ...],
     cpu_options: tuple[tuple[str, Any], ...],
-) -> tuple[Any, Any]:
+) -> Callable[[], tuple[Any, Any]]:
     leaves, structure = jax.tree.flatten(args)
     owners = [i for i, arg in enumerate(args) for _ in jax.tree.leaves(arg)]
     # The executable may keep `flat` alive, so `flat` reaches the jaxprs only through this dict.
@@ -138,6 +171,6 @@ def _compile(
     donated = [i for i, owner in enumerate(owners) if owner in donate]
     with tracing.isolated(call.current()):  # the caller's derivative rules are traced here
         lowered = jax.jit(flat, donate_argnums=donated).lower(*leaves)
-    executable = lowered.compile(dict(cpu_options) if cpu_options and on_cpu(leaves) else None)
     del shared["in"]
-    return executable, shared["out"]
+    options = dict(cpu_options) if cpu_options and on_cpu(leaves) else None
+    return lambda: (lowered.compile(options), shared["out"])
