@@ -6,7 +6,9 @@ from types import ModuleType
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import ConvergenceWarning, Interrupted, Status
 from jaxgd._load import load
+from jaxgd._methods.constraints import Constraint
 from jaxgd._runs.compare import compare, sweep
+from jaxgd._runs.least_squares import least_squares
 from jaxgd._runs.minimize import minimize
 from jaxgd._runs.study.study import Study
 from jaxgd._runs.train import train
@@ -14,6 +16,7 @@ from jaxgd._runs.train import train
 __version__ = "0.1.0"
 
 __all__ = [
+    "Constraint",
     "ConvergenceWarning",
     "History",
     "Interrupted",
@@ -21,6 +24,7 @@ __all__ = [
     "Status",
     "Study",
     "compare",
+    "least_squares",
     "load",
     "minimize",
     "sweep",

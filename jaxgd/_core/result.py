@@ -56,6 +56,11 @@ class Result:
     recent_loss: Any = None
     last_params: PyTree = None
     worsened: Any = None
+    covariance: Any = None
+    standard_errors: PyTree = None
+    violation: Any = None
+    multipliers: Any = None
+    worst_constraint: Any = None  # its place in the list, and the flat index of its worst entry
 
     @property
     def status(self) -> Any:
@@ -75,12 +80,13 @@ class Result:
     def message(self) -> Any:
         """The cause of the end and a remedy; a list of them for a batch of runs."""
         explain = np.vectorize(_explain, otypes=[object])
-        return explain(self.cause, self.steps, self.worsened).tolist()
+        worst = (0, 0) if self.violation is None else np.moveaxis(self.worst_constraint, -1, 0)
+        return explain(self.cause, self.steps, self.worsened, self.violation, *worst).tolist()
 
     def __repr__(self) -> str:
         if not _is_plain_scalar(self.cause):
             return f"Result(status={self.status}, value={self.value}, steps={self.steps})"
-        names = ("value", "train_loss", "recent_loss", "grad_norm")
+        names = ("value", "train_loss", "recent_loss", "grad_norm", "violation")
         figures = {name: getattr(self, name) for name in names}
         parts = [self.status.name if self.status else "RUNNING", f"steps={int(self.steps)}"]
         parts += [f"{name}={float(x):.6g}" for name, x in figures.items() if _is_plain_scalar(x)]
@@ -91,6 +97,9 @@ def _is_plain_scalar(x: Any) -> bool:
     return x is not None and not isinstance(x, jax.core.Tracer) and np.ndim(x) == 0
 
 
-def _explain(cause: int, steps: int, worsened: bool | None) -> str:
-    message = MESSAGES[Cause(int(cause))].format(steps=f"{int(steps):,}")
+def _explain(
+    cause: int, steps: int, worsened: bool | None, violation: Any, constraint: int, entry: int
+) -> str:
+    worst = f"constraints[{constraint}], entry {entry}, by {violation or 0:.3g}"
+    message = MESSAGES[Cause(int(cause))].format(steps=f"{int(steps):,}", worst=worst)
     return f"{message} {_WORSENED}" if worsened else message

@@ -39,6 +39,7 @@ class Cause(enum.IntEnum):
     TOL_TOO_SMALL = 414
     SHALLOW = 415
     NAN_NEARBY = 416
+    INFEASIBLE = 417
     SEPARATED = 420
     FIT_STALLED = 421
     NOT_FINITE = 500
@@ -92,6 +93,11 @@ MESSAGES = {
         "After {steps} steps the way down is blocked: just beyond this point the objective or its "
         "gradient is NaN or infinite. A power, root or logarithm of zero does this, also in the "
         "unused branch of a jnp.where. Keep zeros away from it, or add bounds."
+    ),
+    Cause.INFEASIBLE: (
+        "The constraints seem infeasible: after {steps} steps no nearby point comes closer to "
+        "meeting them. The worst is {worst}. Check that they agree with each other and with the "
+        "bounds, or choose another x0."
     ),
     Cause.TOL_TOO_SMALL: (
         "A minimum was reached in {steps} steps, but rounding keeps the gradient above tol. "

@@ -36,12 +36,21 @@ class StagedPenalty:
     even_out: Staged | None
 
 
+class Objective(Protocol):
+    """A `Staged` function of the params that gives `(value, aux)`, or a pytree built on some."""
+
+    @property
+    def out_shape(self) -> PyTree: ...
+
+    def __call__(self, params: PyTree, /) -> tuple[jax.Array, PyTree]: ...
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """`objective(params)` gives `(value, aux)`. Each side of `bounds` is a tree like params."""
+    """Each side of `bounds` is a tree like params."""
 
-    objective: Staged
+    objective: Objective
     bounds: tuple[PyTree, PyTree] | None
     penalty: StagedPenalty | None
 
@@ -135,6 +144,9 @@ class Method(Protocol):
 
     def rule_state(self, iterate: Iterate) -> PyTree:
         """What a later run needs in order to go on from `iterate.params`."""
+
+    def findings(self, iterate: Iterate, params: PyTree) -> dict[str, Any]:
+        """The fields of a `Result` at `params` that only this method can fill."""
 
 
 def first_that_holds(*cases: tuple[Any, Any], otherwise: Any) -> jax.Array:

@@ -33,8 +33,8 @@ def spread_bounds(bounds: Any, params: PyTree) -> tuple[PyTree, PyTree] | None:
         if jnp.iscomplexobj(x):
             raise TypeError(f"bounds need real parameters, but {path} is {x.dtype}")
         if isinstance(low, np.ndarray) and isinstance(high, np.ndarray):
-            _check_order(path, *np.broadcast_arrays(low, high))
-        sides.append((_in_dtype(low, x.dtype), _in_dtype(high, x.dtype)))
+            check_order(f"bounds leave no room for {path}", *np.broadcast_arrays(low, high))
+        sides.append((in_dtype(low, x.dtype), in_dtype(high, x.dtype)))
     structure: Any = jax.tree.structure(params)
     return structure.unflatten(s[0] for s in sides), structure.unflatten(s[1] for s in sides)
 
@@ -75,15 +75,15 @@ def _filled(lower: Any, upper: Any) -> np.ndarray:
     return np.array([[fill if x is None else x for x in side] for side, fill in sides], float)
 
 
-def _check_order(path: str, lower: np.ndarray, upper: np.ndarray) -> None:
+def check_order(headline: str, lower: np.ndarray, upper: np.ndarray) -> None:
     if (bad := ~((lower <= upper) & (lower < np.inf) & (upper > -np.inf))).any():
         raise ValueError(
-            f"bounds leave no room for {path}: expected lower <= upper, "
+            f"{headline}: expected lower <= upper, "
             f"got lower {lower[bad].flat[0]} and upper {upper[bad].flat[0]}"
         )
 
 
-def _in_dtype(bound: Any, dtype: Any) -> jax.Array:
+def in_dtype(bound: Any, dtype: Any) -> jax.Array:
     """A bound in the params' dtype. One beyond the dtype's range is no bound."""
     if isinstance(bound, jax.core.Tracer):
         return bound.astype(dtype)

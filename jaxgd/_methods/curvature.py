@@ -10,7 +10,7 @@ on the units of the objective or of any parameter. Small problems use the eigenv
 matrix; large ones use conjugate gradients, in memory proportional to the parameters.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,12 +50,12 @@ class Valley(NamedTuple):
     products: jax.Array
 
 
-def noise(flat: Flat, index: int | jax.Array = 0) -> Vector:
+def noise(size: int, dtype: Any, index: int | jax.Array = 0) -> Vector:
     """Fixed numbers with no pattern, of either sign and from 0.5 to 1.5 in size."""
-    bits = lax.iota(np.uint32, flat.size) + (jnp.uint32(index) + 1) * np.uint32(0x9E3779B9)
+    bits = lax.iota(np.uint32, size) + (jnp.uint32(index) + 1) * np.uint32(0x9E3779B9)
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
         bits = (bits ^ (bits >> 15)) * np.uint32(multiplier)
-    uniform = (bits >> 8).astype(flat.dtype) / 2**23 - 1
+    uniform = (bits >> 8).astype(dtype) / 2**23 - 1
     return uniform + jnp.where(uniform < 0, -0.5, 0.5)
 
 
@@ -118,8 +118,8 @@ class Model:
         """`negligible` is a fall too small to matter; `budget` bounds the Hessian products."""
         raise NotImplementedError
 
-    def solve_closely(self, rhs: Vector) -> Vector:
-        """The solution to full precision, or NaN. It needs float64 arithmetic."""
+    def exact_solver(self) -> Operator:
+        """It solves to full precision, or gives NaN. It needs float64 arithmetic."""
         raise NotImplementedError
 
     def weakest(self) -> Weakest:

@@ -52,13 +52,15 @@ class DenseModel(Model):
             jnp.int32(0),
         )
 
-    def solve_closely(self, rhs: Vector) -> Vector:
+    def exact_solver(self) -> Operator:
         basis, values, blur = self._measure_again()
         inverses = jnp.where(abs(values) > self._least + blur, 1 / values, 0)
-        return dot(inverses * dot(basis, rhs), basis)
+        return lambda rhs: dot(inverses * dot(basis, rhs), basis)
 
     def weakest(self) -> Weakest:
-        mixture = dot(self._vectors, jnp.where(self._weak, noise(self.flat), 0))
+        mixture = dot(
+            self._vectors, jnp.where(self._weak, noise(self.flat.size, self.flat.dtype), 0)
+        )
         negative = (self._values[0] < 0) & ~self._weak[0]
         doubtful = negative | self._weak[0]
         return Weakest(
@@ -93,7 +95,7 @@ class DenseModel(Model):
         """Better eigenvectors, as rows, from products along the first; curvatures; errors."""
         basis = (self._vectors / jnp.sqrt(jnp.maximum(abs(self._values), self._floor / 8))).T
         images = self._each_row(lambda v: self.operator(v, self.product), basis)
-        matrix = dot(basis, finite_part(images).T)
+        matrix = dot(basis, finite_part(lax.stop_gradient(images)).T)
         values, vectors = jnp.linalg.eigh(matrix)
         # Only rounding makes the matrix lopsided, and this much of a curvature may be that.
         skew = dot(vectors.T, dot(matrix - matrix.T, vectors))

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.rewriting import Rewriter
+from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, conjugate, max_abs
-from jaxgd._methods.base import Problem, clip, held, metrics_of
+from jaxgd._methods.base import Iterate, Problem, clip, held, metrics_of
 
 DENSE_LIMIT = 256  # parameters, up to which whole matrices are kept
 
@@ -141,6 +142,14 @@ class Flat:
         if self.bounds is not None:  # such as a square root that rests on its bound at zero
             grad = jnp.where(self.held(x, grad) & jnp.isinf(grad), jnp.sign(grad), grad)
         return Sample(x, value, grad, metrics)
+
+    def free_grad(self, sample: Sample) -> Vector:
+        return jnp.where(self.held(sample.x, sample.grad), 0, sample.grad)
+
+    def iterate(self, sample: Sample, evaluations: jax.Array, state: Any) -> Iterate:
+        value, grad_norm = self.total(sample.value, sample.x), max_abs(self.free_grad(sample))
+        params, cause = self.unravel(sample.x), jnp.int32(Cause.RUNNING)
+        return Iterate(params, value, grad_norm, sample.metrics, evaluations, cause, state)
 
     def hessian_at(self, x: Vector, extent: Vector, closely: bool) -> tuple[Operator, int]:
         """Products with the smooth part's Hessian, and the evaluations that each one costs."""

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxgd._core.trees import all_finite, max_abs
 from jaxgd._methods.curvature import Model, Solution, Valley, Weakest, finite_part, noise
-from jaxgd._methods.flat import Vector, inner, or_one
+from jaxgd._methods.flat import Operator, Vector, inner, or_one
 
 BALANCE_ROUNDS, BALANCE_SAMPLES = 7, 3
 SADDLE_ITERATIONS = 60
@@ -39,11 +39,18 @@ class IterativeModel(Model):
         start = jnp.full_like(length, 1 / jnp.max(length))
         scale, rows = lax.fori_loop(0, BALANCE_ROUNDS, balance, (start, start))
         self.products = 1 + (BALANCE_ROUNDS + 1) * BALANCE_SAMPLES * self._cost
-        return jnp.where(rows > 0, scale, 0)
+        # Scatter in the scales would spread out eigenvalues that conjugate gradients could take
+        # together. So parameters whose scales differ by little more than that share one.
+        logs, count = jnp.where(rows > 0, jnp.log(scale), 0), or_one(jnp.sum(rows > 0))
+        offsets = jnp.where(rows > 0, logs - jnp.sum(logs) / count, 0)
+        alike = (inner(offsets, offsets) < count / 4) & (max_abs(offsets) < 2)
+        return jnp.where(rows > 0, jnp.where(alike, jnp.exp(jnp.sum(logs) / count), scale), 0)
 
     def _row_lengths(self, weights: Vector, index: jax.Array | int) -> Vector:
         def add(sample: jax.Array, total: Vector) -> Vector:
-            mixed = weights * noise(self.flat, index * BALANCE_SAMPLES + sample)
+            mixed = weights * noise(
+                self.flat.size, self.flat.dtype, index * BALANCE_SAMPLES + sample
+            )
             return total + abs(lax.stop_gradient(self.hessian(mixed)))
 
         return lax.fori_loop(0, BALANCE_SAMPLES, add, jnp.zeros_like(weights)) / BALANCE_SAMPLES
@@ -70,7 +77,10 @@ class IterativeModel(Model):
             end.iterations * self._cost,
         )
 
-    def solve_closely(self, rhs: Vector) -> Vector:
+    def exact_solver(self) -> Operator:
+        return self._solve_exactly
+
+    def _solve_exactly(self, rhs: Vector) -> Vector:
         tol, size = self.flat.tol, or_one(max_abs(rhs))
         budget, shift = min(20 * rhs.size, 100_000), max(tol.redundant, 16 * _EPS)
         end = self._conjugate_gradients(
@@ -82,7 +92,7 @@ class IterativeModel(Model):
     def weakest(self) -> Weakest:
         # From a random right-hand side, the weakest directions come to dominate the solution.
         # Each direction has about 1 of it, so a residual far below that has missed none.
-        start, clear = self.free(noise(self.flat)), self.flat.tol.eps**0.5
+        start, clear = self.free(noise(self.flat.size, self.flat.dtype)), self.flat.tol.eps**0.5
         end = self._conjugate_gradients(start, lambda now: now.square > 1e-8, SADDLE_ITERATIONS)
         direction = jnp.where(end.curvature <= 0, end.direction, end.solution)
         curvature = inner(start, end.solution) / inner(end.solution, end.solution)
@@ -114,31 +124,40 @@ class IterativeModel(Model):
         budget: jax.Array | int,
         shift: float | None = None,
     ) -> _Conjugate:
-        """Ends early, with that direction, on meeting a curvature that is not positive."""
-        shift = shift or self.flat.tol.flat
+        def shifted(v: Vector) -> Vector:
+            return finite_part(self.operator(v)) + (shift or self.flat.tol.flat) * v
 
-        def iterate(now: _Conjugate) -> _Conjugate:
-            product = finite_part(self.operator(now.direction)) + shift * now.direction
-            bend = inner(now.direction, product)
-            rate = jnp.where(bend > 0, now.square / bend, 0)
-            residual = now.residual - rate * product
-            square = inner(residual, residual)
-            turned = residual + square / now.square * now.direction
-            return _Conjugate(
-                now.solution + rate * now.direction,
-                residual,
-                jnp.where(bend > 0, turned, now.direction),
-                square,
-                bend / inner(now.direction, now.direction),
-                now.iterations + 1,
-            )
+        return conjugate_gradients(shifted, rhs, unfinished, budget)
 
-        square = inner(rhs, rhs)
-        start = _Conjugate(
-            jnp.zeros_like(rhs), rhs, rhs, square, jnp.ones_like(square), jnp.int32(0)
+
+def conjugate_gradients(
+    operator: Operator,
+    rhs: Vector,
+    unfinished: Callable[[_Conjugate], jax.Array],
+    budget: jax.Array | int,
+) -> _Conjugate:
+    """Ends early, with that direction, on meeting a curvature that is not positive."""
+
+    def iterate(now: _Conjugate) -> _Conjugate:
+        product = operator(now.direction)
+        bend = inner(now.direction, product)
+        rate = jnp.where(bend > 0, now.square / bend, 0)
+        residual = now.residual - rate * product
+        square = inner(residual, residual)
+        turned = residual + square / now.square * now.direction
+        return _Conjugate(
+            now.solution + rate * now.direction,
+            residual,
+            jnp.where(bend > 0, turned, now.direction),
+            square,
+            bend / inner(now.direction, now.direction),
+            now.iterations + 1,
         )
-        return lax.while_loop(
-            lambda now: unfinished(now) & (now.curvature > 0) & (now.iterations < budget),
-            iterate,
-            start,
-        )
+
+    square = inner(rhs, rhs)
+    start = _Conjugate(jnp.zeros_like(rhs), rhs, rhs, square, jnp.ones_like(square), jnp.int32(0))
+    return lax.while_loop(
+        lambda now: unfinished(now) & (now.curvature > 0) & (now.iterations < budget),
+        iterate,
+        start,
+    )

@@ -45,7 +45,9 @@ def scatter_around(flat: Flat, candidate: Candidate) -> Scatter:
         further = eps ** (1 / 3) * (abs(x) + eps ** (1 / 3) * or_one(candidate.extent))
         reach = jnp.where(index < SCATTER_SAMPLES, 1.5 * eps * abs(x), further)
         there = flat.sample(
-            flat.feasible(x + (1 - index % 2 * 2) * reach * noise(flat, index // 2))
+            flat.feasible(
+                x + (1 - index % 2 * 2) * reach * noise(flat.size, flat.dtype, index // 2)
+            )
         )
         finite = all_finite(there[:3])
         change = abs(flat.total(there.value, there.x) - candidate.value).astype(x.dtype)
@@ -187,4 +189,4 @@ def _sized(newton: NewtonStep, scaled: Vector, reach: Vector) -> Vector:
 def _aside(newton: NewtonStep) -> Vector:
     close = newton.flat.tol.eps**0.25
     reach = abs(newton.x) + close * newton.candidate.extent
-    return close * _sized(newton, noise(newton.flat), reach)
+    return close * _sized(newton, noise(newton.flat.size, newton.flat.dtype), reach)

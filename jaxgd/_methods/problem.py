@@ -1,5 +1,6 @@
 """Check a caller's objective, bounds and penalty, and trace them into a `Problem`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +12,11 @@ from jaxgd import penalties
 from jaxgd._core import checks
 from jaxgd._core.layout import Layout
 from jaxgd._core.products import plain_on_cpu
-from jaxgd._core.staging import stage
+from jaxgd._core.staging import Staged, stage
 from jaxgd._core.trees import PyTree
 from jaxgd._methods.base import Problem, StagedPenalty
 from jaxgd._methods.bounds import spread_bounds
+from jaxgd._methods.forward_mode import by_forward_mode, refuses_reverse_mode
 
 
 def stage_problem(
@@ -44,7 +46,15 @@ def stage_problem(
             "gives a wrong point. Write one prox for both, with jaxgd.penalties.custom."
         )
     staged = None if penalty is None or ridge else _stage_penalty(penalty, layout, params)
-    return Problem(plain_on_cpu(stage(objective, params, derivatives=derivatives)), bounds, staged)
+    return Problem(stage_differentiable(objective, params, derivatives), bounds, staged)
+
+
+def stage_differentiable(fun: Callable[[PyTree], Any], params: PyTree, derivatives: int) -> Staged:
+    """`fun(params)` gives an array and `aux`. Reverse mode can always pass the result."""
+    staged = plain_on_cpu(stage(fun, params, derivatives=derivatives))
+    if not refuses_reverse_mode(staged, params):
+        return staged
+    return stage(functools.partial(by_forward_mode, staged), params, derivatives=derivatives)
 
 
 def _as_penalty(penalty: Any) -> Any:

@@ -12,11 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree, all_finite, max_abs, select, static
+from jaxgd._core.trees import PyTree, all_finite, max_abs, select
 from jaxgd._methods import termination
-from jaxgd._methods.base import EXAMINE, Goal, Iterate, Problem, first_that_holds
+from jaxgd._methods.base import EXAMINE, Iterate, first_that_holds
+from jaxgd._methods.descent import Descent
 from jaxgd._methods.flat import DENSE_LIMIT, Flat, Sample, Vector, inner, or_one
 from jaxgd._methods.lanes import when
+from jaxgd._methods.newton import NewtonStep
 from jaxgd._methods.probes import looks_settled
 
 MAX_BACKTRACKS = 60
@@ -39,11 +41,7 @@ class _State(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Proximal:
-    problem: Problem
-    goal: Goal = static()
-    examines = descends = True
-
+class Proximal(Descent):
     def first_rule_state(self, params: PyTree) -> ProximalState:
         zeros = jnp.zeros_like(Flat(self.problem, params).ravel(params))
         return ProximalState(zeros, zeros, jnp.int32(0))
@@ -57,24 +55,13 @@ class Proximal:
             guess = jnp.full_like(x, or_one(max_abs(x)) / or_one(max_abs(here.grad)))
             rule_state = self.first_rule_state(params)._replace(steps=guess)
         interval = 10 + flat.size // 4 if flat.size <= DENSE_LIMIT else 50
-        iterate = _iterate(
-            flat,
-            here,
-            jnp.int32(1),
-            rule_state,
-            termination.first_monitor(here.x, flat.total(here.value, here.x), interval),
-        )
+        monitor = termination.first_monitor(here.x, flat.total(here.value, here.x), interval)
+        iterate = _iterate(flat, here, jnp.int32(1), rule_state, monitor)
         descent = -_residual(flat, here, rule_state.steps)
         settled = looks_settled(flat, here.x, iterate.value, descent)
         return iterate._replace(cause=first_that_holds((settled, EXAMINE), otherwise=Cause.RUNNING))
 
-    def step(self, iterate: Iterate, last: jax.Array) -> Iterate:
-        if self.goal is not Goal.BUDGET:
-            return self._step(iterate, last)
-        busy = iterate.state.monitor.advice != termination.REST
-        return when(busy, lambda: self._step(iterate, last), iterate)
-
-    def _step(self, iterate: Iterate, last: jax.Array) -> Iterate:
+    def descend(self, iterate: Iterate, last: jax.Array) -> Iterate:
         flat = Flat(self.problem, iterate.params)
         smooth_value, grad, own, monitor = iterate.state
         here = Sample(flat.ravel(iterate.params), smooth_value, grad, iterate.metrics)
@@ -99,26 +86,10 @@ class Proximal:
         monitor, cause = termination.after_step(flat, monitor, iterate, after, last, PATIENCE)
         return after._replace(cause=cause, state=after.state._replace(monitor=monitor))
 
-    def examine(self, iterate: Iterate, last: jax.Array) -> Iterate:
-        flat, state = Flat(self.problem, iterate.params), iterate.state
-        newton_step, monitor, iterate = termination.examine(
-            flat, state.monitor, iterate, state.grad, self.goal, last
-        )
-        own = state.own._replace(steps=newton_step.model.steps)
-        return iterate._replace(state=state._replace(own=own, monitor=monitor))
-
-    def look_closely(self, iterate: Iterate) -> Iterate:
-        flat, state = Flat(self.problem, iterate.params), iterate.state
-        monitor, iterate = termination.look_closely(
-            flat, state.monitor, iterate, state.grad, self.goal
-        )
-        return iterate._replace(state=state._replace(monitor=monitor))
-
-    def is_frozen(self, iterate: Iterate, start: PyTree) -> bool:
-        return False
-
-    def rule_state(self, iterate: Iterate) -> ProximalState:
-        return iterate.state.own
+    def learn(
+        self, own: ProximalState, newton: NewtonStep, monitor: termination.Monitor
+    ) -> ProximalState:
+        return own._replace(steps=newton.model.steps)
 
 
 def _backtrack(
@@ -186,12 +157,6 @@ def _iterate(
     monitor: termination.Monitor,
 ) -> Iterate:
     residual = max_abs(_residual(flat, sample, own.steps))
-    return Iterate(
-        flat.unravel(sample.x),
-        flat.total(sample.value, sample.x),
-        jnp.where(jnp.all(jnp.isfinite(sample.grad)), residual, jnp.nan),
-        sample.metrics,
-        evaluations,
-        jnp.int32(Cause.RUNNING),
-        _State(sample.value, sample.grad, own, monitor),
-    )
+    grad_norm = jnp.where(jnp.all(jnp.isfinite(sample.grad)), residual, jnp.nan)
+    state = _State(sample.value, sample.grad, own, monitor)
+    return flat.iterate(sample, evaluations, state)._replace(grad_norm=grad_norm)

@@ -7,30 +7,26 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree, all_finite, max_abs, select, static
+from jaxgd._core.trees import PyTree, all_finite, max_abs, select
 from jaxgd._methods import termination
-from jaxgd._methods.base import EXAMINE, Goal, Iterate, Problem, first_that_holds
+from jaxgd._methods.base import EXAMINE, Iterate, first_that_holds
+from jaxgd._methods.descent import Descent
 from jaxgd._methods.flat import DENSE_LIMIT, Flat, Sample, Vector, inner, or_one
 from jaxgd._methods.inverse_hessian import InverseHessian, first_estimate
-from jaxgd._methods.lanes import when
 from jaxgd._methods.line_search import search
-from jaxgd._methods.newton import CAUTIOUS_MOVE
+from jaxgd._methods.newton import CAUTIOUS_MOVE, NewtonStep
 from jaxgd._methods.probes import looks_settled
 
 
 class _State(NamedTuple):
     grad: Vector
-    inverse: InverseHessian
+    own: InverseHessian
     monitor: termination.Monitor
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class QuasiNewton:
-    problem: Problem
-    goal: Goal = static()
-    examines = descends = True
-
+class QuasiNewton(Descent):
     def first_rule_state(self, params: PyTree) -> InverseHessian:
         flat = Flat(self.problem, params)
         return first_estimate(flat, flat.ravel(params))
@@ -40,22 +36,12 @@ class QuasiNewton:
         here = flat.sample(flat.ravel(params))
         inverse = self.first_rule_state(params) if rule_state is None else rule_state
         interval = 50 + 2 * flat.size if flat.size <= DENSE_LIMIT else 100
-        state = _State(
-            here.grad,
-            inverse,
-            termination.first_monitor(here.x, flat.total(here.value, here.x), interval),
-        )
-        settled = looks_settled(flat, here.x, here.value, -_free_grad(flat, here))
+        state = _State(here.grad, inverse, termination.first_monitor(here.x, here.value, interval))
+        settled = looks_settled(flat, here.x, here.value, -flat.free_grad(here))
         cause = first_that_holds((settled, EXAMINE), otherwise=Cause.RUNNING)
-        return _iterate(flat, here, jnp.int32(1), state)._replace(cause=cause)
+        return flat.iterate(here, jnp.int32(1), state)._replace(cause=cause)
 
-    def step(self, iterate: Iterate, last: jax.Array) -> Iterate:
-        if self.goal is not Goal.BUDGET:
-            return self._step(iterate, last)
-        busy = iterate.state.monitor.advice != termination.REST
-        return when(busy, lambda: self._step(iterate, last), iterate)
-
-    def _step(self, iterate: Iterate, last: jax.Array) -> Iterate:
+    def descend(self, iterate: Iterate, last: jax.Array) -> Iterate:
         flat = Flat(self.problem, iterate.params)
         grad, inverse, monitor = iterate.state
         x = flat.ravel(iterate.params)
@@ -75,59 +61,26 @@ class QuasiNewton:
         inverse = jax.lax.cond(
             usable, lambda old: old.updated(step, change), lambda old: old, inverse
         )
-        after = _iterate(flat, there, iterate.evaluations + trials, None)
+        after = flat.iterate(there, iterate.evaluations + trials, None)
         patience = 3 if flat.size <= DENSE_LIMIT else 10
         monitor, cause = termination.after_step(flat, monitor, iterate, after, last, patience)
         return after._replace(cause=cause, state=_State(there.grad, inverse, monitor))
 
-    def examine(self, iterate: Iterate, last: jax.Array) -> Iterate:
-        flat = Flat(self.problem, iterate.params)
-        grad, inverse, monitor = iterate.state
-        newton, monitor, iterate = termination.examine(
-            flat, monitor, iterate, grad, self.goal, last
-        )
+    def learn(
+        self, own: InverseHessian, newton: NewtonStep, monitor: termination.Monitor
+    ) -> InverseHessian:
         # Along kinks the Hessian is blind, and what BFGS has learnt is worth more.
-        restart = newton.level | (monitor.fruitless > 0) | (flat.size > DENSE_LIMIT)
-        restart = (restart & newton.model.finite) | ~all_finite(inverse)
-        inverse = select(restart, inverse.restarted(newton.model), inverse)
-        return iterate._replace(state=_State(grad, inverse, monitor))
-
-    def look_closely(self, iterate: Iterate) -> Iterate:
-        flat, state = Flat(self.problem, iterate.params), iterate.state
-        monitor, iterate = termination.look_closely(
-            flat, state.monitor, iterate, state.grad, self.goal
-        )
-        return iterate._replace(state=state._replace(monitor=monitor))
-
-    def is_frozen(self, iterate: Iterate, start: PyTree) -> bool:
-        return False
-
-    def rule_state(self, iterate: Iterate) -> InverseHessian:
-        return iterate.state.inverse
-
-
-def _free_grad(flat: Flat, sample: Sample) -> Vector:
-    return jnp.where(flat.held(sample.x, sample.grad), 0, sample.grad)
+        restart = newton.level | (monitor.fruitless > 0) | (newton.flat.size > DENSE_LIMIT)
+        restart = (restart & newton.model.finite) | ~all_finite(own)
+        return select(restart, own.restarted(newton.model), own)
 
 
 def _direction(
     flat: Flat, here: Sample, inverse: InverseHessian, monitor: termination.Monitor
 ) -> Vector:
-    grad = _free_grad(flat, here)
+    grad = flat.free_grad(here)
     direction = jnp.where(flat.held(here.x, here.grad), 0, -inverse.times(grad))
     first = CAUTIOUS_MOVE * (direction / or_one(max_abs(direction / flat.units(here.x))))
     advised = jnp.where(flat.held(here.x, -monitor.move), 0, monitor.move)
     follows = (monitor.advice == termination.NEWTON) & (inner(advised, here.grad) < 0)
     return jnp.where(follows, advised, jnp.where(inverse.scaled, direction, first))
-
-
-def _iterate(flat: Flat, sample: Sample, evaluations: jax.Array, state: _State | None) -> Iterate:
-    return Iterate(
-        flat.unravel(sample.x),
-        flat.total(sample.value, sample.x),
-        max_abs(_free_grad(flat, sample)),
-        sample.metrics,
-        evaluations,
-        jnp.int32(Cause.RUNNING),
-        state,
-    )

@@ -1,7 +1,7 @@
 """Descent by a caller's optax rule. The optimality test is jaxgd's own, whatever the rule."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -135,6 +135,9 @@ class RuleMethod:
 
     def rule_state(self, iterate: Iterate) -> PyTree:
         return iterate.state.rule
+
+    def findings(self, iterate: Iterate, params: PyTree) -> dict[str, Any]:
+        return {}
 
     def _looks_settled(self, params: PyTree, value: jax.Array, grad: PyTree) -> jax.Array:
         flat = Flat(self.problem, params)

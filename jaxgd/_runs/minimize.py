@@ -1,34 +1,22 @@
 """`jaxgd.minimize`: descent on the whole objective."""
 
-import dataclasses
-import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from jaxgd._core import checks, debugging, precision
-from jaxgd._core.arguments import prepare_args
-from jaxgd._core.layout import Layout, layout_of
-from jaxgd._core.products import in_full_precision
-from jaxgd._core.recording import check_history_fits, default_stride
+from jaxgd._core import checks
 from jaxgd._core.result import Result
-from jaxgd._core.staging import stage
-from jaxgd._core.status import Cause, Interrupted, Status, warn_short
 from jaxgd._core.trees import PyTree
-from jaxgd._engine.batch.eager import run_eagerly
-from jaxgd._engine.batch.run import Run
-from jaxgd._engine.batch.traced import run_traced
+from jaxgd._methods.augmented_lagrangian import AugmentedLagrangian
 from jaxgd._methods.base import Goal, Method, Problem
-from jaxgd._methods.optax_rule import adopt_state
+from jaxgd._methods.constraints import Constraint, as_list, stage_constraints
+from jaxgd._methods.flat import Flat
 from jaxgd._methods.problem import stage_problem
 from jaxgd._methods.proximal import Proximal
 from jaxgd._methods.quasi_newton import QuasiNewton
 from jaxgd._methods.rule_method import RuleMethod
 from jaxgd._methods.staged_rule import stage_rule
-from jaxgd.stop import Snapshot, Stop
+from jaxgd._runs.batch_call import Options, Start, solve
+from jaxgd.stop import Stop
 
 
 def minimize(
@@ -41,6 +29,7 @@ def minimize(
     tol: float | None = None,
     stop: Stop | None = None,
     bounds: tuple[PyTree, PyTree] | None = None,
+    constraints: Constraint | Sequence[Constraint] | None = None,
     penalty: Any = None,
     has_aux: bool = False,
     adjoint: str = "auto",
@@ -64,6 +53,8 @@ def minimize(
             the largest entry of the gradient (projected or proximal). 0 takes all `max_steps`.
         stop: A further reason to end, from `jaxgd.stop`.
         bounds: `(lower, upper)`, each a scalar, `None` or a tree like `x0`.
+        constraints: A `Constraint`, or a list of them. The start need not meet them, and the
+            result has their `violation` and `multipliers`.
         penalty: From `jaxgd.penalties`. The result's value includes it.
         has_aux: `fun` returns `(value, aux)`. The scalars of `aux` go into `history.metrics`.
         adjoint: How derivatives pass the call: `"implicit"` (at the minimum; NaN if it was not
@@ -82,26 +73,12 @@ def minimize(
         Interrupted: On Ctrl-C. Its `result` holds the run so far.
     """
     checks.function("fun", fun)
-    checks.choice("adjoint", adjoint, ("auto", "implicit", "unrolled"))
     if rule is not None:
         checks.rule(rule)
-    if callback is not None:
-        checks.function("callback", callback)
-    if not isinstance(stop, Stop | None):
-        raise TypeError(f"stop must come from jaxgd.stop, as in value_change(1e-6); got {stop!r}")
-    max_steps = checks.count("max_steps", max_steps, minimum=0)
-    record_every = checks.optional_count("record_every", record_every)
-    goal = _goal_of(tol)
-    unrolled = adjoint == "unrolled" or (adjoint == "auto" and goal is Goal.BUDGET)
-    if traced := precision.under_transformation():
-        checks.host_only(callback=callback, progress=progress)
-    layout = layout_of(x0)
+    limits = () if constraints is None else as_list(constraints)
 
-    def solve() -> Result:
-        params, given = layout.start(), prepare_args(args)
-        if not traced:
-            checks.finite("x0", params)
-        check_history_fits(max_steps, record_every, params if record_params else None)
+    def method_for(start: Start) -> Method:
+        layout, params, given, goal = start
         problem = stage_problem(
             lambda tree: fun(tree, *given),
             layout,
@@ -111,50 +88,30 @@ def minimize(
             penalty=penalty,
             derivatives=2 if rule is None or goal is Goal.PRECISION else 1,
         )
-        method = _method_for(rule, problem, params, goal)
-        state = rule_state
-        if state is not None:
-            state = adopt_state(state, jax.eval_shape(method.first_rule_state, params))
-        limit = jnp.asarray(tol, float) if goal is Goal.GRADIENT else None
-        run = Run(
-            method, np.int32(max_steps), limit, _staged(stop, problem, params), bool(record_params)
-        )
-        if traced:
-            stride = record_every or default_stride(max_steps)
-            return _exported(layout, run_traced(run, params, state, max_steps, stride, unrolled))
-        return run_eagerly(
-            run,
-            params,
-            state,
-            record_every=record_every,
-            progress=progress,
-            callback=callback,
-            export=lambda result: _exported(layout, result),
-        )
+        if not limits:
+            return _method_for(rule, problem, params, goal)
+        if rule is not None or goal is Goal.BUDGET:
+            raise ValueError(
+                "constraints need rounds that each end at a minimum, so they cannot be used with "
+                "a rule or with tol=0. Leave both as None."
+            )
+        staged = stage_constraints(limits, given, layout, params, Flat(problem, params).dtype)
+        return AugmentedLagrangian(problem, staged, goal)
 
-    with precision.scope(layout.float64), in_full_precision():
-        result = solve()
-        if not traced and result.status in (Status.STALLED, Status.DIVERGED):
-            debugging.raise_at_source()
-    if not traced:
-        if result.cause == Cause.CTRL_C:
-            raise Interrupted(result)
-        if result.cause == Cause.OUT_OF_STEPS or result.status in (Status.STALLED, Status.DIVERGED):
-            warn_short(result.message)
-    return result
-
-
-def _goal_of(tol: Any) -> Goal:
-    if tol is None:
-        return Goal.PRECISION
-    is_scalar = isinstance(tol, numbers.Real) or getattr(tol, "shape", None) == ()
-    if isinstance(tol, bool) or not is_scalar:
-        raise TypeError(f"tol must be a number or None, got {tol!r}")
-    if isinstance(tol, jax.core.Tracer):
-        return Goal.GRADIENT
-    if not 0 <= float(tol) < np.inf:
-        raise ValueError(f"tol must be finite and not negative, got {tol!r}")
-    return Goal.GRADIENT if float(tol) > 0 else Goal.BUDGET
+    options = Options(
+        args,
+        max_steps,
+        tol,
+        stop,
+        adjoint,
+        rule_state,
+        record_every,
+        record_params,
+        progress,
+        callback,
+    )
+    suspects = {f"constraints[{i}] at x0": limit.g for i, limit in enumerate(limits)}
+    return solve(x0, method_for, options, suspects)
 
 
 def _method_for(rule: Any, problem: Problem, params: PyTree, goal: Goal) -> Method:
@@ -166,18 +123,3 @@ def _method_for(rule: Any, problem: Problem, params: PyTree, goal: Goal) -> Meth
             "or Adam converges to a wrong point. Leave rule as None."
         )
     return RuleMethod(problem, stage_rule(rule, problem, params), goal)
-
-
-def _staged(stop: Stop | None, problem: Problem, params: PyTree) -> Any:
-    if stop is None:
-        return None
-    point = Snapshot(params, problem.objective.out_shape[0])
-    test = stage(stop.test, point, point)
-    if getattr(test.out_shape, "shape", None) != () or test.out_shape.dtype != bool:
-        raise TypeError(f"the test of stop must return one boolean, got {test.out_shape}")
-    return test
-
-
-def _exported(layout: Layout, result: Result) -> Result:
-    result = layout.export(result)
-    return dataclasses.replace(result, params=layout.merge(result.params))

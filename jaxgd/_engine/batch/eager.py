@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core.launch import QUICK_TO_COMPILE, launch, on_cpu
+from jaxgd._core.launch import QUICK_TO_COMPILE, compile_ahead, launch, on_cpu
 from jaxgd._core.recording import default_stride
 from jaxgd._core.result import Result
 from jaxgd._core.staging import Staged
@@ -35,6 +35,7 @@ def run_eagerly(
     progress: bool | None,
     callback: Callable[[Result], Any] | None,
     export: Callable[[Result], Result],
+    refuse_start: Callable[[Point], NoReturn],
 ) -> Result:
     """Run to the end. Ctrl-C gives a result whose cause is `CTRL_C`."""
     max_steps = int(run.max_steps)
@@ -43,7 +44,9 @@ def run_eagerly(
     carry = launch(_begin, run, params, rule_state, cpu_options=seldom)
     start = carry.point
     if int(carry.cause) == Cause.BAD_START:
-        _refuse(start)
+        refuse_start(start)
+    if run.method.goal is Goal.PRECISION:  # such a run ends with a test
+        compile_ahead(_examine, run, carry, cpu_options=seldom)
     log = _Log(jax.device_get(run.record(carry)), record_every)
     small = tiny and isinstance(run.method, RuleMethod)
     options: dict[str, Any] = {"rows": log.chunk_rows, "small": small}
@@ -99,19 +102,6 @@ def run_eagerly(
 def _pieces(run: Run) -> list[Staged]:
     nodes = jax.tree.leaves(run, is_leaf=lambda x: isinstance(x, Staged))
     return [x for x in nodes if isinstance(x, Staged)]
-
-
-def _refuse(start: Point) -> None:
-    if not np.isfinite(float(start.value)):
-        raise ValueError(
-            f"the value at x0 is not finite: fun returned {start.value}. "
-            "Check args for missing values, or choose another start."
-        )
-    raise ValueError(
-        f"the gradient at x0 is not finite, though the value is {start.value}. A norm, square "
-        "root or power at zero does this, also in the unused branch of a jnp.where. "
-        "Choose another start."
-    )
 
 
 def _begin(run: Run, params: PyTree, rule_state: PyTree) -> Carry:

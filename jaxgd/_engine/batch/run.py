@@ -127,6 +127,7 @@ class Run:
             history=History(None, None, None),
             rule_state=self.method.rule_state(carry.iterate),
             aux=None if objective.out_shape[1] is None else objective(params)[1],
+            **self.method.findings(carry.iterate, params),
         )
 
     def _judged(self, iterate: Iterate, if_not_finite: Cause, stopped: jax.Array | bool) -> Iterate:

@@ -48,7 +48,7 @@ def run_traced(
             without_derivatives(inputs, _CANNOT_UNROLL) if unrolled else lax.stop_gradient(inputs)
         )
         result = _by_while(inputs[0], inputs[1], inputs[2], steps, stride)
-        return result if unrolled else with_implicit_derivatives(result, run.method.problem)
+        return result if unrolled else with_implicit_derivatives(result, run.method)
 
     return minimize(leaves)
 

@@ -1,0 +1,59 @@
+"""What jaxgd's own methods share: each step goes down, and `termination` decides when to stop."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jaxgd._core.trees import PyTree, static
+from jaxgd._methods import termination
+from jaxgd._methods.base import Goal, Iterate, Problem
+from jaxgd._methods.flat import Flat
+from jaxgd._methods.lanes import when
+from jaxgd._methods.newton import NewtonStep
+
+
+@dataclasses.dataclass(frozen=True)
+class Descent:
+    """A `Method` whose state has the smooth part's `grad`, a `monitor` and its `own` state."""
+
+    problem: Problem
+    goal: Goal = static()
+    examines = descends = True
+
+    def descend(self, iterate: Iterate, last: jax.Array) -> Iterate:
+        raise NotImplementedError
+
+    def learn(self, own: PyTree, newton: NewtonStep, monitor: termination.Monitor) -> PyTree:
+        """The method's own state, with what a test has measured of the curvature."""
+        return own
+
+    def step(self, iterate: Iterate, last: jax.Array) -> Iterate:
+        if self.goal is not Goal.BUDGET:
+            return self.descend(iterate, last)
+        busy = iterate.state.monitor.advice != termination.REST
+        return when(busy, lambda: self.descend(iterate, last), iterate)
+
+    def examine(self, iterate: Iterate, last: jax.Array) -> Iterate:
+        flat, state = Flat(self.problem, iterate.params), iterate.state
+        newton, monitor, iterate = termination.examine(
+            flat, state.monitor, iterate, state.grad, self.goal, last
+        )
+        own = self.learn(state.own, newton, monitor)
+        return iterate._replace(state=state._replace(own=own, monitor=monitor))
+
+    def look_closely(self, iterate: Iterate) -> Iterate:
+        flat, state = Flat(self.problem, iterate.params), iterate.state
+        monitor, iterate = termination.look_closely(
+            flat, state.monitor, iterate, state.grad, self.goal
+        )
+        return iterate._replace(state=state._replace(monitor=monitor))
+
+    def is_frozen(self, iterate: Iterate, start: PyTree) -> bool:
+        return False
+
+    def rule_state(self, iterate: Iterate) -> PyTree:
+        return iterate.state.own
+
+    def findings(self, iterate: Iterate, params: PyTree) -> dict[str, Any]:
+        return {}

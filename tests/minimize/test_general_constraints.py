@@ -1,0 +1,163 @@
+"""`constraints=`, against closed forms and SciPy's SLSQP."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.optimize
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxgd import Constraint, ConvergenceWarning, Status, minimize, penalties
+
+
+def nearest_in_a_shell(target, inner, outer, start, units=1.0, factor=1.0, size=1.0):
+    """The point nearest to `target` whose squared length lies between the two limits."""
+    shell = Constraint(
+        lambda p, _, units, __, size: size * jnp.sum((p / units) ** 2), size * inner, size * outer
+    )
+    return minimize(
+        lambda p, target, units, factor, _: factor * jnp.sum((p / units - target) ** 2),
+        start * units,
+        args=(target, units, factor, size),
+        constraints=shell,
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "decades", "rtol"), [(np.float64, 8, 1e-7), (np.float32, 2, 3e-4)]
+)
+def test_each_side_and_an_equality_at_any_scale_from_an_infeasible_start(dtype, decades, rtol):
+    random, target = np.random.default_rng(0), dtype([2, -1, 2])
+    for inner, outer, radius in [(0, 4, 2), (16, 25, 4), (1, 1, 1), (49, 49, 7), (1, 16, 3)] * 3:
+        factor, size, *units = dtype(10 ** random.uniform(-decades, decades, 5))
+        start = dtype(random.normal(size=3) * 10 ** random.uniform(-1, 2))
+        result = nearest_in_a_shell(target, inner, outer, start, dtype(units), factor, size)
+        assert result.converged and result.violation <= rtol * size * outer
+        assert_allclose(result.params / dtype(units), target * radius / 3, rtol)
+        assert_allclose(result.value / factor, (radius - 3) ** 2, 10 * rtol, rtol**2)
+        assert_allclose(result.multipliers[0] * size / factor, 1 - 3 / radius, 100 * rtol)
+
+
+def test_equalities_inequalities_and_bounds_together_match_slsqp():
+    def cost(x):
+        return x[0] * x[3] * x[:3].sum() + x[2]
+
+    product, length = (lambda x: x[0] * x[1] * x[2] * x[3]), (lambda x: x @ x)
+    constraints = [Constraint(product, lower=25), Constraint(length, 40, 40)]
+    result = minimize(cost, [1, 5, 5, 1], bounds=(1, 5), constraints=constraints)
+    limits = [
+        scipy.optimize.NonlinearConstraint(*x) for x in [(product, 25, np.inf), (length, 40, 40)]
+    ]
+    exact = scipy.optimize.minimize(
+        cost, [1, 5, 5, 1], bounds=[(1, 5)] * 4, constraints=limits, tol=1e-12
+    )
+    assert result.converged and result.history.value[-1] == result.value
+    assert_allclose([*result.params, result.value], [*exact.x, exact.fun], 1e-6)
+
+
+def test_a_large_linear_programme_matches_scipy():
+    random = np.random.default_rng(0)
+    A, cost = random.uniform(size=(20, 300)), -random.uniform(size=300)
+    limit = Constraint(lambda x: A @ x, upper=np.full(20, 10))
+    result = minimize(lambda x: cost @ x, np.zeros(300), bounds=(0, 1), constraints=limit)
+    exact = scipy.optimize.linprog(cost, A, np.full(20, 10), bounds=(0, 1))
+    assert result.converged
+    assert_allclose(result.value, exact.fun, 1e-7)
+    assert_allclose(result.multipliers[0], exact.ineqlin.marginals, atol=1e-5)
+
+
+def test_a_lasso_whose_slopes_sum_to_zero():
+    target, balanced = np.array([3, -1.5, 0.2]), Constraint(jnp.sum, 0, 0)
+    result = minimize(
+        lambda p: jnp.sum((p - target) ** 2) / 2,
+        np.zeros(3),
+        penalty=penalties.l1(1.0),
+        constraints=balanced,
+    )
+    assert result.converged and result.params[2] == 0
+    assert_allclose([*result.params[:2], result.multipliers[0]], [1.25, -1.25, -0.75], 1e-6)
+
+
+def test_an_objective_that_outruns_its_weights_is_brought_back_and_no_minimum_is_named():
+    def box(lower, upper):
+        limits = Constraint(lambda p: p, lower, upper)
+        return minimize(lambda p: -(jnp.prod(p) ** 3), np.full(3, 10.0), constraints=limits)
+
+    result = box(0, np.array([1, 20, 30]))
+    assert result.converged
+    assert_allclose(result.params, [1, 20, 30], 1e-7)
+    with pytest.warns(ConvergenceWarning):
+        assert not box(0, np.array([1, 2, np.inf])).converged
+
+
+def test_an_infeasible_problem_names_its_worst_constraint():
+    constraints = [
+        Constraint(lambda p: p[0] - p[1], upper=9),
+        Constraint(lambda p: jnp.array([p[0], p.sum()]), lower=[0, 5]),
+    ]
+    with pytest.warns(ConvergenceWarning, match=r"infeasible.*constraints\[1\], entry 1, by 3"):
+        result = minimize(lambda p: p @ p, np.zeros(2), bounds=(0, 1), constraints=constraints)
+    assert (result.status, result.violation) == (Status.STALLED, 3)
+
+
+def test_gradients_of_the_minimum_and_its_multipliers_match_closed_forms(jit):
+    def found(target, limit):
+        result = nearest_in_a_shell(target, -1.0, limit, jnp.ones(3))
+        return result.params, result.value, result.multipliers[0]
+
+    def exact(target, limit):
+        length = jnp.linalg.norm(target)
+        radius = jnp.minimum(jnp.sqrt(limit), length)
+        return target * radius / length, (length - radius) ** 2, 1 - length / radius
+
+    inputs = jnp.array([2.0, -1, 2]), jnp.array([1.0, 4, 25])
+    ours, theirs = (
+        jit(jax.vmap(jax.jacrev(f, (0, 1)), (None, 0)))(*inputs) for f in (found, exact)
+    )
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=2e-3), ours, theirs)
+
+
+def test_lanes_have_their_own_statuses(jit):
+    def run(floor):
+        limit = Constraint(jnp.sum, lower=floor)
+        return minimize(lambda p: p @ p, jnp.zeros(2), bounds=(0, 1), constraints=limit)
+
+    lanes = jit(jax.vmap(run))(jnp.array([-1.0, 1, 5]))
+    assert_array_equal(lanes.status, [Status.CONVERGED, Status.CONVERGED, Status.STALLED])
+    assert_allclose(lanes.multipliers[0][:2], [0, 1], atol=1e-3)
+    assert "constraints[0]" in lanes.message[2]
+
+
+@pytest.mark.parametrize(
+    ("constraints", "error", "words"),
+    [
+        ({"type": "eq", "fun": jnp.sum}, TypeError, "jaxgd.Constraint"),
+        (
+            Constraint(lambda p: jnp.log(p - 1), 0),
+            ValueError,
+            r"constraints\[0\] at x0 is not finite",
+        ),
+        (Constraint(lambda p: p[:0], 0), ValueError, "empty"),
+        (Constraint(lambda p: p > 0, 0), TypeError, "dtype bool"),
+        (Constraint(lambda p: (p, p[0]), 0), TypeError, "one array"),
+        (
+            Constraint(lambda p: p, np.zeros(3)),
+            ValueError,
+            r"lower side .* shape \(2,\), got shape",
+        ),
+        ([Constraint(jnp.sum, 0), Constraint(jnp.sum, 2, 1)], ValueError, r"\[1\] leave no room"),
+        (Constraint(jnp.sum, np.nan), ValueError, "lower nan"),
+    ],
+)
+def test_bad_constraints_are_named(constraints, error, words):
+    with pytest.raises(error, match=words):
+        minimize(lambda p: p @ p, np.zeros(2), constraints=constraints)
+
+
+def test_what_constraints_cannot_go_with_is_refused():
+    with pytest.raises(ValueError, match="needs lower, upper or both"):
+        Constraint(jnp.sum)
+    for options in ({"rule": optax.sgd(0.1)}, {"tol": 0}):
+        with pytest.raises(ValueError, match="cannot be used with"):
+            minimize(lambda p: p @ p, np.zeros(2), constraints=Constraint(jnp.sum, 1), **options)

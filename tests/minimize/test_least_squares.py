@@ -1,0 +1,142 @@
+"""`least_squares`, against SciPy's `curve_fit` and `least_squares`, and closed forms."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.optimize
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxgd import ConvergenceWarning, Status, least_squares
+
+T = np.linspace(0, 4, 40)
+
+
+def curve(t, a, b, c, xp=np):
+    return a * xp.exp(-b * t) + c
+
+
+def misfit(p, y, units=1.0):
+    return curve(T, *(p / units), xp=jnp) - y
+
+
+def observed(seed):
+    random = np.random.default_rng(seed)
+    return curve(T, *random.uniform(0.5, 2, 3)) + 0.05 * random.normal(size=T.size)
+
+
+def by_scipy(y, **options):
+    tight = {"xtol": 1e-15, "ftol": 1e-15, "gtol": 1e-15, "jac": "3-point", "method": "trf"}
+    return scipy.optimize.curve_fit(curve, T, y, np.ones(3), **tight, **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "decades", "rtol"), [(np.float64, 9, 1e-6), (np.float32, 3, 1e-3)]
+)
+def test_a_fit_and_its_covariance_match_curve_fit_in_any_units(dtype, decades, rtol):
+    for seed in range(6):
+        y, units = observed(seed), 10 ** np.random.default_rng(seed).uniform(-decades, decades, 3)
+        params, covariance = by_scipy(y)
+        result = least_squares(misfit, dtype(units), args=(dtype(y), dtype(units)))
+        assert result.converged and result.steps < 30
+        assert_allclose(result.value, np.sum((curve(T, *params) - y) ** 2), rtol)
+        assert_allclose(result.params / units, params, rtol)
+        assert_allclose(result.covariance / np.outer(units, units), covariance, 10 * rtol, 1e-9)
+        assert_allclose(result.standard_errors**2, np.diag(result.covariance), 1e-6)
+
+
+@pytest.mark.parametrize("loss", ["huber", "cauchy"])
+def test_a_robust_loss_within_bounds_matches_scipy(loss):
+    for seed, upper in enumerate([np.inf, 0.4, 1.0]):
+        y, start = observed(seed) + 3 * (np.arange(T.size) % 9 == 4), np.full(3, 0.3)
+        options = {"loss": loss, "bounds": (0, np.array([9, 9, upper]))}
+        result = least_squares(misfit, start, args=(y,), scale=0.1, **options)
+        exact = scipy.optimize.least_squares(
+            lambda p, y=y: curve(T, *p) - y, start, f_scale=0.1, xtol=1e-15, ftol=None, **options
+        )
+        assert result.converged
+        assert_allclose([*result.params, result.value], [*exact.x, 2 * exact.cost], 1e-5)
+
+
+def test_what_the_data_do_not_determine_has_an_infinite_error_and_what_is_fixed_has_none():
+    y = observed(0)
+
+    def residuals(p, rows):
+        fitted = (p["a"] * p["twin"]) * jnp.exp(-p["b"] * T) + p["c"] + p["fixed"]
+        return {"early": (fitted - y)[:2], "late": (fitted - y)[2:rows]}
+
+    start = {"a": 1.0, "twin": 2.0, "b": 1.0, "c": 1.0, "unused": 1.0, "fixed": 0.0}
+    low, high = (dict.fromkeys(start, side) | {"fixed": 0.0} for side in (-9.0, 9.0))
+    result = least_squares(residuals, start, args=(40,), bounds=(low, high))
+    errors, exact = result.standard_errors, np.sqrt(np.diag(by_scipy(y)[1]))
+    assert result.converged and errors["fixed"] == 0
+    assert errors["a"] == errors["twin"] == errors["unused"] == np.inf
+    assert_allclose([errors["b"], errors["c"]], exact[1:], 1e-5)
+
+
+def test_with_no_residual_to_spare_every_error_is_infinite():
+    result = least_squares(lambda p: p[0] + p[1:].sum(keepdims=True) - 3, np.zeros(3))
+    assert result.converged and result.value < 1e-25
+    assert_array_equal(result.standard_errors, np.inf)
+
+
+def test_complex_residuals_with_aux():
+    z = np.exp(1j * T)
+    result = least_squares(lambda w: (w * z - (2 - 1j) * z, {"size": abs(w)}), 0j, has_aux=True)
+    assert_allclose([result.params, result.aux["size"]], [2 - 1j, 5**0.5])
+    assert result.history.metrics["size"][0] == 0
+
+
+def test_a_large_problem_is_solved_by_products():
+    random = np.random.default_rng(0)
+    X, y, units = (
+        random.normal(size=(900, 300)),
+        random.normal(size=900),
+        np.geomspace(1e-4, 1e4, 300),
+    )
+    result = least_squares(lambda b, X: X @ b - y, np.zeros(300), args=(X * units,))
+    exact, squares = np.linalg.lstsq(X, y)[:2]
+    assert result.converged and result.steps < 30
+    assert_allclose(result.params * units, exact, atol=1e-8)
+    errors = np.sqrt(np.diag(np.linalg.inv(X.T @ X)) * squares / 600)
+    assert_allclose(result.standard_errors * units, errors)
+
+
+def test_fits_under_jit_vmap_and_grad(jit):
+    def fit(y):
+        result = least_squares(misfit, jnp.ones(3), args=(y,))
+        return result.params, (result.status, result.standard_errors)
+
+    ys = np.stack([observed(0), observed(1), np.full(T.size, np.nan)])
+    slopes, (status, errors) = jit(jax.vmap(jax.jacrev(fit, has_aux=True)))(ys)
+    assert_array_equal(status, [Status.CONVERGED, Status.CONVERGED, Status.DIVERGED])
+    for y, slope, error in zip(ys[:2], slopes, errors, strict=False):
+        assert_allclose(error, np.sqrt(np.diag(by_scipy(y)[1])), 1e-3)
+        nudge = 1e-3 * np.cos(3 * T)
+        assert_allclose(slope @ nudge, (by_scipy(y + nudge)[0] - by_scipy(y - nudge)[0]) / 2, 1e-2)
+
+
+def test_a_far_start_is_fitted_or_not_claimed():
+    with pytest.warns(ConvergenceWarning, match="plateau"):
+        least_squares(lambda p: jnp.exp(-((T + 70 - p[0]) ** 2) - p[1] ** 2) - 0.5, [-1e4, 1e3])
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "words"),
+    [
+        (
+            {"residuals": lambda p: {"y": jnp.log(p - 1)}},
+            ValueError,
+            r"\(x0\)\['y'\] is not finite",
+        ),
+        ({"residuals": lambda p: p[:0]}, ValueError, "empty"),
+        ({"residuals": lambda p: None}, ValueError, "empty"),
+        ({"residuals": lambda p: p > 0}, TypeError, "floating array, got bool"),
+        ({"loss": "soft_l1"}, ValueError, "'huber'"),
+        ({"scale": 0}, ValueError, "scale must be above 0"),
+        ({"bounds": (1, 0)}, ValueError, "lower 1 and upper 0"),
+    ],
+)
+def test_bad_input_is_named(changes, error, words):
+    with pytest.raises(error, match=words):
+        least_squares(**{"residuals": lambda p: p - 3, "x0": np.zeros(2)} | changes)
