@@ -33,7 +33,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help="names from the list below, or 'all'")
     parser.add_argument("--repeats", type=int, default=Options.repeats)
     parser.add_argument(
-        "--size", type=float, help="share of the full size, for workloads 14 and 15"
+        "--size", type=float, help="share of the full size, or of the CUTEst problems"
     )
     parser.add_argument("--nist", type=Path, help="folder of NIST's linear/ and nonlinear/ files")
     parser.add_argument("--json", type=Path, default=Path("output/benchmarks.json"))

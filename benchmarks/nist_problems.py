@@ -31,6 +31,13 @@ def read_nonlinear(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, floa
     return np.array(x), np.log(y) if path.stem == "Nelson" else y.copy(), starts.T, certified
 
 
+def read_standard_errors(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """A nonlinear problem's certified parameters, and their standard errors."""
+    rows = re.findall(r"^ *b\d+ = +\S+ +\S+ +(\S+) +(\S+)", path.read_text(), re.MULTILINE)
+    values, errors = np.array(rows, float).T
+    return values, errors
+
+
 def _rational(b: Any, x: Any) -> Any:
     split = (len(b) + 1) // 2
     return jnp.polyval(b[:split][::-1], x) / (1 + x * jnp.polyval(b[split:][::-1], x))
