@@ -11,12 +11,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 # How network and FUSE file systems say that they do not offer an operation.
 _NOT_OFFERED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EPERM, errno.EACCES)
+
+_FLOAT8 = {
+    "F8_E4M3": jnp.float8_e4m3fn,
+    "F8_E4M3FNUZ": jnp.float8_e4m3fnuz,
+    "F8_E5M2": jnp.float8_e5m2,
+    "F8_E5M2FNUZ": jnp.float8_e5m2fnuz,
+    "F8_E8M0": jnp.float8_e8m0fnu,
+}
 
 
 class DamagedFileError(ValueError):
@@ -58,7 +67,10 @@ def read(
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             header = file.metadata() or {}
-            arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+            dtypes = {name: file.get_slice(name).get_dtype() for name in file.offset_keys()}
+            arrays = {name: file.get_tensor(name) for name in dtypes if dtypes[name] not in _FLOAT8}
+        if len(arrays) < len(dtypes):
+            arrays |= _float8_arrays(path)
         kind, version, text = header["jaxgd"], int(header["version"]), header["description"]
     except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
         raise DamagedFileError(f"{path} is damaged or was not saved by jaxgd ({error})") from None
@@ -72,6 +84,15 @@ def read(
     if header.get("crc32") != _checksum(text, arrays):
         raise DamagedFileError(f"{path} is damaged: its checksum does not match its content")
     return kind, json.loads(text), arrays
+
+
+def _float8_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """Checkpoints of format 1 may hold these, which safetensors writes but cannot give to NumPy."""
+    return {
+        name: np.frombuffer(x["data"], _FLOAT8[x["dtype"]]).reshape(x["shape"])
+        for name, x in safetensors.deserialize(Path(path).read_bytes())
+        if x["dtype"] in _FLOAT8
+    }
 
 
 def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:

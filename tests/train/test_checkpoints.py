@@ -101,6 +101,16 @@ def test_a_version_1_run_keeps_its_one_row_batch(tmp_path):
     assert run(tmp_path, steps=9, **options).state == 3
 
 
+def test_a_version_1_checkpoint_with_float8_state_resumes(tmp_path):
+    def loss(p, y, state):
+        return jnp.mean((p - y) ** 2), (state.astype(jnp.float32) + 1).astype(state.dtype)
+
+    shutil.copy(Path(__file__).parent / "format-1/float8/step-0000000005.safetensors", tmp_path)
+    options = {"x0": 0.0, "data": np.arange(20.0), "state": jnp.zeros(2, jnp.float8_e4m3fn)}
+    with pytest.warns(RuntimeWarning, match="at step 5"):
+        assert run(tmp_path, loss=loss, steps=7, **options).state.tolist() == [7, 7]
+
+
 def test_a_stored_version_2_checkpoint_resumes(tmp_path):
     data = X.round(3), Y.round(3)  # so that no machine's rounding shows
     with warnings.catch_warnings(record=True) as caught:
