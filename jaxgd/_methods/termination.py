@@ -167,7 +167,12 @@ def look_closely(
 ) -> tuple[Monitor, Iterate]:
     """Run the full test: the advice, and the iterate with its new cause."""
     candidate = _candidate(flat, monitor, iterate, grad)
-    verdict = optimality.look_closely(flat, candidate, _standard(flat, flat.tol.loose))
+    standard = _standard(flat, flat.tol.loose)
+    # Zero itself may be out of reach, as on the edge of a constraint that is barely active.
+    zero = jnp.where(monitor.fruitless >= FRUITLESS_LOOKS / 2, flat.tol.loose, standard.zero)
+    verdict = optimality.look_closely(
+        flat, candidate, standard._replace(zero=zero.astype(flat.dtype))
+    )
     creep = jnp.where(verdict.cause == Cause.NO_DESCENT, flat.tol.tight * abs(verdict.value), 0)
     advancing, best = monitor.best_looked_at.beaten_by(
         verdict.value, verdict.fall, verdict.value_noise + creep
