@@ -1,11 +1,11 @@
 """General constraints, by an augmented Lagrangian.
 
-Each round minimises f + Σ (λ c + w c² / 2) within the bounds, with jaxgd's own method and its own
+Each round minimises f + Σ w (c + λ / w)² / 2 within the bounds, with jaxgd's own method and its own
 optimality test, and then moves each multiplier λ by w c. The gap c is how far a constraint is from
 its active side, or -λ / w if it has none. So where every gap is zero, the point is feasible and the
-multipliers are complementary. If it is also a local minimum of the round's objective, which equals
-f there and is at most f wherever else the constraints hold, it is one of the constrained problem.
-That is what `CONVERGED` needs.
+multipliers are complementary. No other feasible point adds more to f than this one does, so if it
+is a local minimum of the round's objective, it is one of the constrained problem. That is what
+`CONVERGED` needs.
 """
 
 import dataclasses
@@ -70,7 +70,7 @@ class Lagrangian:
 
     def __call__(self, params: PyTree) -> tuple[jax.Array, PyTree]:
         (value, aux), (gaps, _), terms = self.objective(params), self.gaps(params), self.terms
-        price = jnp.sum(gaps * (terms.multipliers + terms.weights * gaps / 2))
+        price = jnp.sum(terms.weights * (gaps + terms.multipliers / terms.weights) ** 2) / 2
         excess = max_abs(jnp.where(gaps == 0, 0, gaps / terms.tolerances))
         figures = _Figures(value, max_abs(gaps), max_abs(gaps / terms.sizes), excess)
         return value + price.astype(value.dtype), (aux, figures)

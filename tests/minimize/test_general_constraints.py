@@ -56,6 +56,27 @@ def test_equalities_inequalities_and_bounds_together_match_slsqp():
     assert_allclose([*result.params, result.value], [*exact.x, exact.fun], 1e-6)
 
 
+def test_constraints_that_cost_nothing_converge_with_no_multiplier():
+    random, A = np.random.default_rng(0), np.array([[1, 3, 0, 0], [0, 1, 1, -2.0]])
+    met_anyway = Constraint(lambda x: A @ x - A.sum(1), 0, 0)
+    for start in 3 * random.normal(size=(25, 4)):
+        result = minimize(
+            lambda x: jnp.sum(jnp.diff(x) ** 2) + (x[0] - 1) ** 2, start, constraints=met_anyway
+        )
+        assert result.converged
+        assert_allclose([*result.params - 1, *result.multipliers[0]], 0, atol=1e-8)
+
+
+def test_a_run_that_slides_into_an_infeasible_pocket_tries_again():
+    def cost(x):
+        return (x[0] - 1) * (x[0] - 2) * (x[0] - 3) + x[2]
+
+    cone = Constraint(lambda x: jnp.array([x[2] ** 2 - x[1] ** 2 - x[0] ** 2, x @ x - 4]), 0)
+    result = minimize(cost, [0, 0, 3], bounds=(0, 5), constraints=cone)
+    assert result.converged
+    assert_allclose(result.params, [0, 2**0.5, 2**0.5], 1e-7)
+
+
 def test_a_large_linear_programme_matches_scipy():
     random = np.random.default_rng(0)
     A, cost = random.uniform(size=(20, 300)), -random.uniform(size=300)
