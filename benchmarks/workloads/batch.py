@@ -1,6 +1,8 @@
 """The speed of `minimize`: a long run of small steps, and the fixed cost of a call."""
 
 import statistics
+import subprocess
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +14,7 @@ import optax
 
 import jaxgd
 from benchmarks import memory
-from benchmarks.harness import Options, Peer, installed, race, table, timed, workload
+from benchmarks.harness import Options, Peer, Timed, installed, race, table, timed, workload
 
 STEPS, RATE = 100_000, 0.01
 
@@ -76,6 +78,46 @@ def _jaxopt(start: Any, X: Any, y: Any) -> tuple[Any, Any]:
     solver = jaxopt.GradientDescent(cost, stepsize=RATE, maxiter=STEPS, tol=-1, acceleration=False)
     params, state = solver.run(start, X, y)
     return params, state.iter_num
+
+
+FIRST_CALL = """
+import time, jax, jax.numpy as jnp, {package}
+jax.config.update("jax_enable_x64", True)
+start, valley = jnp.array([-1.2, 1]), lambda p, *_: 100 * (p[1] - p[0] ** 2) ** 2 + (1 - p[0]) ** 2
+before = time.perf_counter()
+print(*{call}.tolist(), time.perf_counter() - before)
+"""
+
+
+@workload("21", "minimize: the first call of a fresh process, on Rosenbrock's function")
+def first_call(options: Options) -> dict[str, Any]:
+    def in_a_fresh_process(package: str, call: str) -> Callable[[], Timed]:
+        def run() -> Timed:
+            script = FIRST_CALL.format(package=package, call=call)
+            *answer, seconds = map(
+                float, subprocess.check_output([sys.executable, "-c", script]).split()
+            )
+            return Timed(answer, seconds)
+
+        return run
+
+    ours = in_a_fresh_process("jaxgd", "jaxgd.minimize(valley, start).params")
+    bfgs = "optimistix.minimise(valley, optimistix.BFGS(1e-10, 1e-10), start).value"
+    theirs = in_a_fresh_process("optimistix", bfgs) if installed("optimistix") else None
+    return race(options, ours, [Peer("optimistix", theirs, 0.4)], np.allclose)
+
+
+@workload("22", "minimize: extended Rosenbrock, 1,000,000 parameters")
+def large_problem(options: Options) -> dict[str, Any]:
+    def valleys(x: Any) -> Any:
+        return jnp.sum(100 * (x[1::2] - x[::2] ** 2) ** 2 + (1 - x[::2]) ** 2)
+
+    call = timed(jaxgd.minimize, valleys, np.tile([-1.2, 1], 500_000))
+    result, seconds = call.answer, call.seconds
+    assert result.converged and np.allclose(result.params, 1)
+    return table(
+        [{"steps": int(result.steps), "evaluations": int(result.evaluations), "seconds": seconds}]
+    )
 
 
 @workload("repeat-call", "minimize: a toy problem again, with a fresh lambda and a fresh rule")
