@@ -98,7 +98,7 @@ class BoostedModel(Model):
             if block := roster.blocks.get(number):
                 value = "factor" if block.as_slopes else block.kind
             else:
-                slope = coefs[place].get(roster.name(number))
+                slope = coefs[place].get(roster.name(number, place))
                 value = "reference" if slope is None else f"{slope:.6g}"
             share = f"{gains[place, number] / fall:.1%}" if won and fall > 0 else ""
             return name, value, "mandatory" if number in mandatory else f"{won:,}", share
@@ -106,7 +106,7 @@ class BoostedModel(Model):
         used = [
             (place, number)
             for _, (place, number) in every_learner(roster, self.parameters)
-            if number and (wins[place, number] or coefs[place].get(roster.name(number)))
+            if number and (wins[place, number] or coefs[place].get(roster.name(number, place)))
         ]
         always = [
             (k, number) for k in range(len(coefs)) for number in (0, *mandatory[:SUMMARY_ROWS])
@@ -155,7 +155,11 @@ class BoostedModel(Model):
 
 
 def learner_name(roster: Roster, parameters: tuple[Any, ...], place: int, number: int) -> str:
-    return f"{parameters[place]}: {roster.name(number)}" if parameters else roster.name(number)
+    return (
+        f"{parameters[place]}: {roster.name(number, place)}"
+        if parameters
+        else roster.name(number, place)
+    )
 
 
 def every_learner(

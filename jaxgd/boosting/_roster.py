@@ -68,11 +68,19 @@ class Roster:
         return numbers[np.argsort(places[numbers], kind="stable")].tolist()
 
     @functools.cached_property
-    def _block_names(self) -> dict[int, str]:
+    def _block_names(self) -> list[dict[int, str]]:
+        barred = [np.zeros(len(self.widths), bool)] if self.barred is None else self.barred
+        return list(map(self._names_among, barred))
+
+    def _names_among(self, barred: np.ndarray) -> dict[int, str]:
         """A block goes by its columns. If others do too, it adds its kind, and then a count."""
-        plain = {number: ":".join(block.inputs) for number, block in self.blocks.items()}
-        lines = (x for x in self.design.names if x not in self.without_lines or x in self.mandatory)
-        uses, names = collections.Counter([*plain.values(), *lines]), {}
+        plain = {k: ":".join(block.inputs) for k, block in self.blocks.items() if not barred[k]}
+        lines = [
+            name
+            for name in set(self.design.names) & set(plain.values()) - self.without_lines
+            if not barred[1:][self.design.span(name)].any()
+        ]
+        uses, names = collections.Counter([*plain.values(), *lines, *self.mandatory]), {}
         for number, name in plain.items():
             if uses[name] > 1:
                 name = f"{self.blocks[number].kind}({name})"
@@ -80,9 +88,9 @@ class Roster:
             names[number] = name if uses[name] == 1 else f"{name} #{uses[name]}"
         return names
 
-    def name(self, number: int) -> str:
+    def name(self, number: int, place: int = 0) -> str:
         if number in self.blocks:
-            return self._block_names[number]
+            return self._block_names[0 if self.barred is None else place][number]
         return self.design.terms[number - 1] if number else INTERCEPT
 
     @property

@@ -156,6 +156,9 @@ def test_each_parameter_can_have_its_own_learners(tmp_path):
     boosting.fit(X, SPREAD, family="normal", steps=3000, learners=learners).save(tmp_path / "model")
     model = jaxgd.load(tmp_path / "model")
     assert [x for x in model.importance() if "intercept" not in x] == ["mu: x0", "sigma: x1"]
+    both = {"mu": {"x0": boosting.spline()}, "sigma": {"x0": boosting.spline(df=3)}}
+    names = boosting.fit(X, SPREAD, family="normal", steps=0, learners=both).importance()
+    assert list(names) == ["mu: x0", "mu: x1", "sigma: x0", "sigma: x1"]
     bend = np.abs(X[:, 1] - (X[:, 1].min() + X[:, 1].max()) / 2)
 
     def risk(p):
