@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxgd._core.launch import launch
 from jaxgd.boosting import _log, _mandatory
-from jaxgd.boosting._parts import Part
+from jaxgd.boosting._parts import PASS_OPTIONS, Part
 from jaxgd.boosting._shortlist import Bound, Shortlist
 from jaxgd.boosting._step import best_fit, joint_step, step_along
 from jaxgd.boosting._step_length import State
@@ -19,9 +19,6 @@ SHORTLIST = 32
 SHORTLIST_GROWTH = 4
 SHORTEST_RUN = 5  # steps; a bound that lasts no longer calls for a full pass
 SMALLEST_TO_SKIP = 2**17  # entries of X; below this a full pass costs less than a launch
-
-# XLA would hand each weighted sum to YNNPACK, which takes three times as long on one vector.
-_CPU_OPTIONS = (("xla_cpu_experimental_ynn_fusion_type", ""),)
 
 
 class GradientLoop:
@@ -79,7 +76,7 @@ class GradientLoop:
             _steps,
             *(self._family, self._sample, parts, self._state, bound, fresh),
             *(self._barred, self._mandatory, self._fitted, self._rule, self._rate, np.int64(count)),
-            cpu_options=_CPU_OPTIONS + self._cpu_options,
+            cpu_options=PASS_OPTIONS + self._cpu_options,
         )
         self._step += int(taken)
         return np.array(np.asarray(log)[: int(taken)])

@@ -18,7 +18,7 @@ from jaxgd._core.launch import launch
 from jaxgd._core.products import dot
 from jaxgd._core.trees import total_bytes
 from jaxgd.boosting import _gram_rows, _log
-from jaxgd.boosting._parts import Part, choose, widened, with_winner
+from jaxgd.boosting._parts import PASS_OPTIONS, Part, choose, widened, with_winner
 
 BATCH = 48
 SPARE_BYTES = 2**25  # the matrix may take this much more than the learners themselves
@@ -54,6 +54,8 @@ class GramLoop:
         cpu_options: Any,
     ) -> None:
         self._launch = functools.partial(launch, cpu_options=cpu_options)
+        passes = _gram_rows.with_rows(parts) < len(parts)
+        self._step_options = cpu_options + PASS_OPTIONS if passes else cpu_options
         self._parts, self._rate = parts, np.float64(rate)
         self._share, self._residual = jax.device_put((share, residual))
         self._ends, dtype = _gram_rows.ends(parts), parts[0].values.dtype
@@ -74,6 +76,7 @@ class GramLoop:
             _steps,
             *(self._parts, self._share, self._state, self._gram, self._known.copy()),
             *(self._floor, self._rate, np.int64(count)),
+            cpu_options=self._step_options,
         )
         log, taken = np.asarray(log), int(taken)
         done = np.array(log[:taken])

@@ -21,6 +21,10 @@ from jaxgd._design.splines import pieces
 TIE = 1e-12  # scores this close are equal, so that rounding cannot separate identical columns
 _SMALL_STACK = 2**16
 
+# For loops that pass over the rows.
+# XLA would hand each weighted sum to YNNPACK, which takes three times as long on one vector.
+PASS_OPTIONS = (("xla_cpu_experimental_ynn_fusion_type", ""),)
+
 
 class Part:
     """What the loops ask of a stack of learners. The defaults suit an orthonormal line."""
