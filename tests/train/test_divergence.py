@@ -72,6 +72,17 @@ def test_ending_worse_than_the_start_is_told(train, rate, steps):
     assert warned is None or "well above its" in warned
 
 
+@every_way
+@pytest.mark.parametrize("jump, rate, after", [(3000, 30, 3), (400, 300, 2)])
+def test_a_blow_up_in_the_last_few_steps_is_told(train, jump, rate, after):
+    rule = optax.sgd(lambda step: jnp.where(step < jump, 0.05, rate))
+    data = X, X @ np.float32([1, 2, 3]) + np.float32(0.005) * np.sin(np.arange(640, dtype="f4"))
+    result, warned = train(squared_error, jnp.zeros(3), data, rule, steps=jump + after)
+    assert result.recent_loss < result.history.value[0]
+    assert full_loss(result.params, data) > 2 * full_loss(np.zeros(3), data)
+    assert result.worsened and (warned is None or "well above its" in warned)
+
+
 def test_a_loss_with_a_bounded_gradient_is_told_too_and_again_on_a_repeat(tmp_path):
     def loss(w, batch):
         return optax.sigmoid_binary_cross_entropy(batch[0] @ w, batch[1]).mean()

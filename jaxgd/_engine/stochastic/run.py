@@ -209,7 +209,8 @@ class Run:
         columns = records.columns()
         first_loss, gradients = columns["sums"][0, 1], (columns["step"], columns["grad_norm"])
         with np.errstate(over="ignore", invalid="ignore"):
-            if not any(safeguard.Rise.of(first_loss, records.recent_loss, *gradients, np.inf)):
+            losses = first_loss, records.recent_loss, records.last_batches[-1, 1]
+            if not safeguard.may_have_risen(*losses, *gradients):
                 return safeguard.Rise(False, False)
             end = stepper.point()
             travel = safeguard.relative_travel(*jax.device_get((self._start[0], end[0])))

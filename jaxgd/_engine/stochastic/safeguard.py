@@ -15,6 +15,7 @@ SCORED_STEPS = 32
 
 _WORSE, _BLOW_UP = 0.5, 1e4  # rises of the loss, as multiples of its size at the start
 _STEEPER, _EXPLODED = 3, 100  # factors of the gradient; a quadratic's grows as the loss's root
+_SURGE = 10  # the last loss over the recent mean, as when a blow-up has only just begun
 _BEYOND_ROUNDING = 1e-3
 _FEWEST_SCORED_STEPS = 8
 
@@ -71,6 +72,17 @@ class Rise(NamedTuple):
             uphill & (travel > _BEYOND_ROUNDING),
             rose_by(_BLOW_UP) & steepened(_EXPLODED, opening) & (travel > 1),
         )
+
+
+def may_have_risen(
+    first: Any, recent: Any, last: Any, steps: Any, grad_norms: Any, xp: Any = np
+) -> Any:
+    """Whether the first, recent and last batch losses call for a comparison on the same rows.
+
+    Each is from before its step's update, so the end can be far worse than any of them.
+    """
+    seen = Rise.of(first, xp.maximum(recent, last), steps, grad_norms, np.inf, xp)
+    return seen.worsened | seen.blown_up | (last > _SURGE * abs(recent))
 
 
 def relative_travel(start: list[Any], end: list[Any], xp: Any = np) -> Any:

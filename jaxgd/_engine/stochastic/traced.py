@@ -40,6 +40,7 @@ class _Loop(NamedTuple):
     fallback: TracedFallback
     epoch_sums: jax.Array
     recent_sums: jax.Array
+    last_sums: jax.Array
     first_bad_step: jax.Array
 
 
@@ -68,6 +69,7 @@ class TracedRun:
             (self._start, zeros(self._full.aux)),
             TracedRecords.blank(count, figures, origin[0] if self._record_params else None),
             TracedFallback(origin, jnp.array(jnp.inf, figures.dtype)),
+            jnp.zeros(2, figures.dtype),
             jnp.zeros(2, figures.dtype),
             jnp.zeros(2, figures.dtype),
             jnp.int32(total + 1),
@@ -120,6 +122,7 @@ class TracedRun:
             fallback,
             loop.epoch_sums + sums_from((total - 1) // order.epoch_steps * order.epoch_steps),
             loop.recent_sums + sums_from(total - safeguard.recent_steps(total)),
+            loop.last_sums + sums_from(total - 1),
             first_bad_step,
         )
 
@@ -167,7 +170,11 @@ class TracedRun:
         origin, end = lax.stop_gradient((_point(self._start), _point(loop.moving[0])))
         first_batch_is_sound = all_finite((history.value[0], history.grad_norm[0])) | self._tolerant
         frozen = safeguard.is_frozen(jax.tree.leaves(origin[0]), jax.tree.leaves(end[0]), jnp)
-        rise = self._compare_with_start(origin, end, history, recent_loss)
+        losses = history.value[0], recent_loss, loop.last_sums[1] / loop.last_sums[0]
+        suspect = safeguard.may_have_risen(*losses, history.step, history.grad_norm, jnp)
+        rise = safeguard.Rise(
+            *(x & suspect for x in self._compare_with_start(origin, end, history))
+        )
         findings = {
             Cause.BAD_START: ~(all_finite(origin[0]) & first_batch_is_sound),
             Cause.NOT_FINITE: loop.first_bad_step <= self._total,
@@ -177,9 +184,7 @@ class TracedRun:
         causes = list(map(int, findings))
         return jnp.select(list(findings.values()), causes, int(Cause.BUDGET_USED)), rise.worsened
 
-    def _compare_with_start(
-        self, origin: Any, end: Any, history: History, recent_loss: jax.Array
-    ) -> safeguard.Rise:
+    def _compare_with_start(self, origin: Any, end: Any, history: History) -> safeguard.Rise:
         """Single batches differ widely, so a rise in the history is checked on the same rows."""
         rows = lax.stop_gradient(self._rows(0, min(self._length, safeguard.SCORED_STEPS)))
         batches = self._table.structure.unflatten(rows)
@@ -189,10 +194,8 @@ class TracedRun:
 
         before, after = lax.map(mean_loss, jax.tree.map(lambda *x: jnp.stack(x), origin, end))
         travel = safeguard.relative_travel(jax.tree.leaves(origin[0]), jax.tree.leaves(end[0]), jnp)
-        first_loss, rest = history.value[0], (history.step, history.grad_norm, travel, jnp)
-        seen = safeguard.Rise.of(first_loss, recent_loss, *rest)
-        checked = safeguard.Rise.of(jnp.fmax(before, first_loss), after, *rest)
-        return safeguard.Rise(*(x & (seen.worsened | seen.blown_up) for x in checked))
+        before = jnp.fmax(before, history.value[0])
+        return safeguard.Rise.of(before, after, history.step, history.grad_norm, travel, jnp)
 
     def _rows(self, first: Any, count: int) -> list[jax.Array]:
         indices = self._order.indices(jnp.asarray(self._problem.seed_words), first, count)
