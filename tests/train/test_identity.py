@@ -171,6 +171,25 @@ def test_names_prints_and_unused_code_are_no_edit(tmp_path):
         assert plain(tmp_path, tidied, epochs=2).steps == 24
 
 
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
+def test_compiling_or_rematerialising_the_loss_is_no_edit(tmp_path, wrap):
+    def loss(w, batch, ridge=0.1):
+        return squared_error(jnp.tanh(w), batch) + ridge * w @ w
+
+    plain(tmp_path, loss)
+    with pytest.raises(ValueError, match="the loss has other"):
+        plain(tmp_path, wrap(lambda w, batch: loss(w, batch, 0.2)))
+    resumed = plain(tmp_path, wrap(loss), epochs=2)
+    assert_allclose(resumed.params, plain(None, loss, epochs=2).params, rtol=1e-12)
+
+
+def test_without_patience_validations_may_come_at_other_steps(tmp_path):
+    plain(tmp_path, validation=(X, Y))
+    resumed = plain(tmp_path, validation=(X, Y), validate_every=10, steps=30)
+    assert resumed.history.validation_step.tolist() == [0, 12, 20, 30]
+    assert resumed.value == plain(None, validation=(X, Y), steps=30).value
+
+
 def test_a_fresh_process_has_the_same_digests(tmp_path, monkeypatch):
     for steps in (3, 6):
         monkeypatch.setenv("PYTHONHASHSEED", str(steps))

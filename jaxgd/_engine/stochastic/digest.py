@@ -19,6 +19,7 @@ from jaxgd._core.tracing import trace
 from jaxgd._core.trees import PyTree, is_array, is_inexact
 
 _HOST_CALLS = ("pure_callback", "io_callback")
+_WRAPPERS = ("jit", "remat2")  # they change how their body runs, and not what it computes
 _WITHOUT_ARITHMETIC = (jax.sharding.Sharding, jax.Device, jax.tree_util.PyTreeDef)
 
 
@@ -44,23 +45,33 @@ class Digest:
         self.text = self._of_jaxpr(traced.jaxpr, traced.constants)
 
     def _of_jaxpr(self, jaxpr: Any, constants: Any) -> str:
-        names = {x: _hash(i, _kind(x)) for i, x in enumerate(jaxpr.invars)}
+        effects: list[str] = []
+        inputs = [_hash(i, _kind(x)) for i, x in enumerate(jaxpr.invars)]
+        return _hash(self._name_outputs(jaxpr, constants, inputs, effects), effects)
+
+    def _name_outputs(
+        self, jaxpr: Any, constants: Any, inputs: list[str], effects: list[str]
+    ) -> list[str]:
+        names = dict(zip(jaxpr.invars, inputs, strict=True))
         names |= {x: self._of_array(c) for x, c in zip(jaxpr.constvars, constants, strict=True)}
 
         def name(x: Any) -> str:
             return self._of_array(x.val) + str(_kind(x)) if isinstance(x, Literal) else names[x]
 
-        effects = []
         for equation in jaxpr.eqns:
-            operation = equation.primitive.name
+            operation, operands = equation.primitive.name, list(map(name, equation.invars))
+            if operation in _WRAPPERS:
+                outputs = self._name_outputs(*_opened(equation.params["jaxpr"]), operands, effects)
+                names.update(zip(equation.outvars, outputs, strict=True))
+                continue
             self.calls_host |= operation in _HOST_CALLS
             params = [(k, self._of(x)) for k, x in sorted(equation.params.items()) if k != "name"]
-            made = _hash(operation, params, list(map(name, equation.invars)))
+            made = _hash(operation, params, operands)
             names |= {x: _hash(made, i, _kind(x)) for i, x in enumerate(equation.outvars)}
             # A write to a reference has no output. Printing changes nothing.
             if any("Debug" not in type(effect).__name__ for effect in equation.effects):
                 effects.append(made)
-        return _hash(list(map(name, jaxpr.outvars)), effects)
+        return list(map(name, jaxpr.outvars))
 
     def _of_array(self, x: Any) -> str:
         if not is_array(x):
@@ -75,8 +86,7 @@ class Digest:
         """A parameter of an operation, as text and lists."""
         if isinstance(param, Jaxpr | ClosedJaxpr):
             if id(param) not in self._nested:
-                parts = getattr(param, "jaxpr", param), getattr(param, "consts", ())
-                self._nested[id(param)] = self._of_jaxpr(*parts)
+                self._nested[id(param)] = self._of_jaxpr(*_opened(param))
             return self._nested[id(param)]
         if param is None or isinstance(param, str | int | float | np.dtype | type):
             return repr(param)
@@ -89,6 +99,11 @@ class Digest:
         if dataclasses.is_dataclass(param):
             return [self._of(getattr(param, x.name)) for x in dataclasses.fields(param)]
         return _steady(repr(param))
+
+
+def _opened(jaxpr: Any) -> tuple[Any, Any]:
+    """A jaxpr, closed or not, and its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
 def _steady(text: str) -> str:

@@ -52,6 +52,8 @@ class Saver:
         settings, stepper = self._settings, self._stepper
         with failing_together(stepper.placement):
             differences, unchecked = self._compare(contents)
+            if not settings.patience:  # validations then only watch the run
+                differences.pop("validate_every", None)
             if not (LAYOUT in differences or fits_rule(contents, stepper)):
                 differences["rule"] = (
                     "the rule has a state of another structure, as when its learning rate "
