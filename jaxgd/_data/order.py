@@ -54,6 +54,12 @@ def _is_key_data(seed: Any) -> bool:
     return getattr(seed, "shape", None) in ((2,), (4,)) and seed.dtype == u32
 
 
+def evened_out(size: int, short: int) -> tuple[int, int] | None:
+    """How a full batch and a last one share their rows, if the last would be tiny."""
+    is_tiny = 0 < 2 * short < size and short <= max(2, size // 4)
+    return ((size + short + 1) // 2, (size + short) // 2) if is_tiny else None
+
+
 @dataclasses.dataclass(frozen=True)
 class Order:
     """A sampling scheme over `rows` rows of `row_numbers` numbers each.
@@ -80,9 +86,9 @@ class Order:
     @property
     def tail(self) -> tuple[int, ...]:
         """The rows in each of the short batches that end an epoch."""
-        size, short = self.size, self.short_size
-        if self.evens_out and 0 < 2 * short < size and short <= max(2, size // 4):
-            return (size + short + 1) // 2, (size + short) // 2
+        short = self.short_size
+        if self.evens_out and (shared := evened_out(self.size, short)):
+            return shared
         return (short,) if short else ()
 
     @property

@@ -1,13 +1,14 @@
 """Open the data that `train` was given, and count its budget in steps where that is known."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
 from jaxgd._core import checks
 from jaxgd._data.arrays import ArraySource, in_order
+from jaxgd._data.evened import EvenedOut
 from jaxgd._data.order import Order
 from jaxgd._data.placement import Placement
 from jaxgd._data.resident import Use
@@ -66,7 +67,11 @@ class Inputs:
             _must_repeat(f"data, for epochs={settings.epochs},", self.data)
         if settings.patience and not settings.validate_every:
             _must_repeat("data, for patience without validate_every,", self.data)
-        return StreamSource(self.data, "data", settings.epochs, placement, self.allow_nan)
+        data = self.data
+        # Evening out reads ahead, which would take from an iterator a batch that it never uses.
+        if settings.evens_out and not isinstance(data, Iterator):
+            data = EvenedOut(data, "data")
+        return StreamSource(data, "data", settings.epochs, placement, self.allow_nan)
 
 
 def _must_repeat(name: str, batches: Any) -> None:

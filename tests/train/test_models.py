@@ -179,6 +179,59 @@ def test_with_state_a_tiny_last_batch_is_evened_out(wrap, rows, sizes):
     assert result.train_loss == pytest.approx((rows - 1) / 2) and len(result.aux[1]) == sizes[-1]
 
 
+class Loader:
+    """Numbers its rows in order, in one buffer that it reuses."""
+
+    def __init__(self, sizes, fails=False):
+        self.sizes, self.fails = sizes, fails
+
+    def __iter__(self):
+        buffer = np.zeros(max(self.sizes), int)
+        for size, end in zip(self.sizes, np.cumsum(self.sizes), strict=True):
+            buffer[:size] = np.arange(end - size, end)
+            yield buffer[:size]
+        if self.fails:
+            raise OSError("the loader broke")
+
+
+def count_rows(loader, **options):
+    def loss(p, numbers, state):
+        return (p - numbers.mean()) ** 2, (state.at[numbers].add(1), len(numbers))
+
+    options |= {"state": jnp.zeros(100, int), "has_aux": True}
+    return jaxgd.train(loss, jnp.zeros(()), loader, optax.sgd(0.1), **options)
+
+
+@pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
+@pytest.mark.parametrize(
+    "given, sizes",
+    [
+        ([32, 32, 1], [32, 17, 16]),
+        ([32, 2], [17, 17]),
+        ([32, 32, 16], None),
+        ([32, 1, 32, 1], None),
+        ([17, 32, 1], None),
+        ([1], None),
+    ],
+)
+def test_with_state_a_loaders_tiny_last_batch_is_evened_out(given, sizes, tmp_path):
+    result = count_rows(Loader(given), epochs=3)
+    assert_array_equal(result.history.metrics[1:], (sizes or given) * 3)
+    assert_array_equal(result.state, 3 * (np.arange(100) < sum(given)))
+    for steps in range(1, result.steps + 1):
+        resumed = count_rows(Loader(given), steps=steps, checkpoint=tmp_path)
+    assert resumed.params == result.params
+
+
+@pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
+def test_a_loader_that_broke_at_its_tiny_batch_resumes_with_every_row_once(tmp_path):
+    with pytest.raises(OSError, match="the loader broke"):
+        count_rows(Loader([32, 32], fails=True), checkpoint=tmp_path)
+    result = count_rows(Loader([32, 32, 1]), checkpoint=tmp_path)
+    assert_array_equal(result.history.metrics[1:], [32, 17, 16])
+    assert_array_equal(result.state, np.arange(100) < 65)
+
+
 def key_loss(p, batch, key):
     return p**2, jax.random.uniform(key)
 
