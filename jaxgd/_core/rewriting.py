@@ -23,7 +23,7 @@ _PRINTS = ("debug_callback", "debug_print")
 _OPAQUE = frozenset(
     """
     bitcast_convert_type call_exported custom_partitioning ffi_call io_callback nextafter
-    pallas_call pure_callback rng_uniform shard_map
+    pallas_call pure_callback random_gamma rng_uniform shard_map
     """.split()  # noqa: SIM905
 )
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core.precision import check_unmasked
 from jaxgd._core.trees import PyTree, is_inexact
 
 
@@ -53,6 +54,7 @@ def _one_level(tree: PyTree) -> tuple[list[tuple[Any, Any]], Any]:
 def _for_leaf(name: str, setting: Any, leaf: Any, fill: Any) -> Any:
     if callable(setting):
         setting = setting(leaf)
+    check_unmasked(name, setting)
     if isinstance(setting, np.ndarray) and setting.dtype == object:  # it may hold None
         setting = setting.tolist()
     setting = jax.tree.map(lambda x: fill if x is None else x, setting, is_leaf=lambda x: x is None)

@@ -31,6 +31,7 @@ from jaxgd._methods.constraints import Constraints
 from jaxgd._methods.curvature import noise
 from jaxgd._methods.flat import Flat, Vector, or_one
 from jaxgd._methods.lanes import when
+from jaxgd._methods.newton import SMALL_FALL
 from jaxgd._methods.proximal import Proximal
 from jaxgd._methods.quasi_newton import QuasiNewton
 
@@ -47,7 +48,7 @@ class Terms(NamedTuple):
     multipliers: Vector
     weights: Vector
     sizes: Vector  # its change when the parameters move by their own size
-    tolerances: Vector
+    tolerances: Vector  # its rounding, with that of the parameters
 
 
 class _Figures(NamedTuple):
@@ -95,6 +96,11 @@ class Dual(NamedTuple):
     stiffness: jax.Array  # the weights, in units of the objective's size and the constraints'
 
 
+class _Estimate(NamedTuple):
+    dual: Dual
+    error: jax.Array
+
+
 class _State(NamedTuple):
     inner: Iterate
     terms: Terms
@@ -103,6 +109,7 @@ class _State(NamedTuple):
     origin_gap: jax.Array
     fruitless: jax.Array
     retried: jax.Array
+    best: _Estimate
 
 
 @jax.tree_util.register_dataclass
@@ -125,12 +132,10 @@ class AugmentedLagrangian:
         dual = self.first_rule_state(params) if rule_state is None else rule_state
         flat = Flat(self.problem, params)
         terms = self._terms(params, flat.ravel(params), dual)
-        # The start may be far larger than the answer, so only the limits' rounding is excused.
-        limits = abs(jnp.stack([self.constraints.lower, self.constraints.upper])).min(axis=0)
-        terms = terms._replace(tolerances=100 * flat.tol.value * jnp.nan_to_num(limits, posinf=0))
         inner, never = self._inner(terms).init(params, None), jnp.full_like(dual.stiffness, jnp.inf)
+        fruitless, retried, best = jnp.int32(0), jnp.array(False), _Estimate(dual, never)
         return self._outer(
-            _State(inner, terms, dual.stiffness, params, never, jnp.int32(0), jnp.array(False))
+            _State(inner, terms, dual.stiffness, params, never, fruitless, retried, best)
         )
 
     def step(self, iterate: Iterate, last: jax.Array) -> Iterate:
@@ -152,8 +157,7 @@ class AugmentedLagrangian:
         return False
 
     def rule_state(self, iterate: Iterate) -> Dual:
-        lagrangian = Lagrangian(self.problem.objective, self.constraints, iterate.state.terms)
-        return Dual(lagrangian.next_multipliers(iterate.params), iterate.state.stiffness)
+        return self._estimate(iterate.state).dual
 
     def findings(self, iterate: Iterate, params: PyTree) -> dict[str, Any]:
         violations = self.constraints.violations(self.constraints.values(params))
@@ -185,9 +189,13 @@ class AugmentedLagrangian:
         ended, escaped = inner.cause > LOOK_CLOSELY, _has_escaped(inner)
         optimal = Cause.OPTIMAL if self.goal is Goal.PRECISION else Cause.TOL_TOO_SMALL
         given_up = state.fruitless >= FRUITLESS_ROUNDS
-        # A run that can still close its gaps must do so.
-        closing = figures.relative_gap < ENOUGH * state.origin_gap
-        settled = figures.excess <= jnp.where(closing, 0.01, 1)
+        # The first weights come from the start, and may be so heavy that rounding hides the gaps.
+        reweighed = jnp.isfinite(state.origin_gap)
+        # A long computation rounds more than its last operation, so stiffer rounds may not help.
+        allowed = jnp.where(
+            state.fruitless < 3, 1, 4 if Flat(self.problem, inner.params).is_narrow else 1e3
+        )
+        settled = reweighed & (figures.excess <= allowed)
         cause = first_that_holds(
             ((inner.cause == Cause.OPTIMAL) & settled, optimal),
             (ended & settled, inner.cause),
@@ -201,6 +209,19 @@ class AugmentedLagrangian:
         grad_norm = jnp.where(jnp.isfinite(inner.value), grad_norm, jnp.nan)
         metrics = metrics_of(aux)
         return Iterate(inner.params, value, grad_norm, metrics, inner.evaluations, cause, state)
+
+    def _estimate(self, state: _State) -> _Estimate:
+        """The best multipliers so far. The last rounds may be so stiff that theirs are noise."""
+        terms, params = state.terms, state.inner.params
+        lagrangian = Lagrangian(self.problem.objective, self.constraints, terms)
+        gaps, active = lagrangian.gaps(params)
+        error = max_abs(terms.weights * terms.sizes * (abs(gaps) + active * terms.tolerances))
+        error = jnp.where(jnp.isfinite(state.origin_gap), error, jnp.inf)
+        latest = _Estimate(Dual(lagrangian.next_multipliers(params), state.stiffness), error)
+        # An earlier estimate counts only while the run stays where it was made.
+        value = state.inner.value
+        moved = state.inner.state.monitor.start_value - value > SMALL_FALL * abs(value)
+        return select(moved | (error <= state.best.error), latest, state.best)
 
     def _next_round(self, state: _State) -> _State:
         old, escaped = state.inner, _has_escaped(state.inner)
@@ -223,7 +244,8 @@ class AugmentedLagrangian:
             (start, 0, RETRY_STIFFNESS, jnp.inf, 0),
             (params, multipliers, stiffness, gap, fruitless),
         )
-        afresh = escaped | retry
+        afresh, best = escaped | retry, self._estimate(state)
+        best = best._replace(error=jnp.where(afresh, jnp.inf, best.error))
         terms = self._terms(params, before.start, Dual(multipliers, stiffness))
         method = self._inner(terms)
         new = method.init(params, select(afresh, method.first_rule_state(params), old.state.own))
@@ -232,17 +254,17 @@ class AugmentedLagrangian:
         monitor = new.state.monitor._replace(start=before.start, extent=extent)
         new = new._replace(
             state=new.state._replace(monitor=monitor),
-            evaluations=old.evaluations + new.evaluations + 2 * PROBES,
+            evaluations=old.evaluations + new.evaluations + PROBES + 1,
         )
-        return _State(new, terms, stiffness, params, gap, fruitless, state.retried | retry)
+        return _State(new, terms, stiffness, params, gap, fruitless, state.retried | retry, best)
 
     def _terms(self, params: PyTree, start: Vector, dual: Dual) -> Terms:
         """Weigh each constraint against the objective, by how both change around `params`."""
         flat = Flat(self.problem, params)
         x = flat.ravel(params)
         # A parameter at zero has no size of its own.
-        reaches = jnp.stack([jnp.maximum(abs(x), jnp.minimum(or_one(abs(start)), 1)), abs(x)])
-        moves = [reach * noise(flat.size, x.dtype, i) for reach in reaches for i in range(PROBES)]
+        reach = jnp.maximum(abs(x), jnp.minimum(or_one(abs(start)), 1))
+        moves = [reach * noise(flat.size, x.dtype, i) for i in range(PROBES)]
 
         def measure(move: Vector) -> Vector:
             there = flat.unravel(flat.feasible(x + PROBE * move))
@@ -250,12 +272,11 @@ class AugmentedLagrangian:
             return jnp.append(self.constraints.values(there), value).astype(dual.stiffness.dtype)
 
         seen = lax.map(measure, jnp.stack([jnp.zeros_like(x), *moves]))
-        changes = jnp.nan_to_num(abs(seen[1:] - seen[0]) / PROBE, posinf=0)
-        wide, own = jnp.mean(changes.reshape(2, PROBES, -1), axis=1)
+        changes = jnp.mean(jnp.nan_to_num(abs(seen[1:] - seen[0]) / PROBE, posinf=0), axis=0)
         values = seen[0, :-1]
-        sizes = or_one(jnp.maximum(wide[:-1], self.constraints.violations(values)))
-        weights = dual.stiffness * (or_one(wide[-1]) / sizes) / sizes
-        tolerances = 10 * flat.tol.tight * own[:-1] + flat.tol.value * (wide[:-1] + abs(values))
+        sizes = or_one(jnp.maximum(changes[:-1], self.constraints.violations(values)))
+        weights = dual.stiffness * (or_one(changes[-1]) / sizes) / sizes
+        tolerances = flat.tol.grain * (changes[:-1] + abs(values))
         return Terms(dual.multipliers, weights, sizes, tolerances)
 
 

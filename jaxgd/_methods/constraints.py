@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core import checks
+from jaxgd._core import checks, precision
 from jaxgd._core.layout import Layout
 from jaxgd._core.staging import Staged
 from jaxgd._core.trees import PyTree, static
@@ -109,6 +109,7 @@ def _sides(name: str, constraint: Constraint, shape: tuple[int, ...], dtype: Any
     sides = []
     for side, fill in (("lower", -np.inf), ("upper", np.inf)):
         limit = getattr(constraint, side)
+        precision.check_unmasked(f"the {side} side of {name}", limit)
         limit = jax.tree.map(
             lambda x, f=fill: f if x is None else x, limit, is_leaf=lambda x: x is None
         )

@@ -158,7 +158,7 @@ class Flat:
             # Reverse mode twice, since forward mode cannot pass a `custom_vjp`.
             jax.eval_shape(lambda x: jax.vjp(gradient, x)[1](x), x)
         except (ValueError, TypeError, NotImplementedError):
-            return lambda v: self._difference(gradient, x, v, extent), 2
+            return lambda v: self.difference(gradient, x, v, extent), 2
         _, pullback = jax.vjp(gradient, x)
         if closely:
             return lambda v: _ZeroTimesAnything()(lambda: pullback(v)[0]), 1
@@ -214,11 +214,11 @@ class Flat:
             )
         )
 
-    def _difference(self, gradient: Operator, x: Vector, v: Vector, extent: Vector) -> Vector:
-        """A central difference of gradients, one-sided in the entries that are near a bound."""
+    def difference(self, fun: Operator, x: Vector, v: Vector, extent: Vector) -> Vector:
+        """A central difference along `v`, one-sided in the entries that are near a bound."""
         scale = or_one(jnp.maximum(abs(x), 1e-3 * extent))
         length = self.tol.eps ** (1 / 3) / or_one(max_abs(v / scale))
         ahead = self.feasible(x + length * v / 2)
         behind = self.feasible(ahead - length * v)
         ahead = self.feasible(behind + length * v)
-        return (gradient(ahead) - gradient(behind)) / length
+        return (fun(ahead) - fun(behind)) / length

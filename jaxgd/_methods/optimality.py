@@ -91,7 +91,11 @@ class _Evidence:
 
     def __init__(self, newton: NewtonStep, standard: Standard, scatter: probes.Scatter) -> None:
         self.newton, self.scatter, model = newton, scatter, newton.model
-        self.short = newton.is_short(standard)
+        # A parameter near zero is still only as sharp as the rounding of the terms that it enters.
+        tol = newton.flat.tol
+        blur = jnp.minimum(tol.grain * jnp.sqrt(abs(newton.value)) / model.scale, tol.loose)
+        tolerance = newton.tolerance(standard) + blur
+        self.short = jnp.all(abs(newton.step) <= tolerance)
         self.step, self.fall, valley_products = newton.along_valleys()
         self.weakest = model.weakest()
         self.lines = probes.weak_lines(newton, self.weakest)
@@ -107,7 +111,7 @@ class _Evidence:
         self.grad_errors = NOISE_MARGIN * (scatter.grads - newton.candidate.grad)
         self.slope_noise = jnp.max(abs(self.grad_errors), axis=0)
         # The slope along each axis that its own curvature ends within the tolerance.
-        self.settled_slope = model.curvature * newton.tolerance(standard)
+        self.settled_slope = model.curvature * tolerance
 
     def verdict(self, lost_slope: Vector) -> Verdict:
         stationary = first_that_holds(
@@ -163,7 +167,8 @@ class _Evidence:
         model, force = self.newton.model, abs(self.newton.force)
         lost = jnp.where(abs(lost_slope) > self.slope_noise, model.free(lost_slope), 0)
         faded = abs(lost) > FADED * jnp.max(abs(self.scatter.grads), axis=0)
-        along_axes = faded & (force >= self.settled_slope)
+        would_move = abs(lost) > model.curvature * jnp.maximum(abs(self.newton.x), 1) / 100
+        along_axes = faded & would_move & (force >= self.settled_slope)
         # A redundancy of the model's structure stays at right angles to any such slope.
         cosines = jax.vmap(_cosine, (0, None))(self.lines * model.scale, lost / model.scale)
         return jnp.any(along_axes) | jnp.any(self._level_only_here() & (abs(cosines) > 0.01))

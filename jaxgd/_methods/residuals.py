@@ -77,9 +77,15 @@ def stage_residuals(
             parts += [leaf.real, leaf.imag] if jnp.iscomplexobj(leaf) else [leaf]
         if not sum(x.size for x in parts):
             raise ValueError("residuals(x0) is empty, so there is nothing to fit")
-        return jnp.concatenate(parts), aux
+        return jnp.concatenate(list(map(_unsharded, parts))), aux
 
     return stage_differentiable(as_vector, params, derivatives=2)
+
+
+def _unsharded(x: Vector) -> Vector:
+    """QR takes no array that is split along an explicit axis of a mesh."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
 
 
 class Linearised:
@@ -88,16 +94,25 @@ class Linearised:
     def __init__(self, flat: Flat, x: Vector) -> None:
         self.flat, objective = flat, flat.problem.objective
         assert isinstance(objective, SumOfSquares)
-        residuals, self._pull = jax.vjp(
-            lambda x: objective.residuals(flat.unravel(x))[0].astype(flat.dtype), x
-        )
+
+        def residuals_at(x: Vector) -> Vector:
+            return objective.residuals(flat.unravel(x))[0].astype(flat.dtype)
+
+        residuals, self._pull = jax.vjp(residuals_at, x)
         self._weights = objective.root_weights(residuals).astype(flat.dtype)
         self.residuals = self._weights * residuals
-        # Transposed twice, since forward mode cannot pass a `custom_vjp`.
-        self._push: Operator = jax.linear_transpose(lambda v: self._pull(v)[0], residuals)
+        try:
+            # Reverse mode twice, since forward mode cannot pass a `custom_vjp`.
+            push = jax.vjp(lambda v: self._pull(v)[0], jnp.zeros_like(residuals))[1]
+            jax.eval_shape(push, x)
+            self._push: Operator = lambda move: push(move)[0]
+            self.is_exact = True
+        except (ValueError, TypeError, NotImplementedError):
+            self._push = lambda move: flat.difference(residuals_at, x, move, or_one(abs(x)))
+            self.is_exact = False
 
     def times(self, move: Vector) -> Vector:
-        return self._weights * self._push(move)[0]
+        return self._weights * self._push(move)
 
     def transposed_times(self, change: Vector) -> Vector:
         return self._pull(self._weights * change)[0]
@@ -105,6 +120,8 @@ class Linearised:
     def columns(self) -> jax.Array:
         """The Jacobian, with a row for each parameter."""
         axes = jnp.eye(self.flat.size, dtype=self.flat.dtype)
+        if not self.is_exact:  # residuals that JAX cannot differentiate twice may not batch either
+            return lax.map(self.times, axes)
         if self.flat.size <= JACOBIAN_BATCH:
             return jax.vmap(self.times)(axes)
         return lax.map(self.times, axes, batch_size=JACOBIAN_BATCH)
@@ -117,12 +134,14 @@ def covariance_at(flat: Flat, x: Vector, rows: int) -> jax.Array | None:
 
     def compute() -> jax.Array:
         fixed = jnp.zeros(x.shape, bool) if flat.bounds is None else jnp.equal(*flat.bounds)
-        columns = jnp.where(fixed[:, None], 0, Linearised(flat, x).columns())
+        linear = Linearised(flat, x)
+        columns = jnp.where(fixed[:, None], 0, linear.columns())
         lengths = or_one(jnp.linalg.norm(columns, axis=1))
         # Rows of zeros leave a singular vector for each parameter, however few the residuals are.
         scaled = jnp.pad((columns / lengths[:, None]).T, ((0, max(flat.size - rows, 0)), (0, 0)))
         _, values, vectors = jnp.linalg.svd(jnp.linalg.qr(scaled, mode="r"))
         floor = max(4 * flat.tol.eps, max(scaled.shape) * float(np.finfo(np.float64).eps))
+        floor = floor if linear.is_exact else flat.tol.eps**0.5
         seen = ~(values <= floor * values[0])
         root = vectors * jnp.where(seen, 1 / values, 0)[:, None] / lengths
         spare_rows = rows - jnp.sum(seen)

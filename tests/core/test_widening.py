@@ -47,6 +47,7 @@ def special(x):
 def opaque(x):
     shape = jax.ShapeDtypeStruct((3,), np.float32)
     draws = jax.random.uniform(jax.random.key(0), (3,), np.float32)
+    draws += jax.random.gamma(jax.random.key(0), np.float32(2), (3,), np.float32)
     return x**2 * jax.pure_callback(lambda u: np.float32(2) * u, shape, draws)
 
 

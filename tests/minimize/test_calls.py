@@ -157,6 +157,7 @@ def test_a_tall_matrix_gives_the_steps_of_a_numpy_loop(product):
         ({"record_every": 0}, ValueError, "record_every"),
         ({"penalty": 0.1}, TypeError, "jaxgd.penalties"),
         ({"bounds": (1, 0)}, ValueError, "lower 1 and upper 0"),
+        ({"bounds": (np.ma.masked_equal([0, -99], -99), 1)}, ValueError, "masked"),
         ({"bounds": (np.nan, 0)}, ValueError, "lower nan"),
         ({"bounds": (np.zeros(3), None)}, ValueError, r"bounds\[0\] must fit"),
         ({"bounds": [(0, 1), (2, 3)]}, TypeError, "SciPy's list of pairs"),

@@ -67,6 +67,27 @@ def test_constraints_that_cost_nothing_converge_with_no_multiplier():
         assert_allclose([*result.params - 1, *result.multipliers[0]], 0, atol=1e-8)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "offset"), [(np.float64, 1.7e9), (np.float32, 3e3), (np.float32, 1e4)]
+)
+def test_a_large_offset_loosens_no_constraint(dtype, offset):
+    def run(start, lower, upper):
+        apart = Constraint(lambda p, _: jnp.full(2, p[1] - p[0]), lower, upper)
+        x0, args = np.full(2, start, dtype), (dtype(offset),)
+        return minimize(lambda p, c: jnp.sum((p - c) ** 2), x0, args=args, constraints=apart)
+
+    rounding = 30 * np.spacing(dtype(offset))
+    for start in (0, offset):
+        for upper in (1, np.inf):
+            result = run(start, [1, None], [upper, None])
+            assert result.converged
+            assert_allclose(result.params - offset, [-0.5, 0.5], atol=rounding)
+            # A multiplier is a weight times a gap, so it magnifies that rounding.
+            assert_allclose(result.multipliers[0], [1, 0], atol=max(3 * rounding, 1e-3))
+        with pytest.warns(ConvergenceWarning, match="infeasible"):
+            run(start, [1, None], [None, 0.8])
+
+
 def test_a_run_that_slides_into_an_infeasible_pocket_tries_again():
     def cost(x):
         return (x[0] - 1) * (x[0] - 2) * (x[0] - 3) + x[2]
@@ -168,6 +189,7 @@ def test_lanes_have_their_own_statuses(jit):
             r"lower side .* shape \(2,\), got shape",
         ),
         ([Constraint(jnp.sum, 0), Constraint(jnp.sum, 2, 1)], ValueError, r"\[1\] leave no room"),
+        (Constraint(lambda p: p, np.ma.masked_equal([0, -99], -99)), ValueError, "mask"),
         (Constraint(jnp.sum, np.nan), ValueError, "lower nan"),
     ],
 )

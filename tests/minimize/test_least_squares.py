@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
+from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxgd import ConvergenceWarning, Status, least_squares
@@ -87,6 +88,40 @@ def test_complex_residuals_with_aux():
     assert result.history.metrics["size"][0] == 0
 
 
+def by_odeint(p):
+    return odeint(lambda u, _, rate: -rate * u, p[0], jnp.asarray(T), p[1]) + p[2]
+
+
+@jax.custom_vjp
+def by_callback(p):
+    shape = jax.ShapeDtypeStruct(T.shape, p.dtype)
+    return jax.pure_callback(lambda p: np.float32(curve(T, *np.array(p))), shape, p)
+
+
+def pull_on_host(p, weights):
+    decay = np.exp(-float(p[1]) * T)
+    return np.float32([decay, -float(p[0]) * T * decay, np.ones_like(T)] @ np.array(weights))
+
+
+by_callback.defvjp(
+    lambda p: (by_callback(p), p),
+    lambda p, weights: (jax.pure_callback(pull_on_host, p, p, weights),),
+)
+
+
+@pytest.mark.parametrize(("model", "dtype"), [(by_odeint, np.float64), (by_callback, np.float32)])
+def test_residuals_with_a_reverse_rule_of_their_own(model, dtype, unoptimised):
+    y = observed(0)
+    result, (params, covariance) = (
+        least_squares(lambda p: model(p) - y, np.ones(3, dtype)),
+        by_scipy(y),
+    )
+    assert result.converged
+    assert_allclose(
+        [result.params, result.standard_errors], [params, np.diag(covariance) ** 0.5], 2e-3
+    )
+
+
 def test_a_large_problem_is_solved_by_products():
     random = np.random.default_rng(0)
     X, y, units = (
@@ -114,6 +149,14 @@ def test_fits_under_jit_vmap_and_grad(jit):
         assert_allclose(error, np.sqrt(np.diag(by_scipy(y)[1])), 1e-3)
         nudge = 1e-3 * np.cos(3 * T)
         assert_allclose(slope @ nudge, (by_scipy(y + nudge)[0] - by_scipy(y - nudge)[0]) / 2, 1e-2)
+
+
+def test_residuals_that_are_split_along_an_explicit_axis(unoptimised):
+    y = observed(0)
+    with jax.set_mesh(jax.make_mesh((1,), ("rows",))):
+        t, split = jax.device_put((np.float32(T), np.float32(y)), jax.P("rows"))
+        result = least_squares(lambda p: curve(t, *p, xp=jnp) - split, jnp.ones(3))
+    assert_allclose(result.standard_errors, np.diag(by_scipy(y)[1]) ** 0.5, 1e-3)
 
 
 def test_a_far_start_is_fitted_or_not_claimed():

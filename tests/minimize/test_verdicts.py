@@ -163,6 +163,20 @@ def test_redundant_parameters_are_no_plateau_though_some_probabilities_underflow
     assert_allclose(narrow.value, wide.value, rtol=1e-5)
 
 
+def test_a_mixture_of_distant_clusters_is_no_plateau():
+    def mixture(p, x):
+        densities = jax.scipy.stats.norm.logpdf(x[:, None], p[2:4], jnp.exp(p[4:]))
+        return -jax.nn.logsumexp(jax.nn.log_softmax(p[:2]) + densities, axis=1).mean()
+
+    random = np.random.default_rng(0)
+    for distance in (12, 20, 50, 200) * 4:
+        clusters = np.float32(random.normal([[0], [distance]], size=(2, 100)))
+        start = np.float32([0, 0, 1, distance - 1, 0, 0])
+        result = minimize(mixture, start, args=(clusters.ravel(),))
+        assert result.converged
+        assert_allclose(result.params[2:], [*clusters.mean(1), *np.log(clusters.std(1))], atol=1e-4)
+
+
 @pytest.mark.parametrize(("points", "lowest"), [(500, 96.2424), (50, 96.2460)])
 def test_a_step_does_not_jump_over_a_pole(points, lowest):
     def travel_time(path):
