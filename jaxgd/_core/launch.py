@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxgd._core import call, debugging, precision, tracing
 from jaxgd._core.staging import Staged, stage
-from jaxgd._core.trees import PyTree
+from jaxgd._core.trees import PyTree, is_key
 
 CACHE_SIZE = 256
 
@@ -162,15 +162,32 @@ def _lower(
     owners = [i for i, arg in enumerate(args) for _ in jax.tree.leaves(arg)]
     # The executable may keep `flat` alive, so `flat` reaches the jaxprs only through this dict.
     shared: dict[str, Any] = {"in": structure}
+    packed = {i: x.dtype for i, x in enumerate(leaves) if _is_packed(x)}
 
-    def flat(*inputs: Any) -> list[Any]:
+    def unpacked(inputs: Any) -> list[Any]:
+        return [x.astype(jnp.float32) if i in packed else x for i, x in enumerate(inputs)]
+
+    def flat(*given: Any) -> list[Any]:
+        inputs = [x.astype(packed[i]) if i in packed else x for i, x in enumerate(given)]
         outputs, shared["out"] = jax.tree.flatten(fun(*shared["in"].unflatten(inputs), **static))
         return outputs
 
     flat.__name__ = fun.__name__
-    donated = [i for i, owner in enumerate(owners) if owner in donate]
+    donated = [i for i, owner in enumerate(owners) if owner in donate and i not in packed]
     with tracing.isolated(call.current()):  # the caller's derivative rules are traced here
-        lowered = jax.jit(flat, donate_argnums=donated).lower(*leaves)
+        lowered = jax.jit(flat, donate_argnums=donated).lower(*unpacked(leaves))
     del shared["in"]
     options = dict(cpu_options) if cpu_options and on_cpu(leaves) else None
-    return lambda: (lowered.compile(options), shared["out"])
+
+    def finish() -> tuple[Any, Any]:
+        executable = lowered.compile(options)
+        return (lambda *x: executable(*unpacked(x))) if packed else executable, shared["out"]
+
+    return finish
+
+
+def _is_packed(x: Any) -> bool:
+    """Whether `x` is a 4-bit array whose layout an executable of this JAX would refuse."""
+    if jax.__version_info__ >= (0, 11) or not isinstance(x, jax.Array) or is_key(x):
+        return False
+    return bool(jax.dtypes.itemsize_bits(x.dtype) < 8)

@@ -130,9 +130,6 @@ def stored_run(folder, steps, data):
 
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "int4", "uint4"])
 def test_narrow_dtypes_resume(tmp_path, name):
-    if "8" not in name and jax.__version_info__ < (0, 11):
-        pytest.skip("this JAX's compiled functions refuse 4-bit arrays that lie on a chosen device")
-
     def loss(w, batch, state):
         new = ((state.astype(jnp.float32) + 1) % 3).astype(state.dtype)
         return squared_error(w, batch), (new, new)
