@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd._core.result import Result
-from jaxgd._core.trees import PyTree, shapes_of
+from jaxgd._core.trees import PyTree, max_abs, shapes_of
 from jaxgd._core.widening import in_float64
 from jaxgd._methods.augmented_lagrangian import AugmentedLagrangian, Terms
 from jaxgd._methods.base import Method
-from jaxgd._methods.flat import Flat, Vector
+from jaxgd._methods.flat import Flat, Operator, Vector, or_one
+from jaxgd._methods.iterative_model import conjugate_gradients
 from jaxgd._methods.newton import model_at
 
 _Pair = tuple[Vector, Any]  # for the params, and for the multipliers if there are any
@@ -113,7 +114,12 @@ def _shifts(
         """Close to the identity on the active constraints, since their weights are large."""
         return -units * opening(response(push(units * scaled)))
 
-    change = units * jax.scipy.sparse.linalg.cg(closing, units * opened, tol=1e-10, maxiter=500)[0]
+    def by_iteration(operator: Operator, rhs: Vector) -> Vector:
+        size = or_one(max_abs(rhs))
+        end = conjugate_gradients(operator, rhs / size, lambda now: now.square > 1e-20, 500)
+        return _or_nan(size * end.solution, end.square < 1e-10)
+
+    change = units * lax.custom_linear_solve(closing, units * opened, by_iteration, symmetric=True)
     return shift + response(push(change)), change
 
 
