@@ -43,7 +43,7 @@ class IterativeModel(Model):
         # together. So parameters whose scales differ by little more than that share one.
         logs, count = jnp.where(rows > 0, jnp.log(scale), 0), or_one(jnp.sum(rows > 0))
         offsets = jnp.where(rows > 0, logs - jnp.sum(logs) / count, 0)
-        alike = (inner(offsets, offsets) < count / 4) & (max_abs(offsets) < 2)
+        alike = (inner(offsets, offsets) < count / 4) & (max_abs(offsets) < 4)
         return jnp.where(rows > 0, jnp.where(alike, jnp.exp(jnp.sum(logs) / count), scale), 0)
 
     def _row_lengths(self, weights: Vector, index: jax.Array | int) -> Vector:
