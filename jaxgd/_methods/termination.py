@@ -18,9 +18,8 @@ from jaxgd._methods.lanes import when
 from jaxgd._methods.newton import SMALL_FALL, Candidate, NewtonStep, Standard
 
 FRUITLESS_LOOKS = 4
-UNSEEN_TRAVEL = (
-    1 / 16
-)  # of a fruitless look, if the gradient leads on where the value shows nothing
+# A look counts as this much of a fruitless one if the gradient leads on where the value is blind.
+UNSEEN_TRAVEL = 1 / 16
 
 # Advice for the next step. `POLISH` is a jump that only another close look can judge.
 NO_ADVICE, NEWTON, JUMP, POLISH, REST = range(5)
@@ -54,7 +53,9 @@ class Monitor(NamedTuple):
     idle: jax.Array
     # Since the last close look:
     travelled: jax.Array
+    # Since a close look last saw progress:
     fruitless: jax.Array
+    # Over the whole run:
     best_tested: Best
     best_looked_at: Best
 
