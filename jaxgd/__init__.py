@@ -10,6 +10,8 @@ from jaxgd._methods.constraints import Constraint
 from jaxgd._runs.compare import compare, sweep
 from jaxgd._runs.least_squares import least_squares
 from jaxgd._runs.minimize import minimize
+from jaxgd._runs.restore import restore
+from jaxgd._runs.shard import shard
 from jaxgd._runs.study.study import Study
 from jaxgd._runs.train import train
 
@@ -27,6 +29,8 @@ __all__ = [
     "least_squares",
     "load",
     "minimize",
+    "restore",
+    "shard",
     "sweep",
     "train",
 ]

@@ -1,6 +1,7 @@
 """Open a saved model."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 
@@ -19,6 +20,8 @@ def load(path: str | os.PathLike[str]) -> Any:
     from jaxgd.boosting import BoostedModel
     from jaxgd.glm import GLM
 
+    if any(Path(path).glob("step-*.safetensors")):
+        raise ValueError(f"{path} is a folder of checkpoints. {storage.OPEN_CHECKPOINT}")
     kinds = {model.KIND: model for model in (BoostedModel, GLM)}
     versions = {kind: model.VERSION for kind, model in kinds.items()}
     kind, description, arrays = storage.read(path, versions)

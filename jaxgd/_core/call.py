@@ -15,6 +15,8 @@ class Call:
     # The caller's `debug_nans` and `debug_infs`, and if either is on, each program's function.
     debugs: tuple[bool, bool] = (False, False)
     replays: dict[Hashable, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    # By the `id` of a NumPy array that the caller's functions capture, that array and its copy.
+    captured: dict[Hashable, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
 
 
 _current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("call", default=None)

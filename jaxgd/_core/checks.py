@@ -1,5 +1,7 @@
 """Checks of a caller's input. Each error names the argument, what came and what was expected."""
 
+import contextlib
+import inspect
 import numbers
 from typing import Any
 
@@ -8,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core import memory
-from jaxgd._core.trees import PyTree, is_inexact, named_leaves
+from jaxgd._core.trees import PyTree, is_array, is_inexact, named_leaves
 
 MAX_COUNT = 2**31 - 1  # optax counts steps, and JAX indexes rows, in int32
 
@@ -53,6 +55,16 @@ def function(name: str, value: Any) -> None:
         raise TypeError(f"{name} must be a function, got {type(value).__name__}")
 
 
+def takes(name: str, value: Any, *arguments: str) -> None:
+    """Refuse, before any work is done, a function that cannot be called with these arguments."""
+    with contextlib.suppress(ValueError):  # some built-in functions have no signature
+        try:
+            inspect.signature(value).bind(*arguments)
+        except TypeError as error:
+            expected = f"{name}({', '.join(arguments)})"
+            raise TypeError(f"{name} must be callable as {expected}: {error}") from None
+
+
 def is_rule(value: Any) -> bool:
     return hasattr(value, "init") and hasattr(value, "update")
 
@@ -85,8 +97,8 @@ def real_scalar(name: str, value: Any) -> jax.Array:
 
 def validation_value(value: Any) -> jax.Array:
     """What `validation_loss` returned. Nothing differentiates it, so it may be a count."""
-    if isinstance(value, tuple):
-        raise TypeError("validation_loss must return a scalar alone, got a tuple")
+    if not (is_array(value) or isinstance(value, int | float)):
+        raise TypeError(f"validation_loss must return a scalar, got {type(value).__name__}")
     return real_scalar("validation_loss", jnp.asarray(value) * jnp.float32(1))
 
 

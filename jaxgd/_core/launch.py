@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgd._core import call, debugging, precision, tracing
+from jaxgd._core import call, debugging, hardware, precision, tracing
 from jaxgd._core.staging import Staged, stage
 from jaxgd._core.trees import PyTree, is_key
 
@@ -147,8 +147,7 @@ def _ambient_settings() -> Hashable:
 def on_cpu(tree: PyTree) -> bool:
     """Whether a computation on these arrays runs on the CPU back end."""
     devices = (d for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) for d in x.devices())
-    device = next(devices, None) or jax.default_device.value or jax.local_devices()[0]
-    return getattr(device, "platform", device) == "cpu"
+    return hardware.of(next(devices, None) or hardware.default_device()).is_host
 
 
 def _lower(

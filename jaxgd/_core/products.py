@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
+from jaxgd._core import hardware
 from jaxgd._core.staging import Staged
 
 
@@ -31,7 +32,7 @@ def in_full_precision() -> contextlib.AbstractContextManager[Any]:
 
 def plain_on_cpu(staged: Staged) -> Staged:
     """The same function, without the requests for full precision that would slow a CPU down."""
-    if jax.default_backend() != "cpu":
+    if not hardware.of(hardware.default_device()).is_host:
         return staged
     program = dataclasses.replace(staged.program, jaxpr=_plain(staged.program.jaxpr))
     return Staged(staged.constants, program)

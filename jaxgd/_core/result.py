@@ -20,7 +20,8 @@ _WORSENED = (
 class History:
     """Evenly strided records of a run. Record 0 is the start and the last record is the end.
 
-    Every leaf has one row per record, except `validation`, whose rows match `validation_step`.
+    Every leaf has one row per record, except `validation` and each of `validation_metrics`, whose
+    rows match `validation_step`.
     """
 
     step: Any
@@ -31,6 +32,7 @@ class History:
     metrics: PyTree = None
     validation: Any = None
     validation_step: Any = None
+    validation_metrics: Any = None
 
     def __repr__(self) -> str:
         kept = [f.name for f in dataclasses.fields(self) if getattr(self, f.name) is not None]

@@ -48,11 +48,13 @@ class StreamedColumns:
         self._kept: np.ndarray | None = None  # the first rows, then each column's ends
         self._is_open = True
 
-    def add(self, batch: np.ndarray) -> None:
+    def add(self, batch: Any) -> None:
         if not self._is_open:
             return
+        if not (isinstance(batch, np.ndarray) and is_rounded(batch.dtype)):
+            return self.close()
         kept = batch[:0] if self._kept is None else self._kept
-        if not batch.size or not is_rounded(batch.dtype) or kept.shape[1:] != batch.shape[1:]:
+        if not batch.size or kept.shape[1:] != batch.shape[1:]:
             return self.close()
         self._rows += len(batch)
         self._kept = kept = np.concatenate([kept, batch])

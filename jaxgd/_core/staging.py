@@ -94,9 +94,7 @@ def _stage(
     program = Program(traced.jaxpr, traced.out_shape, Fingerprint(parts), structure, is_objective)
     if precision.under_transformation():
         return Staged(traced.constants, program)
-    constants = tuple(
-        jax.device_put(np.array(x)) if isinstance(x, np.ndarray) else x for x in traced.constants
-    )
+    constants = tuple(_on_device(x, traced, this) for x in traced.constants)
     if derivatives and traced.reading.has_custom_derivative:
         was_afresh = this.traces_afresh
         rules = _derivative_fingerprints(Staged(constants, program), examples, derivatives, this)
@@ -104,6 +102,16 @@ def _stage(
             return _stage(fun, examples, derivatives, this)
         program = dataclasses.replace(program, fingerprint=Fingerprint(parts + rules))
     return Staged(constants, program)
+
+
+def _on_device(x: Any, traced: Trace, this: call.Call) -> Any:
+    """A captured NumPy array is copied once in a call, however many programs use it."""
+    if not isinstance(x, np.ndarray):
+        return x
+    original = traced.originals.get(id(x), x)
+    if (key := (id(original), x.dtype)) not in this.captured:
+        this.captured[key] = original, jax.device_put(np.array(x))
+    return this.captured[key][1]
 
 
 def _stage_uncompiled(

@@ -28,6 +28,7 @@ class Cause(enum.IntEnum):
     CALLBACK = 201
     PATIENCE = 202
     DATA_ENDED = 203
+    RESTORED = 204
     BUDGET_USED = 300
     OUT_OF_STEPS = 301
     OUT_OF_ROUNDS = 320
@@ -63,6 +64,7 @@ MESSAGES = {
         "The iterator ran out after {steps} steps, before the budget was used. "
         "Ask for fewer steps, or pass an iterable that can start again."
     ),
+    Cause.RESTORED: "This is from a checkpoint of a run's first {steps} steps.",
     Cause.BUDGET_USED: "The run took all of its {steps} steps.",
     Cause.OUT_OF_STEPS: (
         "No minimum was reached in {steps} steps. Raise max_steps, or try another rate or rule."

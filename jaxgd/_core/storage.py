@@ -3,21 +3,23 @@
 import contextlib
 import errno
 import json
+import math
 import os
 import stat
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 # How network and FUSE file systems say that they do not offer an operation.
 _NOT_OFFERED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EPERM, errno.EACCES)
+
+OPEN_CHECKPOINT = "Open a checkpoint of train with jaxgd.restore(path, like=x0)."
 
 _FLOAT8 = {
     "F8_E4M3": jnp.float8_e4m3fn,
@@ -26,6 +28,19 @@ _FLOAT8 = {
     "F8_E5M2FNUZ": jnp.float8_e5m2fnuz,
     "F8_E8M0": jnp.float8_e8m0fnu,
 }
+_DTYPES: dict[str, Any] = {
+    **{f"{kind.upper()}{8 * size}": f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
+    **{"BOOL": bool, "F16": "f2", "BF16": jnp.bfloat16, "F32": "f4", "F64": "f8"},
+}
+_CODES = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
+
+
+class Lazy(NamedTuple):
+    """An array that is in memory only while it is used."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[], np.ndarray]
 
 
 class DamagedFileError(ValueError):
@@ -37,23 +52,16 @@ def write(
     kind: str,
     version: int,
     description: dict[str, Any],
-    arrays: dict[str, np.ndarray],
+    arrays: Mapping[str, np.ndarray | Lazy],
 ) -> None:
     """Replace `path` in one step. After a kill or a full disk, the old file is still whole.
 
     A symbolic link is followed, and a file that is replaced hands on its permissions.
     """
-    # safetensors writes the raw buffer, which scrambles an array that is not in C order.
-    arrays = {name: np.asarray(x, order="C") for name, x in arrays.items()}
-    text = json.dumps(description)
-    header = {
-        "jaxgd": kind,
-        "version": str(version),
-        "description": text,
-        "crc32": _checksum(text, arrays),
-    }
+    metadata = {"jaxgd": kind, "version": str(version), "description": json.dumps(description)}
+    lazy = {name: x if isinstance(x, Lazy) else _lazy(np.asarray(x)) for name, x in arrays.items()}
     try:
-        _replace(Path(os.path.realpath(path)), safetensors.numpy.save(arrays, header))
+        _replace(Path(os.path.realpath(path)), lambda file: _stream(file, metadata, lazy))
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
@@ -62,48 +70,84 @@ def read(
     path: str | os.PathLike[str], newest_versions: dict[str, int]
 ) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]:
     """The kind, description and arrays of a file whose kind is a key of `newest_versions`."""
+    kind, description, arrays = open_lazily(path, newest_versions)
+    return kind, description, {name: x.read() for name, x in arrays.items()}
+
+
+def open_lazily(
+    path: str | os.PathLike[str], newest_versions: dict[str, int], verify: bool = True
+) -> tuple[str, dict[str, Any], dict[str, Lazy]]:
+    """As `read`, with one array in memory at a time. `verify` reads each once for the checksum."""
     with open(path, "rb"):  # the usual errors for a missing file or a folder
         pass
     try:
-        with safetensors.safe_open(path, framework="numpy") as file:
-            header = file.metadata() or {}
-            dtypes = {name: file.get_slice(name).get_dtype() for name in file.offset_keys()}
-            arrays = {name: file.get_tensor(name) for name in dtypes if dtypes[name] not in _FLOAT8}
-        if len(arrays) < len(dtypes):
-            arrays |= _float8_arrays(path)
+        file = safetensors.safe_open(path, framework="numpy")
+        header, arrays = file.metadata() or {}, {x: _stored(path, file, x) for x in file.keys()}  # noqa: SIM118
         kind, version, text = header["jaxgd"], int(header["version"]), header["description"]
+        description = json.loads(text)
     except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
         raise DamagedFileError(f"{path} is damaged or was not saved by jaxgd ({error})") from None
     if kind not in newest_versions:
-        raise ValueError(f"{path} holds a {kind}, expected a {' or '.join(newest_versions)}")
+        advice = f". {OPEN_CHECKPOINT}" if kind == "checkpoint" else ""
+        raise ValueError(
+            f"{path} holds a {kind}, expected a {' or '.join(newest_versions)}{advice}"
+        )
     if version > newest_versions[kind]:
         raise ValueError(
             f"{path} has format version {version}, and this jaxgd reads up to "
             f"{newest_versions[kind]}. Upgrade jaxgd to open it."
         )
-    if header.get("crc32") != _checksum(text, arrays):
+    if verify and header.get("crc32") != _checksum(text, arrays):
         raise DamagedFileError(f"{path} is damaged: its checksum does not match its content")
-    return kind, json.loads(text), arrays
+    return kind, description, arrays
 
 
-def _float8_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    """Checkpoints of format 1 may hold these, which safetensors writes but cannot give to NumPy."""
-    return {
-        name: np.frombuffer(x["data"], _FLOAT8[x["dtype"]]).reshape(x["shape"])
-        for name, x in safetensors.deserialize(Path(path).read_bytes())
-        if x["dtype"] in _FLOAT8
-    }
+def _lazy(x: np.ndarray) -> Lazy:
+    return Lazy(x.shape, x.dtype, lambda: x)
 
 
-def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
+def _stored(path: Any, file: Any, name: str) -> Lazy:
+    shape, code = tuple((stored := file.get_slice(name)).get_shape()), stored.get_dtype()
+    if code not in _FLOAT8:
+        return Lazy(shape, np.dtype(_DTYPES[code]), lambda: file.get_tensor(name))
+    # Checkpoints of format 1 may hold these, which safetensors cannot give to NumPy.
+    content = dict(safetensors.deserialize(Path(path).read_bytes()))[name]["data"]
+    return _lazy(np.frombuffer(content, _FLOAT8[code]).reshape(shape))
+
+
+def _stream(file: BinaryIO, metadata: dict[str, str], arrays: dict[str, Lazy]) -> None:
+    """Write safetensors one array at a time. Its own library needs them all in memory at once."""
+    entries: dict[str, Any] = {}
+    end = 0
+    for name, x in sorted(arrays.items(), key=lambda item: -item[1].dtype.itemsize):  # aligned
+        start, end = end, end + math.prod(x.shape) * x.dtype.itemsize
+        entries[name] = {"dtype": _CODES[x.dtype], "shape": x.shape, "data_offsets": (start, end)}
+
+    def header(crc: str) -> bytes:
+        text = json.dumps({"__metadata__": metadata | {"crc32": crc}, **entries}).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text
+
+    def write_array(name: str, content: memoryview) -> None:
+        file.seek(first + entries[name]["data_offsets"][0])
+        file.write(content)
+
+    first = len(header("0" * 8))
+    crc = _checksum(metadata["description"], arrays, write_array)
+    file.seek(0)
+    file.write(header(crc))
+
+
+def _checksum(text: str, arrays: dict[str, Lazy], visit: Any = lambda *_: None) -> str:
     crc = zlib.crc32(text.encode())
-    for name, array in sorted(arrays.items()):
-        crc = zlib.crc32(f"{name}{array.dtype.name}{array.shape}".encode(), crc)
-        crc = zlib.crc32(array.ravel().view(np.uint8).data, crc)
+    for name, x in sorted(arrays.items()):
+        content = x.read().ravel().view(np.uint8).data
+        crc = zlib.crc32(content, zlib.crc32(f"{name}{x.dtype.name}{x.shape}".encode(), crc))
+        visit(name, content)
     return f"{crc:08x}"
 
 
-def _replace(target: Path, content: bytes) -> None:
+def _replace(target: Path, write_to: Callable[[BinaryIO], None]) -> None:
     try:
         old = target.stat()
     except FileNotFoundError:
@@ -116,7 +160,7 @@ def _replace(target: Path, content: bytes) -> None:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             if old is not None:
                 _copy_permissions(old, partial)
-            file.write(content)
+            write_to(file)
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, target)

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core import hardware
+
 PyTree: TypeAlias = Any
 
 WIDE_DTYPES = (np.float64, np.complex128, np.int64, np.uint64)
@@ -48,14 +50,18 @@ def in_half_precision(tree: PyTree) -> bool:
 def max_abs(tree: PyTree) -> jax.Array:
     """The largest magnitude of any entry; NaN if any entry is NaN."""
 
-    def of_leaf(x: jax.Array) -> jax.Array:
-        sizes = jnp.abs(x)
-        largest = jnp.max(sizes, initial=0)
-        if not _MAX_SKIPS_NAN:
-            return largest
-        return jnp.where(jnp.isnan(jnp.sum(sizes, dtype=jnp.float32)), jnp.nan, largest)
+    def largest(sizes: jax.Array) -> jax.Array:
+        top = jnp.max(sizes, initial=0)
+        if not (_MAX_SKIPS_NAN and hardware.of(hardware.default_device()).is_host):
+            return top
+        return jnp.where(jnp.isnan(jnp.sum(sizes, dtype=jnp.float32)), jnp.nan, top)
 
-    return functools.reduce(jnp.maximum, map(of_leaf, jax.tree.leaves(tree)))
+    # Leaves of one shape share a reduction, which costs a kernel or two and their compilation.
+    by_shape: dict[Any, list[jax.Array]] = {}
+    for x in jax.tree.leaves(tree):
+        by_shape.setdefault((jnp.shape(x), jnp.result_type(x)), []).append(jnp.abs(x))
+    merged = (functools.reduce(jnp.maximum, sizes) for sizes in by_shape.values())
+    return functools.reduce(jnp.maximum, map(largest, merged))
 
 
 def all_finite(tree: PyTree) -> jax.Array:
@@ -105,3 +111,7 @@ def host_array(x: Any) -> np.ndarray:
 
 def is_key(x: Any) -> bool:
     return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def at_least_float32(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))

@@ -1,7 +1,6 @@
 """Consecutive minibatches, held so that one compiled loop can step through them."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,17 +11,14 @@ from jax import lax
 
 from jaxgd._core.launch import launch
 from jaxgd._core.trees import total_bytes
-from jaxgd._data.placement import Placement, split_rows
+from jaxgd._data.placement import Placement
 
 MAX_BLOCK_STEPS = 2**17
 MAX_CHECKSUMS = 16
-_MIN_CPU_BLOCK_BYTES, MAX_CPU_BLOCK_BYTES = 2**22, 2**24
-_TRANSFER_BLOCK_BYTES = 2**25
 LARGE_BATCH_BYTES = 2**14  # from here on, a gather inside each step costs less than stacking
 CACHED_BYTES = 2**25  # data that a processor's cache may hold
 _WINDOW_BYTES = 2**21
 _NARROW_BYTES = 8
-_ALIGNMENT = 64  # JAX's CPU back end uses a buffer with this alignment without copying it
 
 
 class Batches(NamedTuple):
@@ -80,7 +76,7 @@ class Batches(NamedTuple):
 
         return gather
 
-    def read(self, slot: jax.Array, size: int, mesh: Any) -> list[jax.Array]:
+    def read(self, slot: jax.Array, size: int, placement: Placement) -> list[jax.Array]:
         """Inside compiled code, the first `size` rows of a slot."""
         if self.indices is not None:
             chosen = read_slot(self.indices, slot)[:size]
@@ -88,9 +84,9 @@ class Batches(NamedTuple):
         else:
             rows = [read_slot(x, slot)[:size] for x in self.leaves]
             if self.own_bytes < LARGE_BATCH_BYTES * self.slots:
-                return split_rows(mesh, rows)
+                return placement.split_rows(rows)
         # Unfused, the step is the same code in both forms, and so rounds the same way.
-        return lax.optimization_barrier(split_rows(mesh, rows))
+        return lax.optimization_barrier(placement.split_rows(rows))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +95,8 @@ class Block:
 
     The last steps of each `epoch_steps` have only the rows that `tail` gives. A stream, whose
     epochs have no known length, marks an epoch's end with a block of no steps. Among several
-    processes, each must have the same `checksums`, of which a zero matches any.
+    processes, each must have the same `checksums`, of which a zero matches any. `positions` say
+    where a stream is after each step, or after the end.
     """
 
     batches: Batches
@@ -109,26 +106,38 @@ class Block:
     tail: tuple[int, ...] = ()
     epoch_steps: int | None = None
     checksums: tuple[int, ...] = ()
+    positions: tuple[Any, ...] = ()
 
     @property
     def end(self) -> int:
         return self.first + self.count
 
-    def sizes(self, start: int, stop: int) -> np.ndarray:
-        """The rows in each of the run's steps from `start` up to `stop`; one entry if all agree."""
-        if not (self.tail and self.epoch_steps):
-            return np.array([self.size], float)
-        sizes = np.full(stop - start, float(self.size))
-        for place, size in enumerate(self.tail, -len(self.tail)):
-            sizes[(place - start) % self.epoch_steps :: self.epoch_steps] = size
-        return sizes
+
+def batch_sizes(layout: Any, first: Any, count: int, xp: Any = np) -> Any:
+    """The rows in `count` steps from `first` on, for an `Order` or a `Block`."""
+    sizes = xp.full(count, layout.size, np.int32)
+    for place, size in enumerate(layout.tail, -len(layout.tail)):
+        before = (place - first) % layout.epoch_steps
+        if xp is np:
+            sizes[before :: layout.epoch_steps] = size
+        else:
+            sizes = jnp.where(jnp.arange(count) % layout.epoch_steps == before, size, sizes)
+    return sizes
+
+
+def is_off_host(x: Any, placement: Placement) -> bool:
+    """Whether `x` is on an accelerator or on several devices, where it had better stay."""
+    if not isinstance(x, jax.Array) or x.sharding.memory_kind == "pinned_host":
+        return False
+    is_spread = placement.mesh is not None and len(x.devices()) > 1
+    return is_spread or not (placement.hardware.is_host and x.is_fully_addressable)
 
 
 def send_rows(
     placement: Placement, width: int, read: Callable[[slice], Sequence[Any]], count: int
 ) -> Batches:
     """`placement.block` for host rows that fill only the first `count` slots."""
-    if placement.on_cpu or placement.mesh is not None:
+    if placement.hardware.is_host or placement.mesh is not None:
         return Batches(placement.block(width, read))
     # Empty slots are added on the accelerator. A power of two keeps the compilations few.
     rows, sent = read(slice(0, width)), 2 ** (count - 1).bit_length()
@@ -150,22 +159,8 @@ def take_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
 
 def block_bytes(placement: Placement, data_bytes: int = 0) -> int:
     """A block costs a millisecond, but the few that are alive must stay small beside the data."""
-    if not placement.on_cpu:
-        return _TRANSFER_BLOCK_BYTES
-    return int(np.clip(data_bytes // 16, _MIN_CPU_BLOCK_BYTES, MAX_CPU_BLOCK_BYTES))
+    return int(np.clip(data_bytes // 16, *placement.hardware.block_bytes))
 
 
 def block_steps(step_size: int, block_size: int) -> int:
     return max(1, min(MAX_BLOCK_STEPS, block_size // step_size))
-
-
-def empty_rows(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """An array that JAX's CPU back end need not copy."""
-    length = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(length + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + length].view(dtype).reshape(shape)
-
-
-def is_aligned(x: np.ndarray) -> bool:
-    return x.flags.c_contiguous and x.ctypes.data % _ALIGNMENT == 0

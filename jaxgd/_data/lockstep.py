@@ -1,88 +1,72 @@
-"""Make an error in one process an error in all of them, since the others would wait for ever."""
+"""Votes among the processes of a run. An error in one must end them all, or the rest would wait."""
 
 import contextlib
-import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
-from zlib import crc32
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxgd._data.block import MAX_CHECKSUMS, Block
-from jaxgd._data.placement import Placement
-
-_Outcome = Block | Exception | None  # `None` follows the last block
+VOTE_NUMBERS = 20
 
 
-@contextlib.contextmanager
-def failing_together(placement: Placement) -> Iterator[None]:
-    """For work that needs no other process. Each waits for the rest at the block's end."""
-    try:
-        yield
-    except BaseException:
-        placement.gather([True])
-        raise
-    _raise_for_others(placement, placement.gather([False])[:, 0])
+class Lockstep:
+    """Every vote has the same shape, so a process that fails can answer whichever comes next."""
+
+    def __init__(self, mesh: Mesh | None) -> None:
+        self._mesh = mesh if mesh is not None and mesh.is_multi_process else None
+        owners = [] if self._mesh is None else [x.process_index for x in self._mesh.devices.flat]
+        self._processes = list(dict.fromkeys(owners)) or [jax.process_index()]
+        self._first_devices = [owners.index(x) for x in self._processes] if owners else [0]
+        self._announced = 0  # the `id` of the error that all processes have heard of
+        self.size = len(self._processes)
+        # Rank 0 has the first device. It logs, shows the progress and owns the checkpoint folder.
+        self.rank = self._processes.index(jax.process_index())
+
+    def vote(self, *numbers: int) -> np.ndarray:
+        """Each process's `numbers`, which fit int32, in a row for each rank."""
+        return self.count(self.cast(*numbers))[:, : len(numbers)]
+
+    def cast(self, *numbers: int, failed: bool = False) -> Any:
+        """A ballot, which is queued on the devices and not waited for."""
+        mine = np.zeros((1, 1 + VOTE_NUMBERS), np.int32)
+        mine[0, : 1 + len(numbers)] = failed, *numbers
+        if (mesh := self._mesh) is None:
+            return mine
+        by_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        spread = jax.make_array_from_callback((mesh.size, mine.size), by_device, lambda _: mine)
+        return jax.jit(_identity, out_shardings=NamedSharding(mesh, PartitionSpec()))(spread)
+
+    def count(self, ballot: Any, own_error: BaseException | None = None) -> np.ndarray:
+        """The votes, or an error if any process has failed."""
+        votes = np.asarray(ballot)[self._first_devices]
+        if votes[:, 0].any():
+            process = self._processes[votes[:, 0].argmax()]
+            error = own_error or RuntimeError(
+                f"the run stopped for an error in process {process}, which raises it"
+            )
+            self._announced = id(error)
+            raise error
+        return votes[:, 1:]
+
+    def total(self, number: int) -> int:
+        """The sum of each process's `number`, modulo 2**64."""
+        words = self.vote(*np.array([number], np.uint64).view(np.int32))
+        return int(np.ascontiguousarray(words).view(np.uint64).sum())
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """The block ends in a vote. Inside it, any work across processes must follow one."""
+        try:
+            yield
+        except BaseException as error:
+            if id(error) != self._announced:
+                np.asarray(self.cast(failed=True))
+                self._announced = id(error)
+            raise
+        self.vote()
 
 
-def agreed(placement: Placement, blocks: Iterable[Block | None]) -> Iterator[Any]:
-    """The same blocks, each once every process is known to have read its share."""
-    return _agreed(placement, blocks) if placement.spans_processes else iter(blocks)
-
-
-def _agreed(placement: Placement, blocks: Iterable[Block | None]) -> Iterator[Block]:
-    ballots = _ballots(placement, blocks)
-    pending = next(ballots)
-    while (block := _counted(placement, *pending)) is not None:
-        # The next vote is queued before this block's steps, so counting it idles no device.
-        pending = next(ballots)
-        yield block
-
-
-def _counted(placement: Placement, outcome: _Outcome, vote: jax.Array) -> Block | None:
-    """The steps of a block that every process has, or `None` at the end of the data."""
-    votes = np.asarray(vote)
-    failed, counts, places = votes[:, 0], votes[:, 1], votes[:, 2:4]
-    if isinstance(outcome, Exception):
-        raise outcome
-    _raise_for_others(placement, failed)
-    if (places != places[0]).any():
-        raise ValueError(
-            "the processes' data differ in the number or the shape of their batches; "
-            "give every process the same batches"
-        )
-    checksums = votes[:, 4:]
-    if ((checksums != 0) & (checksums != checksums.max(axis=0))).any():
-        raise ValueError(
-            "the processes' data differ in their values. Each process takes its own share of the "
-            "rows, so give every process the same whole arrays or batches: do not split the data "
-            "by host, and give a loader the same seed on each."
-        )
-    # Where a source ended early, the next vote says why.
-    return None if outcome is None else dataclasses.replace(outcome, count=int(counts.min()))
-
-
-def _ballots(
-    placement: Placement, blocks: Iterable[Block | None]
-) -> Iterator[tuple[_Outcome, jax.Array]]:
-    """Each outcome, with a vote under way of (failed, steps, first step, shapes, checksums)."""
-
-    def vote(*numbers: int) -> jax.Array:
-        return placement.start_gather([*numbers] + [0] * (4 + MAX_CHECKSUMS - len(numbers)))
-
-    try:
-        for block in filter(None, blocks):
-            shapes = crc32(repr(block.batches.shapes(block.size)).encode()) // 2
-            checksums = (x // 2 for x in block.checksums)  # votes are int32
-            yield block, vote(False, block.count, block.first, shapes, *checksums)
-    except Exception as error:
-        yield error, vote(True)
-    else:
-        yield None, vote(False, 0, -1)
-
-
-def _raise_for_others(placement: Placement, failed: np.ndarray) -> None:
-    if placement.mesh is not None and failed.any():
-        process = placement.mesh.devices[failed.argmax()].process_index
-        raise RuntimeError(f"the run stopped for an error in process {process}, which raises it")
+def _identity(x: jax.Array) -> jax.Array:
+    return x

@@ -64,14 +64,15 @@ def evened_out(size: int, short: int) -> tuple[int, int] | None:
 class Order:
     """A sampling scheme over `rows` rows of `row_numbers` numbers each.
 
-    With `evens_out`, an epoch's last two batches share their rows if the last would be tiny.
+    An epoch's short `last_batch` is to "keep" or to "drop", or to "even" out with the one before
+    if it would be tiny.
     """
 
     rows: int
     batch_size: int
     sampling: str
     row_numbers: int = 1
-    evens_out: bool = False
+    last_batch: str = "keep"
 
     @property
     def size(self) -> int:
@@ -81,19 +82,21 @@ class Order:
     @property
     def short_size(self) -> int:
         """Rows left over after an epoch's full batches."""
-        return 0 if self.sampling == "replace" else self.rows % self.size
+        is_even = self.sampling == "replace" or self.last_batch == "drop"
+        return 0 if is_even else self.rows % self.size
 
     @property
     def tail(self) -> tuple[int, ...]:
         """The rows in each of the short batches that end an epoch."""
         short = self.short_size
-        if self.evens_out and (shared := evened_out(self.size, short)):
+        if self.last_batch == "even" and (shared := evened_out(self.size, short)):
             return shared
         return (short,) if short else ()
 
     @property
     def epoch_steps(self) -> int:
-        return -(-self.rows // self.size)
+        drops = self.last_batch == "drop" and self.sampling != "replace"
+        return self.rows // self.size if drops else -(-self.rows // self.size)
 
     def indices(self, words: Any, first: Any, count: int) -> Any:
         """Row numbers for `count` steps from step `first`, of shape (count, size).

@@ -5,17 +5,21 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import jax
 
 from jaxgd._core import precision
 from jaxgd._data.block import Block
+from jaxgd._data.placement import Placement
 
 _BLOCKS_AHEAD = 2
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 0.5
 _END = object()
+_PART_BYTES, _MAX_PARTS = 2**22, 8
+_copiers = ThreadPoolExecutor(_MAX_PARTS, "jaxgd-copy")
 
 
 @contextlib.contextmanager
@@ -74,6 +78,16 @@ def alongside(work: Callable[[], Any]) -> Iterator[None]:
     with ThreadPoolExecutor(1) as pool:
         done = pool.submit(_in_this_scope(work))
         yield
+        done.result()
+
+
+def in_parts(copy: Callable[[slice], Any], rows: int, size: int, placement: Placement) -> None:
+    """Copy `size` bytes by stretches of rows. One thread would keep an accelerator waiting."""
+    if placement.hardware.is_host or (parts := min(_MAX_PARTS, size // _PART_BYTES)) < 2:
+        copy(slice(0, rows))
+        return
+    stretches = [slice(rows * i // parts, rows * (i + 1) // parts) for i in range(parts)]
+    for done in [_copiers.submit(_in_this_scope(partial(copy, at))) for at in stretches]:
         done.result()
 
 

@@ -9,12 +9,14 @@ import numpy as np
 from jaxgd._core.trees import total_bytes
 from jaxgd._data import block as blocks
 from jaxgd._data.placement import Placement
+from jaxgd._data.shards import empty_aligned, is_aligned
 from jaxgd._data.table import Table, run_dtype
 
 MAPPED_BYTES = 2**30  # a larger file may be out of the page cache, and is better read ahead
 _COPIED_BYTES = 2**28
 _CACHE_LINE_BYTES = 64
 _LARGE_MODEL_ROWS = 64
+_UNREPORTED_BYTES = 2**32  # the free memory of a device that keeps no statistics
 
 
 class Use(NamedTuple):
@@ -31,12 +33,15 @@ class Use(NamedTuple):
 def can_be_resident(table: Table, batch_size: int, placement: Placement, use: Use) -> bool:
     """On a CPU, copying a table takes as long as an epoch, so it pays only if it is reread."""
     mapped = [x for x in table.leaves if isinstance(x, np.memmap)]
-    if placement.spans_processes or total_bytes(mapped) > MAPPED_BYTES:
+    there = [x for x in table.leaves if blocks.is_off_host(x, placement)]
+    if any(len(x.devices()) > 1 for x in there) and not any(table.schema.sparse):
+        return True
+    if placement.spans_processes or total_bytes(mapped) > MAPPED_BYTES or any(table.schema.sparse):
         return False
-    if not placement.on_cpu:
-        there = [x for x in table.leaves if _is_on(x, placement) and placement.mesh is None]
+    if not placement.hardware.is_host:
+        there = [x for x in there if _is_on(x, placement) and placement.mesh is None]
         memory = placement.device.memory_stats() or {}
-        free = memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
+        free = memory.get("bytes_limit", _UNREPORTED_BYTES) - memory.get("bytes_in_use", 0)
         return total_bytes(table.leaves) - total_bytes(there) <= free / 4
     to_copy = [x for x in table.leaves if not (_is_on(x, placement) or _is_usable_in_place(x))]
     bulky = table.row_bytes >= _CACHE_LINE_BYTES and total_bytes(table.leaves) > blocks.CACHED_BYTES
@@ -51,8 +56,8 @@ def can_be_resident(table: Table, batch_size: int, placement: Placement, use: Us
 
 def resident(table: Table, placement: Placement) -> Table:
     """The table on the run's devices."""
-    leaves = jax.device_put([_ready_to_send(x, placement) for x in table.leaves], placement.device)
-    return dataclasses.replace(table, leaves=placement.replicate(leaves))
+    leaves = placement.put([_ready_to_send(x, placement) for x in table.leaves])
+    return dataclasses.replace(table, leaves=leaves)
 
 
 def _is_on(x: Any, placement: Placement) -> bool:
@@ -60,15 +65,15 @@ def _is_on(x: Any, placement: Placement) -> bool:
 
 
 def _is_usable_in_place(x: Any) -> bool:
-    return isinstance(x, np.ndarray) and x.dtype == run_dtype(x) and blocks.is_aligned(x)
+    return isinstance(x, np.ndarray) and x.dtype == run_dtype(x) and is_aligned(x)
 
 
 def _ready_to_send(x: Any, placement: Placement) -> Any:
     if isinstance(x, jax.Array):
         return x if x.dtype == run_dtype(x) else x.astype(run_dtype(x))
-    if _is_usable_in_place(x) or (x.dtype == run_dtype(x) and not placement.on_cpu):
+    if _is_usable_in_place(x) or (x.dtype == run_dtype(x) and not placement.hardware.is_host):
         return x.view(np.ndarray)  # a new view, for which JAX remembers no converted copy
-    copy = blocks.empty_rows(x.shape, run_dtype(x))
+    copy = empty_aligned(x.shape, run_dtype(x))
     with np.errstate(over="ignore"):  # the source's check names such a value
         copy[...] = x
     return copy

@@ -1,71 +1,122 @@
 """Blocks of minibatches from an iterable of ready batches."""
 
-import array
-import functools
+import dataclasses
 import itertools
-import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
+import jax
 
-from jaxgd._core import precision, rounding
+from jaxgd._core import rounding
 from jaxgd._core.checks import MAX_COUNT
 from jaxgd._core.trees import total_bytes
-from jaxgd._data import block as blocks
-from jaxgd._data import checksums
+from jaxgd._data import checksums, last_batch
 from jaxgd._data.block import Batches, Block
+from jaxgd._data.checksums import Checksum
+from jaxgd._data.loader_state import decoded, encoded, has_state
 from jaxgd._data.placement import Placement
+from jaxgd._data.stacking import Stack, ready_to_stack
 from jaxgd._data.table import Table, table_of
 
-_MAX_BLOCK_STEPS = 512
-_FILL_SECONDS = 0.1  # a slow iterable sends short blocks, so that training is never kept waiting
+
+class Position(NamedTuple):
+    """Where a stream is after a batch: the loader's own state, or else what replay must find."""
+
+    loader: list[Any] | None = None  # its one item is the state, which may itself be `None`
+    batches: int = 0
+    checksum: Checksum = Checksum()
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """How a run reads its stream.
+
+    Attributes:
+        epochs: The passes to make; `None` is as many as the steps need.
+        last_batch: "keep", "drop" or "even".
+        is_saved: Whether blocks carry their positions, for a checkpoint.
+        loader: The loader's state to start from, as in a `Position`. Empty, it takes the loader as
+            it is.
+        passes: The passes that were over when that state was saved.
+        shapes: Those of the first batch that the saved run read.
+    """
+
+    epochs: int | None = None
+    last_batch: str = "keep"
+    is_saved: bool = False
+    loader: list[Any] | None = None
+    passes: int = 0
+    shapes: list[list[int]] | None = None
 
 
 class StreamSource:
     def __init__(
-        self, batches: Any, name: str, epochs: int | None, placement: Placement, allow_nan: bool
+        self, batches: Any, name: str, placement: Placement, allow_nan: bool, reading: Reading
     ) -> None:
-        self._batches, self._name, self._epochs = batches, name, epochs
+        self._batches, self._name, self._reading = batches, name, reading
         self._placement, self._allow_nan = placement, allow_nan
         self.repeats = not isinstance(batches, Iterator)
-        iterator = iter(batches)
-        first = next(iterator, _NOTHING)
-        if first is _NOTHING:
-            raise ValueError(f"{name} is empty: the iterable gave no batch")
-        self.structure = table_of(first, f"{name}[batch 0]").structure
-        self._columns = list(map(rounding.StreamedColumns, table_of(first, name).paths))
-        table = self._checked(first, 0)
-        self._first = [
-            precision.narrowed(path, x, copy=True)
-            for path, x in zip(table.paths, table.leaves, strict=True)
+        self.schema: Any = None
+        self._owner: Any = None  # whichever has the state: the loader or its iterator
+        self._position, self._summed_bytes, self._replayed = Position(), 0, 0
+        self._full_rows = reading.shapes[0][0] if reading.shapes else 0
+        self._resumes_at_end = False
+        opened, self.first = self._open_first()
+        self._opened: Iterator[Table] | None = itertools.chain([self.first], opened)
+        self._columns = [
+            rounding.StreamedColumns(x.replace("[batch 0]", "")) for x in self.first.paths
         ]
-        self._opened: Iterator[Any] | None = itertools.chain([first], iterator)
-        self._sums = array.array("L")  # the running checksum after each batch of the first pass
-        self._summed_bytes = self._replayed = 0
+        self.batch_shapes = self.first.batch_shapes(self.first.rows)
+        if reading.shapes and len(reading.shapes) == len(self.batch_shapes):
+            pairs = zip(reading.shapes, self.batch_shapes, strict=True)
+            self.batch_shapes = tuple(jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in pairs)
+        if reading.is_saved and self._owner is None:
+            self._opened = self._summed(self._opened)
+
+    def _open_first(self) -> tuple[Iterator[Table], Table]:
+        saved, passes = self._reading.loader, self._reading.passes
+        is_own = saved and has_state(self._batches)
+        rewound = [encoded(self._batches.get_state())] if is_own else None
+        for _ in range(passes if self.repeats and not rewound else 0):
+            iter(self._batches)  # one that reshuffles itself counts these
+        first = next(opened := self._pass(saved), None)
+        if first is None and saved:
+            self._resumes_at_end = True
+            first = next(opened := self._pass(None if self.repeats else rewound), None)
+        if first is None:
+            raise ValueError(f"{self._name} is empty: the iterable gave no batch")
+        return opened, first.copy()
 
     def blocks(
         self, step: int, stop: int, epoch: int = 0, epoch_start: int = 0
     ) -> Iterator[Block | None]:
         """The batches of the steps from `step` up to `stop`; `None` where there is only waiting.
 
-        A resumed run is `step - epoch_start` batches into epoch number `epoch`. Each earlier epoch
-        is opened for one batch, so that an iterable that reshuffles itself reaches the same order.
+        A resumed run is `step - epoch_start` batches into epoch number `epoch`. Unless the loader
+        has its own state, each earlier epoch is opened for one batch, so that an iterable that
+        reshuffles itself reaches the same order, and the used batches are read and dropped.
         """
-        for _ in range(epoch if self.repeats else 0):
-            next(self._open(), None)
-            yield None
-        in_first_pass = epoch == 0 or not self.repeats
-        skip = step - self._replayed if in_first_pass else step - epoch_start
-        while step < stop and (self._epochs is None or epoch < self._epochs):
-            iterator = self._open()
-            yield from self._skip(iterator, skip)
-            for block in self._stack(iterator, step, stop):
+        epochs, skip = self._reading.epochs, 0
+        if self._reading.loader is None:
+            for _ in range(epoch if self.repeats else 0):
+                next(self._open(), None)
+                yield None
+            skip = step - (self._replayed if epoch == 0 or not self.repeats else epoch_start)
+        elif self._resumes_at_end:
+            if step > epoch_start:
+                yield Block(Batches([]), step, 0, 0, positions=(Position(self._reading.loader),))
+                epoch, epoch_start = epoch + 1, step
+            if not self.repeats:
+                return
+        while step < stop and (epochs is None or epoch < epochs):
+            tables = self._open()
+            yield from self._skip(tables, skip)
+            for block in self._stack(tables, step, stop):
                 step = block.end
                 yield block
             if step in (stop, epoch_start):
                 return
-            yield Block(Batches([]), step, 0, 0)
+            yield Block(Batches([]), step, 0, 0, positions=(self._where(self._loader_state()),))
             if not self.repeats:
                 return
             epoch, epoch_start, skip = epoch + 1, step, 0
@@ -79,39 +130,32 @@ class StreamSource:
     def in_background(self, steps: int) -> bool:
         return True
 
-    def first_batch(self) -> list[np.ndarray]:
-        return self._first
-
     def facts(self) -> dict[str, Any]:
-        return {"data's first batch's shape": [list(x.shape) for x in self._first]}
+        return {"data's first batch's shape": [list(x.shape) for x in self.batch_shapes]}
 
-    def checksums(self, whole: bool = False) -> tuple[dict[str, int], list[str]]:
-        """Of the first batch, or of a `whole` pass; and words for what that leaves out.
-
-        From here on the first pass is summed as it is read, for `used` and `replay`.
-        """
-        self._opened = self._summed(self._open())
-        if not whole:
-            return {f"{self._name}[batch 0]": checksums.of_rows(self._first)}, []
-        for _ in self._open():
+    def checksums(self) -> tuple[dict[str, Checksum], list[str]]:
+        """Of a whole pass, unless `replay` checks the batches; and words for what that omits."""
+        if self._reading.is_saved:
+            return {}, []
+        for _ in self._summed(self._open()):
             if self.is_past_checksums:
-                return {self._name: self._sums[-1]}, [f"the later batches of {self._name}"]
-        return {self._name: self._sums[-1]}, []
+                return {self._name: self._position.checksum}, [f"the later batches of {self._name}"]
+        return {self._name: self._position.checksum}, []
+
+    @property
+    def position(self) -> Position:
+        """Where a resumed run is, before it reads on."""
+        return self._where(self._reading.loader)
 
     @property
     def is_past_checksums(self) -> bool:
         return self._summed_bytes > checksums.WHOLE_BYTES
 
-    def used(self, step: int, epoch: int) -> tuple[int, int]:
-        """How much of the first pass a run at `step` has summed, and its checksum."""
-        count = min(len(self._sums), step + (epoch > 0))
-        return count, self._sums[count - 1]
-
     def replay(self, count: int, expected: int) -> str | None:
-        """Read again what `used` counted. If it differs, words for that."""
+        """Read again what a `Position` counted. If it differs, words for that."""
         assert self._opened is not None
         self._replayed = sum(1 for _ in itertools.islice(self._opened, count))
-        if len(self._sums) >= count and self._sums[count - 1] == expected:
+        if self._position.checksum.total(self._placement.lockstep) == expected:
             return None
         if self._replayed < count - 1:
             return (
@@ -120,24 +164,63 @@ class StreamSource:
             )
         return f"the data has other values, among its first {count:,} batches"
 
-    def _summed(self, batches: Iterator[Any]) -> Iterator[Any]:
-        crc = 0
-        for number, batch in enumerate(batches):
-            if not self.is_past_checksums:
-                leaves = table_of(batch, f"{self._name}[batch {number}]").leaves
-                self._sums.append(crc := checksums.of_rows(leaves, crc))
-                self._summed_bytes += total_bytes(leaves)
-            yield batch
-        if self.repeats and not self.is_past_checksums:
-            self._sums.append(crc)  # the pass's end counts too, since a longer pass is other data
-
-    def _open(self) -> Iterator[Any]:
+    def _open(self) -> Iterator[Table]:
         opened, self._opened = self._opened, None
-        return iter(self._batches) if opened is None else opened
+        return self._pass() if opened is None else opened
 
-    def _skip(self, iterator: Iterator[Any], count: int) -> Iterator[None]:
+    def _pass(self, state: list[Any] | None = None) -> Iterator[Table]:
+        """The checked batches of one pass. Grain keeps the state in the iterator."""
+        loader = self._batches
+        if state and has_state(loader):
+            loader.set_state(decoded(state[0]))
+        iterator = iter(loader)
+        self._owner = next(filter(has_state, (loader, iterator)), None)
+        if state and self._owner is None:
+            raise ValueError(
+                f"the checkpoint holds a loader's state, but {self._name} has no set_state"
+            )
+        if state and not has_state(loader):
+            self._owner.set_state(decoded(state[0]))
+        tables: Iterator[Table] = itertools.starmap(self._checked, enumerate(iterator))
+        if self._reading.last_batch == "drop":
+            return last_batch.dropped(tables, lambda: self._full_rows)
+        # Evening out reads ahead, and would take a batch that it never uses or cannot account for.
+        may_even = self._reading.last_batch == "even" and self.repeats and self._owner is None
+        return last_batch.evened(tables) if may_even else tables
+
+    def _checked(self, number: int, batch: Any) -> Table:
+        table = table_of(batch, f"{self._name}[batch {number}]")
+        self.schema, self._full_rows = self.schema or table.schema, self._full_rows or table.rows
+        if table.schema != self.schema:
+            raise ValueError(
+                f"batch {number} of {self._name} has the structure {table.structure}, "
+                f"but the first had {self.schema.structure}"
+            )
+        table.check_values(self._allow_nan)
+        return dataclasses.replace(
+            ready_to_stack(table, self._placement), state=self._loader_state()
+        )
+
+    def _loader_state(self) -> list[Any] | None:
+        is_wanted = self._reading.is_saved and self._owner is not None
+        return [encoded(self._owner.get_state())] if is_wanted else None
+
+    def _where(self, loader: list[Any] | None) -> Position:
+        return self._position if loader is None else Position(loader)
+
+    def _summed(self, tables: Iterator[Table]) -> Iterator[Table]:
+        for table in tables:
+            if not self.is_past_checksums:
+                _, count, checksum = self._position
+                self._position = Position(None, count + 1, checksum.add_rows(table.leaves))
+                self._summed_bytes += total_bytes(table.leaves)
+            yield table
+        if self.repeats and not self.is_past_checksums:  # a longer pass is other data
+            self._position = self._position._replace(batches=self._position.batches + 1)
+
+    def _skip(self, tables: Iterator[Table], count: int) -> Iterator[None]:
         skipped = 0
-        for _ in itertools.islice(iterator, count):
+        for _ in itertools.islice(tables, count):
             skipped += 1
             if skipped % 64 == 0:
                 yield None
@@ -147,22 +230,11 @@ class StreamSource:
                 f"{count:,} of them. Pass the iterable from its beginning."
             )
 
-    def _checked(self, batch: Any, number: int) -> Table:
-        table = table_of(batch, f"{self._name}[batch {number}]").on_host()
-        if table.structure != self.structure:
-            raise ValueError(
-                f"batch {number} of {self._name} has the structure {table.structure}, "
-                f"but the first had {self.structure}"
-            )
-        table.check_values(self._allow_nan)
-        return table
-
-    def _stack(self, batches: Iterator[Any], step: int, stop: int) -> Iterator[Block]:
-        """Join neighbours of equal shape. Each is copied at once, as its buffer may be reused."""
+    def _stack(self, tables: Iterator[Table], step: int, stop: int) -> Iterator[Block]:
+        """Join neighbours of equal shape."""
         stack = None
         try:
-            for number, batch in enumerate(itertools.islice(batches, stop - step), step):
-                table = self._checked(batch, number)
+            for number, table in enumerate(itertools.islice(tables, stop - step), step):
                 for columns, leaf in zip(self._columns, table.leaves, strict=True):
                     columns.add(leaf)
                     if number + 1 == stop:  # after its last batch a run asks for no more
@@ -170,8 +242,8 @@ class StreamSource:
                 if stack is not None and not stack.suits(table):
                     yield stack.block()
                     stack = None
-                stack = stack or _Stack(table, number, self._placement)
-                stack.add(table)
+                stack = stack or Stack(table, number, self._placement)
+                stack.add(table, self._where(table.state))
                 if stack.is_ready():
                     yield stack.block()
                     stack = None
@@ -183,51 +255,3 @@ class StreamSource:
             raise
         if stack is not None:
             yield stack.block()
-
-
-_NOTHING = object()
-
-
-class _Stack:
-    """A block that is being filled."""
-
-    def __init__(self, table: Table, first: int, placement: Placement) -> None:
-        self._first, self._count, self._placement = first, 0, placement
-        self._kinds = [(x.shape, x.dtype) for x in table.leaves]
-        self._size, self._width = table.rows, placement.padded(table.rows)
-        room = blocks.block_bytes(placement)
-        # Processes must cut their blocks alike, so among several a low count replaces the clock.
-        most, wait = _MAX_BLOCK_STEPS, _FILL_SECONDS
-        if placement.spans_processes:
-            most, wait = blocks.MAX_CHECKSUMS, float("inf")
-        self._capacity = min(most, blocks.block_steps(table.rows * table.row_bytes, room))
-        self._rows = [
-            blocks.empty_rows((self._capacity, *x.shape), x.dtype)
-            for x in table.batch_shapes(self._width)
-        ]
-        self._deadline = time.perf_counter() + wait
-        self._checksums: tuple[int, ...] = ()
-
-    def suits(self, table: Table) -> bool:
-        return self._kinds == [(x.shape, x.dtype) for x in table.leaves]
-
-    def add(self, table: Table) -> None:
-        for rows, x in zip(self._rows, table.leaves, strict=True):
-            rows[self._count, : self._size] = x
-            if self._width > self._size:
-                rows[self._count, self._size :] = x[-1]
-        self._count += 1
-        if self._placement.spans_processes:
-            self._checksums += (checksums.of_rows(table.leaves),)
-
-    def is_ready(self) -> bool:
-        return self._count == self._capacity or time.perf_counter() > self._deadline
-
-    def block(self) -> Block:
-        read = functools.partial(_columns, self._rows)
-        batches = blocks.send_rows(self._placement, self._width, read, self._count)
-        return Block(batches, self._first, self._count, self._size, checksums=self._checksums)
-
-
-def _columns(rows: list[np.ndarray], columns: slice) -> list[np.ndarray]:
-    return [x[:, columns] for x in rows]

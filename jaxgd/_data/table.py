@@ -9,17 +9,42 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core import precision, rounding
-from jaxgd._core.checks import MAX_COUNT
-from jaxgd._core.launch import on_cpu
+from jaxgd._core import hardware, precision, rounding
+from jaxgd._core.checks import MAX_COUNT, host_only
 from jaxgd._core.trees import PyTree, is_inexact, named_leaves
+from jaxgd._data.sparse import SparseKind, SparseRows, is_sparse
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """How the leaves of a batch become what the loss gets. With no `structure`, that is `None`."""
+
+    structure: Any
+    sparse: tuple[SparseKind | None, ...]
+
+    def batch(self, leaves: list[Any], first: Any = 0, count: int | None = None) -> PyTree:
+        """Inside compiled code, the batch, or `count` of its rows from `first` on."""
+
+        def rows_of(x: Any, kind: SparseKind | None) -> Any:
+            if kind is not None:
+                return kind.matrix(x, first, count or len(x))
+            return x if count is None else jax.lax.dynamic_slice_in_dim(x, first, count)
+
+        if self.structure is None:
+            return None
+        return self.structure.unflatten(map(rows_of, leaves, self.sparse))
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
     leaves: list[Any]
     paths: list[str]
-    structure: Any
+    schema: Schema
+    state: Any = None  # of the loader, after it gave this batch
+
+    @property
+    def structure(self) -> Any:
+        return self.schema.structure
 
     @property
     def rows(self) -> int:
@@ -38,9 +63,16 @@ class Table:
         return tuple(jax.ShapeDtypeStruct((size, *x.shape[1:]), run_dtype(x)) for x in self.leaves)
 
     def on_host(self) -> "Table":
-        return dataclasses.replace(self, leaves=[np.asarray(x) for x in self.leaves])
+        leaves = [x if isinstance(x, SparseRows) else np.asarray(x) for x in self.leaves]
+        return dataclasses.replace(self, leaves=leaves)
+
+    def copy(self) -> "Table":
+        """For a batch that is held while the next is read, since a loader may reuse its buffer."""
+        leaves = [x.copy() if isinstance(x, np.ndarray) else x for x in self.leaves]
+        return dataclasses.replace(self, leaves=leaves)
 
     def on_device(self) -> "Table":
+        host_only(**{"a sparse matrix as data": any(self.schema.sparse)})
         self.check_spread()
         leaves = list(map(precision.to_device, self.paths, self.leaves))
         return dataclasses.replace(self, leaves=leaves)
@@ -61,20 +93,28 @@ def run_dtype(x: Any) -> Any:
 def is_stream(data: Any) -> bool:
     """Whether `data` is an iterable of batches rather than a pytree of arrays."""
     is_leaf = jax.tree_util.all_leaves([data])
-    if not is_leaf or hasattr(data, "__array__") or isinstance(data, str | bytes | Mapping):
+    is_rows = hasattr(data, "__array__") or is_sparse(data)
+    if not is_leaf or is_rows or isinstance(data, str | bytes | Mapping):
         return False
     return isinstance(data, Iterable) or hasattr(data, "__getitem__")
 
 
-def table_of(data: PyTree, name: str) -> Table:
-    """Check the shapes and types of `data`, reading none of its values."""
-    if isinstance(data, Mapping) and jax.tree_util.all_leaves([data]):
+def no_data() -> Table:
+    """Endless rows of nothing, for a loss that makes its own batches."""
+    return Table([np.empty((MAX_COUNT, 0), np.uint8)], ["data"], Schema(None, (None,)))
+
+
+def table_of(data: PyTree, name: str, batch_size: int | None = None) -> Table:
+    """Check the shapes and types of `data`, which is one batch unless `batch_size` is given."""
+    if isinstance(data, Mapping) and not is_sparse(data) and jax.tree_util.all_leaves([data]):
         data = dict(data)  # an .npz file, or a tokeniser's output
     named = named_leaves(data, name)
     if not named:
         raise ValueError(f"{name} is empty: expected a pytree of arrays, got {data!r}")
     paths = [path for path, _ in named]
-    leaves = [_as_rows(path, leaf) for path, leaf in named]
+    leaves = [
+        SparseRows(path, x, batch_size) if is_sparse(x) else _as_rows(path, x) for path, x in named
+    ]
     rows = leaves[0].shape[0]
     for path, leaf in zip(paths, leaves, strict=True):
         if leaf.shape[0] != rows:
@@ -90,7 +130,8 @@ def table_of(data: PyTree, name: str) -> Table:
             f"{name} has {rows:,} rows, and arrays may have at most {MAX_COUNT:,}; "
             "pass an iterable of batches instead"
         )
-    return Table(leaves, paths, jax.tree.structure(data))
+    kinds = tuple(x.kind if isinstance(x, SparseRows) else None for x in leaves)
+    return Table(leaves, paths, Schema(jax.tree.structure(data), kinds))
 
 
 def _as_rows(path: str, leaf: Any) -> Any:
@@ -132,10 +173,16 @@ def check_values(path: str, leaf: Any, allow_nan: bool, row_numbers: Any = None)
     """
     if isinstance(leaf, jax.core.Tracer) or leaf.size == 0:
         return
+    if isinstance(leaf, SparseRows):
+        return _check_entries(path, leaf.matrix, allow_nan)
+    if isinstance(leaf, jax.Array) and len(leaf.devices()) > 1:
+        for shard in leaf.addressable_shards:
+            check_values(path, shard.data, allow_nan, range(len(leaf))[shard.index[0]])
+        return
     narrows = run_dtype(leaf).itemsize < leaf.dtype.itemsize
     if not (narrows or (is_inexact(leaf) and not allow_nan)):
         return
-    if isinstance(leaf, jax.Array) and on_cpu(leaf):
+    if isinstance(leaf, jax.Array) and hardware.of(*leaf.devices()).is_host:
         leaf = np.asarray(leaf)
     xp: Any = jnp if isinstance(leaf, jax.Array) else np
     # The minimum is NaN if any entry is, and finding it takes no memory.
@@ -156,3 +203,12 @@ def check_values(path: str, leaf: Any, allow_nan: bool, row_numbers: Any = None)
         extremes = np.array([lowest, leaf.max()]) if quick else None
         conclusive = extremes is not None and np.isfinite(extremes).all()
         precision.narrowed(path, np.asarray(extremes if conclusive else leaf))
+
+
+def _check_entries(path: str, matrix: Any, allow_nan: bool) -> None:
+    if matrix.dtype.kind != "f":
+        return
+    if not allow_nan and np.isnan(matrix.data.min(initial=0)):
+        row = np.searchsorted(matrix.indptr, np.isnan(matrix.data).argmax(), "right") - 1
+        check_values(path, np.array([np.nan]), False, [row])
+    check_values(path, matrix.data, allow_nan=True)

@@ -6,76 +6,86 @@ import warnings
 from pathlib import Path
 from typing import Any, Self
 
-import jax.numpy as jnp
-import numpy as np
+from jaxgd._core.storage import DamagedFileError
+from jaxgd._data.lockstep import Lockstep
+from jaxgd._engine import checkpoint_files
+from jaxgd._engine.checkpoint_files import Checkpoint
 
-from jaxgd._core import storage
-
-KIND = "checkpoint"
-VERSION = 2
 _KEPT_FILES = 2
+_DIGITS = "[0-9]" * 10
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-
-Contents = tuple[dict[str, Any], dict[str, np.ndarray]]
 
 
 class CheckpointFolder:
-    """Only a process that `writes` locks the folder and changes it; the others read."""
+    """Inside the `with` block, the first process holds the lock and may tidy the folder."""
 
-    def __init__(self, path: str | os.PathLike[str], writes: bool) -> None:
-        self.path, self._writes = Path(path).expanduser(), writes
+    def __init__(self, path: str | os.PathLike[str], lockstep: Lockstep) -> None:
+        self.path, self._lockstep = Path(path).expanduser(), lockstep
         self._lock: Any = None
 
     def __enter__(self) -> Self:
-        if not self._writes:
-            return self
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"checkpoint must be a folder, but {self.path} is a file")
         self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = _lock(self.path)
-        for leftover in self.path.glob(".step-*.partial"):
-            leftover.unlink()
+        if self._lockstep.rank == 0:
+            self._lock = _lock(self.path)
+            for leftover in [
+                *self.path.glob(".step-*.partial"),
+                *self.path.glob(".shards-*.partial"),
+            ]:
+                leftover.unlink()
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._lock is not None:
             self._lock.release()
 
-    def newest(self) -> Contents | None:
-        """The newest whole checkpoint, or `None` in a new folder."""
-        damaged: list[tuple[Path, Exception]] = []
-        for file in self._files():
+    def newest(self) -> Checkpoint | None:
+        """The newest whole checkpoint, or `None` in a new folder. Every process must ask."""
+        lockstep, files = self._lockstep, self._files()
+        if len(set(lockstep.vote(_step_of(files[0]) if files else 0)[:, 0])) > 1:
+            raise checkpoint_files.not_shared(self.path)
+        damaged: dict[Path, str] = {}
+        for file in files:
             try:
-                _, description, arrays = storage.read(file, {KIND: VERSION})
-            except storage.DamagedFileError as error:
-                damaged.append((file, error))
+                found = checkpoint_files.read(file, lockstep)
+            except DamagedFileError as error:
+                damaged[file] = str(error)
+            if lockstep.vote(file in damaged).any():
+                damaged.setdefault(file, f"{file} or one of its files of shards is damaged")
                 continue
-            for bad, reason in damaged:
+            for bad, reason in damaged.items():
                 warnings.warn(f"{reason}. Resuming from {file.name}.", RuntimeWarning, stacklevel=2)
-                if self._writes:
+                if self._lock is not None:
                     bad.replace(bad.with_suffix(".damaged"))
-            for name, dtype in description.get("dtypes", {}).items():
-                arrays[name] = arrays[name].view(jnp.dtype(dtype))
-            return description, arrays
+            return found
         if damaged:
             raise ValueError(
-                f"{damaged[0][1]}, and no earlier checkpoint is whole. "
+                f"{damaged[files[0]]}, and no earlier checkpoint is whole. "
                 f"Empty {self.path} to start again."
             )
         return None
 
-    def save(self, step: int, contents: Contents) -> None:
-        description, arrays = contents
-        # safetensors cannot write int4 or read float8, so every such type goes as its byte.
-        dtypes = {name: x.dtype.name for name, x in arrays.items() if _is_narrow(x.dtype)}
-        arrays = arrays | {name: arrays[name].view(np.uint8) for name in dtypes}
+    def save(self, step: int, checkpoint: Checkpoint) -> None:
+        """Every process must call it."""
         file = self.path / f"step-{step:010d}.safetensors"
-        storage.write(file, KIND, VERSION, description | {"dtypes": dtypes}, arrays)
-        for old in self._files()[_KEPT_FILES:]:
+        shards = checkpoint_files.write(file, checkpoint, self._lockstep)
+        if self._lock is None:
+            return
+        files = self._files()
+        for old in files[_KEPT_FILES:]:
             old.unlink()
+        earlier = {_step_of(x) for x in files[:_KEPT_FILES]} - {step}
+        for old in self.path.glob(f"shards-{_DIGITS}-*.safetensors"):
+            if old.name not in shards and _step_of(old) not in earlier:
+                old.unlink()
 
     def _files(self) -> list[Path]:
-        return sorted(self.path.glob(f"step-{'[0-9]' * 10}.safetensors"), reverse=True)
+        return sorted(self.path.glob(f"step-{_DIGITS}.safetensors"), reverse=True)
+
+
+def _step_of(file: Path) -> int:
+    return int(file.stem.split("-")[1])
 
 
 def _lock(folder: Path) -> Any:
@@ -94,7 +104,3 @@ def _lock(folder: Path) -> Any:
             f"checkpoint {folder} is in use by another run; wait, or pick another folder. "
             f"If that run was killed, delete {error.lock_file} to free the folder."
         ) from None
-
-
-def _is_narrow(dtype: np.dtype) -> bool:
-    return dtype.itemsize == 1 and dtype not in (np.bool_, np.int8, np.uint8)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxgd._data.block import empty_rows
+from jaxgd._data.shards import empty_aligned
 
 
 def round_up(size: int, unit: int) -> int:
@@ -23,6 +23,6 @@ def pad(array: np.ndarray, *shape: int) -> np.ndarray:
 
 def zeros_around(corner: tuple[int, int], shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
     """A matrix that JAX's CPU back end need not copy. The caller fills its first `corner`."""
-    matrix = empty_rows(shape, dtype)
+    matrix = empty_aligned(shape, dtype)
     matrix[corner[0] :], matrix[: corner[0], corner[1] :] = 0, 0
     return matrix

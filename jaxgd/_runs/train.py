@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -9,25 +10,30 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd._core import checks, debugging, precision
+from jaxgd._core import checks, debugging, hardware, precision
 from jaxgd._core.arguments import prepare_args
-from jaxgd._core.layout import Layout, layout_of
+from jaxgd._core.layout import layout_of
 from jaxgd._core.recording import check_history_fits
 from jaxgd._core.result import Result
-from jaxgd._core.status import warn_short
+from jaxgd._core.status import Cause, Interrupted, warn_short
 from jaxgd._core.trees import PyTree, is_array, total_bytes
-from jaxgd._data.lockstep import failing_together
 from jaxgd._data.order import SAMPLINGS, seed_key, seed_words
-from jaxgd._data.placement import placement_of
+from jaxgd._data.placement import Placement, placement_of
 from jaxgd._data.prefetch import alongside
 from jaxgd._engine.checkpoint_folder import CheckpointFolder
-from jaxgd._engine.stochastic import saving
+from jaxgd._engine.stochastic import format_1
+from jaxgd._engine.stochastic.averaging import Averaging
+from jaxgd._engine.stochastic.driving import TrainDriver
+from jaxgd._engine.stochastic.identity import identify
+from jaxgd._engine.stochastic.progress import Progress
 from jaxgd._engine.stochastic.run import Run
+from jaxgd._engine.stochastic.saving import Saver
 from jaxgd._engine.stochastic.settings import Settings
-from jaxgd._engine.stochastic.step import Problem
+from jaxgd._engine.stochastic.sharding import CallersView
+from jaxgd._engine.stochastic.step import TrainStep
 from jaxgd._engine.stochastic.stepper import Stepper
 from jaxgd._engine.stochastic.traced import TracedRun
-from jaxgd._engine.stochastic.validation import Validator
+from jaxgd._engine.stochastic.validation import Scorer, Validator
 from jaxgd._runs.train_inputs import Inputs
 
 MAX_STEPS = checks.MAX_COUNT - 2**20  # a block may look a little past the last step
@@ -41,6 +47,8 @@ def train(
     *,
     args: tuple[Any, ...] = (),
     batch_size: int = 32,
+    microbatch: int | None = None,
+    drop_last: bool = False,
     epochs: int | None = None,
     steps: int | None = None,
     seed: Any = 0,
@@ -53,7 +61,7 @@ def train(
     validation_loss: Callable[..., Any] | None = None,
     validate_every: int | None = None,
     patience: int | None = None,
-    average: bool | int = False,
+    average: bool | int | float = False,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     resume: str = "same",
@@ -63,6 +71,7 @@ def train(
     record_every: int | None = None,
     record_params: bool = False,
     progress: bool | None = None,
+    log: Callable[[int, dict[str, float]], Any] | None = None,
     callback: Callable[[Result], Any] | None = None,
 ) -> Result:
     """Minimise a mean loss over `data`, one minibatch at a time.
@@ -70,12 +79,16 @@ def train(
     Args:
         loss: `loss(params, batch, *args)`, the mean over a batch that has `data`'s structure.
         x0: The start, any pytree. Its floating leaves are trained, and set the precision.
-        data: A pytree of arrays with equal row counts (JAX, NumPy or `np.memmap`), or an iterable
-            of ready batches. A list is a pytree, so pass `iter(batches)`.
+            Leaves on a mesh keep their shardings.
+        data: A pytree of arrays with equal row counts (JAX, NumPy, `np.memmap` or SciPy sparse),
+            or an iterable of ready batches. A list is a pytree, so pass `iter(batches)`. With
+            `None` and `steps`, each batch is `None`.
         rule: Any optax `GradientTransformation`.
         args: Further arguments of `loss` and `validation_loss`.
         batch_size: Rows in a batch of arrays. An epoch's last batch may be shorter. With
             `state`, a tiny one is evened out with the batch before.
+        microbatch: Compute each batch's gradient in pieces of at most this many rows.
+        drop_last: Leave out each epoch's short batch.
         epochs: Passes over the data. Give this or `steps`; neither means one epoch.
         steps: Updates to make.
         seed: An integer or a PRNG key. It fixes the order of the rows, and each step's key and
@@ -88,13 +101,15 @@ def train(
             `aux` are averaged into `history.metrics`.
         trainable: A tree of booleans that is a prefix of `x0`, or a predicate on its leaves.
         validation: Held-out data, in either form of `data`.
-        validation_loss: Like `loss`, but with no key, and returning a scalar alone. It defaults to
-            `loss`, and is required with `keyed` or `state`.
+        validation_loss: Like `loss`, but with no key, and returning a scalar or
+            `(value, metrics)`. It defaults to `loss`, and is required with `keyed` or `state`.
         validate_every: Steps between validations; `None` is once an epoch.
         patience: Stop after this many validations with no improvement. The best point is returned.
         average: Return the mean of the iterates. An integer leaves out that many first steps.
+            A float below 1 is the decay of an exponential moving average.
         checkpoint: A folder. Repeating the call resumes from it, also with a larger budget.
-        checkpoint_every: Steps between saves; `None` is about once a minute. The end is saved too.
+        checkpoint_every: Steps between saves; `None` is once a minute, or as seldom as keeps
+            saving under 5% of the time. The end is saved too.
         resume: `"same"` refuses the checkpoint of a different run; `"force"` continues it.
         rule_state: An earlier result's `rule_state`, to go on from its `params`.
         devices: A list of devices or a mesh, over which each batch is split.
@@ -102,6 +117,7 @@ def train(
         record_every: Steps between records; `None` keeps at most about 10,000, evenly spaced.
         record_params: Keep the parameters in each record.
         progress: Show a bar; `None` shows one after two seconds in a terminal or a notebook.
+        log: Gets the step and a dict of floats, for each record and each validation.
         callback: Gets the `Result` so far after each chunk of steps, or at each record if
             `record_every` is given. Returning `True` stops the run.
 
@@ -111,72 +127,87 @@ def train(
     Raises:
         Interrupted: On Ctrl-C, after saving. Its `result` holds the run so far.
     """
-    checks.function("loss", loss)
-    checks.rule(rule)
-    checks.choice("sampling", sampling, SAMPLINGS)
-    checks.choice("resume", resume, ("same", "force"))
-    for name, given in (("validation_loss", validation_loss), ("callback", callback)):
-        if given is not None:
-            checks.function(name, given)
-    if epochs is not None and steps is not None:
-        raise ValueError(f"give epochs or steps, not both; got epochs={epochs} and steps={steps}")
-    _needs("validation", validation, validation_loss=validation_loss, patience=patience)
-    _needs("validation", validation, validate_every=validate_every)
-    _needs("checkpoint", checkpoint, checkpoint_every=checkpoint_every)
-    if validation is not None and validation_loss is None and (keyed or state is not None):
-        raise ValueError(
-            "validation_loss is required with keyed or state: it should run the model in "
-            "inference mode, with no dropout and no update of the state"
-        )
-    if precision.under_transformation():
-        checks.host_only(validation=validation, checkpoint=checkpoint, devices=devices)
-        checks.host_only(callback=callback, progress=progress)
+    traced = precision.under_transformation()
+    placement = placement_of(None, None) if traced else placement_of(devices, x0)
+    with placement.lockstep.failing_together():
+        checks.function("loss", loss)
+        checks.rule(rule)
+        checks.choice("sampling", sampling, SAMPLINGS)
+        checks.choice("resume", resume, ("same", "force"))
+        _check_functions(validation_loss, log, callback)
+        if epochs is not None and steps is not None:
+            raise ValueError(
+                f"give epochs or steps, not both; got epochs={epochs} and steps={steps}"
+            )
+        if data is None and steps is None:
+            raise ValueError("data=None needs steps, since there are no epochs to count")
+        _needs("validation", validation, validation_loss=validation_loss, patience=patience)
+        _needs("validation", validation, validate_every=validate_every)
+        _needs("checkpoint", checkpoint, checkpoint_every=checkpoint_every)
+        _needs("data", data, microbatch=microbatch)
+        if validation is not None and validation_loss is None and (keyed or state is not None):
+            raise ValueError(
+                "validation_loss is required with keyed or state: it should run the model in "
+                "inference mode, with no dropout and no update of the state"
+            )
+        if traced:
+            checks.host_only(patience=patience, checkpoint=checkpoint, devices=devices)
+            checks.host_only(log=log, callback=callback, progress=progress)
 
-    settings = Settings(
-        steps=checks.optional_count("steps", steps) or MAX_STEPS,
-        epochs=checks.optional_count("epochs", epochs) or (1 if steps is None else None),
-        evens_out=state is not None,  # statistics of a row or two would spoil it
-        validate_every=checks.optional_count("validate_every", validate_every),
-        patience=checks.optional_count("patience", patience),
-        checkpoint_every=checks.optional_count("checkpoint_every", checkpoint_every),
-        resume=resume,
-        record_every=checks.optional_count("record_every", record_every),
-        record_params=bool(record_params),
-        progress=progress,
-        callback=callback,
-    )
-    inputs = Inputs(
-        data,
-        checks.count("batch_size", batch_size),
-        sampling,
-        allow_nan,
-        validation,
-        validation_loss,
-    )
-    layout = layout_of(x0, trainable)
-    problem = Problem(
-        loss,
-        rule,
-        layout,
-        (),
-        seed_words(seed),
-        seed_key(seed) if keyed else None,
-        state is not None,
-        has_aux,
-        _first_averaged(average),
-    )
-    with precision.scope(layout.float64):
-        problem = dataclasses.replace(problem, args=prepare_args(args))
-        start = _start(layout, state, rule_state)
-        if precision.under_transformation():
-            return _train_traced(problem, start, inputs, settings)
-        with jax.set_mesh(None):  # the run has a mesh of its own
-            result, warnings = _train(problem, start, inputs, settings, devices, checkpoint)
-        if warnings:
-            debugging.raise_at_source()
+        settings = Settings(
+            steps=checks.optional_count("steps", steps) or MAX_STEPS,
+            epochs=checks.optional_count("epochs", epochs) or (1 if steps is None else None),
+            # Statistics of a row or two would spoil a model state.
+            last_batch="drop" if drop_last else "keep" if state is None else "even",
+            validate_every=checks.optional_count("validate_every", validate_every),
+            patience=checks.optional_count("patience", patience),
+            checkpoint_every=checks.optional_count("checkpoint_every", checkpoint_every),
+            resume=resume,
+            record_every=checks.optional_count("record_every", record_every),
+            record_params=bool(record_params),
+            progress=progress,
+            log=log,
+            callback=callback,
+        )
+        size = checks.count("batch_size", batch_size)
+        inputs = Inputs(
+            data, size, sampling, seed_words(seed), allow_nan, validation, validation_loss
+        )
+        layout = layout_of(x0, trainable)
+        if placement.given is not None:
+            layout = dataclasses.replace(layout, returns_numpy=False)
+        with precision.scope(layout.float64), _on_devices(placement, traced):
+            start = layout.start(), _as_input("state", state), _as_input("rule_state", rule_state)
+            step = TrainStep(
+                loss,
+                rule,
+                layout,
+                CallersView.of(placement, layout.leaves, prepare_args(args), start[1]),
+                seed_key(seed) if keyed else None,
+                state is not None,
+                has_aux,
+                _averaging(average),
+                checks.optional_count("microbatch", microbatch),
+            )
+            if traced:
+                return _train_traced(step, start, inputs, settings)
+            with np.errstate(all="ignore"):  # a run that goes wrong says so in its own words
+                result, warnings = _train(step, placement.put(start), inputs, settings, checkpoint)
+            if warnings:
+                debugging.raise_at_source()
+    if result.cause == Cause.CTRL_C or warnings is None:
+        raise Interrupted(result)
     if warnings:
         warn_short(" ".join(warnings))
     return result
+
+
+def _check_functions(validation_loss: Any, log: Any, callback: Any) -> None:
+    for name, given in (("validation_loss", validation_loss), ("log", log), ("callback", callback)):
+        if given is not None:
+            checks.function(name, given)
+    if log is not None:
+        checks.takes("log", log, "step", "scalars")
 
 
 def _needs(needed: str, value: Any, **options: Any) -> None:
@@ -185,67 +216,77 @@ def _needs(needed: str, value: Any, **options: Any) -> None:
             raise ValueError(f"{name} was given without {needed}, which it needs")
 
 
-def _first_averaged(average: Any) -> int | None:
+def _averaging(average: Any) -> Averaging | None:
     if isinstance(average, bool | np.bool_):
-        return 0 if average else None
-    return checks.count("average", average)
+        return Averaging(0) if average else None
+    if isinstance(average, float | np.floating) and not (average > 1 and average % 1 == 0):
+        return Averaging(checks.number_between("average, as a decay,", average, 0, 1))
+    return Averaging(checks.count("average", average))
 
 
-def _start(layout: Layout, state: PyTree, rule_state: PyTree) -> tuple[PyTree, PyTree, PyTree]:
-    params = layout.start()
-    if not precision.under_transformation():
-        checks.finite("x0", params)
-
-    def as_input(name: str, tree: PyTree) -> PyTree:
-        for leaf in jax.tree.leaves(tree):
-            if not (is_array(leaf) or isinstance(leaf, int | float | complex)):
-                raise TypeError(f"{name} must hold only arrays and numbers, got {leaf!r}")
-        return jax.tree.map(lambda x: precision.to_device(name, x), tree)
-
-    return params, as_input("state", state), as_input("rule_state", rule_state)
+def _as_input(name: str, tree: PyTree) -> PyTree:
+    for leaf in jax.tree.leaves(tree):
+        if not (is_array(leaf) or isinstance(leaf, int | float | complex)):
+            raise TypeError(f"{name} must hold only arrays and numbers, got {leaf!r}")
+    return jax.tree.map(lambda x: precision.to_device(name, x), tree)
 
 
-def _train_traced(problem: Problem, start: Any, inputs: Inputs, settings: Settings) -> Result:
+def _on_devices(placement: Placement, traced: bool) -> contextlib.ExitStack:
+    """An eager run has a mesh of its own, and new arrays go to its device."""
+    stack = contextlib.ExitStack()
+    if not traced:
+        stack.enter_context(jax.set_mesh(None))
+        if placement.device != hardware.default_device():
+            stack.enter_context(jax.default_device(placement.device))
+    return stack
+
+
+def _train_traced(step: TrainStep, start: Any, inputs: Inputs, settings: Settings) -> Result:
     table, order, settings = inputs.open_traced(settings)
     _check_limits(settings, start[0])
-    return TracedRun(problem, start, table, order, settings).execute()
+    stepper = Stepper(step, table.schema, table.batch_shapes(order.size), start, settings)
+    validate = None
+    if held_out := inputs.traced_validation():
+        scorer = Scorer(stepper, held_out.schema, inputs.validation_loss)
+        validate = functools.partial(
+            scorer.over_table, table=held_out, batch_size=inputs.batch_size
+        )
+    return TracedRun(stepper, table, order, inputs.seed_words, settings).execute(validate)
 
 
 def _train(
-    problem: Problem, start: Any, inputs: Inputs, settings: Settings, devices: Any, checkpoint: Any
-) -> tuple[Result, list[str]]:
-    placement = placement_of(devices, start[0])
-    start, args, leaves = placement.off_mesh((start, problem.args, problem.layout.leaves))
-    layout = dataclasses.replace(problem.layout, leaves=leaves)
-    problem = dataclasses.replace(problem, args=args, layout=layout)
+    step: TrainStep, start: Any, inputs: Inputs, settings: Settings, checkpoint: Any
+) -> tuple[Result, list[str] | None]:
+    """The result, and the warnings about it, which are `None` after a late Ctrl-C."""
+    placement, lockstep = step.view.placement, step.view.placement.lockstep
     with contextlib.ExitStack() as stack:
-        validator = saver = saved = progress = None
-        with failing_together(placement):
-            if checkpoint is not None:
-                folder = stack.enter_context(CheckpointFolder(checkpoint, writes=placement.leads))
-                if saved := saving.newest(folder):  # a run keeps the batches that it began with
-                    settings = dataclasses.replace(settings, evens_out=saved[0]["evens_out"])
-            source, settings = inputs.open_data(
-                settings, problem.seed_words, placement, total_bytes(start[0])
-            )
-            _check_limits(settings, start[0])
-            batch = source.first_batch()
-            with alongside(source.check):
-                stepper = Stepper(
-                    problem, placement, source.structure, batch, start, settings.record_params
-                )
-            if inputs.validation is not None:
-                rows = inputs.open_validation(placement)
-                validator = Validator(stepper, rows, inputs.validation_loss)
-            if checkpoint is not None:
-                saver = saving.Saver(folder, settings, stepper, source, validator, start)
-        origin = stepper.point()
-        if saver is not None:
-            saving.check_shared(folder, saved, placement)
-            progress, saved = saver.resume(saved) if saved else None, None
-        run = Run(settings, stepper, source, validator, saver, origin, progress)
-        result = run.execute()
-        return result, run.warnings(result)
+        validator = saver = saved = None
+        if checkpoint is not None:
+            folder = stack.enter_context(CheckpointFolder(checkpoint, lockstep))
+            if saved := folder.newest():
+                saved = format_1.migrated(saved)
+        source, settings = inputs.open_data(
+            settings, placement, total_bytes(start[0]), checkpoint is not None, saved
+        )
+        _check_limits(settings, start[0])
+        with alongside(source.check):
+            stepper = Stepper(step, source.schema, source.batch_shapes, start, settings)
+        sources = {"data": source}
+        if inputs.validation is not None:
+            sources["validation"] = inputs.open_validation(placement)
+            validator = Validator(stepper, sources["validation"], inputs.validation_loss)
+        if checkpoint is not None:
+            identity = identify(settings, stepper, source, validator, start, inputs.seed_words)
+            saver = Saver(folder, settings, identity, sources)
+        if saver and saved:
+            run, saved = saver.resume(saved, stepper, (step.layout.leaves, start[1:])), None
+        else:
+            lockstep.vote()
+            run = Run(stepper, settings, stepper.start(), Progress.blank(stepper, settings))
+        driver = TrainDriver(run, source, validator, saver)
+        result = driver.execute()
+        is_late = driver.interrupted and lockstep.size == 1
+        return result, None if is_late else driver.warnings(result)
 
 
 def _check_limits(settings: Settings, params: PyTree) -> None:

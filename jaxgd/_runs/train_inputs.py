@@ -1,19 +1,20 @@
 """Open the data that `train` was given, and count its budget in steps where that is known."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from jaxgd._core import checks
+from jaxgd._core.trees import total_bytes
 from jaxgd._data.arrays import ArraySource, in_order
-from jaxgd._data.evened import EvenedOut
 from jaxgd._data.order import Order
 from jaxgd._data.placement import Placement
 from jaxgd._data.resident import Use
-from jaxgd._data.stream import StreamSource
-from jaxgd._data.table import Table, is_stream, table_of
+from jaxgd._data.stream import Reading, StreamSource
+from jaxgd._data.table import Table, is_stream, no_data, table_of
+from jaxgd._engine.checkpoint_files import Checkpoint
 from jaxgd._engine.stochastic.settings import Settings
 
 
@@ -22,56 +23,103 @@ class Inputs:
     data: Any
     batch_size: int
     sampling: str
+    seed_words: Any
     allow_nan: bool
     validation: Any
     validation_loss: Callable[..., Any] | None
 
     def open_data(
-        self, settings: Settings, seed_words: Any, placement: Placement, params_bytes: int
+        self,
+        settings: Settings,
+        placement: Placement,
+        params_bytes: int,
+        is_saved: bool,
+        saved: Checkpoint | None,
     ) -> tuple[ArraySource | StreamSource, Settings]:
+        if saved and "drop" not in (settings.last_batch, begun := saved.description["last_batch"]):
+            settings = dataclasses.replace(settings, last_batch=begun)  # a run keeps its batches
         if is_stream(self.data):
-            return self._open_stream(settings, placement), settings
+            reading = Reading(settings.epochs, settings.last_batch, is_saved)
+            if saved and saved.loaders:
+                reading = _resumed(reading, saved, placement, settings.resume)
+            return self._open_stream(settings, placement, reading), settings
         table, order, settings = self._arrays(settings)
-        if self.validation is not None and settings.validate_every is None:
-            settings = dataclasses.replace(settings, validate_every=order.epoch_steps)
-        checks.fits_in_memory("batch_size", order.size * table.row_bytes, "lower batch_size")
+        batch_bytes = total_bytes(table.batch_shapes(order.size))
+        checks.fits_in_memory("batch_size", batch_bytes, "lower batch_size")
         use = Use(settings.steps >= 2 * order.epoch_steps, params_bytes)
-        return ArraySource(table, order, seed_words, placement, self.allow_nan, use), settings
-
-    def open_traced(self, settings: Settings) -> tuple[Table, Order, Settings]:
-        checks.host_only(**{"an iterable as data": is_stream(self.data)})
-        table, order, settings = self._arrays(settings)
-        with jax.core.eval_context():
-            table.check_values(self.allow_nan)
-        return table.on_device(), order, settings
+        return ArraySource(table, order, self.seed_words, placement, self.allow_nan, use), settings
 
     def open_validation(self, placement: Placement) -> ArraySource | StreamSource:
         if is_stream(self.validation):
             _must_repeat("validation", self.validation)
-            return StreamSource(self.validation, "validation", None, placement, self.allow_nan)
-        table = table_of(self.validation, "validation")
+            return StreamSource(self.validation, "validation", placement, self.allow_nan, Reading())
+        table = table_of(self.validation, "validation", self.batch_size)
         return in_order(table, self.batch_size, placement, self.allow_nan)
 
+    def open_traced(self, settings: Settings) -> tuple[Table, Order, Settings]:
+        checks.host_only(**{"an iterable as data": is_stream(self.data)})
+        table, order, settings = self._arrays(settings)
+        return self._on_device(table), order, settings
+
+    def traced_validation(self) -> Table | None:
+        if self.validation is None:
+            return None
+        checks.host_only(**{"an iterable as validation": is_stream(self.validation)})
+        return self._on_device(table_of(self.validation, "validation", self.batch_size))
+
+    def _on_device(self, table: Table) -> Table:
+        with jax.core.eval_context():
+            table.check_values(self.allow_nan)
+        return table.on_device()
+
     def _arrays(self, settings: Settings) -> tuple[Table, Order, Settings]:
-        table = table_of(self.data, "data")
-        order = Order(
-            table.rows, self.batch_size, self.sampling, table.row_numbers, settings.evens_out
-        )
+        if self.data is None:
+            if settings.patience and not settings.validate_every:
+                raise ValueError("patience needs validate_every, since data=None has no epochs")
+            table = no_data()
+            order = Order(table.rows, 1, "sequential")
+        else:
+            table = table_of(self.data, "data", self.batch_size)
+            order = Order(
+                table.rows, self.batch_size, self.sampling, table.row_numbers, settings.last_batch
+            )
+            if settings.last_batch == "drop" and order.size < self.batch_size:
+                raise ValueError(
+                    f"drop_last leaves no batch: data has {table.rows:,} rows, "
+                    f"fewer than batch_size={self.batch_size:,}"
+                )
         steps = settings.epochs * order.epoch_steps if settings.epochs else settings.steps
+        if self.validation is not None and settings.validate_every is None:
+            settings = dataclasses.replace(settings, validate_every=order.epoch_steps)
         return table, order, dataclasses.replace(settings, steps=steps, epochs=None)
 
-    def _open_stream(self, settings: Settings, placement: Placement) -> StreamSource:
+    def _open_stream(
+        self, settings: Settings, placement: Placement, reading: Reading
+    ) -> StreamSource:
         if self.sampling not in ("shuffle", "sequential"):
             raise ValueError(f"sampling={self.sampling!r} needs arrays, but data is an iterable")
         if (settings.epochs or 1) > 1:
             _must_repeat(f"data, for epochs={settings.epochs},", self.data)
         if settings.patience and not settings.validate_every:
             _must_repeat("data, for patience without validate_every,", self.data)
-        data = self.data
-        # Evening out reads ahead, which would take from an iterator a batch that it never uses.
-        if settings.evens_out and not isinstance(data, Iterator):
-            data = EvenedOut(data, "data")
-        return StreamSource(data, "data", settings.epochs, placement, self.allow_nan)
+        return StreamSource(self.data, "data", placement, self.allow_nan, reading)
+
+
+def _resumed(reading: Reading, saved: Checkpoint, placement: Placement, resume: str) -> Reading:
+    """From this process's saved loader state."""
+    description, loaders, lockstep = saved.description, saved.loaders, placement.lockstep
+    loader = loaders[lockstep.rank % len(loaders)]
+    if len(loaders) != lockstep.size and any(x != loader for x in loaders):
+        if resume != "force":
+            raise ValueError(
+                f"the checkpoint holds different loader states for {len(loaders)} processes, and "
+                f'this run has {lockstep.size}. Pass resume="force" to go on with the loaders as '
+                "they are given."
+            )
+        loader = []
+    is_at_end = description["step"] == description["epoch_start"]
+    passes, shapes = description["epoch"] - is_at_end, description["first_batch"]
+    return dataclasses.replace(reading, loader=loader, passes=passes, shapes=shapes)
 
 
 def _must_repeat(name: str, batches: Any) -> None:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._data.block import empty_rows
+from jaxgd._data.shards import empty_aligned
 from jaxgd._model.observations import Observations
 from jaxgd._model.padding import pad
 from jaxgd.families import Family
@@ -44,7 +44,7 @@ class Response:
 
     def padded(self, values: np.ndarray) -> np.ndarray:
         """A row without weight borrows from one that has some, so that its loss is finite."""
-        padded = empty_rows((self.length, *values.shape[1:]), np.float64)
+        padded = empty_aligned((self.length, *values.shape[1:]), np.float64)
         padded[: self.count] = values
         padded[self._idle] = values[self._heaviest]
         return padded

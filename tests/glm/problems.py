@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import expit
 
-from jaxgd._data.block import empty_rows
+from jaxgd._data.shards import empty_aligned
 
 ROW_GRADIENTS = {
     "gaussian": lambda y, f: f - y,
@@ -26,7 +26,7 @@ def response(family, f, rng):
 def data(family="gaussian", rows=300, columns=5, seed=0):
     """Correlated columns of about unit size, of which the last has no effect."""
     rng = np.random.default_rng(seed)
-    X = empty_rows((rows, columns), float)  # its alignment picks a stochastic fit's program
+    X = empty_aligned((rows, columns), float)  # its alignment picks a stochastic fit's program
     X[:] = rng.normal(size=(rows, columns)) + 0.5 * rng.normal(size=(rows, 1))
     slopes = np.append(rng.normal(size=columns - 1), 0) / columns**0.5
     return X, response(family, X @ slopes, rng)

@@ -108,7 +108,7 @@ def simulated_devices(folder):
     return found | {"float32": result.params.tolist(), "on a mesh": on_mesh.params.tolist()}
 
 
-def one_of_two(folder, port, rank):
+def join(port, rank):
     address = f"127.0.0.1:{port}"
     # Gloo would listen on whichever address the host's name has, and JAX has no option for it.
     _jax.make_gloo_tcp_collectives = functools.partial(
@@ -121,6 +121,10 @@ def one_of_two(folder, port, rank):
         coordinator_bind_address=address,
         cluster_detection_method="deactivate",
     )
+
+
+def one_of_two(folder, port, rank):
+    join(port, rank)
     found = several_fits(folder, jax.devices())
 
     # Rows that belong to the other process are NaN here, which would be refused if they were read.

@@ -24,9 +24,9 @@ from tests.train.problems import squared_error
 
 
 @contextlib.contextmanager
-def started(*arguments):
+def started(*arguments, module="job"):
     with subprocess.Popen(
-        [sys.executable, "-m", "tests.train.job", *map(str, arguments)],
+        [sys.executable, "-m", f"tests.train.{module}", *map(str, arguments)],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"JAX_PLATFORMS": "cpu"},
         stdout=subprocess.PIPE,
@@ -41,6 +41,11 @@ def answer(process):
     output, _ = process.communicate(timeout=300)
     assert process.returncode == 0
     return json.loads(output.splitlines()[-1])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def newest(folder):
@@ -95,9 +100,7 @@ def test_four_devices_agree_with_one(on_one_device, tmp_path):
 
 @pytest.fixture(scope="module")
 def two_processes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("two")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    folder, port = tmp_path_factory.mktemp("two"), free_port()
     with (
         started("one_of_two", folder, port, 0) as a,
         started("one_of_two", folder, port, 1) as b,

@@ -9,7 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
-from jaxgd._data import arrays, block, placement, resident
+from jaxgd._core import hardware
+from jaxgd._data import arrays, block, resident
 from tests.train.problems import assert_same_bits, batches_of, plain_sgd, regression, squared_error
 
 DATA = regression()
@@ -205,7 +206,7 @@ def test_blocks_that_straddle_epochs_and_records_give_the_same_steps(monkeypatch
 
 @pytest.mark.parametrize("record_params", [False, True])
 def test_the_accelerators_loop_and_gather_give_the_same_steps(monkeypatch, record_params):
-    monkeypatch.setattr(placement.Placement, "on_cpu", False)
+    monkeypatch.setattr(hardware, "CPU", hardware.ACCELERATOR)
     monkeypatch.setattr(arrays, "can_be_resident", lambda *_: True)
     options = {"batch_size": 2, "record_every": 40, "record_params": record_params}
     result = run(steps=200, validation=DATA, **options)

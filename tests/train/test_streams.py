@@ -11,8 +11,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
+from jaxgd._core import hardware
 from jaxgd._core.trees import total_bytes
-from jaxgd._data import arrays, block, placement
+from jaxgd._data import arrays, block
 from jaxgd._engine import driver
 from tests.train.problems import plain_sgd, regression, squared_error
 
@@ -140,7 +141,7 @@ def test_ctrl_c_ends_a_chunk_between_its_blocks(monkeypatch):
 @pytest.mark.parametrize("as_arrays", [False, True])
 def test_an_accelerator_is_sent_few_empty_slots(monkeypatch, as_arrays):
     sent, send = [], jax.device_put
-    monkeypatch.setattr(placement.Placement, "on_cpu", False)
+    monkeypatch.setattr(hardware, "CPU", hardware.ACCELERATOR)
     monkeypatch.setattr(arrays, "can_be_resident", lambda *_: False)
     monkeypatch.setattr(jax, "device_put", lambda x, *to: sent.append(x) or send(x, *to))
     if as_arrays:

@@ -65,7 +65,13 @@ def test_half_precision_that_cannot_move_is_stalled():
 
 @pytest.mark.parametrize(
     "option",
-    [{"validation": DATA}, {"checkpoint": "run"}, {"callback": print}, {"data": iter([DATA])}],
+    [
+        {"patience": 3, "validation": DATA},
+        {"log": print},
+        {"checkpoint": "run"},
+        {"callback": print},
+        {"data": iter([DATA])},
+    ],
     ids=lambda option: next(iter(option)),
 )
 def test_options_that_need_the_host_are_refused(option):

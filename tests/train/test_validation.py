@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -59,3 +60,40 @@ def test_patience_returns_the_best_point_with_its_state(steps, status):
     )
     assert (result.params, result.state, result.value) == (10, 10, 0)
     assert (result.status.name, result.steps) == (status, min(steps, 16))
+
+
+def with_metrics(w, batch):
+    errors = batch[0] @ w - batch[1]
+    return squared_error(w, batch), {"near": jnp.mean(abs(errors) < 1), "bias": errors.mean()}
+
+
+@pytest.mark.parametrize("as_aux", [False, True])
+def test_metrics_are_means_over_all_rows_and_survive_a_resume(as_aux, tmp_path):
+    loss, options = with_metrics, {"has_aux": True}
+    if not as_aux:
+        loss, options = squared_error, {"validation_loss": with_metrics}
+    options |= {"batch_size": 10, "validation": HELD_OUT, "checkpoint": tmp_path}
+    for steps in (13, 25):
+        result = jaxgd.train(loss, np.zeros(3), DATA, optax.sgd(0.05), steps=steps, **options)
+    path = plain_sgd(DATA, 0.05, batches_of(103, 10, 25))[0][[0, 11, 22, 25]]
+    errors, metrics = path @ HELD_OUT[0].T - HELD_OUT[1], result.history.validation_metrics
+    assert_allclose(metrics["bias"], errors.mean(1), rtol=1e-11)
+    assert_allclose(metrics["near"], (abs(errors) < 1).mean(1), rtol=1e-6)
+
+
+@pytest.mark.parametrize("steps, every", [(25, None), (150, 37), (20, 50)])
+def test_validation_under_vmap_is_the_eager_one_until_a_lane_diverges(steps, every):
+    def fit(rate):
+        options = {"validation_loss": with_metrics, "validate_every": every, "steps": steps}
+        rule = optax.sgd(rate, momentum=0.5)
+        return jaxgd.train(
+            squared_error, jnp.zeros(3), DATA, rule, batch_size=10, validation=HELD_OUT, **options
+        )
+
+    lanes, eager = jax.jit(jax.vmap(fit))(jnp.array([0.05, 1e9])), fit(0.05)
+    healthy, diverged = (jax.tree.map(lambda x, i=i: x[i], lanes) for i in (0, 1))
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-3, atol=1e-5), healthy, eager)
+    assert np.isnan(diverged.history.validation[1:]).all()
+    assert (
+        diverged.value == diverged.history.validation[0] and not diverged.rule_state[0].trace.any()
+    )

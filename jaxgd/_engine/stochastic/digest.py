@@ -19,6 +19,7 @@ from jaxgd._core.tracing import trace
 from jaxgd._core.trees import PyTree, is_array, is_inexact
 
 _HOST_CALLS = ("pure_callback", "io_callback")
+_ON_A_MESH = ("shard_map", "sharding_constraint", "reshard")
 _WRAPPERS = ("jit", "remat2")  # they change how their body runs, and not what it computes
 _WITHOUT_ARITHMETIC = (jax.sharding.Sharding, jax.Device, jax.tree_util.PyTreeDef)
 
@@ -30,13 +31,14 @@ class Digest:
         text: The digest. It covers the values of the arrays that `fun` captured.
         captured: The checksums of the floating arrays among those, which owe nothing to JAX.
         calls_host: Whether Python code runs inside it, which no trace can see.
+        uses_mesh: Whether it has operations on a mesh, which differ on another one.
     """
 
     def __init__(
         self, fun: Callable[..., PyTree], *examples: PyTree, checksum: Callable[[Any], int]
     ) -> None:
         self.captured: set[int] = set()
-        self.calls_host = False
+        self.calls_host = self.uses_mesh = False
         self._checksum = checksum
         self._nested: dict[int, str] = {}
         # Switches of JAX's that change only how it computes are no part of the function.
@@ -65,6 +67,7 @@ class Digest:
                 names.update(zip(equation.outvars, outputs, strict=True))
                 continue
             self.calls_host |= operation in _HOST_CALLS
+            self.uses_mesh |= operation in _ON_A_MESH
             params = [(k, self._of(x)) for k, x in sorted(equation.params.items()) if k != "name"]
             made = _hash(operation, params, operands)
             names |= {x: _hash(made, i, _kind(x)) for i, x in enumerate(equation.outvars)}

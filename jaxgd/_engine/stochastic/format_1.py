@@ -8,9 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd._core.trees import PyTree, host_array, is_array
-from jaxgd._engine.checkpoint_folder import Contents
-from jaxgd._engine.stochastic.identity import ARRAYS, Comparison, Identity, differing_facts
+from jaxgd._core.trees import PyTree, host_array, is_array, total_bytes
+from jaxgd._data.shards import Shards, is_split_among_processes
+from jaxgd._data.table import run_dtype
+from jaxgd._engine.checkpoint_files import Checkpoint
+from jaxgd._engine.stochastic.history import RECENT_STEPS
+from jaxgd._engine.stochastic.identity import ARRAYS, METRICS, Comparison, Identity, differing_facts
 
 _PARTS = 64
 _TOLERANCES = {"start": 1e-5, "data": 1e-6, "validation": 1e-6}
@@ -18,24 +21,28 @@ _SAMPLE_ROWS, _SAMPLE_BYTES = 1024, 2**24
 _NOT_SHARED = ("record_every", "record_params", "the key")
 
 
-def is_format_1(contents: Contents) -> bool:
-    return "identity" not in contents[0]
+def is_format_1(saved: Checkpoint) -> bool:
+    return "identity" not in saved.description
 
 
-def migrated(contents: Contents) -> Contents:
-    """With what format 2 added, bar the identity."""
-    description, arrays = contents
-    sums = arrays["history/sums"][-1]
-    return description | {"evens_out": False, "worsened": False}, arrays | {
-        "last_batches": np.array([[sums[0], sums[1] / sums[0]]]),
-        "validation/counted": np.ones(len(arrays["validation/step"]), bool),
-    }
+def migrated(saved: Checkpoint) -> Checkpoint:
+    """A checkpoint of any format, with all that format 2 added bar the identity."""
+    if not is_format_1(saved):
+        return saved
+    last_batches = np.zeros((RECENT_STEPS, 2))
+    last_batches[-1] = saved.arrays["history/sums"].read()[-1, :2]
+    counted = np.ones(saved.arrays["validation/step"].shape, bool)
+    arrays = {"last_batches": Shards.of(last_batches), "validation/counted": Shards.of(counted)}
+    count = saved.description["facts"][METRICS]
+    added = {"last_batch": "keep", "worsened": False, "closing": None, "validation_metrics": []}
+    added["metrics"] = [f"aux/{i}" for i in range(count)]
+    return Checkpoint(saved.description | added, saved.arrays | arrays)
 
 
 def compare(
-    mine: Identity, contents: Contents, start: PyTree, sources: dict[str, Any]
+    mine: Identity, saved: Checkpoint, start: PyTree, sources: dict[str, Any]
 ) -> Comparison:
-    description, arrays = contents
+    description = saved.description
     facts = (
         {name: fact for name, fact in each.items() if name not in _NOT_SHARED}
         for each in (mine.facts, description["facts"])
@@ -47,8 +54,10 @@ def compare(
         values[topic], is_whole = _sample(source)
         unchecked += [] if is_whole else [f"most of {ARRAYS[topic]}"]
     for topic, tolerance in _TOLERANCES.items():
-        saved = arrays.get(f"identity/{topic}", np.empty((0, 2)))
-        if not _close(_sketch(values.get(topic)), saved, tolerance):
+        theirs = saved.arrays.get(f"identity/{topic}", Shards.of(np.empty((0, 2)))).read()
+        if any(map(is_split_among_processes, jax.tree.leaves(values.get(topic)))):
+            unchecked.append(ARRAYS[topic])
+        elif not _close(_sketch(values.get(topic)), theirs, tolerance):
             found[topic] = f"{ARRAYS[topic]} has other values"
     return Comparison(found, [f"{', '.join(unchecked)} (saved in format 1)"])
 
@@ -56,12 +65,13 @@ def compare(
 def _sample(source: Any) -> tuple[list[np.ndarray], bool]:
     """The rows that were summed, and whether they are all of the source's."""
     if not hasattr(source, "order"):
-        return source.first_batch(), False
-    rows, row_bytes = source.order.rows, source.row_bytes
+        return [x.astype(run_dtype(x)) for x in source.first.leaves], False
+    table, rows, row_bytes = source.table, source.table.rows, source.table.row_bytes
     count = min(rows, _SAMPLE_ROWS, max(2, _SAMPLE_BYTES // row_bytes))
-    if source.stored_bytes <= _SAMPLE_BYTES:
+    if total_bytes(table.leaves) <= _SAMPLE_BYTES:
         count = rows
-    return source.host_rows(np.linspace(0, rows - 1, count).round().astype(np.int64)), count == rows
+    chosen = np.linspace(0, rows - 1, count).round().astype(np.int64)
+    return [x[chosen].astype(run_dtype(x)) for x in table.leaves], count == rows
 
 
 def _close(mine: np.ndarray, theirs: np.ndarray, tolerance: float) -> bool:

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 import optax
 
-from jaxgd._core.trees import PyTree, host_array, is_array, is_inexact, named_leaves, shapes_of
-from jaxgd._data import checksums
+from jaxgd._core.trees import PyTree, is_array, is_inexact, named_leaves
+from jaxgd._data.checksums import Checksum
+from jaxgd._data.shards import Shards, is_split_among_processes
 from jaxgd._engine.stochastic.digest import Digest
 from jaxgd._engine.stochastic.settings import Settings
 from jaxgd._engine.stochastic.stepper import Stepper
@@ -113,29 +114,34 @@ def identify(
     stepper: Stepper,
     source: Any,
     validator: Validator | None,
-    start: tuple[PyTree, PyTree, PyTree],
+    start: Any,
+    seed: Any,
 ) -> Identity:
-    problem, (params, state, rule_state) = stepper.problem, start
+    """Every process must ask."""
+    step, (params, state, rule_state) = stepper.step, start
+    lockstep = stepper.placement.lockstep
     facts = {
         LAYOUT: [
             f"{path}: {x.dtype.name}{list(x.shape)}" for path, x in named_leaves(params, "x0")
         ],
         **source.facts(),
-        "seed": int.from_bytes(np.asarray(problem.seed_words, ">u4").tobytes()),
-        "average": problem.average_from,
+        "seed": int.from_bytes(np.asarray(seed, ">u4").tobytes()),
+        "average": step.averaging and step.averaging.setting,
         "validate_every": settings.validate_every,
         "patience's use": settings.patience is not None,
-        METRICS: len(stepper.outcome_shape.figures) - 1,
+        METRICS: stepper.outcome.figures.size - 1,
     }
-    if problem.root_key is not None:
-        data, kind = problem.root_key
+    if settings.last_batch == "drop":
+        facts["drop_last"] = True
+    if step.root_key is not None:
+        data, kind = step.root_key
         facts["the key"] = [str(kind), np.asarray(data).tolist(), jax.threefry_partitionable.value]
 
     known: dict[int, tuple[Any, int]] = {}
 
     def checksum(x: Any) -> int:  # an array of `args` comes again in each trace
         if id(x) not in known:
-            known[id(x)] = x, checksums.checksum(x)
+            known[id(x)] = x, Checksum().add(x).total(lockstep)
         return known[id(x)][1]
 
     def by_path(leaves: list[tuple[str, Any]]) -> dict[str, int]:
@@ -146,22 +152,27 @@ def identify(
             if isinstance(x, str | int | float | complex) or (is_array(x) and x.dtype != object)
         }
 
-    x0 = problem.layout.treedef.unflatten(problem.layout.leaves)
+    x0 = step.layout.treedef.unflatten(step.layout.leaves)
     begun = named_leaves(x0, "x0") + named_leaves(state, "state")
     begun += named_leaves(rule_state, "rule_state")
-    sums = {"start": by_path(begun), "args": by_path(named_leaves(problem.args, "args"))}
-    sums["data"], unchecked = source.checksums()
-    if validator is not None:
-        sums["validation"], more = validator.source.checksums(whole=True)
+    sums = {"start": by_path(begun), "args": by_path(named_leaves(step.view.args, "args"))}
+    unchecked: list[str] = []
+    for topic, rows in (("data", source), ("validation", validator and validator.source)):
+        found, more = rows.checksums() if rows else ({}, [])
+        sums[topic] = {path: x.total(lockstep) for path, x in found.items()}
         unchecked += more
-    digests = _digests(stepper, source, validator, checksum)
+    with step.view.on_mesh():
+        digests = _digests(stepper, source, validator, checksum)
     captured = digests["loss"].captured | digests["rule"].captured
     unchecked += [f"the callbacks in {FUNCTIONS[k]}" for k, x in digests.items() if x.calls_host]
     return Identity(
         facts,
         sums,
         sorted(captured - {*sums["start"].values(), *sums["args"].values()}),
-        {topic: [_traced_by(topic), x.text] for topic, x in digests.items()},
+        {
+            topic: [_traced_by(topic, x.uses_mesh and stepper.placement.mesh), x.text]
+            for topic, x in digests.items()
+        },
         [_size(x) for _, x in begun if is_inexact(x)],
         f"JAX {jax.__version__} on {stepper.placement.device.device_kind}",
         unchecked,
@@ -172,37 +183,43 @@ def _digests(
     stepper: Stepper, source: Any, validator: Validator | None, checksum: Any
 ) -> dict[str, Digest]:
     """Of the caller's functions alone, so that jaxgd's own step is free to change."""
-    problem = stepper.problem
-    params, rule_state, state, _ = shapes_of(stepper.carry)
-    value = jax.ShapeDtypeStruct((), stepper.outcome_shape.loss.dtype)
+    step = stepper.step
+    params, rule_state, state, _ = stepper.shapes
+    value = jax.ShapeDtypeStruct((), stepper.outcome.figures.dtype)
 
     def batch_of(source: Any) -> PyTree:
-        return source.structure.unflatten(shapes_of(source.first_batch()))
+        return jax.eval_shape(source.schema.batch, list(source.batch_shapes))
 
     def rule(params: PyTree, rule_state: PyTree, value: Any, grad: PyTree) -> PyTree:
         def stand_in(point: PyTree) -> Any:  # a line search's own code counts, but not the loss's
             return optax.tree.norm(point).astype(value.dtype)
 
-        update = optax_rule.apply_rule(problem.rule, rule_state, params, value, grad, stand_in)
-        return problem.rule.init(params), update
+        update = optax_rule.apply_rule(step.rule, rule_state, params, value, grad, stand_in)
+        return step.rule.init(params), update
 
-    loss = jax.value_and_grad(problem.evaluate, has_aux=True)
-    key = jax.eval_shape(problem.key, 0)
+    loss = jax.value_and_grad(step.evaluate, has_aux=True)
+    key = jax.eval_shape(step.key, 0)
     found = {
         "loss": Digest(loss, params, state, batch_of(source), key, checksum=checksum),
         "rule": Digest(rule, params, rule_state, value, params, checksum=checksum),
     }
     if validator is not None:
         examples = params, state, batch_of(validator.source)
-        found["validation_loss"] = Digest(validator.loss, *examples, checksum=checksum)
+        found["validation_loss"] = Digest(validator.scorer.score, *examples, checksum=checksum)
     return found
 
 
-def _traced_by(topic: str) -> str:
+def _traced_by(topic: str, mesh: Any) -> str:
     libraries = f"JAX {jax.__version__}" + f" and optax {optax.__version__}" * (topic == "rule")
-    return f"{libraries}, tracing {_TRACING}"
+    return f"{libraries}, tracing {_TRACING}" + (
+        f", on a mesh of {dict(mesh.shape)}" if mesh else ""
+    )
 
 
 def _size(x: Any) -> float:
-    first = host_array(x).reshape(-1)[:_SIZED_NUMBERS]
-    return float(np.linalg.norm(np.abs(first).astype(np.float64)))
+    """The norm of a leaf's first numbers; NaN where this process may not have them."""
+    if is_split_among_processes(x):
+        return np.nan
+    rows = max(1, _SIZED_NUMBERS // max(1, x.size // max(1, *x.shape[:1], 1)))
+    first = Shards.of(x).read((slice(rows),) * min(1, x.ndim))
+    return float(np.linalg.norm(np.abs(first).astype(np.float64).ravel()))

@@ -1,166 +1,164 @@
-"""How far a stochastic run has come, and that state as the contents of a checkpoint."""
+"""How far a stochastic run has come, and that with its state as the contents of a checkpoint."""
 
 import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.recording import default_stride
-from jaxgd._core.trees import host_array, named_leaves
-from jaxgd._engine.checkpoint_folder import Contents
+from jaxgd._core.trees import named_leaves
+from jaxgd._data.shards import Shards
+from jaxgd._data.stream import Position
+from jaxgd._engine.checkpoint_files import Checkpoint
+from jaxgd._engine.stochastic.history import Columns, Records
 from jaxgd._engine.stochastic.identity import METRICS
-from jaxgd._engine.stochastic.records import Records
+from jaxgd._engine.stochastic.logging import metric_names
 from jaxgd._engine.stochastic.settings import Settings
-from jaxgd._engine.stochastic.step import Carry
-from jaxgd._engine.stochastic.stepper import Stepper
-from jaxgd._engine.stochastic.validation import ValidationLog
+from jaxgd._engine.stochastic.step import TrainState
+from jaxgd._engine.stochastic.stepper import Leaves, Stepper
+from jaxgd._engine.stochastic.validation import Score, Validations
 
 
 @dataclasses.dataclass
 class Progress:
-    """All of a run's state but the carry. Only a stream counts `epoch` and `epoch_start`."""
+    """Only a stream has an `epoch`, an `epoch_start` and a `position`."""
 
     records: Records
-    validation: ValidationLog = dataclasses.field(default_factory=ValidationLog)
+    stride: int
+    validations: Validations = dataclasses.field(default_factory=Validations)
+    closing: tuple[int, Score] | None = None  # a validation for no reason but the run's end
     step: int = 0
     epoch: int = 0
     epoch_start: int = 0
+    position: Position | None = None
     aux: list[Any] = dataclasses.field(default_factory=list)
     worsened: bool = False
 
+    @classmethod
+    def blank(cls, stepper: Stepper, settings: Settings, step: int = 0) -> "Progress":
+        gauges = 1 if stepper.plan.logged is None else 2 + len(stepper.plan.logged)
+        kept = jax.tree.leaves(stepper.shapes.params) * settings.record_params
+        records = Records.blank(np, 2, stepper.outcome.figures, gauges, kept)
+        return cls(records, settings.record_every or default_stride(step), step=step)
 
-def pack(stepper: Stepper, progress: Progress) -> Contents:
-    records, log = progress.records, progress.validation
-    best_params, best_state = log.best_point or ([], [])
-    groups = {name: jax.tree.leaves(part) for name, part in stepper.carry._asdict().items()}
-    groups |= {"best_params": best_params, "best_state": best_state, "aux": progress.aux}
-    arrays = {
-        f"{name}/{i}": _stored(x) for name, leaves in groups.items() for i, x in enumerate(leaves)
-    }
-    arrays |= {f"history/{name}": _stored(x) for name, x in records.columns().items()}
+
+def pack(stepper: Stepper, leaves: Leaves, progress: Progress) -> Checkpoint:
+    """The arrays are not copied, so the checkpoint must be written before the next step."""
+    state, validations = stepper.structure.unflatten(leaves)._asdict(), progress.validations
+    records, scores = progress.records.trimmed(progress.records.used), validations.columns()
+    groups = {name: jax.tree.leaves(part) for name, part in state.items()}
+    groups |= {"aux": progress.aux, "history/params": records.columns.params}
+    groups["validation/metrics"] = list(scores.metrics.values())
+    arrays = {f"{name}/{i}": x for name, group in groups.items() for i, x in enumerate(group)}
     arrays |= {
+        "history/step": records.columns.step,
+        "history/sums": records.columns.sums,
+        "history/grad_norm": records.columns.gauges[:, 0],
         "epoch_sums": records.epoch_sums,
         "last_batches": records.last_batches,
-        "validation/step": np.array(log.steps, np.int64),
-        "validation/value": np.array(log.values, np.float64),
-        "validation/counted": np.array(log.counted, bool),
+        "validation/step": np.array(validations.steps, np.int64),
+        "validation/value": scores.value,
+        "validation/counted": np.array(validations.counted, bool),
     }
+    shards, best = {name: Shards.of(x) for name, x in arrays.items()}, validations.best_point or []
+    shards |= {f"best_params/{i}": x for i, x in enumerate(best[: stepper.params_count])}
+    shards |= {f"best_state/{i}": x for i, x in enumerate(best[stepper.params_count :])}
+    closing = progress.closing
     description = {
         "step": progress.step,
         "epoch": progress.epoch,
         "epoch_start": progress.epoch_start,
-        "stride": records.stride,
-        "best_index": log.best_index,
-        "paths": {name: _paths(part) for name, part in stepper.carry._asdict().items()},
+        "stride": progress.stride,
+        "best_index": validations.best_index,
+        "closing": closing[1] if closing and closing[0] == progress.step else None,
+        "paths": {name: paths_of(part) for name, part in state.items()},
+        "metrics": metric_names(stepper.outcome.aux),
+        "validation_metrics": list(scores.metrics),
         "worsened": progress.worsened,
     }
-    return description, arrays
+    return Checkpoint(description, shards)
 
 
-def fits_rule(contents: Contents, stepper: Stepper) -> bool:
-    stored = _under(contents[1], "rule_state")
-    return _on_host(stored, jax.tree.leaves(stepper.carry.rule_state)) is not None
-
-
-def unpack(
-    contents: Contents, stepper: Stepper, settings: Settings, differences: dict[str, str]
-) -> Progress:
-    """Load the carry into `stepper`. Of a forced resume, whatever no longer fits starts afresh."""
-    description, arrays = contents
-    carry = stepper.carry._asdict()
-    for name, part in carry.items():
-        leaves = _restored(_under(arrays, name), jax.tree.leaves(part), stepper)
-        new_rule = name == "rule_state" and "rule" in differences
-        if leaves is not None and not (new_rule and description["paths"][name] != _paths(part)):
-            if new_rule:  # `inject_hyperparams` keeps the rate in the state, and the new one counts
-                pairs = zip(named_leaves(part, ""), leaves, strict=True)
-                leaves = [new if ".hyperparams[" in path else old for (path, new), old in pairs]
-            carry[name] = jax.tree.unflatten(jax.tree.structure(part), leaves)
-        elif not new_rule:
+def unpack_state(saved: Checkpoint, stepper: Stepper, new_rule: bool) -> Leaves:
+    """With a `new_rule`, the rule's state starts afresh unless it has the saved one's structure."""
+    shardings, parts = stepper.structure.unflatten(stepper.shardings), dict[str, Any]()
+    for name, like in stepper.shapes._asdict().items():
+        is_new = new_rule and name == "rule_state"
+        stored = saved.group(name, jax.tree.leaves(like))
+        if stored is None and not is_new:
             raise ValueError(f"the checkpoint's {name} has another structure than this run's")
-        else:
-            carry[name] = stepper.new_rule_state(carry["params"])
-    stepper.leaves = jax.tree.leaves(Carry(**carry))
+        if is_new:
+            fresh = stepper.structure.unflatten(stepper.start(parts["params"])).rule_state
+            if stored is None or saved.description["paths"][name] != paths_of(like):
+                parts[name] = fresh
+                continue
+        to = jax.tree.leaves(like), jax.tree.leaves(getattr(shardings, name))
+        leaves = list(map(Shards.to_device, stored or (), *to))
+        if is_new:  # `inject_hyperparams` keeps the rate in the state, and the new one counts
+            pairs = zip(named_leaves(fresh, ""), leaves, strict=True)
+            leaves = [new if ".hyperparams[" in path else old for (path, new), old in pairs]
+        parts[name] = jax.tree.unflatten(jax.tree.structure(like), leaves)
+    return jax.tree.leaves(TrainState(**parts))
 
-    step, epoch_start = description["step"], description["epoch_start"]
-    records = _records(contents, stepper, settings, METRICS not in differences)
-    records.epoch_sums, records.last_batches = arrays["epoch_sums"], arrays["last_batches"]
-    records.epoch_is_over = step == epoch_start
-    progress = Progress(records, step=step, epoch=description["epoch"], epoch_start=epoch_start)
+
+def unpack_progress(
+    saved: Checkpoint, stepper: Stepper, settings: Settings, differences: dict[str, str]
+) -> Progress:
+    """Of a forced resume, whatever no longer fits starts afresh."""
+    description = saved.description
+    progress = Progress.blank(stepper, settings, description["step"])
+    progress.epoch, progress.epoch_start = description["epoch"], description["epoch_start"]
     progress.worsened = description["worsened"]
-    aux = _under(arrays, "aux")
-    if len(aux) == len(shapes := jax.tree.leaves(stepper.aux_shape)):
-        progress.aux = [_loaded(aux[str(i)], like) for i, like in enumerate(shapes)]
+    shapes = jax.tree.leaves(stepper.outcome.aux)
+    if stored := saved.group("aux", shapes, any_shape=True):
+        here = jax.sharding.make_single_device_sharding(stepper.placement.device)
+        progress.aux = [x.to_device(like, here) for x, like in zip(stored, shapes, strict=True)]
     if not any(name.startswith(("validation", "patience")) for name in differences):
-        progress.validation = _validation_log(contents, stepper)
+        progress.validations = stored_validations(saved)
+        progress.closing = description["closing"] and (
+            progress.step,
+            Score(*description["closing"]),
+        )
+        params, state = (jax.tree.leaves(x) for x in (stepper.shapes.params, stepper.shapes.state))
+        if best := saved.group("best_params", params):
+            best += saved.group("best_state", state) or []
+            progress.validations.best_point = list(map(Shards.kept, best, stepper.point_shardings))
+
+    # The history goes on at this call's `record_every` and `record_params`.
+    blank, records = progress.records.columns, stored_records(saved)
+    kept = saved.group("history/params", blank.params, any_shape=True)
+    if METRICS in differences or (blank.params and not kept and settings.resume == "force"):
+        return progress
+    unknown = jax.tree.map(
+        lambda x: np.full((records.used, *x.shape[1:]), np.nan, x.dtype), blank[2:]
+    )
+    unknown[0][:, 0] = records.columns.gauges[:, 0]
+    params = [x.read() for x in kept] if kept else unknown[1]
+    progress.records = records._replace(columns=Columns(*records.columns[:2], unknown[0], params))
+    if progress.stride > description["stride"] and progress.stride % description["stride"] == 0:
+        progress.records = progress.records.coarsened(progress.stride)
     return progress
 
 
-def _validation_log(contents: Contents, stepper: Stepper) -> ValidationLog:
-    description, arrays = contents
-    steps, values, counted = (
-        arrays[f"validation/{name}"].tolist() for name in ("step", "value", "counted")
-    )
-    log = ValidationLog(steps, values, counted, description["best_index"])
-    if "best_params/0" in arrays:
-        carry = stepper.carry
-        params = _restored(_under(arrays, "best_params"), jax.tree.leaves(carry.params), stepper)
-        state = _restored(_under(arrays, "best_state"), jax.tree.leaves(carry.state), stepper)
-        log.best_point = (params or [], state or [])
-    return log
+def stored_records(saved: Checkpoint) -> Records:
+    """Without the parameters."""
+    names = "history/step", "history/sums", "history/grad_norm", "epoch_sums", "last_batches"
+    step, sums, grad_norm, *rest = (saved.arrays[name].read() for name in names)
+    return Records(Columns(step, sums, grad_norm[:, None], []), np.int64(len(step)), *rest)
 
 
-def _records(contents: Contents, stepper: Stepper, settings: Settings, fit: bool) -> Records:
-    """The saved history, going on at this call's `record_every` and `record_params`."""
-    description, stored = contents[0], _under(contents[1], "history")
-    stride = settings.record_every or default_stride(description["step"])
-    lacks_params = settings.record_params and "params/0" not in stored
-    if not fit or (lacks_params and settings.resume == "force"):
-        return Records(stride)
-    columns = {name: stored[name] for name in ("step", "sums", "grad_norm")}
-    for i, like in enumerate(jax.tree.leaves(stepper.carry.params) * settings.record_params):
-        name, shape = f"params/{i}", (len(stored["step"]), *like.shape)
-        columns[name] = (
-            np.full(shape, np.nan, like.dtype) if lacks_params else _loaded(stored[name], like)
-        )
-    records = Records(stride, [columns])
-    if stride > description["stride"] and stride % description["stride"] == 0:
-        records.coarsen(stride)
-    return records
+def stored_validations(saved: Checkpoint) -> Validations:
+    """Without the best point."""
+
+    def column(name: Any) -> list[Any]:
+        return saved.arrays[f"validation/{name}"].read().tolist()
+
+    names = saved.description["validation_metrics"]
+    rows = zip(column("value"), *(column(f"metrics/{i}") for i in range(len(names))), strict=True)
+    scores = [Score(value, dict(zip(names, metrics, strict=True))) for value, *metrics in rows]
+    return Validations(column("step"), scores, column("counted"), saved.description["best_index"])
 
 
-def _paths(tree: Any) -> list[str]:
+def paths_of(tree: Any) -> list[str]:
     return [path for path, _ in named_leaves(tree, "")]
-
-
-def _under(arrays: dict[str, np.ndarray], group: str) -> dict[str, np.ndarray]:
-    prefix = group + "/"
-    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
-
-
-def _restored(stored: dict[str, np.ndarray], like: list[Any], stepper: Stepper) -> list[Any] | None:
-    """The leaves of a group on the run's devices, or `None` if they are not like `like`."""
-    leaves = _on_host(stored, like)
-    return None if leaves is None else stepper.adopt(leaves)
-
-
-def _on_host(stored: dict[str, np.ndarray], like: list[Any]) -> list[Any] | None:
-    if len(stored) != len(like):
-        return None
-    leaves = [_loaded(stored[str(i)], x) for i, x in enumerate(like)]
-    return leaves if [x.shape for x in leaves] == [x.shape for x in like] else None
-
-
-def _stored(x: Any) -> np.ndarray:
-    array = host_array(x)
-    return np.stack([array.real, array.imag], axis=-1) if array.dtype.kind == "c" else array
-
-
-def _loaded(array: Any, like: Any) -> Any:
-    if jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
-    if like.dtype.kind == "c":
-        array = array[..., 0] + 1j * array[..., 1]
-    return np.asarray(array, like.dtype)

@@ -1,69 +1,32 @@
-"""The `Result` of an eager stochastic run."""
+"""The `Result` of a stochastic run."""
 
-import dataclasses
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxgd._core.result import History, Result
-from jaxgd._core.status import Cause
-from jaxgd._engine.stochastic.progress import Progress
-from jaxgd._engine.stochastic.records import history_of
-from jaxgd._engine.stochastic.safeguard import DIVERGED
-from jaxgd._engine.stochastic.stepper import Point, Stepper, copied
+from jaxgd._engine.stochastic.history import Records
+from jaxgd._engine.stochastic.stepper import Leaves, Stepper
 
 
-def report(
-    stepper: Stepper,
-    progress: Progress,
-    cause: Cause,
-    point: Point,
-    value: float | None,
-    last: Point | None,
+def result_of(
+    stepper: Stepper, records: Records, history: History, point: Leaves, last: Leaves, **known: Any
 ) -> Result:
-    """`last` is where the run ended, if `point` is an earlier one."""
-    layout, local = stepper.problem.layout, stepper.placement.local
-    params, state = layout.export(local(stepper.unflatten_point(*point)))
-    last_params = layout.export(local(stepper.unflatten_point(*last)[0])) if last else params
-    structure: Any
-    leaves, structure = jax.tree.flatten(stepper.carry.rule_state)
-    if cause == Cause.RUNNING:
-        leaves = copied(leaves)  # the next launch reuses these buffers
-    # What a rule has learnt from a divergence is of no use at the point that is returned.
-    diverged = cause in DIVERGED
-    aux = None
-    if progress.aux:
-        aux = jax.tree.unflatten(jax.tree.structure(stepper.aux_shape), progress.aux)
-    history = _history(stepper, progress)
+    """`point` is the one to return, and the run ended at `last`. `known` has the other fields."""
+    layout, steps, xp = stepper.step.layout, known["steps"], records.xp
+    params, state = stepper.unflatten_point(point)
+    # Records past the one in which the run ended, as a traced run has, do not count.
+    trials = (history.evaluations - history.step) * (xp.cumsum(history.step >= steps) == 1)
+    aux = known.pop("aux")
     return Result(
         params=layout.merge(params),
-        value=value,
-        steps=progress.step,
-        evaluations=int(history.evaluations[-1]) if len(history.step) else progress.step,
-        grad_norm=history.grad_norm[-1] if len(history.step) else np.nan,
-        cause=int(cause),
-        history=history,
-        rule_state=None if diverged else layout.export(local(structure.unflatten(leaves))),
-        aux=layout.export(aux),
         state=state,
-        train_loss=progress.records.train_loss,
-        recent_loss=progress.records.recent_loss,
-        last_params=layout.merge(last_params),
-        worsened=progress.worsened and point is not progress.validation.best_point and not diverged,
-    )
-
-
-def _history(stepper: Stepper, progress: Progress) -> History:
-    if not progress.records.pieces:
-        return History(np.zeros(0, np.int64), np.zeros(0), np.zeros(0))
-    columns, log = progress.records.columns(), progress.validation
-    kept = [x for name, x in columns.items() if name.startswith("params/")]
-    params = stepper.structure.children()[0].unflatten(kept) if kept else None
-    step, sums, grad_norm = (columns[name] for name in ("step", "sums", "grad_norm"))
-    history = history_of(np, stepper.outcome_shape, step, sums, grad_norm, params)
-    if not log.steps:
-        return history
-    return dataclasses.replace(
-        history, validation=np.array(log.values), validation_step=np.array(log.steps)
+        last_params=layout.merge(stepper.unflatten_point(last)[0]),
+        aux=jax.tree.unflatten(jax.tree.structure(stepper.outcome.aux), aux) if aux else None,
+        history=history,
+        evaluations=steps + trials.sum(),
+        grad_norm=history.grad_norm[-1] if len(history.step) else xp.nan,
+        train_loss=records.train_loss,
+        recent_loss=records.recent_loss() if len(history.step) else xp.nan,
+        **known,
     )

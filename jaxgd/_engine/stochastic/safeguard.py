@@ -4,20 +4,22 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core.launch import launch
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree, in_half_precision
+from jaxgd._core.trees import PyTree, in_half_precision, max_abs
+from jaxgd._engine.stochastic.history import RECENT_STEPS, Records
 from jaxgd._methods.optax_rule import states_named
 
 DIVERGED = (Cause.NOT_FINITE, Cause.BLOW_UP)
-SCORED_STEPS = 32
 
 _WORSE, _BLOW_UP = 0.5, 1e4  # rises of the loss, as multiples of its size at the start
 _STEEPER, _EXPLODED = 3, 100  # factors of the gradient; a quadratic's grows as the loss's root
 _SURGE = 10  # the last loss over the recent mean, as when a blow-up has only just begun
 _BEYOND_ROUNDING = 1e-3
-_FEWEST_SCORED_STEPS = 8
+_FEWEST_STEPS = 8
 
 
 def skips_bad_steps(rule_state: PyTree) -> bool:
@@ -31,11 +33,6 @@ def steps_since_update(rule_state: PyTree) -> int:
     counts = [x.mini_step for x in states_named(rule_state, "MultiStepsState")]
     counts += [x.count for x in states_named(rule_state, "ApplyEvery")]
     return min(map(int, counts), default=0)
-
-
-def recent_steps(steps: int) -> int:
-    """How many of a run's last batches make up its recent loss."""
-    return min(max(steps // 10, 1), SCORED_STEPS)
 
 
 class Rise(NamedTuple):
@@ -53,49 +50,62 @@ class Rise(NamedTuple):
     worsened: Any
     blown_up: Any
 
-    @classmethod
-    def of(
-        cls, before: Any, after: Any, steps: Any, grad_norms: Any, travel: Any, xp: Any = np
-    ) -> "Rise":
-        """From the loss at both ends, the history's records and `relative_travel`."""
 
+def rise_of(
+    records: Records, start: list[Any], end: list[Any], mean_losses: Callable[[], Any]
+) -> Rise:
+    """From trimmed records, the parameters at both ends, and their losses on the same rows.
+
+    Single batches differ widely, so the records only raise a suspicion. Each of their losses is
+    from before its step's update, so the end can be far worse than any of them.
+    """
+    xp, (steps, sums, gauges, _) = records.xp, records.columns
+    first, recent, last, norms = (
+        sums[0, 1],
+        records.recent_loss(),
+        records.recent_loss(1),
+        gauges[:, 0],
+    )
+    early = (steps - steps[0] <= (steps[-1] - steps[0]) // 10) & xp.isfinite(norms)
+    opening = xp.max(xp.where(early, norms, 0))
+
+    def between(before: Any, after: Any, travel: Any) -> Rise:
         def rose_by(multiple: float) -> Any:
             return xp.logical_not(after <= before + multiple * abs(before))
 
-        def steepened(factor: float, since: Any) -> Any:
-            return xp.logical_not(grad_norms[-1] <= factor * since)
+        def steepened(factor: float) -> Any:
+            return xp.logical_not(norms[-1] <= factor * opening)
 
-        early = (steps - steps[0] <= (steps[-1] - steps[0]) // 10) & xp.isfinite(grad_norms)
-        opening = xp.max(xp.where(early, grad_norms, 0))
-        uphill = rose_by(_WORSE) & ((before > 0) | steepened(_STEEPER, opening))
-        return cls(
-            uphill & (travel > _BEYOND_ROUNDING),
-            rose_by(_BLOW_UP) & steepened(_EXPLODED, opening) & (travel > 1),
-        )
+        uphill = rose_by(_WORSE) & ((before > 0) | steepened(_STEEPER))
+        exploded = rose_by(_BLOW_UP) & steepened(_EXPLODED)
+        return Rise(uphill & (travel > _BEYOND_ROUNDING), exploded & (travel > 1))
 
-
-def may_have_risen(
-    first: Any, recent: Any, last: Any, steps: Any, grad_norms: Any, xp: Any = np
-) -> Any:
-    """Whether the first, recent and last batch losses call for a comparison on the same rows.
-
-    Each is from before its step's update, so the end can be far worse than any of them.
-    """
-    seen = Rise.of(first, xp.maximum(recent, last), steps, grad_norms, np.inf, xp)
-    return seen.worsened | seen.blown_up | (last > _SURGE * abs(recent))
+    seen = between(first, xp.maximum(recent, last), np.inf)
+    is_suspect = seen.worsened | seen.blown_up | (last > _SURGE * abs(recent))
+    if xp is np and not is_suspect:
+        return Rise(False, False)
+    before, after = mean_losses()
+    found = between(xp.fmax(before, first), after, xp.asarray(launch(_travel, start, end)))
+    return Rise(found.worsened & is_suspect, found.blown_up & is_suspect)
 
 
-def relative_travel(start: list[Any], end: list[Any], xp: Any = np) -> Any:
+def has_not_moved(records: Records, start: list[Any], end: list[Any]) -> Any:
+    """Whether the parameters are where they began, although there is a gradient."""
+    has_gradient = records.columns.gauges[-1, 0] > 0
+    return has_gradient & (records.xp.asarray(launch(_travel, start, end)) == 0)
+
+
+def verdict(records: Records, start: list[Any], end: list[Any], rise: Rise, cause: Cause) -> Any:
+    """The cause of the end of a run that stayed finite, and seemed to end for `cause`."""
+    is_frozen = in_half_precision(start) and has_not_moved(records, start, end)
+    ended = records.xp.where(is_frozen, int(Cause.NO_PROGRESS), int(cause))
+    return records.xp.where(rise.blown_up, int(Cause.BLOW_UP), ended)
+
+
+def _travel(start: list[Any], end: list[Any]) -> Any:
     """The largest move of a parameter, over the largest parameter at the start."""
-    distances = [xp.max(abs(b - a), initial=0) for a, b in zip(start, end, strict=True)]
-    sizes = [xp.max(abs(a), initial=0) for a in start]
-    distance, size = (xp.max(xp.array(x, float)) for x in (distances, sizes))
-    return distance / xp.maximum(size, 1e-30)
-
-
-def is_frozen(start: list[Any], end: list[Any], xp: Any = np) -> Any:
-    """Whether half precision has rounded every update away."""
-    return in_half_precision(start) and xp.all(xp.array(list(map(xp.array_equal, start, end))))
+    distance = max_abs([b - a for a, b in zip(start, end, strict=True)]).astype(float)
+    return distance / jnp.maximum(max_abs(start).astype(float), 1e-30)
 
 
 class Fallback:
@@ -104,8 +114,8 @@ class Fallback:
     A point is held as a function that gives it, since most are never needed.
     """
 
-    def __init__(self, start: Any) -> None:
-        self._best: Callable[[], Any] = lambda: start
+    def __init__(self, start: Callable[[], Any]) -> None:
+        self._best = start
         self._score = np.inf
         self._candidate: Callable[[], Any] | None = None
         self._losses: list[float] = []
@@ -117,9 +127,11 @@ class Fallback:
     def point(self) -> Any:
         return self._best()
 
-    def propose(self, point: Any) -> None:
+    def propose(self, point: Callable[[], Any], is_start: bool) -> None:
         """Offer the point from which the next steps start."""
-        self._candidate, self._losses = lambda: point, []
+        self._candidate, self._losses = point, []
+        if is_start:
+            self._best = point
 
     def judge(
         self, step: int, losses: np.ndarray, point_after: Callable[[int], Any] | None
@@ -128,7 +140,7 @@ class Fallback:
         at = 0
         while at < len(losses):
             # Early on the loss falls quickly, and a long stretch would skip most of the progress.
-            size = min(max((step + at) // 4, _FEWEST_SCORED_STEPS), SCORED_STEPS)
+            size = min(max((step + at) // 4, _FEWEST_STEPS), RECENT_STEPS)
             if self._candidate is not None:
                 more = losses[at : at + size - len(self._losses)]
                 self._losses += more.tolist()
@@ -138,9 +150,8 @@ class Fallback:
                     self._candidate = None
             elif point_after is None:
                 return
-            elif size == SCORED_STEPS and (count := (len(losses) - at) // size):
-                with np.errstate(over="ignore", invalid="ignore"):
-                    sums = np.einsum("ij->i", losses[at : at + count * size].reshape(count, size))
+            elif size == RECENT_STEPS and (count := (len(losses) - at) // size):
+                sums = np.einsum("ij->i", losses[at : at + count * size].reshape(count, size))
                 best = int(np.where(np.isfinite(sums), sums, np.inf).argmin())
                 self._consider(functools.partial(point_after, at + best * size), sums[best] / size)
                 at += count * size

@@ -5,67 +5,83 @@ import time
 import warnings
 from typing import Any
 
-from jaxgd._core.trees import PyTree
-from jaxgd._data.lockstep import failing_together
-from jaxgd._data.placement import Placement
-from jaxgd._engine.checkpoint_folder import CheckpointFolder, Contents
+import jax
+
+from jaxgd._engine.checkpoint_files import Checkpoint
+from jaxgd._engine.checkpoint_folder import CheckpointFolder
 from jaxgd._engine.stochastic import format_1
-from jaxgd._engine.stochastic.identity import FUNCTIONS, LAYOUT, Comparison, Identity, identify
-from jaxgd._engine.stochastic.progress import Progress, fits_rule, pack, unpack
+from jaxgd._engine.stochastic.identity import FUNCTIONS, LAYOUT, Comparison, Identity
+from jaxgd._engine.stochastic.observers import Observer
+from jaxgd._engine.stochastic.progress import Progress, pack, unpack_progress, unpack_state
+from jaxgd._engine.stochastic.run import Run
 from jaxgd._engine.stochastic.settings import Settings
 from jaxgd._engine.stochastic.stepper import Stepper
-from jaxgd._engine.stochastic.validation import Validator
 
 SAVE_SECONDS = 60.0
+_SAVING_SHARE = 0.05
 _NEVER_FORCED = (LAYOUT, "average")
 
 
-def newest(folder: CheckpointFolder) -> Contents | None:
-    """The checkpoint to resume from, in today's format."""
-    contents = folder.newest()
-    return format_1.migrated(contents) if contents and format_1.is_format_1(contents) else contents
-
-
-def check_shared(folder: CheckpointFolder, contents: Contents | None, placement: Placement) -> None:
-    if len(set(placement.gather([contents[0]["step"] if contents else 0])[:, 0])) > 1:
-        raise ValueError(f"checkpoint {folder.path} must be a folder that all hosts share")
-
-
-class Saver:
+class Saver(Observer):
     def __init__(
         self,
         folder: CheckpointFolder,
         settings: Settings,
-        stepper: Stepper,
-        source: Any,
-        validator: Validator | None,
-        start: tuple[PyTree, PyTree, PyTree],
+        identity: Identity,
+        sources: dict[str, Any],
     ) -> None:
-        self._folder, self._settings, self._stepper = folder, settings, stepper
-        self._source, self._validator, self._start = source, validator, start
-        self._identity = identify(settings, stepper, source, validator, start)
-        self._saved_at = time.monotonic()
+        self._folder, self._settings, self._identity = folder, settings, identity
+        self._sources, self.period = sources, settings.checkpoint_every
+        self._due_at = time.monotonic() + SAVE_SECONDS
         self._saved: tuple[int, ...] = ()
 
-    def resume(self, contents: Contents) -> Progress:
-        """The run's saved progress, with its carry loaded."""
-        settings, stepper = self._settings, self._stepper
-        with failing_together(stepper.placement):
-            differences, unchecked = self._compare(contents)
-            if not settings.patience:  # validations then only watch the run
-                differences.pop("validate_every", None)
-            if not (LAYOUT in differences or fits_rule(contents, stepper)):
-                differences["rule"] = (
-                    "the rule has a state of another structure, as when its learning rate "
-                    "becomes a schedule"
-                )
-            self._refuse(differences, contents[0])
-            if settings.resume == "force" and not self._knows_rule(contents):
-                differences["rule"] = "the rule may be another"
-            progress = unpack(contents, stepper, settings, differences)
-            if settings.patience and progress.validation.longest_wait >= settings.patience:
-                earlier = f"patience={settings.patience} would have ended it earlier"
-                self._refuse({"patience": earlier}, contents[0])
+    def observe(self, run: Run) -> None:
+        step = run.progress.step
+        is_due = step % self.period == 0 if self.period else time.monotonic() > self._due_at
+        if run.stepper.placement.lockstep.vote(is_due)[0, 0] and not run.is_at_budget:
+            self.save(run)
+
+    def save(self, run: Run) -> None:
+        """Every process must call it. A run that has blown up is not saved."""
+        progress, lockstep = run.progress, run.stepper.placement.lockstep
+        if not progress.records.used or self._saved == _mark(progress) or run.rise().blown_up:
+            return
+        began, position = time.monotonic(), progress.position
+        checkpoint = pack(run.stepper, run.leaves, progress)
+        checkpoint.description.update(
+            identity=dataclasses.asdict(self._identity),
+            last_batch=self._settings.last_batch,
+            first_batch=[x.shape for x in self._sources["data"].batch_shapes],
+            batches=None,
+        )
+        if position and position.loader:
+            checkpoint.loaders.append(position.loader)
+        elif position and position.batches:
+            checkpoint.description["batches"] = position.batches, position.checksum.total(lockstep)
+        self._folder.save(progress.step, checkpoint)
+        lockstep.vote()
+        self._saved, now = _mark(progress), time.monotonic()
+        self._due_at = now + max(SAVE_SECONDS, (now - began) / _SAVING_SHARE)
+
+    def resume(self, saved: Checkpoint, stepper: Stepper, start: Any) -> Run:
+        settings, description = self._settings, saved.description
+        differences, unchecked = self._compare(saved, start)
+        if not settings.patience:  # validations then only watch the run
+            differences.pop("validate_every", None)
+        rule_state = saved.group("rule_state", jax.tree.leaves(stepper.shapes.rule_state))
+        if LAYOUT not in differences and rule_state is None:
+            differences["rule"] = (
+                "the rule has a state of another structure, as when its learning rate "
+                "becomes a schedule"
+            )
+        self._refuse(differences, description)
+        saved_rule = description.get("identity", {}).get("digests", {}).get("rule")
+        if settings.resume == "force" and saved_rule != self._identity.digests["rule"]:
+            differences["rule"] = "the rule may be another"
+        progress = unpack_progress(saved, stepper, settings, differences)
+        if settings.patience and progress.validations.longest_wait >= settings.patience:
+            earlier = f"patience={settings.patience} would have ended it earlier"
+            self._refuse({"patience": earlier}, description)
         if unchecked and settings.resume != "force":
             warnings.warn(
                 f"Resuming checkpoint {self._folder.path} at step {progress.step:,} without being "
@@ -73,28 +89,23 @@ class Saver:
                 RuntimeWarning,
                 stacklevel=4,
             )
-        self._saved = _mark(progress)
-        return progress
+        progress.position, self._saved = self._sources["data"].position, _mark(progress)
+        stepper.placement.lockstep.vote()
+        return Run(stepper, settings, unpack_state(saved, stepper, "rule" in differences), progress)
 
-    def _compare(self, contents: Contents) -> Comparison:
-        if format_1.is_format_1(contents):
-            start = self._stepper.problem.layout.leaves, self._start[1:]
-            sources = {"data": self._source}
-            if self._validator is not None:
-                sources["validation"] = self._validator.source
-            return format_1.compare(self._identity, contents, start, sources)
-        description = contents[0]
+    def _compare(self, saved: Checkpoint, start: Any) -> Comparison:
+        if format_1.is_format_1(saved):
+            return format_1.compare(self._identity, saved, start, self._sources)
+        description, source = saved.description, self._sources["data"]
         differences, unchecked = self._identity.compare(Identity(**description["identity"]))
-        if "data" not in differences and (used := description["batches"]):
-            if remark := self._source.replay(*used):
+        if used := description["batches"]:
+            if not hasattr(source, "replay"):
+                differences["data"] = "the data is arrays, but was an iterable"
+            elif remark := source.replay(*used):
                 differences["data"] = remark
-            elif self._source.is_past_checksums:
+            elif source.is_past_checksums:
                 unchecked.append(f"the data after batch {used[0]:,}")
         return Comparison(differences, unchecked)
-
-    def _knows_rule(self, contents: Contents) -> bool:
-        saved = contents[0].get("identity")
-        return saved is not None and saved["digests"]["rule"] == self._identity.digests["rule"]
 
     def _refuse(self, differences: dict[str, str], saved: dict[str, Any]) -> None:
         settings, path = self._settings, self._folder.path
@@ -115,25 +126,7 @@ class Saver:
                 "for. Ask for at least as many, or use another folder."
             )
 
-    def is_due(self, step: int) -> bool:
-        every = self._settings.checkpoint_every
-        return step % every == 0 if every else time.monotonic() - self._saved_at > SAVE_SECONDS
-
-    def save(self, progress: Progress) -> None:
-        if (
-            self._stepper.placement.leads
-            and progress.records.pieces
-            and self._saved != _mark(progress)
-        ):
-            description, arrays = pack(self._stepper, progress)
-            description |= {
-                "identity": dataclasses.asdict(self._identity),
-                "batches": self._source.used(progress.step, progress.epoch),
-                "evens_out": self._settings.evens_out,
-            }
-            self._folder.save(progress.step, (description, arrays))
-        self._saved, self._saved_at = _mark(progress), time.monotonic()
-
 
 def _mark(progress: Progress) -> tuple[int, ...]:
-    return progress.step, progress.epoch, len(progress.validation.steps)
+    closed = progress.closing is not None and progress.closing[0] == progress.step
+    return progress.step, progress.epoch, len(progress.validations.steps), closed

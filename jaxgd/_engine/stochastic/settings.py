@@ -11,7 +11,7 @@ class Settings:
 
     steps: int
     epochs: int | None
-    evens_out: bool  # an epoch's last two batches, if the last would be tiny
+    last_batch: str  # as in `Order`
     validate_every: int | None
     patience: int | None
     checkpoint_every: int | None
@@ -19,4 +19,5 @@ class Settings:
     record_every: int | None
     record_params: bool
     progress: bool | None
+    log: Callable[..., Any] | None
     callback: Callable[..., Any] | None

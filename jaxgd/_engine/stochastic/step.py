@@ -1,4 +1,4 @@
-"""One stochastic step, as a pure function of the carry, a batch and the step's number."""
+"""One stochastic step, as a pure function of the run's state, a batch and the step's number."""
 
 import dataclasses
 import functools
@@ -10,90 +10,122 @@ import jax.numpy as jnp
 
 from jaxgd._core import checks, nnx
 from jaxgd._core.layout import Layout
-from jaxgd._core.trees import PyTree, cast_like, is_array, is_inexact, named_leaves, strongly_typed
+from jaxgd._core.trees import (
+    PyTree,
+    at_least_float32,
+    cast_like,
+    is_array,
+    is_inexact,
+    named_leaves,
+    strongly_typed,
+)
+from jaxgd._data.table import Schema
+from jaxgd._engine.stochastic.averaging import Averaging
+from jaxgd._engine.stochastic.microbatch import in_pieces, is_metric
+from jaxgd._engine.stochastic.sharding import CallersView
 from jaxgd._methods import optax_rule
 
 
-class Carry(NamedTuple):
-    """All that one step hands to the next. `average` is a (mean, rounding error) pair."""
+class TrainState(NamedTuple):
+    """All that one step hands to the next."""
 
     params: PyTree
     rule_state: PyTree
     state: PyTree
     average: PyTree
 
+    @property
+    def point(self) -> list[jax.Array]:
+        """The leaves of the parameters that a run would return now, then of the model state."""
+        if self.average is not None:
+            return jax.tree.leaves((cast_like(self.average[0], self.params), self.state))
+        answer = optax_rule.evaluation_point(self.rule_state, self.params)
+        return jax.tree.leaves((answer, self.state))
+
 
 class Outcome(NamedTuple):
     """What a step saw on its batch, before it updated the parameters."""
 
-    loss: jax.Array
-    grad: PyTree
+    figures: jax.Array  # the loss, each metric, then any trials of a line search for each row
+    grad: list[jax.Array]
     aux: PyTree
-    trials: jax.Array | None  # of a line search, for each row, since figures are summed by rows
     spoils_state: jax.Array | None  # `None` without a floating model state
-
-    @property
-    def figures(self) -> list[Any]:
-        """What the history averages: the loss, then each metric, then any trials."""
-        metrics = filter(is_metric, jax.tree.leaves(self.aux))
-        return [self.loss, *metrics, *jax.tree.leaves(self.trials)]
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class TrainStep:
     """The caller's loss and rule, and the conventions that they follow."""
 
     loss: Callable[..., Any]
     rule: Any
     layout: Layout
-    args: tuple[Any, ...]
-    seed_words: Any
+    view: CallersView
     root_key: tuple[Any, Any] | None  # its data and its kind, if the loss takes a key
     stateful: bool
     has_aux: bool
-    average_from: int | None
+    averaging: Averaging | None
+    microbatch: int | None
 
-    def model(self, params: PyTree) -> PyTree:
-        """What the loss gets. A frozen table is a JAX array too, so that a batch can index it."""
-        layout = self.layout
-        leaves = [
-            jnp.asarray(x) if is_inexact(x) and x.ndim and not trained else x
-            for x, trained in zip(layout.leaves, layout.optimised, strict=True)
-        ]
-        return dataclasses.replace(layout, leaves=tuple(leaves)).merge(params)
-
-    def start(self, params: PyTree, state: PyTree, given_rule_state: PyTree) -> Carry:
+    def start(self, params: PyTree, state: PyTree, given_rule_state: PyTree) -> TrainState:
         rule_state = optax_rule.init_rule(self.rule, params)
+        average = self.averaging.start(params) if self.averaging else None
         if given_rule_state is not None:
             rule_state = optax_rule.adopt_state(given_rule_state, rule_state)
-        average = None
-        if self.average_from is not None:
-            mean = jax.tree.map(at_least_float32, params)
-            average = mean, jax.tree.map(jnp.zeros_like, mean)
-        if given_rule_state is not None:
             params = optax_rule.iterate_from(rule_state, params)
-        return Carry(params, rule_state, strongly_typed(state), average)
+        return TrainState(params, rule_state, strongly_typed(state), average)
 
-    def step(self, carry: Carry, batch: PyTree, number: jax.Array) -> tuple[Carry, Outcome]:
-        def evaluate(params: PyTree) -> tuple[jax.Array, tuple[PyTree, PyTree]]:
-            return self.evaluate(params, carry.state, batch, self.key(number))
+    def __call__(
+        self, old: TrainState, schema: Schema, rows: list[jax.Array], number: Any, full_aux: PyTree
+    ) -> tuple[TrainState, Outcome]:
+        """`full_aux` has the shapes of a full batch's aux, once those are known."""
 
-        old_state = jax.tree.leaves(carry.state)
-        (value, (state, aux)), grad = jax.value_and_grad(evaluate, has_aux=True)(carry.params)
+        def value_at(params: PyTree) -> jax.Array:
+            return self._on_rows(params, old.state, schema, rows, number, False)[0][0]
+
+        (value, (state, aux)), grad = self._on_rows(old.params, old.state, schema, rows, number)
         params, rule_state = optax_rule.apply_rule(
-            self.rule, carry.rule_state, carry.params, value, grad, lambda p: evaluate(p)[0]
+            self.rule, old.rule_state, old.params, value, grad, value_at
         )
-        average = carry.average
-        if self.average_from is not None:
+        average = old.average
+        if self.averaging:
             point = optax_rule.evaluation_point(rule_state, params)
-            average = _extend_average(average, point, number + 1 - self.average_from)
-        new = strongly_typed(Carry(params, rule_state, state, average))
-        value, trials = at_least_float32(value), None
+            average = self.averaging.extend(average, point, number)
+        new = strongly_typed(TrainState(params, rule_state, state, average))
+        aux = strongly_typed(aux)
+        if full_aux is not None:  # a `squeeze` in the loss takes the axis of a batch of one row
+            aux = jax.tree.map(lambda x, full: x[None] if x.ndim < full.ndim else x, aux, full_aux)
+        figures = [at_least_float32(value), *filter(is_metric, jax.tree.leaves(aux))]
         if optax_rule.line_searches(rule_state):
-            rows = len(jax.tree.leaves(batch)[0])
-            trials = optax_rule.search_trials(rule_state).astype(value.dtype) / rows
-        spoils_state = _turns_non_finite(old_state, jax.tree.leaves(new.state))
-        return new, Outcome(value, grad, strongly_typed(aux), trials, spoils_state)
+            trials = optax_rule.search_trials(rule_state).astype(figures[0].dtype)
+            figures.append(trials / len(rows[0]))
+        spoils_state = _turns_non_finite(*map(jax.tree.leaves, (old.state, new.state)))
+        return new, Outcome(jnp.stack(figures), jax.tree.leaves(grad), aux, spoils_state)
+
+    def _on_rows(
+        self,
+        params: PyTree,
+        state: PyTree,
+        schema: Schema,
+        rows: list[jax.Array],
+        number: jax.Array,
+        with_grad: bool = True,
+    ) -> tuple[Any, PyTree]:
+        """What `evaluate` gives and its gradient, in microbatches if the batch is larger."""
+
+        def evaluate(state: PyTree, batch: PyTree, key: Any) -> tuple[Any, PyTree]:
+            if with_grad:
+                return jax.value_and_grad(self.evaluate, has_aux=True)(params, state, batch, key)
+            return self.evaluate(params, state, batch, key), None
+
+        def piece(state: PyTree, first: Any, size: int) -> tuple[Any, PyTree]:
+            batch = self.view.placement.split_rows(schema.batch(rows, first, size))
+            return evaluate(state, batch, None if key is None else jax.random.fold_in(key, first))
+
+        key, size = self.key(number), len(rows[0])
+        if self.microbatch is None or size <= self.microbatch:
+            return evaluate(state, schema.batch(rows), key)
+        whole = jax.eval_shape(lambda: self.evaluate(params, state, schema.batch(rows), key))
+        return in_pieces(piece, state, params if with_grad else None, whole, size, self.microbatch)
 
     def key(self, number: Any) -> jax.Array | None:
         if self.root_key is None:
@@ -101,18 +133,30 @@ class Problem:
         data, kind = self.root_key
         return jax.random.fold_in(jax.random.wrap_key_data(jnp.asarray(data), impl=kind), number)
 
-    def value(self, params: PyTree, state: PyTree, batch: PyTree) -> jax.Array:
-        return self.evaluate(params, state, batch, self.key(0))[0]
+    def call(
+        self, loss: Callable[..., Any], params: PyTree, state: PyTree, batch: PyTree, key: Any
+    ) -> Any:
+        """Call the training or the validation loss as the caller wrote it."""
+
+        def call(model: PyTree, batch: PyTree, args: Any, state: PyTree, key: Any) -> Any:
+            options = {"state": state} if self.stateful else {}
+            options |= {} if key is None else {"key": key}
+            with nnx.unchanged(model):
+                return loss(model, batch, *args, **options)
+
+        # A frozen table is a JAX array too, so that a batch can index it.
+        leaves = [
+            jnp.asarray(x) if is_inexact(x) and x.ndim and not trained else x
+            for x, trained in zip(self.view.leaves, self.layout.optimised, strict=True)
+        ]
+        model = dataclasses.replace(self.layout, leaves=tuple(leaves)).merge(params)
+        return self.view.call(call, model, batch, state, key)
 
     def evaluate(
         self, params: PyTree, state: PyTree, batch: PyTree, key: jax.Array | None
     ) -> tuple[jax.Array, tuple[PyTree, PyTree]]:
         """The loss on a batch, with the new model state and the aux."""
-        options = {"state": state} if self.stateful else {}
-        if key is not None:
-            options["key"] = key
-        with nnx.unchanged(self.model(params)) as model:
-            out = self.loss(model, batch, *self.args, **options)
+        out = self.call(self.loss, params, state, batch, key)
         new_state = aux = None
         if self.stateful and self.has_aux:
             expected = "(value, (new_state, aux)) when given state and has_aux"
@@ -127,52 +171,6 @@ class Problem:
             if not (is_array(leaf) or isinstance(leaf, int | float | complex)):
                 raise TypeError(f"loss must return only arrays and numbers, but {path} is {leaf!r}")
         return checks.real_scalar("loss", out), (new_state, aux)
-
-
-def answer(carry: Carry) -> PyTree:
-    """The parameters that a run would return now."""
-    if carry.average is not None:
-        return cast_like(carry.average[0], carry.params)
-    return optax_rule.evaluation_point(carry.rule_state, carry.params)
-
-
-def at_least_float32(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
-def is_metric(leaf: Any) -> bool:
-    """Whether a leaf of the aux is averaged into the history."""
-    return leaf.shape == () and (
-        jnp.issubdtype(leaf.dtype, jnp.floating)
-        or jnp.issubdtype(leaf.dtype, jnp.integer)
-        or leaf.dtype == bool
-    )
-
-
-def unsqueezed(aux: PyTree, like: PyTree) -> PyTree:
-    """Give back the batch axis that a `squeeze` in the loss takes from a batch of one row."""
-    return jax.tree.map(lambda x, full: x[None] if x.ndim < full.ndim else x, aux, like)
-
-
-def widened(carry: PyTree, after_step: PyTree) -> PyTree:
-    """The carry in dtypes that hold what a step makes of it, as when a state starts from int 0."""
-
-    def widen(x: Any, new: Any) -> Any:
-        return x if x.dtype == new.dtype else x.astype(jnp.promote_types(x.dtype, new.dtype))
-
-    return jax.tree.map(widen, carry, after_step)
-
-
-def _extend_average(average: PyTree, point: PyTree, count: jax.Array) -> PyTree:
-    # Compensated summation: a plain float32 mean stops moving after about a million terms.
-    def extend(mean: jax.Array, error: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        change = (x - mean) / jnp.maximum(count, 1).astype(mean.dtype) + error
-        moved = mean + change
-        return jnp.where(count > 1, moved, x), jnp.where(count > 1, change - (moved - mean), 0)
-
-    pairs = list(map(extend, *map(jax.tree.leaves, (*average, point))))
-    structure = jax.tree.structure(point)
-    return tuple(jax.tree.unflatten(structure, leaves) for leaves in zip(*pairs, strict=True))
 
 
 def _turns_non_finite(old: list[Any], new: list[Any]) -> jax.Array | None:

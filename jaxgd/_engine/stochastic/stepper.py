@@ -1,185 +1,200 @@
-"""A problem, staged for each shape of batch that it meets, and launched on blocks."""
+"""A run's step, staged for each shape of batch that it meets, and the programs made from it."""
 
 import collections
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core.launch import launch, run_once
+from jaxgd._core import precision
+from jaxgd._core.launch import launch
 from jaxgd._core.staging import Staged, stage
 from jaxgd._core.trees import PyTree, cast_like, shapes_of, total_bytes
-from jaxgd._data.block import LARGE_BATCH_BYTES, Block
+from jaxgd._data.block import LARGE_BATCH_BYTES, Batches, Block, batch_sizes
 from jaxgd._data.placement import Placement
+from jaxgd._data.shards import Shards
+from jaxgd._data.table import Schema
 from jaxgd._engine.kernel import ONE_KERNEL_OPTIONS, fits_one_kernel
-from jaxgd._engine.stochastic import block_loop
-from jaxgd._engine.stochastic.step import Carry, Problem, answer, unsqueezed, widened
-from jaxgd._methods.optax_rule import init_rule
+from jaxgd._engine.stochastic import loop, safeguard, sharding
+from jaxgd._engine.stochastic.logging import hyperparameters
+from jaxgd._engine.stochastic.settings import Settings
+from jaxgd._engine.stochastic.step import TrainState, TrainStep
 
 _KEPT_PARAMS_BYTES = 2**24
 _REPLAYED_BYTES = 2**22
 _STEP_NUMBER = jax.ShapeDtypeStruct((), np.int32)
 
-Leaves = list[jax.Array]
-Point = tuple[Leaves, Leaves]  # of the answer and of the model state
+Leaves = list[jax.Array]  # of a `TrainState`, or of its `point`
+BatchShapes = tuple[jax.ShapeDtypeStruct, ...]
+
+
+class _StagedStep(NamedTuple):
+    step: Staged
+    is_brief: bool
+    fits_one_kernel: bool
 
 
 class Stepper:
-    """Owns the carry, as a flat list.
+    """Holds no state of the run, which it takes and gives as a flat list.
 
-    Each launch reuses a large carry's buffers. A small one takes thousands of steps in a launch,
-    and is kept, so that the run `replays` them if it needs a point in between.
+    Each launch reuses a large state's buffers. A small one takes thousands of steps in a launch,
+    and is left intact, so that the run `replays` them if it needs a point in between.
     """
 
     def __init__(
-        self,
-        problem: Problem,
-        placement: Placement,
-        batch_structure: Any,
-        first_batch: list[np.ndarray],
-        start: tuple[PyTree, PyTree, PyTree],
-        record_params: bool,
+        self, step: TrainStep, schema: Schema, batch: BatchShapes, start: Any, settings: Settings
     ) -> None:
-        self.problem, self.placement, self.batch_structure = problem, placement, batch_structure
-        self._steps: dict[Any, tuple[Staged, bool]] = {}
-        starter = stage(problem.start, *start)
-        self.structure: Any = jax.tree.structure(starter.out_shape)
-        self._shapes = jax.tree.leaves(starter.out_shape)
-        leaves = jax.tree.leaves(launch(_fresh, starter, jax.tree.leaves(start)))
+        self.step, self.schema, self.placement = step, schema, step.view.placement
+        self._start, self._placed = start, dict[int, tuple[Any, jax.Array]]()
+        self._starter = self.stage(step.start, *start)
+        self.shapes: TrainState = self._starter.out_shape
+        self.structure: Any = jax.tree.structure(self.shapes)
+        self._steps: dict[BatchShapes, _StagedStep] = {}
+        self.outcome: Any = None
+        new, self.outcome = self._step_for(batch).step.out_shape
+        if [x.dtype for x in new] != [x.dtype for x in jax.tree.leaves(self.shapes)]:
+            self.shapes = jax.tree.map(
+                _widened, self.shapes, jax.tree.unflatten(self.structure, new)
+            )
+            self._steps.clear()
 
-        batch = shapes_of(tuple(first_batch))
-        first = self._stage_step(batch, cast=False)
-        if [x.dtype for x in first.out_shape[0]] == [x.dtype for x in leaves]:
-            self._steps[batch] = self._placed(first), fits_one_kernel(first)
-        else:
-            leaves = widened(leaves, first.out_shape[0])
-            self._shapes = shapes_of(leaves)
-        self.outcome_shape = first.out_shape[1]
-        self.aux_shape = self.outcome_shape.aux
-        self.leaves: Leaves = placement.replicate(leaves)
-        self.replays = total_bytes(leaves) <= _REPLAYED_BYTES
+        params, rule_state, _, average = self.shapes
+        own = [list(map(self.placement.sharding_of, jax.tree.leaves(x))) for x in start[:2]]
+        copies = [sharding.following(self.placement, start[0], x) for x in (rule_state, average)]
+        self.shardings = [*own[0], *copies[0], *own[1], *copies[1]]
+        self.point_shapes = jax.tree.leaves((params, self.shapes.state))
+        self.point_shardings, self.params_count = own[0] + own[1], len(own[0])
+        self.params_bytes = total_bytes(params)
+        self.replays = total_bytes(self.shapes) <= _REPLAYED_BYTES
+        self.hyperparameters = hyperparameters(rule_state) if settings.log else {}
 
-        self._point = stage(self._flat_point, self._shapes)
-        self._recorded = (
-            stage(lambda x: self._flat_point(x)[0], self._shapes) if record_params else None
+        self._recorded = None
+        if settings.record_params:
+            recorded = lambda leaves: self.point(leaves)[: self.params_count]  # noqa: E731
+            self._recorded = self.stage(recorded, jax.tree.leaves(self.shapes))
+        logged = tuple(self.params_count + i for i in self.hyperparameters.values())
+        self.plan = loop.Plan(
+            size=batch[0].shape[0],
+            tail=(),
+            placement=self.placement,
+            shardings=tuple(self.shardings) if self.placement.mesh else (),
+            tolerant=safeguard.skips_bad_steps(rule_state),
+            logged=logged if settings.log else None,
+            kept=max(1, _KEPT_PARAMS_BYTES // self.params_bytes) if self._recorded else 0,
         )
-        self.params_bytes = total_bytes(self._point.out_shape[0])
-        self.kept_capacity = max(1, _KEPT_PARAMS_BYTES // self.params_bytes)
 
-    @property
-    def carry(self) -> Carry:
-        return self.structure.unflatten(self.leaves)
+    def stage(self, fun: Callable[..., PyTree], *examples: PyTree) -> Staged:
+        """`stage`, with each captured array placed once for all of the run's programs."""
+        with self.step.view.on_mesh():
+            staged = stage(fun, *shapes_of(examples))
+        if precision.under_transformation():
+            return staged
+        for x in staged.constants:
+            if id(x) not in self._placed:
+                self._placed[id(x)] = x, self.placement.put(x) if isinstance(x, jax.Array) else x
+        constants = tuple(self._placed[id(x)][1] for x in staged.constants)
+        return dataclasses.replace(staged, constants=constants)
 
-    def point(self) -> Point:
-        """Copies of the leaves of the answer and of the model state."""
-        return launch(_fresh, self._point, self.leaves)
+    def start(self, params: PyTree = None) -> Leaves:
+        """The first state, in buffers of its own. It is at `params` if those are given."""
+        start = self._start if params is None else (params, *self._start[1:])
+        dtypes = tuple(x.dtype for x in jax.tree.leaves(self.shapes))
+        return launch(
+            _started, self._starter, jax.tree.leaves(start), dtypes=dtypes, plan=self.plan
+        )
 
-    def adopt(self, leaves: list[Any]) -> Leaves:
-        """Host arrays as buffers of the run's own, on its devices."""
-        return self.placement.replicate(copied(jax.device_put(leaves, self.placement.device)))
+    def origin(self) -> Leaves:
+        """The point at which the run starts, in the caller's buffers."""
+        return cast_like(jax.tree.leaves(self._start[:2]), self.point_shapes)
 
-    def new_rule_state(self, params: PyTree) -> PyTree:
-        """The rule's first state, for a run that is already at `params`."""
-        like = self.carry.rule_state
-        local = self.placement.local(params)
-        state = run_once(lambda p: cast_like(init_rule(self.problem.rule, p), like), local)
-        return jax.tree.unflatten(jax.tree.structure(like), self.adopt(jax.tree.leaves(state)))
+    def point(self, leaves: Leaves) -> Leaves:
+        """It may share the state's buffers."""
+        return self.structure.unflatten(leaves).point
 
-    def unflatten_point(self, params: Any, state: Any) -> tuple[PyTree, PyTree]:
-        params_structure, _, state_structure, _ = self.structure.children()
-        return params_structure.unflatten(params), state_structure.unflatten(state)
+    def unflatten_point(self, point: Leaves) -> tuple[PyTree, PyTree]:
+        return jax.tree.unflatten(
+            jax.tree.structure((self.shapes.params, self.shapes.state)), point
+        )
+
+    def on_device(self, snapshot: list[Shards]) -> Leaves:
+        return list(map(Shards.to_device, snapshot, self.point_shapes, self.point_shardings))
+
+    def steps(self, batches: Batches, plan: loop.Plan) -> loop.Steps:
+        sizes = plan.size, *(size for size, _ in plan.tail)
+        return loop.Steps([self._step_for(batches.shapes(x)).step for x in sizes], self._recorded)
+
+    def reach(self, block: Block, start: int, stop: int) -> int:
+        """How far one launch goes. A long step's short batch is compiled apart, once it comes."""
+        if self._step_for(block.batches.shapes(block.size)).is_brief:
+            return stop
+        sizes = batch_sizes(block, start, stop - start)
+        return start + int(np.append(sizes != sizes[0], True).argmax())
 
     def advance(
-        self, block: Block, start: int, stop: int, stride: int
-    ) -> tuple[block_loop.Report, Callable[[int], Point] | None]:
-        """Queue the run's steps from `start` up to `stop`, all within `block`, and do not wait.
-
-        If the run `replays`, there is also a function that gives the point after some of them.
-        """
-        before = self.leaves
-        self.leaves, report = self._launch(before, block, start, stop, stride)
-
-        def point_after(steps: int) -> Point:
-            leaves, _ = self._launch(before, block, start, start + steps, stride)
-            return launch(_fresh, self._point, leaves)
-
-        return report, point_after if self.replays else None
-
-    def _launch(
         self, leaves: Leaves, block: Block, start: int, stop: int, stride: int
-    ) -> tuple[Leaves, block_loop.Report]:
-        full, small = self._step_for(block.batches.shapes(block.size))
-        tail = collections.Counter(block.tail)
-        short = [self._step_for(block.batches.shapes(size))[0] for size in tail]
-        span = (
-            start - block.first,
-            stop - block.first,
-            block.first,
-            block.epoch_steps or 1,
-            stride,
+    ) -> tuple[Leaves, loop.Report]:
+        """Queue the run's steps from `start` up to `stop`, which is in `reach`, and do not wait."""
+        batches, placement = block.batches, self.placement
+        full = self._step_for(batches.shapes(block.size))
+        is_local = placement.hardware.is_host and placement.mesh is None
+        is_small = total_bytes(batches.shapes(block.size)) < LARGE_BATCH_BYTES
+        plan = dataclasses.replace(
+            self.plan,
+            size=block.size if full.is_brief else int(batch_sizes(block, start, 1)[0]),
+            tail=tuple(collections.Counter(block.tail).items()) if full.is_brief else (),
+            kept=min(self.plan.kept, batches.slots),
+            group=_group(placement, batches) if full.is_brief else 1,
+            window=batches.window if is_local and full.is_brief else 1,
+            one_kernel=is_local and is_small and full.fits_one_kernel,
         )
-        small &= total_bytes(block.batches.shapes(block.size)) < LARGE_BATCH_BYTES
-        one_kernel = small and self.placement.on_cpu and self.placement.mesh is None
+        span = start - block.first, stop - block.first, block.first, block.epoch_steps or 1, stride
         return launch(
-            block_loop.take_steps,
+            loop.take_steps,
             leaves,
-            block_loop.Steps(full, short, self._recorded),
-            block.batches,
+            self.steps(batches, plan),
+            batches,
             np.array(span, np.int32),
             donate=() if self.replays else (0,),
-            cpu_options=ONE_KERNEL_OPTIONS if one_kernel else (),
-            plan=block_loop.Plan(
-                block.size,
-                tuple(tail.items()),
-                self.kept_capacity,
-                self.placement.mesh,
-                self.placement.on_cpu,
-                one_kernel,
-                block.batches.window if self.placement.on_cpu else 1,
-            ),
+            cpu_options=ONE_KERNEL_OPTIONS if plan.one_kernel else (),
+            plan=plan,
         )
 
-    def aux_shapes(self, block: Block, size: int) -> PyTree:
-        return self._step_for(block.batches.shapes(size))[0].out_shape[1].aux
+    def unpadded(self, aux: Leaves, batch: BatchShapes) -> Leaves:
+        """A report's aux, if its last step had a batch of these shapes."""
+        shapes = jax.tree.leaves(self._step_for(batch).step.out_shape[1].aux)
+        pairs = zip(aux, shapes, strict=True)
+        return [x if x.shape == to.shape else x[tuple(map(slice, to.shape))] for x, to in pairs]
 
-    def _flat_point(self, leaves: Leaves) -> tuple[Leaves, Leaves]:
-        carry = self.structure.unflatten(leaves)
-        return jax.tree.leaves(answer(carry)), jax.tree.leaves(carry.state)
+    def _step_for(self, batch: BatchShapes) -> _StagedStep:
+        def flat_step(leaves: Leaves, rows: Leaves, number: jax.Array) -> tuple[Leaves, Any]:
+            old = self.structure.unflatten(leaves)
+            new, seen = self.step(old, self.schema, rows, number, self.outcome and self.outcome.aux)
+            # The first trace shows which dtypes the state needs.
+            return jax.tree.leaves(cast_like(new, old) if self.outcome else new), seen
 
-    def _step_for(self, batch: tuple[jax.ShapeDtypeStruct, ...]) -> tuple[Staged, bool]:
         if batch not in self._steps:
-            staged = self._stage_step(batch, cast=True)
-            self._steps[batch] = self._placed(staged), fits_one_kernel(staged)
+            step = self.stage(flat_step, jax.tree.leaves(self.shapes), list(batch), _STEP_NUMBER)
+            is_brief = self.placement.hardware.is_brief(step.program.jaxpr)
+            self._steps[batch] = _StagedStep(step, is_brief, is_brief and fits_one_kernel(step))
         return self._steps[batch]
 
-    def _stage_step(self, batch: tuple[jax.ShapeDtypeStruct, ...], cast: bool) -> Staged:
-        def flat_step(leaves: Leaves, rows: Leaves, number: jax.Array) -> tuple[Leaves, Any]:
-            carry, outcome = self.problem.step(
-                self.structure.unflatten(leaves), self.batch_structure.unflatten(rows), number
-            )
-            new = jax.tree.leaves(carry)
-            if not cast:
-                return new, outcome
-            aux = unsqueezed(outcome.aux, self.aux_shape)
-            return cast_like(new, leaves), outcome._replace(aux=aux)
 
-        return stage(flat_step, self._shapes, list(batch), _STEP_NUMBER)
-
-    def _placed(self, staged: Staged) -> Staged:
-        return dataclasses.replace(staged, constants=self.placement.replicate(staged.constants))
+def _started(starter: Staged, start: Leaves, *, dtypes: tuple[Any, ...], plan: loop.Plan) -> Leaves:
+    # Copies, because the state is donated, and so must share no buffer with anything else.
+    pairs = zip(jax.tree.leaves(starter(start)), dtypes, strict=True)
+    leaves = [jnp.copy(x) if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs]
+    return plan.placement.constrain(leaves, list(plan.shardings))
 
 
-def _fresh(staged: Staged, inputs: PyTree) -> PyTree:
-    # Copies, because the carry is donated, and so must share no buffer with anything else.
-    return jax.tree.map(jnp.copy, staged(inputs))
+def _group(placement: Placement, batches: Batches) -> int:
+    group = placement.hardware.steps_in_group
+    return group if batches.slots >= group else 1
 
 
-def copied(leaves: Leaves) -> Leaves:
-    return launch(_copy, leaves)
-
-
-def _copy(leaves: Leaves) -> Leaves:
-    return [jnp.copy(x) for x in leaves]
+def _widened(x: Any, new: Any) -> Any:
+    """A dtype that holds what a step makes of `x`, as when a state starts from int 0."""
+    dtype = x.dtype if x.dtype == new.dtype else jnp.promote_types(x.dtype, new.dtype)
+    return jax.ShapeDtypeStruct(x.shape, dtype)

@@ -1,135 +1,170 @@
-"""The validation loss, its record over a run, and the best point so far."""
+"""The validation loss and its metrics, their record over a run, and the best point so far."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core import checks
 from jaxgd._core.launch import launch
-from jaxgd._core.staging import Staged, stage
-from jaxgd._core.trees import PyTree, shapes_of
+from jaxgd._core.result import History
+from jaxgd._core.staging import Staged
+from jaxgd._core.trees import PyTree, at_least_float32, is_array
 from jaxgd._data.block import Batches, Block
-from jaxgd._data.lockstep import agreed
-from jaxgd._data.placement import keep_replicated
+from jaxgd._data.consensus import agreed
+from jaxgd._data.shards import Shards
+from jaxgd._data.table import Schema, Table
 from jaxgd._engine.driver import Pacer
-from jaxgd._engine.stochastic.block_loop import repeat, write_slot
-from jaxgd._engine.stochastic.step import at_least_float32
-from jaxgd._engine.stochastic.stepper import Point, Stepper
+from jaxgd._engine.stochastic.loop import score_batches
+from jaxgd._engine.stochastic.microbatch import is_metric
+from jaxgd._engine.stochastic.stepper import Leaves, Stepper
 
 _KEPT_BLOCKS_BYTES = 2**27
 
 
+class Score(NamedTuple):
+    value: Any
+    metrics: dict[str, Any]
+
+
 class Scorer:
-    """Evaluates `loss(params, state, batch)` at a point, on blocks of batches."""
+    """Evaluates `validation_loss` at a point, or without one the training loss."""
 
-    def __init__(self, stepper: Stepper, structure: Any, loss: Callable[..., Any]) -> None:
-        self._stepper, self._structure, self._loss = stepper, structure, loss
+    def __init__(self, stepper: Stepper, schema: Schema, loss: Callable[..., Any] | None) -> None:
+        self._stepper, self._schema, self._loss = stepper, schema, loss
         self._staged: dict[Any, Staged] = {}
+        self._names: list[str] | None = None
 
-    def losses(self, point: Point, block: Block, lo: int, hi: int) -> np.ndarray:
-        """The loss of each batch in the block's slots from `lo` up to `hi`."""
-        placement = self._stepper.placement
-        batch = block.batches.shapes(block.size)
+    def score(self, params: PyTree, state: PyTree, batch: PyTree) -> Score:
+        step = self._stepper.step
+        if self._loss is not None:
+            return _checked(step.call(self._loss, params, state, batch, None))
+        value, (_, aux) = step.evaluate(params, state, batch, step.key(0))
+        full = self._stepper.outcome.aux
+        names = [k for k, x in full.items() if _is_scalar(x)] if isinstance(full, dict) else []
+        return Score(at_least_float32(value), {str(name): aux[name] for name in names})
+
+    def on_slots(self, point: Leaves, batches: Batches, size: int, span: Any) -> Any:
+        """For batches of `size` rows in the `span` of slots, a row of scalars for each slot."""
+
+        def flat_score(point: Leaves, rows: Leaves) -> Score:
+            return self.score(*stepper.unflatten_point(point), self._schema.batch(rows))
+
+        stepper, batch = self._stepper, batches.shapes(size)
         if batch not in self._staged:
-            staged = stage(self._flat_loss, shapes_of(point), list(batch))
-            self._staged[batch] = placement.replicate(staged)
-        losses = launch(
-            _block_losses,
-            self._staged[batch],
-            point,
-            block.batches,
-            np.array([lo, hi], np.int32),
-            size=block.size,
-            mesh=placement.mesh,
-            on_cpu=placement.on_cpu,
-        )
-        return np.asarray(losses)[lo:hi].astype(np.float64)
+            self._staged[batch] = stepper.stage(flat_score, stepper.point_shapes, list(batch))
+            names = sorted(self._staged[batch].out_shape.metrics)
+            if self._names not in (None, names):
+                raise ValueError(
+                    "validation_loss must return the same metrics for each batch, "
+                    f"got {self._names} and then {names}"
+                )
+            self._names = names
+        options: Any = {"size": size, "placement": stepper.placement}
+        return launch(score_batches, self._staged[batch], point, batches, span, **options)
 
-    def _flat_loss(self, point: Point, rows: list[jax.Array]) -> jax.Array:
-        params, state = self._stepper.unflatten_point(*point)
-        return at_least_float32(self._loss(params, state, self._structure.unflatten(rows)))
+    def named(self, scalars: Any) -> Score:
+        return Score(scalars[0], dict(zip(self._names or (), scalars[1:], strict=True)))
+
+    def over_table(self, point: Leaves, table: Table, batch_size: int) -> Score:
+        """Under a transformation, the row-weighted mean over a table on the device."""
+        size, total = min(batch_size, table.rows), 0
+        whole, rest = divmod(table.rows, size)
+        for first, count, rows in [(0, whole, size)] + [(whole * size, 1, rest)] * bool(rest):
+            parts = (x[first : first + count * rows] for x in table.leaves)
+            batches = Batches([x.reshape(count, rows, *x.shape[1:]) for x in parts])
+            total += self.on_slots(point, batches, rows, (0, count)).sum(0) * (rows / table.rows)
+        return self.named(total)
 
 
-def _block_losses(
-    loss: Staged, point: Point, batches: Batches, span: Any, *, size: int, mesh: Any, on_cpu: bool
-) -> jax.Array:
-    def score(slot: jax.Array, losses: jax.Array) -> jax.Array:
-        return write_slot(losses, loss(point, batches.read(slot, size, mesh)), slot)
+def _is_scalar(x: Any) -> bool:
+    return hasattr(x, "dtype") and is_metric(x)
 
-    blank = jnp.zeros(batches.slots, loss.out_shape.dtype)
-    return keep_replicated(mesh, repeat(span[0], span[1], score, blank, on_cpu))
+
+def _checked(out: Any) -> Score:
+    expected = "a scalar, or (value, metrics) with a dict of real scalars by name"
+    if not isinstance(out, tuple):
+        return Score(checks.validation_value(out), {})
+    value, metrics = checks.pair("validation_loss", out, expected)
+    if not isinstance(metrics, Mapping):
+        got = type(metrics).__name__
+        raise TypeError(f"validation_loss must return {expected}, got {got} as the metrics")
+    for name, x in metrics.items():
+        if not (isinstance(name, str) and (isinstance(x, int | float) or _is_scalar(x))):
+            got = f"{x.dtype} of shape {x.shape}" if is_array(x) else type(x).__name__
+            raise TypeError(f"validation_loss must return {expected}, but {name!r} is {got}")
+    return Score(checks.validation_value(value), dict(metrics))
 
 
 class Validator:
-    """The row-weighted mean of the validation loss over a source."""
+    """The row-weighted mean of a scorer over a source, in chunks that Ctrl-C can part."""
 
     def __init__(self, stepper: Stepper, source: Any, loss: Callable[..., Any] | None) -> None:
-        problem = stepper.problem
-
-        def validation_loss(params: PyTree, state: PyTree, batch: PyTree) -> jax.Array:
-            if loss is None:
-                return problem.value(params, state, batch)
-            options = {"state": state} if problem.stateful else {}
-            value = loss(problem.model(params), batch, *problem.args, **options)
-            return checks.validation_value(value)
-
-        self._scorer = Scorer(stepper, source.structure, validation_loss)
-        self.source, self.loss = source, validation_loss
+        self.source, self.scorer = source, Scorer(stepper, source.schema, loss)
         self._blocks: list[Block] | None = None
         self._pacer = Pacer()  # counts rows, as a short batch says little of a full one's time
-        self._placement = stepper.placement
+        self._lockstep = stepper.placement.lockstep
 
-    def __call__(self, point: Point, interrupted: Callable[[], bool]) -> float | None:
+    def __call__(self, point: Leaves, interrupted: Callable[[], bool]) -> Score | None:
         """`None` if the run is interrupted first."""
-        losses, sizes, seen, seen_bytes = [], [], [], 0
-        in_lockstep = self._placement.spans_processes
-        for block in self._blocks or agreed(self._placement, self.source.one_pass()):
+        total, rows, seen, seen_bytes = np.zeros(1), 0, [], 0
+        is_alone = self._lockstep.size == 1
+        for block in self._blocks or agreed(self._lockstep, self.source.one_pass()):
             seen_bytes += block.batches.own_bytes
             if seen_bytes <= _KEPT_BLOCKS_BYTES:
                 seen.append(block)
             lo = 0
             while lo < block.count:
-                if interrupted() and not in_lockstep:
+                if interrupted() and is_alone:
                     return None
                 hi = min(block.count, lo + max(1, self._pacer.start_chunk() // block.size))
-                hi = block.count if in_lockstep else hi
-                losses.append(self._scorer.losses(point, block, lo, hi))
-                sizes.append(np.full(hi - lo, block.size))
+                hi = hi if is_alone else block.count
+                scores = self.scorer.on_slots(point, block.batches, block.size, np.int32([lo, hi]))
+                total = total + np.asarray(scores)[lo:hi].sum(0, np.float64) * block.size
                 self._pacer.end_chunk((hi - lo) * block.size)
-                lo = hi
-        if not losses:
+                rows, lo = rows + (hi - lo) * block.size, hi
+        if not rows:
             raise ValueError("validation gave no batch this time; it must be able to start again")
         if seen_bytes <= _KEPT_BLOCKS_BYTES:
             self._blocks = seen
-        with np.errstate(over="ignore", invalid="ignore"):
-            return float(np.average(np.concatenate(losses), weights=np.concatenate(sizes)))
+        return self.scorer.named((total / rows).tolist())
 
 
 @dataclasses.dataclass
-class ValidationLog:
+class Validations:
     """A validation is `counted` against patience if the rule has made an update since the last."""
 
     steps: list[int] = dataclasses.field(default_factory=list)
-    values: list[float] = dataclasses.field(default_factory=list)
+    scores: list[Score] = dataclasses.field(default_factory=list)
     counted: list[bool] = dataclasses.field(default_factory=list)
     best_index: int = 0
-    best_point: Point | None = None
+    best_point: list[Shards] | None = None
 
-    def add(self, step: int, value: float, point: Point | None, idle_steps: int = 0) -> None:
-        """`point` is kept if it is the best; pass `None` when no best point is wanted."""
-        best = self.values[self.best_index] if self.values else np.nan
-        if value < (np.inf if np.isnan(best) else best):
-            self.best_index, self.best_point = len(self.values), point
+    def add(self, step: int, score: Score, idle_steps: int = 0) -> bool:
+        """Whether it is the best. The best point is then dropped, for the caller to replace."""
+        best = self.scores[self.best_index].value if self.scores else np.nan
+        if is_best := score.value < (np.inf if np.isnan(best) else best):
+            self.best_index, self.best_point = len(self.scores), None
         self.counted.append(not self.steps or idle_steps < step - self.steps[-1])
         self.steps.append(step)
-        self.values.append(value)
+        self.scores.append(score)
+        return is_best
 
     def value_at(self, step: int) -> float | None:
-        return self.values[-1] if self.steps and self.steps[-1] == step else None
+        return self.scores[-1].value if self.steps and self.steps[-1] == step else None
+
+    def columns(self) -> Score:
+        names = dict.fromkeys(name for score in self.scores for name in score.metrics)
+        metrics = {k: np.array([x.metrics.get(k, np.nan) for x in self.scores]) for k in names}
+        return Score(np.array([x.value for x in self.scores], np.float64), metrics)
+
+    def joined_to(self, history: History) -> History:
+        return (
+            with_validations(history, np.array(self.steps), self.columns())
+            if self.steps
+            else history
+        )
 
     @property
     def checks_since_best(self) -> int:
@@ -139,15 +174,15 @@ class ValidationLog:
     def longest_wait(self) -> int:
         """The most checks without improvement that the run has gone on after."""
         best, wait, longest = np.inf, -1, 0
-        for value, counted in zip(self.values[:-1], self.counted, strict=False):
+        for (value, _), counted in zip(self.scores[:-1], self.counted, strict=False):
             best, wait = (value, 0) if value < best else (best, wait + counted)
             longest = max(longest, wait)
         return longest
 
     def warning(self) -> str | None:
         """An untrained model may well have no finite loss, so step 0 is let off."""
-        pairs = zip(self.steps, self.values, strict=True)
-        bad = [(step, value) for step, value in pairs if step and not np.isfinite(value)]
+        pairs = zip(self.steps, self.scores, strict=True)
+        bad = [(step, value) for step, (value, _) in pairs if step and not np.isfinite(value)]
         if not bad:
             return None
         return (
@@ -155,3 +190,8 @@ class ValidationLog:
             f"validations, first at step {bad[0][0]:,} ({bad[0][1]}). Such a point is never taken "
             "as the best. Check the validation data and validation_loss."
         )
+
+
+def with_validations(history: History, steps: Any, scores: Score) -> History:
+    fields = {"validation": scores.value, "validation_metrics": scores.metrics or None}
+    return dataclasses.replace(history, validation_step=steps, **fields)

@@ -1,0 +1,56 @@
+"""What differs between a CPU and an accelerator."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """How a kind of device is best fed and looped.
+
+    Attributes:
+        is_host: Whether it computes in the host's memory, so that an array needs no transfer.
+        block_bytes: The least and the most data in a block of minibatches.
+        indexed_rows: The row numbers in a block, where the device holds the data.
+        steps_in_group: Brief steps run in groups of this many, since an accelerator asks the host
+            before each turn of a loop whose length is not a constant.
+        operation_seconds, number_seconds: The rough cost of an operation, and of each number that
+            it makes.
+        brief_seconds: A longer step hides the cost of its loop, and compiles slowly.
+    """
+
+    is_host: bool
+    block_bytes: tuple[int, int]
+    indexed_rows: int
+    steps_in_group: int
+    operation_seconds: float
+    number_seconds: float
+    brief_seconds: float
+
+    def is_brief(self, jaxpr: Any) -> bool:
+        return self._seconds(jaxpr) < self.brief_seconds
+
+    def _seconds(self, jaxpr: Any) -> float:
+        total = 0.0
+        for equation in jaxpr.eqns:
+            numbers = sum(getattr(x.aval, "size", 0) for x in equation.outvars)
+            nested = sum(map(self._seconds, jaxprs_in_params(equation.params)))
+            own = self.operation_seconds + numbers * self.number_seconds
+            total += nested * equation.params.get("length", 1) or own
+        return total
+
+
+CPU = Hardware(True, (2**22, 2**24), 2**18, 1, 2e-7, 5e-10, 1e-3)
+ACCELERATOR = Hardware(False, (2**25, 2**25), 2**23, 16, 1e-6, 1e-12, 3e-4)
+
+
+def default_device() -> Any:
+    chosen = jax.default_device.value
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def of(device: Any) -> Hardware:
+    return CPU if device.platform == "cpu" else ACCELERATOR

@@ -1,0 +1,135 @@
+"""An array as the shards that one process has of it: on devices, on the host or in files."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._core.trees import is_key
+
+
+class Shard(NamedTuple):
+    """`read` gives its values. Of each set of replicas, in all processes, one `is_first`."""
+
+    corner: tuple[int, ...]
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+    is_first: bool = True
+
+    @property
+    def region(self) -> tuple[slice, ...]:
+        return tuple(slice(a, a + n) for a, n in zip(self.corner, self.shape, strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    shape: tuple[int, ...]
+    dtype: Any
+    parts: list[Shard]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @classmethod
+    def of(cls, x: Any) -> "Shards":
+        """Nothing is read yet. A PRNG key stands for its data."""
+        x = jax.random.key_data(x) if is_key(x) else x
+        if not isinstance(x, jax.Array):
+            x = np.asarray(x)
+            return cls(x.shape, x.dtype, [Shard((0,) * x.ndim, x.shape, lambda: x)])
+        return cls(x.shape, x.dtype, list(_shards_on_devices(x)))
+
+    def on_host(self) -> "Shards":
+        """A copy that outlives the array or the file."""
+        parts = [part._replace(read=_holding(np.array(part.read()))) for part in self.parts]
+        return dataclasses.replace(self, parts=parts)
+
+    def kept(self, sharding: Any) -> "Shards":
+        """A copy on the host of what this process would hold under `sharding`."""
+        holders = sharding.devices_indices_map(self.shape)
+        parts: dict[Any, Shard] = {}
+        for device in sharding.addressable_devices:
+            region = holders[device]
+            first = next(holder for holder, at in holders.items() if at == region)
+            if (corner := tuple(at.start or 0 for at in region)) not in parts:
+                values, is_first = self.read(region), first in sharding.addressable_devices
+                parts[corner] = Shard(corner, values.shape, _holding(values), is_first)
+        return dataclasses.replace(self, parts=list(parts.values()))
+
+    def mapped(self, convert: Callable[[Any], Any], dtype: Any, axes: int = 0) -> "Shards":
+        """With `convert` applied on reading. It may add a last axis of length 2, or remove one."""
+
+        def changed(numbers: tuple[int, ...], new: int) -> tuple[int, ...]:
+            return (*numbers, new) if axes > 0 else numbers[: len(numbers) + axes]
+
+        def part(x: Shard) -> Shard:
+            read = lambda: np.asarray(convert(x.read()))  # noqa: E731
+            return Shard(changed(x.corner, 0), changed(x.shape, 2), read, x.is_first)
+
+        return Shards(changed(self.shape, 2), np.dtype(dtype), list(map(part, self.parts)))
+
+    def read(self, region: Any = ()) -> np.ndarray:
+        """A new array of a region, or of the whole. Only the shards that it touches are read."""
+        region += (slice(None),) * (self.ndim - len(region))
+        spans = [range(*at.indices(n)) for at, n in zip(region, self.shape, strict=True)]
+        out = empty_aligned(tuple(map(len, spans)), self.dtype)
+        for part in self.parts:
+            shared = [
+                range(max(span.start, at.start), min(span.stop, at.stop))
+                for span, at in zip(spans, part.region, strict=True)
+            ]
+            if all(shared):
+                origin = [span.start for span in spans]
+                out[_from(origin, shared)] = part.read()[_from(part.corner, shared)]
+        return out
+
+    def to_device(self, like: Any, sharding: Any) -> jax.Array:
+        """An array of `like`'s type, of which each device gets only its own shard."""
+        x = jax.make_array_from_callback(self.shape, sharding, self.read)
+        if not jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
+            return x
+        return jax.random.wrap_key_data(x, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
+
+
+def is_split_among_processes(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
+
+
+_ALIGNMENT = 64  # JAX's CPU back end uses a buffer with this alignment without copying it
+
+
+def empty_aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    length = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.empty(length + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + length].view(dtype).reshape(shape)
+
+
+def is_aligned(x: np.ndarray) -> bool:
+    return x.flags.c_contiguous and x.ctypes.data % _ALIGNMENT == 0
+
+
+def _shards_on_devices(x: jax.Array) -> Iterator[Shard]:
+    seen = set()
+    for shard in sorted(x.addressable_shards, key=lambda shard: shard.replica_id):
+        corner = tuple(at.start or 0 for at in shard.index)
+        if corner not in seen:
+            seen.add(corner)
+            yield Shard(corner, shard.data.shape, _reading(shard.data), shard.replica_id == 0)
+
+
+def _reading(x: jax.Array) -> Callable[[], np.ndarray]:
+    # Through a new handle, since JAX keeps the host's copy for as long as the handle lives.
+    return lambda: np.asarray(jax.make_array_from_single_device_arrays(x.shape, x.sharding, [x]))
+
+
+def _holding(values: np.ndarray) -> Callable[[], np.ndarray]:
+    return lambda: values
+
+
+def _from(origin: Any, spans: list[range]) -> tuple[slice, ...]:
+    return tuple(slice(x.start - a, x.stop - a) for a, x in zip(origin, spans, strict=True))
