@@ -37,7 +37,8 @@ class Design:
         return {name: place for place, name in enumerate(self.names)}
 
     @functools.cached_property
-    def _first_terms(self) -> np.ndarray:
+    def first_terms(self) -> np.ndarray:
+        """The position of each column's first term, and at the end the number of terms."""
         return np.cumsum([0, *(len(self._terms_of(name)) for name in self.names)])
 
     def _terms_of(self, name: str) -> list[str]:
@@ -73,12 +74,12 @@ class Design:
     def span(self, name: str) -> slice:
         """The positions of a column's terms."""
         place = self.place(name)
-        return slice(int(self._first_terms[place]), int(self._first_terms[place + 1]))
+        return slice(int(self.first_terms[place]), int(self.first_terms[place + 1]))
 
     def column_of(self, term: int) -> tuple[str, int]:
         """The column of the term at a position, and which of that column's terms it is."""
-        place = int(np.searchsorted(self._first_terms, term, "right")) - 1
-        return self.names[place], term - int(self._first_terms[place])
+        place = int(np.searchsorted(self.first_terms, term, "right")) - 1
+        return self.names[place], term - int(self.first_terms[place])
 
 
 def refuse_duplicates(names: Iterable[str]) -> None:

@@ -1,4 +1,4 @@
-"""Read a caller's X: an array, a data frame or a dict of columns."""
+"""Read a caller's X: an array, a sparse matrix, a data frame or a dict of columns."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -8,11 +8,11 @@ import numpy as np
 import scipy.sparse
 from narwhals.exceptions import DuplicateError
 
-from jaxgd._core.checks import fits_in_memory
 from jaxgd._design import columns
 from jaxgd._design.columns import Column, Factor
 from jaxgd._design.design import Design, refuse_duplicates, suggestion
 from jaxgd._design.false_factors import refuse_false_factor
+from jaxgd._design.matrix import Sparse, as_sparse
 from jaxgd._design.table import Index, Table, column_label
 
 
@@ -35,6 +35,8 @@ def read_table(
         names = wanted = tuple(source.keys)
     else:
         names, wanted, factors = design.names, _match(source, design), design.levels
+    if source.sparse is not None:
+        return _from_sparse(source, dict(zip(names, wanted, strict=True)), design, factors)
     array = None if factors else source.numeric_array(wanted)
     if array is None:
         read = {
@@ -50,11 +52,12 @@ def read_table(
 
 
 class _Source:
-    """The three kinds of X behind one face. `keys` maps column names to what X calls them."""
+    """Every kind of X behind one face. `keys` maps column names to what X calls them."""
 
     def __init__(self, X: Any) -> None:
         self.index = None
         self.named = True
+        self.sparse: Any = None
         try:
             self.data = nw.from_native(X, pass_through=True)
         except DuplicateError as error:
@@ -65,6 +68,8 @@ class _Source:
             self.length = len(self.data)
             self.index = shared_index({"X": self.data}, None, self.length)
             self._name(self.data.columns)
+            if _is_sparse_frame(X):
+                self.sparse = X.sparse.to_coo()
         elif isinstance(X, Mapping):
             for key, x in X.items():
                 if isinstance(x, str) or not hasattr(x, "__len__"):
@@ -78,7 +83,8 @@ class _Source:
             self._name(list(X))
         else:
             self.data, self.named = _as_matrix(X), False
-            self.length = len(self.data)
+            self.sparse = self.data if scipy.sparse.issparse(self.data) else None
+            self.length = self.data.shape[0]
             self.keys: dict[str, Any] = {f"x{i}": i for i in range(self.data.shape[1])}
 
     def _name(self, keys: list[Any]) -> None:
@@ -103,11 +109,20 @@ class _Source:
         return array if array.dtype.kind == "f" else None
 
 
-def _as_matrix(X: Any) -> np.ndarray:
-    if scipy.sparse.issparse(X):
-        fits_in_memory("X, once it is dense,", 8 * X.shape[0] * X.shape[1], "use fewer columns")
-        X = X.toarray()
-    array = columns.as_array("X", X)
+def _is_sparse_frame(X: Any) -> bool:
+    """Whether X is a pandas frame of sparse numbers, whose entries that are left out are 0."""
+    return (
+        hasattr(type(X), "sparse")
+        and len(X.columns) > 0
+        and all(
+            hasattr(own, "fill_value") and own.kind in "biuf" and np.array_equal(own.fill_value, 0)
+            for own in X.dtypes
+        )
+    )
+
+
+def _as_matrix(X: Any) -> Any:
+    array = X if scipy.sparse.issparse(X) else columns.as_array("X", X)
     if array.ndim != 2:
         got = f"shape {array.shape}" if array.ndim else type(X).__name__
         hint = "; a single column or row needs two dimensions too" if array.ndim == 1 else ""
@@ -133,6 +148,27 @@ def _match(source: _Source, design: Design) -> tuple[str, ...]:
     return tuple(source.keys)
 
 
+def _from_sparse(
+    source: _Source, wanted: dict[str, str], design: Design | None, factors: Collection[str]
+) -> Table:
+    """Only the columns that are to be factors get vectors of their own."""
+    names, sparse = tuple(wanted), as_sparse(source.sparse)
+    if tuple(wanted.values()) != tuple(source.keys):
+        places = {key: place for place, key in enumerate(source.keys)}
+        sparse = as_sparse(sparse.values[:, [places[key] for key in wanted.values()]])
+    plain = _of_sparse(Design(names, {}, source.named), {}, source, sparse)
+    plain.check_finite()
+    read: dict[str, Column] = {name: plain.column(name) for name in names if name in factors}
+    coded = _from_columns(read, source, design, factors)
+    return _of_sparse(
+        design or Design(names, coded.design.levels, source.named), coded.data, source, sparse
+    )
+
+
+def _of_sparse(design: Design, codes: Any, source: _Source, sparse: Sparse) -> Table:
+    return Table(design, codes, _precision([source.sparse]), source.index, sparse)
+
+
 def _from_columns(
     read: dict[str, Column], source: _Source, design: Design | None, factors: Collection[str]
 ) -> Table:
@@ -140,21 +176,21 @@ def _from_columns(
     for column in read.values():
         empty &= columns.missing_rows(column)
     empty_rows = int(empty.sum())
-    data, numeric, levels = [], [], {}
+    data, numeric, levels = {}, [], {}
     for name, column in read.items():
         label = column_label(name)
         if isinstance(column, Factor) and column.values and not design and name not in factors:
             refuse_false_factor(label, column)
         columns.refuse_missing(column_label(name, empty_rows, len(read)), column)
         if design and name in factors:
-            data.append(columns.codes_in(label, column, design.levels[name], name in design.open))
+            data[name] = columns.codes_in(label, column, design.levels[name], name in design.open)
         elif not design and (name in factors or isinstance(column, Factor)):
             factor = columns.as_factor(column)
             levels[name] = factor.levels
-            data.append(factor.codes)
+            data[name] = factor.codes
         else:
             numeric.append(columns.as_numbers(label, column))
-            data.append(numeric[-1])
+            data[name] = numeric[-1]
     design = design or Design(tuple(read), levels, source.named)
     return Table(design, data, _precision(numeric), source.index)
 

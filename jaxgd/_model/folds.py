@@ -1,6 +1,7 @@
 """Folds, as the number of times that each row is used for training. Unused rows are held out."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,17 +14,28 @@ from jaxgd._model.observations import Dataset, read_per_row
 
 
 class Folds(NamedTuple):
-    """`uses(k)` makes fold k on demand, so that only one is in memory at a time."""
+    """`uses(k)` makes fold k on demand, so that only one is in memory at a time.
+
+    `tests` mark the rows to score, where those are not simply all the unused ones.
+    """
 
     number: int
     uses: Callable[[int], np.ndarray]
+    tests: Callable[[int], np.ndarray] | None = None
+
+    def held_out(self, k: int) -> np.ndarray:
+        return np.flatnonzero(self.uses(k) == 0 if self.tests is None else self.tests(k))
 
 
 def read_folds(data: Dataset, folds: Any, sampling: Any, seed: Any) -> Folds:
     checks.choice("sampling", sampling, ("kfold", "bootstrap"))
     seed, rows = checks.count("seed", seed, 0), len(data.table)
-    if np.ndim(folds) > 0 and sampling != "kfold":
+    folds = list(folds) if isinstance(folds, Iterator) else folds
+    are_pairs = isinstance(folds, list | tuple) and folds and all(map(_is_pair, folds))
+    if (are_pairs or np.ndim(folds) > 0) and sampling != "kfold":
         raise ValueError("folds must be a count when sampling is 'bootstrap'")
+    if are_pairs:
+        return _from_pairs(data, folds)
     shared_index({"folds": folds}, data.observations.index, len(data.whole))
     if np.ndim(folds) == 2 and np.shape(folds)[1] > 1:
         return _from_matrix(data, np.asarray(folds, float))
@@ -61,7 +73,7 @@ def naming(rows: str) -> Iterator[None]:
 
 def _strata(data: Dataset) -> np.ndarray:
     """Classes or events, which every fold should have its share of."""
-    return data.family.strata(data.observations.y, data.observations.classes)
+    return data.family.balanced(data.observations.y, data.observations.classes)
 
 
 def _deal(data: Dataset, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -86,6 +98,28 @@ def _bootstrap(data: Dataset, rng: np.random.Generator) -> np.ndarray:
     while (uses := resample(data, rng)).all():  # a sample that holds no row out cannot be scored
         pass
     return uses
+
+
+def _is_pair(fold: Any) -> bool:
+    return isinstance(fold, list | tuple) and len(fold) == 2 and np.ndim(fold[0]) == 1
+
+
+def _from_pairs(data: Dataset, pairs: Any) -> Folds:
+    """The positions of the training rows and of the test rows, as scikit-learn's splitters give."""
+
+    def counts(k: int, side: int) -> np.ndarray:
+        rows, total = np.asarray(pairs[k][side]), len(data.kept)
+        are_positions = rows.dtype.kind in "iu" and ((rows >= 0) & (rows < total)).all()
+        if are_positions and (found := np.bincount(rows, minlength=total)[data.kept]).any():
+            return found
+        raise ValueError(
+            f"folds[{k}] must be the positions, from 0 to {total - 1:,}, of some training rows and "
+            "of some test rows with weight"
+        )
+
+    for k, side in itertools.product(range(len(pairs)), (0, 1)):
+        counts(k, side)
+    return Folds(len(pairs), lambda k: counts(k, 0), lambda k: counts(k, 1))
 
 
 def _from_matrix(data: Dataset, matrix: np.ndarray) -> Folds:

@@ -11,7 +11,7 @@ from jaxgd._design import columns
 from jaxgd._design.design import Design
 from jaxgd._design.reading import read_table, shared_index
 from jaxgd._design.table import Table
-from jaxgd._model.observations import Observations, read_numbers
+from jaxgd._model.observations import Observations, read_numbers, read_per_row
 from jaxgd._model.predictor import Predictor, read_values
 from jaxgd.families import Family, _names
 
@@ -31,6 +31,7 @@ class Model:
         predictors: One, or one for each of `parameters`.
         nuisance: The gamma shape, negative binomial size, Huber threshold or ordinal thresholds.
         baseline_hazard: For a Cox model, the event times and the log of the cumulative hazard.
+            If it has `strata`, which are their labels, a third row says whose each event is.
     """
 
     #: A subclass names its kind of file, and the newest version of it. `_load` lists the classes.
@@ -46,6 +47,7 @@ class Model:
     predictors: tuple[Predictor, ...]
     nuisance: Any = 1.0
     baseline_hazard: np.ndarray | None = None
+    strata: tuple[str, ...] | None = None
 
     @property
     def parameters(self) -> tuple[Any, ...]:
@@ -114,8 +116,16 @@ class Model:
             parameter: One of `parameters`, to get that alone.
         """
         checks.choice("scale", scale, ("response", "link"))
+        f = self._read_rows("predict", X, offset)[1]
+        if parameter is None:
+            return self.family.predict(f, self.nuisance) if scale == "response" else f.T
+        place = self._place(parameter)
+        return self.family.parameter(f, place) if scale == "response" else f[place]
+
+    def _read_rows(self, caller: str, X: Any, offset: Any) -> tuple[Table, np.ndarray]:
+        """New rows, and their fit on the link scale."""
         if self.has_offset and offset is None:
-            raise ValueError("the model was fitted with an offset, so predict needs offset= too")
+            raise ValueError(f"the model was fitted with an offset, so {caller} needs offset= too")
         if offset is not None and not self.family.takes_offset:
             raise ValueError(f"the {self.family.name} family takes no offset")
         table = read_table(X, self.design)
@@ -123,10 +133,7 @@ class Model:
         if offset is not None:
             shared_index({"offset": offset}, table.index, len(table))
             np.atleast_2d(f)[0] += read_numbers("offset", offset, table)
-        if parameter is None:
-            return self.family.predict(f, self.nuisance) if scale == "response" else f.T
-        place = self._place(parameter)
-        return self.family.parameter(f, place) if scale == "response" else f[place]
+        return table, f
 
     def _link(self, table: Table) -> np.ndarray:
         fits = [own.at(table) for own in self.predictors]
@@ -158,10 +165,11 @@ class Model:
             raise ValueError(f"the model has no term of just {asked!r}{hint}")
         return values, shape
 
-    def survival(self, X: Any, times: Any, offset: Any = None) -> np.ndarray:
+    def survival(self, X: Any, times: Any, offset: Any = None, strata: Any = None) -> np.ndarray:
         """For a Cox model, each row's probability of no event up to each time, as rows by times.
 
-        The baseline hazard is Breslow's, so the curves are steps, and flat after the last event.
+        The baseline hazard is Breslow's, or Efron's if the ties were, so the curves are steps, and
+        flat after the last event. If the fit had `strata`, give each row's.
         """
         if not self.family.is_coupled:
             raise ValueError(f"survival needs the cox family, not the {self.family.name} family")
@@ -172,15 +180,37 @@ class Model:
             )
         column = columns.read_column("times", times if np.ndim(times) else [times])
         columns.refuse_missing("times", column)
-        events, log_hazard = self.baseline_hazard
-        passed = np.searchsorted(events, columns.as_numbers("times", column), "right")
-        f = self.predict(X, offset, "link")
+        (table, f), times = (
+            self._read_rows("survival", X, offset),
+            columns.as_numbers("times", column),
+        )
+        events, log_hazard, *owners = self.baseline_hazard
+        present, which = np.unique(self._read_strata(strata, table), return_inverse=True)
+        owner = owners[0] if owners else np.zeros(len(events))
+        baselines = np.empty((len(present), len(times)))
+        for row, own in zip(
+            baselines, np.searchsorted(owner, present[:, None] + [0, 1]), strict=True
+        ):
+            passed = np.searchsorted(events[slice(*own)], times, "right")
+            row[:] = np.append(-np.inf, log_hazard[slice(*own)])[passed]
         with np.errstate(over="ignore"):
-            return np.exp(-np.exp(f[:, None] + np.append(-np.inf, log_hazard)[passed]))
+            return np.exp(-np.exp(f[:, None] + baselines[which]))
+
+    def _read_strata(self, strata: Any, table: Table) -> np.ndarray:
+        if self.strata is None:
+            if strata is not None:
+                raise ValueError("the model was fitted with no strata, so leave out strata=")
+            return np.zeros(len(table))
+        if strata is None:
+            raise ValueError("the model was fitted with strata, so survival needs strata= too")
+        shared_index({"strata": strata}, table.index, len(table))
+        return columns.codes_in("strata", read_per_row("strata", strata, table), self.strata)
 
     def _facts(self) -> list[str]:
         """What a printed model says of its data and of what it estimated beside the fit."""
         facts = [f"{self.rows:,} rows"] if self.rows else []
+        if self.strata:
+            facts.append(f"{len(self.strata):,} strat{'a' if len(self.strata) > 1 else 'um'}")
         if self.classes:
             facts.append(self.family.describe_classes(self.classes))
         if self.family.nuisance_name:
@@ -200,6 +230,7 @@ class Model:
             "open": sorted(self.design.open),
             "rows": self.rows,
             "classes": self.classes,
+            "strata": self.strata,
             "has_weights": self.has_weights,
             "has_offset": self.has_offset,
         }
@@ -225,6 +256,7 @@ def fitted_on(family: Family, table: Table, observed: Observations) -> dict[str,
         "family": family,
         "design": table.design,
         "classes": observed.classes,
+        "strata": observed.strata,
         "has_weights": observed.has_weights,
         "has_offset": observed.has_offset,
         "rows": int(np.count_nonzero(observed.weights)),
@@ -248,6 +280,7 @@ def shared_fields(description: dict[str, Any], arrays: dict[str, np.ndarray]) ->
         "family": _names.restore(description["family"]),
         "design": Design(tuple(description["columns"]), levels, description["named"], *factors),
         "classes": description["classes"] and tuple(description["classes"]),
+        "strata": tuple(description.get("strata") or ()) or None,
         "has_weights": description["has_weights"],
         "has_offset": description["has_offset"],
         "rows": description.get("rows"),

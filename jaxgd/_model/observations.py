@@ -16,7 +16,8 @@ from jaxgd.families import Family
 class Observations:
     """Checked float64 arrays. Weights default to ones and the offset to zeros.
 
-    `y` is as the family read it, rows first, with its `classes` if it has any.
+    `y` is as the family read it, rows first, with its `classes` if it has any. If there are
+    `strata`, its last column holds each row's place among them.
     `index` is the pandas index that the rows were given with.
     """
 
@@ -27,6 +28,7 @@ class Observations:
     has_weights: bool
     has_offset: bool
     index: Index | None
+    strata: tuple[str, ...] | None = None
 
     def rows(self, chosen: np.ndarray | slice) -> "Observations":
         return dataclasses.replace(
@@ -45,6 +47,13 @@ class Dataset:
     kept: np.ndarray
 
 
+def weighted_rows(whole: Table, observations: Observations, family: Family) -> Dataset:
+    table, kept = whole.referenced_by(observations.weights), observations.weights > 0
+    if not kept.all():
+        table, observations = table.rows(kept), observations.rows(kept)
+    return Dataset(table, observations, family, whole, kept)
+
+
 def refuse_transformation(name: str) -> None:
     if precision.under_transformation():
         raise TypeError(f"{name} needs the host, so it cannot be used under jit, vmap or grad")
@@ -57,10 +66,13 @@ def read_observations(
     weights: Any = None,
     offset: Any = None,
     classes: tuple[Any, ...] | None = None,
+    strata: Any = None,
 ) -> Observations:
     """Read what goes with `table`. `classes` are those of a model fitted earlier."""
     if offset is not None and not family.takes_offset:
         raise ValueError(f"the {family.name} family takes no offset")
+    if strata is not None and not family.is_coupled:
+        raise ValueError(f"strata are for the cox family, not the {family.name} family")
     index = shared_index({"y": y}, table.index, len(table))
 
     def read(label: str, values: Any) -> columns.Column:
@@ -69,16 +81,27 @@ def read_observations(
         return read_per_row(label, values, table)
 
     response, classes = family.read(y, read, classes)
+    labels = None if strata is None else columns.as_factor(read("strata", _as_labels(strata)))
     index = shared_index({"weights": weights, "offset": offset}, index, len(table))
     return Observations(
-        response,
+        response if labels is None else np.column_stack([response, labels.codes]),
         np.ones(len(table)) if weights is None else _read_weights(table, weights),
         np.zeros(len(table)) if offset is None else read_numbers("offset", offset, table),
         classes,
         has_weights=weights is not None,
         has_offset=offset is not None,
         index=index,
+        strata=None if labels is None else labels.levels,
     )
+
+
+def _as_labels(strata: Any) -> Any:
+    if isinstance(strata, str):
+        raise TypeError(
+            f"strata must be a label for each row, got {strata!r}; pass that column, and leave it "
+            "out of X"
+        )
+    return strata
 
 
 def read_per_row(label: str, values: Any, table: Table) -> columns.Column:

@@ -9,6 +9,11 @@ def round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
+def coarse(size: int, digits: int) -> int:
+    """`size` rounded up to this many binary digits, and to 32 at least."""
+    return round_up(size, 1 << max(size.bit_length() - digits, 5))
+
+
 def next_size(size: int, sizes: tuple[int, ...]) -> int:
     """The first of `sizes` that is large enough, or else a power of two."""
     return next((x for x in sizes if x >= size), 1 << (size - 1).bit_length())

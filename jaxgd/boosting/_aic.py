@@ -48,13 +48,14 @@ def aic(
     weights: Any = None,
     offset: Any = None,
     *,
+    strata: Any = None,
     method: str | None = None,
 ) -> Criterion:
     """An information criterion at each step of a model. It warns if the last step is the best.
 
     Args:
         model: What `fit` returned.
-        X, y, weights, offset: Those that the model was fitted on.
+        X, y, weights, offset, strata: Those that the model was fitted on.
         method: "corrected" (the default) or "gmdl" for the Gaussian family, and "classical" for
             the other likelihoods.
 
@@ -71,8 +72,10 @@ def aic(
         raise ValueError("the model was fitted with weights, so aic needs weights= too")
     if model.has_offset and offset is None:
         raise ValueError("the model was fitted with an offset, so aic needs offset= too")
+    if model.strata and strata is None:
+        raise ValueError("the model was fitted with strata, so aic needs strata= too")
     table = read_table(X, model.design)
-    observations = read_observations(table, model.family, y, weights, offset, model.classes)
+    observations = read_observations(table, model.family, y, weights, offset, model.classes, strata)
     if not (kept := observations.weights > 0).all():
         table, observations = table.rows(kept), observations.rows(kept)
     with precision.scope(True):
@@ -97,7 +100,7 @@ def warn_if_saturated(best: BoostedModel, observations: Observations, stacklevel
 
 
 def read_method(family: Family, roster: Roster, method: Any) -> str:
-    if not family.suits_glm:
+    if not family.suits_glm or family.predicts_classes:
         raise ValueError(
             f"AIC has no degrees of freedom for the {family.name} family; cross-validate instead"
         )

@@ -9,7 +9,7 @@ from jaxgd.boosting import _gram_loop, _log, _mandatory
 from jaxgd.boosting._gradient_loop import GradientLoop
 from jaxgd.boosting._gram_loop import GramLoop
 from jaxgd.boosting._kinked_steps import ScaledGradientStep, SearchedStep, is_straight
-from jaxgd.boosting._parts import Indicators, Lines, widest
+from jaxgd.boosting._parts import Indicators, Lines, SparseLines, widest
 from jaxgd.boosting._path import Path
 from jaxgd.boosting._problem import Problem
 from jaxgd.boosting._step_length import GradientStep, NewtonStep, outlying
@@ -121,13 +121,11 @@ def _in_units_of_x(problem: Problem, parts: tuple[Any, ...], log: np.ndarray) ->
         count, width = part.shape
         steps = np.flatnonzero((places >= first) & (places < first + count))
         own, first = places[steps] - first, first + count
-        if isinstance(part, Lines | Indicators):
+        if isinstance(part, Lines | Indicators | SparseLines):
             scales = np.asarray(part.scale)[own]
             coefficients[steps, 0] *= scales
             spreads[steps] = 1 / scales
-            centres[steps] = np.asarray(part.centre)[own] + (
-                store.shift[own] if part is parts[0] else 0
-            )
+            centres[steps] = np.asarray(part.centre)[own] + store.shift[places[steps]]
             continue
         for j in np.unique(own).tolist():
             won = steps[own == j], slice(width)

@@ -57,7 +57,8 @@ def cross_validate(
     Args:
         X, y: As for `fit`.
         folds: How many; or a label for each row, so that rows with one label are held out
-            together; or a matrix of rows by folds with the times that each row is trained on.
+            together; or a matrix of rows by folds with the times that each row is trained on;
+            or pairs of training and test positions, as a scikit-learn splitter's `split` gives.
         seed: Decides the random folds.
         sampling: "kfold", or "bootstrap" to train on resamples and score the rows left out.
         steps, progress, **fit_options: As for `fit`.
@@ -75,7 +76,7 @@ def cross_validate(
 
 def run(problem: Problem, folds: Folds, steps: Any, progress: bool | None) -> CrossValidation:
     steps = problem.check_steps(steps, paths=2 * folds.number)
-    held_out = (np.count_nonzero(folds.uses(k) == 0) for k in range(folds.number))
+    held_out = (len(folds.held_out(k)) for k in range(folds.number))
     if problem.family.is_coupled and all(count < 2 for count in held_out):
         raise ValueError(
             "the cox loss compares held-out rows with one another, but each fold holds out only "
@@ -89,7 +90,7 @@ def run(problem: Problem, folds: Folds, steps: Any, progress: bool | None) -> Cr
                 path = boost(problem, problem.observations.weights * uses, steps, driver, k * steps)
             if driver.interrupted:
                 raise Interrupted(CrossValidation(np.array(risks)) if risks else None)
-            risks.append(_held_out_risk(problem, path, np.flatnonzero(uses == 0)))
+            risks.append(_held_out_risk(problem, path, folds.held_out(k)))
     return CrossValidation(np.array(risks))
 
 

@@ -34,6 +34,7 @@ def fit(
     step_length: str = "newton",
     weights: Any = None,
     offset: Any = None,
+    strata: Any = None,
     start: float | Mapping[Any, float] | None = None,
     learners: Learners = None,
     mandatory: Sequence[str] = (),
@@ -42,7 +43,7 @@ def fit(
     """Boost componentwise: each step adds a little of the learner that best fits the gradient.
 
     Args:
-        X: A 2-D array, whose columns are called x0, x1 and so on, or a data frame.
+        X: A data frame; or an array or sparse matrix, whose columns are called x0, x1 and so on.
         y: One response for each row; `(time, event)` for the Cox family.
         family: A name such as "binomial", or an object of `jaxgd.families`.
         steps: How many steps to take. "aic" and "cv" (10 folds) choose it, up to 10,000.
@@ -52,6 +53,7 @@ def fit(
             itself, and a factor's first level is a baseline: that gives mboost's numbers.
         weights: Case weights: 0 drops a row and 3 repeats it.
         offset: A known term for each row on the link scale, such as log exposure.
+        strata: For the Cox family, a label for each row. Each stratum has its own baseline hazard.
         start: The constant to begin from, in place of the family's best one. For a family with
             several predictors, a dict of them on the link scale.
         learners: By column name, a learner such as `spline()`, or a list of learners that compete.
@@ -64,8 +66,9 @@ def fit(
         The model. After Ctrl-C, the `result` of `jaxgd.Interrupted` is the model so far, or the
         finished folds if it came during cross-validation.
     """
-    options = {"weights": weights, "offset": offset, "start": start, "learners": learners}
-    options |= {"family": family, "rate": rate, "step_length": step_length, "mandatory": mandatory}
+    options = {"weights": weights, "offset": offset, "strata": strata, "start": start}
+    options |= {"learners": learners, "mandatory": mandatory}
+    options |= {"family": family, "rate": rate, "step_length": step_length}
     with precision.scope(True):
         problem = read_problem(X, y, **options)
         model = fit_problem(problem, steps, progress)

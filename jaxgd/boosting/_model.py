@@ -14,7 +14,7 @@ from jaxgd.boosting import _old_files
 from jaxgd.boosting._path import ARRAYS, Path
 from jaxgd.boosting._roster import Roster
 
-_SHARED = ("family", "design", "classes", "has_weights", "has_offset", "rows")
+_SHARED = ("family", "design", "classes", "strata", "has_weights", "has_offset", "rows")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)

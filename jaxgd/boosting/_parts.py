@@ -17,6 +17,7 @@ from jax import lax
 from jaxgd._core.products import dot
 from jaxgd._core.trees import static
 from jaxgd._design.splines import pieces
+from jaxgd._model.device import Entries
 
 TIE = 1e-12  # scores this close are equal, so that rounding cannot separate identical columns
 _SMALL_STACK = 2**16
@@ -146,6 +147,45 @@ class Indicators(Part):
     def total(self, coefficients: jax.Array) -> jax.Array:
         slopes = coefficients[:, 0] * self.scale
         return slopes[self.code] - dot(slopes, self.centre)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class SparseLines(Part):
+    """Sparse columns, centred and scaled like `Lines`. Column j's entries begin at `starts[j]`."""
+
+    entries: Entries
+    starts: jax.Array
+    centre: jax.Array
+    scale: jax.Array
+    longest: int = static()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.scale), 1
+
+    def correlate(self, weighted: jax.Array) -> jax.Array:
+        sums = self.entries.transposed_times(weighted)
+        return ((sums - self.centre * jnp.sum(weighted)) * self.scale)[:, None]
+
+    def curve(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
+        own = jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, self.starts[j], self.longest), self.entries
+        )
+        column = sum_by_cell(own.values * (own.columns == j), own.rows, own.shape[0])
+        return (column - self.centre[j]) * (self.scale[j] * coefficients[0])
+
+    def correlate_by_cell(self, weighted: jax.Array, cell: jax.Array, cells: int) -> jax.Array:
+        own, lines = self.entries, len(self.scale)
+        terms = own.values[:, None] * weighted[own.rows]
+        sums = sum_by_cell(terms, cell[own.rows] * lines + own.columns, cells * lines)
+        sums = sums.reshape(cells, lines, -1).transpose(0, 2, 1)
+        totals = sum_by_cell(weighted, cell, cells)[..., None]
+        return ((sums - self.centre * totals) * self.scale)[..., None]
+
+    def total(self, coefficients: jax.Array) -> jax.Array:
+        slopes = coefficients[:, 0] * self.scale
+        return self.entries.times(slopes) - dot(slopes, self.centre)
 
 
 @jax.tree_util.register_dataclass

@@ -9,7 +9,12 @@ import numpy as np
 from jaxgd._core import checks
 from jaxgd._design.columns import first_few
 from jaxgd._design.reading import read_table
-from jaxgd._model.observations import Dataset, read_observations, refuse_transformation
+from jaxgd._model.observations import (
+    Dataset,
+    read_observations,
+    refuse_transformation,
+    weighted_rows,
+)
 from jaxgd.boosting import _log
 from jaxgd.boosting._roster import Roster, factors_among, make_roster, read_learners, read_mandatory
 from jaxgd.boosting._store import Store
@@ -47,6 +52,7 @@ def read_problem(
     step_length: Any = "newton",
     weights: Any = None,
     offset: Any = None,
+    strata: Any = None,
     start: Any = None,
     learners: Any = None,
     mandatory: Any = (),
@@ -64,17 +70,16 @@ def read_problem(
     # Where every entry reaches a linear learner, its variance shows a missing value for free.
     unchecked = learners == {None: {}} and not mandatory and weights is None
     whole = read_table(X, factors=factors, check_finite=not unchecked)
-    observations = read_observations(whole, family, y, weights, offset)
-    table, kept = whole.referenced_by(observations.weights), observations.weights > 0
-    if not kept.all():
-        table, observations = table.rows(kept), observations.rows(kept)
+    observations = read_observations(whole, family, y, weights, offset, strata=strata)
+    rows = weighted_rows(whole, observations, family)
+    table, observations = rows.table, rows.observations
     parameters = family.parameters(observations.classes)
     start = _read_start(start, parameters)
     roster = make_roster(
         table, learners, parameters, mandatory, as_in_mboost=step_length == "gradient"
     )
     design = dataclasses.replace(table.design, open=roster.open_factors)
-    data = dataclasses.replace(table, design=design), observations, family, whole, kept
+    data = dataclasses.replace(table, design=design), observations, family, whole, rows.kept
     return Problem(*data, roster, Store(table, roster), rate, step_length, start)
 
 

@@ -6,12 +6,15 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy.sparse
 
+from jaxgd._design.matrix import as_sparse
 from jaxgd._design.table import Table
+from jaxgd._model.device import Entries
 from jaxgd._model.padding import next_size, pad, zeros_around
 from jaxgd._model.term import Term
 from jaxgd.boosting._banded_parts import Banded, Blocks, Cones
-from jaxgd.boosting._parts import Indicators, Part, Splines
+from jaxgd.boosting._parts import Indicators, Part, SparseLines, Splines
 from jaxgd.boosting._smoothing import gram_of, smoother
 
 #: A factor with more levels than this is kept as codes, and never gets a matrix of its own.
@@ -22,6 +25,11 @@ class Stack:
     """`numbers` are the roster's numbers of its learners, in the order of its part."""
 
     numbers: Any
+
+    @property
+    def shift(self) -> np.ndarray:
+        """What was taken from each line's column before it was stored."""
+        return np.zeros(len(self.numbers))
 
     def part(self, share: np.ndarray) -> Part:
         raise NotImplementedError
@@ -44,6 +52,48 @@ class IndicatorStack(Stack):
         varies = (centre > 0) & (np.count_nonzero(centre) > 1) & (self.numbers > 0)
         scale = varies / np.sqrt(np.where(varies, centre * (1 - centre), 1))
         return Indicators(self._code, *jax.device_put((centre, scale)))
+
+
+class SparseStack(Stack):
+    """The lines of a sparse X. Only a column with an entry in most rows can need a shift."""
+
+    def __init__(self, table: Table, numbers: np.ndarray, rows: int) -> None:
+        self._table, self.numbers, self._shift = table, numbers, np.zeros(len(numbers))
+        matrix = table.entries().columns(numbers - 1)
+        full = np.flatnonzero(2 * np.diff(matrix.by_column.indptr) > len(table))
+        if full.size:
+            self._shift[full] = np.median(matrix.columns(full).dense(), axis=0)
+            ones = scipy.sparse.csr_array(np.ones((len(table), 1)))
+            matrix = as_sparse(matrix.values - ones @ scipy.sparse.csr_array(self._shift[None]))
+        self._matrix, lengths = matrix, np.diff(matrix.by_column.indptr)
+        self._longest = next_size(int(lengths.max()), (8,))
+        self._entries = Entries.of(matrix, (rows, len(numbers)), spare=self._longest)
+        self._starts = jax.device_put(matrix.by_column.indptr)
+
+    @property
+    def shift(self) -> np.ndarray:
+        return self._shift
+
+    def part(self, share: np.ndarray) -> Part:
+        with np.errstate(over="ignore", invalid="ignore"):
+            centre, variance = self._matrix.moments(share[: len(self._table)])
+        scale = line_scales(self._table, self.numbers, self._shift, centre, variance)
+        centre, scale = jax.device_put((centre, scale))
+        return SparseLines(self._entries, self._starts, centre, scale, self._longest)
+
+
+def line_scales(
+    table: Table, numbers: np.ndarray, shift: np.ndarray, centre: np.ndarray, variance: np.ndarray
+) -> np.ndarray:
+    """What gives each line a variance of 1, from its moments once `shift` is taken away."""
+    underflows = (variance < 1e-290) & (centre != 0) & (np.abs(centre) < 1e-145)
+    if (unusable := underflows | ~np.isfinite(variance)).any():
+        table.check_finite()
+        name = table.design.terms[numbers[np.argmax(unusable)] - 1]
+        raise ValueError(f"column {name!r} of X is too large or small to square; rescale it")
+    # A column that differs from a constant only by rounding gets no scale, so it never wins.
+    rounding, spread = np.finfo(table.dtype).eps * np.abs(shift + centre), np.sqrt(variance)
+    return 1 / np.where(spread > rounding + 1e-12 * np.abs(centre), spread, np.inf)
 
 
 class SplineStack(Stack):

@@ -18,7 +18,14 @@ from jaxgd._design.table import Table
 from jaxgd._model.padding import pad, round_up, zeros_around
 from jaxgd.boosting._parts import Lines
 from jaxgd.boosting._roster import Roster
-from jaxgd.boosting._stacks import MANY_LEVELS, IndicatorStack, stack_bytes, stacks_of
+from jaxgd.boosting._stacks import (
+    MANY_LEVELS,
+    IndicatorStack,
+    SparseStack,
+    line_scales,
+    stack_bytes,
+    stacks_of,
+)
 
 # Small tables are padded to round sizes with rows of no weight, so that they share programs.
 SMALL_ROWS, SMALL_COLUMNS = 4096, 1024
@@ -34,19 +41,22 @@ class Store:
     """Each linear learner is a contiguous row of `values`, less a typical value of its own.
 
     That `shift` keeps a column such as 2e12 + i exact, whatever the weights later centre it on.
+    The lines of large factors and of a sparse X are stacks instead.
     `numbers` are the roster's numbers of the learners, in the order that compiled code counts.
     `cpu_options` are for the programs that read this table.
     """
 
     def __init__(self, table: Table, roster: Roster) -> None:
         table = dataclasses.replace(table, design=roster.design)
-        self._table, self._roster = table, roster
+        self._table = table
         linear = _in_order_of_ties(table, roster.linear)
         coded = {}
         for name, levels in table.design.levels.items():
             if len(levels) > MANY_LEVELS and name not in roster.without_lines:
                 own = np.isin(linear, 1 + roster.terms_of([name]))
                 coded[name], linear = linear[own], linear[~own]
+        is_sparse = np.isin(linear, 1 + table.sparse_terms()[1]) & (not table.is_small)
+        sparse, linear = linear[is_sparse], linear[~is_sparse]
         small = len(table) <= SMALL_ROWS and len(linear) <= SMALL_COLUMNS
         self.rows = round_up(len(table), ROUND_ROWS if small else 1)
         lines = round_up(len(linear), ROUND_COLUMNS if small else 1)
@@ -68,8 +78,10 @@ class Store:
         self.values = jax.device_put(values)
         self._stacks = stacks_of(table, roster.blocks, self.rows)
         self._stacks += [IndicatorStack(table, *own, self.rows) for own in coded.items()]
+        self._stacks += [SparseStack(table, sparse, self.rows)] if len(sparse) else []
         padded = pad(linear, lines)
         self.numbers = np.concatenate([padded, *(stack.numbers for stack in self._stacks)])
+        self.shift = np.concatenate([self.shift, *(stack.shift for stack in self._stacks)])
 
     def _copy(self, terms: np.ndarray, out: np.ndarray, shift: np.ndarray) -> None:
         table, data = self._table, self._table.data
@@ -102,15 +114,8 @@ class Store:
         centre, variance = np.array(
             launch(_moments, self.values, share, cpu_options=self.cpu_options)
         )
-        underflows = (variance < 1e-290) & (centre != 0) & (np.abs(centre) < 1e-145)
-        if (unusable := underflows | ~np.isfinite(variance)).any():
-            self._table.check_finite()
-            name = self._roster.name(int(self.numbers[np.argmax(unusable)]))
-            raise ValueError(f"column {name!r} of X is too large or small to square; rescale it")
-        # A column that differs from a constant only by rounding gets no scale, so it never wins.
-        rounding = np.finfo(self.values.dtype).eps * np.abs(self.shift + centre)
-        spread = np.sqrt(variance)
-        scale = 1 / np.where(spread > rounding + 1e-12 * np.abs(centre), spread, np.inf)
+        own = slice(len(centre))
+        scale = line_scales(self._table, self.numbers[own], self.shift[own], centre, variance)
         centre[0], scale[0] = 0, 1
         lines = Lines(self.values, *jax.device_put((centre, scale)))
         return lines, *(stack.part(share) for stack in self._stacks)

@@ -9,6 +9,13 @@ if importlib.util.find_spec("sklearn") is None:
     )
 
 from jaxgd.estimators._boosting import BoostingClassifier, BoostingRegressor
-from jaxgd.estimators._glm import GLMClassifier, GLMRegressor
+from jaxgd.estimators._glm import GLMClassifier, GLMClassifierCV, GLMRegressor, GLMRegressorCV
 
-__all__ = ["BoostingClassifier", "BoostingRegressor", "GLMClassifier", "GLMRegressor"]
+__all__ = [
+    "BoostingClassifier",
+    "BoostingRegressor",
+    "GLMClassifier",
+    "GLMClassifierCV",
+    "GLMRegressor",
+    "GLMRegressorCV",
+]

@@ -1,7 +1,6 @@
 """scikit-learn's conventions around a `fit` function of jaxgd's."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -13,18 +12,19 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 
 from jaxgd._design import columns
 from jaxgd._model.model import Model
-from jaxgd.families import _names
+from jaxgd.families import Binomial, Family, Multinomial, Ordinal, _names
 
 
 class Estimator(BaseEstimator):
     """A subclass names a `fit` function, whose options are the parameters of its `__init__`."""
 
-    _fit_model: ClassVar[Callable[..., Model]]
+    _fit_model: Any
+    family: Any
     model_: Model
 
     def _fit(self, X: Any, y: np.ndarray, weights: Any, offset: Any, **options: Any) -> None:
-        options |= self.get_params(deep=False)
-        self.model_ = type(self)._fit_model(
+        options = self.get_params(deep=False) | options
+        self.model_ = self._fit_model(
             X, y, weights=_by_position(weights), offset=_by_position(offset), **options
         )
         self.terms_ = np.array(self.model_.design.terms, object)
@@ -67,8 +67,6 @@ def _by_position(values: Any) -> np.ndarray | None:
 
 
 class Regressor(RegressorMixin, Estimator):
-    family: Any
-
     def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> Self:
         """Fit the model.
 
@@ -82,7 +80,7 @@ class Regressor(RegressorMixin, Estimator):
         if (family := _names.resolve(self.family)).predicts_classes:
             raise ValueError(
                 f"the {family.name} family predicts a probability for each class, which a "
-                "regressor cannot; use BoostingClassifier or jaxgd.boosting.fit"
+                "regressor cannot; use a classifier"
             )
         self._fit(X, y, sample_weight, offset)
         intercepts = [own.intercept for own in self.model_.predictors]
@@ -108,45 +106,53 @@ class Regressor(RegressorMixin, Estimator):
 
 
 class Classifier(ClassifierMixin, Estimator):
-    _takes_many_classes = False
-
     def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> Self:
         """Fit the model.
 
         Args:
             X: An array, a sparse matrix, or a frame that may have text and categorical columns.
-            y: The class labels.
+            y: The class labels. For the ordinal family, numbers or an ordered categorical.
             sample_weight: A weight for each row.
-            offset: A known term of each row's log-odds, for two classes. Predictions then need
-                one too.
+            offset: A known term of each row's log-odds, for two classes or the ordinal family.
+                Predictions then need one too.
         """
-        X, y = self._read_fit(X, y)
+        given, (X, y) = y, self._read_fit(X, y)
         columns.refuse_missing("y", columns.read_column("y", y))
         check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)
         shown = columns.first_few(classes.tolist())
         if len(classes) == 1:
             raise ValueError(f"y must hold two classes, got only one class: {shown}")
-        if len(classes) > 2 and not self._takes_many_classes:
-            raise ValueError(
-                f"Only binary classification is supported. y has {len(classes):,} classes: "
-                f"{shown}. For more than two, use sklearn.multiclass.OneVsRestClassifier."
-            )
-        self._fit(
-            X,
-            codes,
-            sample_weight,
-            offset,
-            family="binomial" if len(classes) == 2 else "multinomial",
-        )
+        family, ranks = self._family_for(classes), np.arange(len(classes))
+        if family.name == Ordinal.name:
+            ranks[codes] = family.read(given, columns.read_column, None)[0].argmax(axis=1)
+        self._fit(X, ranks[codes], sample_weight, offset, family=family)
+        self._ranks = ranks
         self.classes_ = classes
         self.coef_ = np.atleast_2d(self.model_.slopes)
         self.intercept_ = np.array([own.intercept for own in self.model_.predictors])
         return self
 
+    def _family_for(self, classes: np.ndarray) -> Family:
+        plain = Binomial() if len(classes) == 2 else Multinomial()
+        family = plain if self.family == "auto" else _names.resolve(self.family)
+        if not family.predicts_classes and family != plain:
+            raise ValueError(
+                f"family must be 'auto', {plain.name!r} or 'ordinal' for the {len(classes):,} "
+                f"classes of y, got {family.name!r}"
+            )
+        return family
+
     def decision_function(self, X: Any, offset: Any = None) -> np.ndarray:
-        """The log-odds of `classes_[1]` for each row; for more classes, rows by predictors."""
-        return self._predict(X, offset, "link")
+        """The log-odds of `classes_[1]` for each row; for more classes, rows by their scores.
+
+        Those are the multinomial family's predictors, or the logs of the ordinal one's chances.
+        """
+        f = self._predict(X, offset, "link")
+        if self.model_.family.name == Ordinal.name:
+            chances = self.model_.family.predict(f, self.model_.nuisance)[:, self._ranks]
+            f = np.log(np.maximum(chances, np.finfo(float).tiny))
+        return f[:, 1] - f[:, 0] if f.shape[1:] == (2,) else f
 
     def predict_proba(self, X: Any, offset: Any = None) -> np.ndarray:
         """Each row's probability of each of `classes_`."""
@@ -157,8 +163,3 @@ class Classifier(ClassifierMixin, Estimator):
         """The likeliest class for each row."""
         f = self.decision_function(X, offset)
         return self.classes_[f.argmax(axis=1) if f.ndim > 1 else (f > 0).astype(int)]
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_class = self._takes_many_classes
-        return tags

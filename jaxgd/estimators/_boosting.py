@@ -18,7 +18,7 @@ class BoostingRegressor(Regressor):
         model_: The `jaxgd.boosting.BoostedModel`, with its path.
     """
 
-    _fit_model = boosting.fit
+    _fit_model = staticmethod(boosting.fit)
 
     def __init__(
         self,
@@ -43,21 +43,25 @@ class BoostingRegressor(Regressor):
 class BoostingClassifier(Classifier):
     """Componentwise boosting for any number of classes, with the options of `jaxgd.boosting.fit`.
 
+    `family` is "auto", which is binomial for two classes and multinomial for more, or one of those,
+    or "ordinal".
+
     Attributes:
         classes_: The labels, sorted.
         coef_: For two classes, shape (1, terms): slopes of the log-odds of `classes_[1]`. For more,
-            the multinomial family's slopes as classes by terms. It is 0 for a spline.
+            the multinomial family's slopes as classes by terms, or the ordinal one's as one row.
+            It is 0 for a spline.
         intercept_: One for each row of `coef_`.
         terms_: The names of the numeric columns and of the factors' indicators.
         model_: The `jaxgd.boosting.BoostedModel`, with its path.
     """
 
-    _fit_model = boosting.fit
-    _takes_many_classes = True
+    _fit_model = staticmethod(boosting.fit)
 
     def __init__(
         self,
         *,
+        family: Any = "auto",
         steps: int | str = 100,
         rate: float = 0.1,
         step_length: str = "newton",
@@ -65,6 +69,7 @@ class BoostingClassifier(Classifier):
         learners: Any = None,
         mandatory: Sequence[str] = (),
     ) -> None:
+        self.family = family
         self.steps = steps
         self.rate = rate
         self.step_length = step_length

@@ -1,9 +1,16 @@
-"""`jaxgd.glm.fit` for scikit-learn."""
+"""`jaxgd.glm.fit` and `cross_validate` for scikit-learn."""
 
+import copy
+import dataclasses
+import numbers
 from typing import Any
 
+from sklearn.base import is_classifier
+from sklearn.model_selection import check_cv
+
 from jaxgd import glm
-from jaxgd.estimators._base import Classifier, Regressor
+from jaxgd._core import checks
+from jaxgd.estimators._base import Classifier, Estimator, Regressor
 
 
 class GLMRegressor(Regressor):
@@ -13,10 +20,10 @@ class GLMRegressor(Regressor):
         coef_: A slope for each of `terms_`.
         intercept_: On the link scale.
         terms_: The names of the numeric columns and of the factors' indicators.
-        model_: The `jaxgd.glm.GLM`, with its `result`.
+        model_: The `jaxgd.glm.GLM`, with its `result` and `summary`.
     """
 
-    _fit_model = glm.fit
+    _fit_model = staticmethod(glm.fit)
 
     def __init__(
         self,
@@ -24,6 +31,8 @@ class GLMRegressor(Regressor):
         family: Any = "gaussian",
         l1: float = 0.0,
         l2: float = 0.0,
+        standardize: bool = False,
+        penalty_factor: Any = None,
         intercept: bool = True,
         method: str = "batch",
         seed: int = 0,
@@ -32,6 +41,8 @@ class GLMRegressor(Regressor):
         self.family = family
         self.l1 = l1
         self.l2 = l2
+        self.standardize = standardize
+        self.penalty_factor = penalty_factor
         self.intercept = intercept
         self.method = method
         self.seed = seed
@@ -39,33 +50,128 @@ class GLMRegressor(Regressor):
 
 
 class GLMClassifier(Classifier):
-    """Logistic regression for two classes. The parameters are the options of `jaxgd.glm.fit`.
+    """Logistic regression for any number of classes, with the options of `jaxgd.glm.fit`.
 
-    Unlike `LogisticRegression`, it has no penalty unless it is given one.
+    Unlike `LogisticRegression`, it has no penalty unless it is given one. `family` is "auto", which
+    is binomial for two classes and multinomial for more, or one of those, or "ordinal".
 
     Attributes:
-        classes_: The two labels, sorted.
-        coef_: Shape (1, terms): slopes of the log-odds of `classes_[1]`.
-        intercept_: Shape (1,).
+        classes_: The labels, sorted.
+        coef_: For two classes, shape (1, terms): slopes of the log-odds of `classes_[1]`. For the
+            multinomial family, classes by terms. For the ordinal one, shape (1, terms).
+        intercept_: One for each row of `coef_`.
         terms_: The names of the numeric columns and of the factors' indicators.
-        model_: The `jaxgd.glm.GLM`, with its `result`.
+        model_: The `jaxgd.glm.GLM`, with its `result` and `summary`.
     """
 
-    _fit_model = glm.fit
+    _fit_model = staticmethod(glm.fit)
 
     def __init__(
         self,
         *,
+        family: Any = "auto",
         l1: float = 0.0,
         l2: float = 0.0,
+        standardize: bool = False,
+        penalty_factor: Any = None,
         intercept: bool = True,
         method: str = "batch",
         seed: int = 0,
         max_rounds: int = 200,
     ) -> None:
+        self.family = family
         self.l1 = l1
         self.l2 = l2
+        self.standardize = standardize
+        self.penalty_factor = penalty_factor
         self.intercept = intercept
         self.method = method
+        self.seed = seed
+        self.max_rounds = max_rounds
+
+
+class _CrossValidated(Estimator):
+    def _fit_model(self, X: Any, y: Any, *, cv: Any, rule: str, **options: Any) -> glm.GLM:
+        checks.choice("rule", rule, ("best", "one_standard_error"))
+        if not isinstance(cv, numbers.Integral):
+            cv = list(check_cv(cv, y, classifier=is_classifier(self)).split(X, y))
+        elif len(y) == 1:
+            raise ValueError("cross-validation needs at least two rows, got one sample")
+        result = glm.cross_validate(X, y, cv, progress=False, **options)
+        self.penalties_, self.risk_ = result.path.penalties, result.risk
+        self.penalty_ = getattr(result, f"{rule}_penalty")
+        # A copy of a path does not keep X alive.
+        self.cross_validation_ = dataclasses.replace(result, path=copy.copy(result.path))
+        return getattr(result, rule)
+
+
+class GLMRegressorCV(_CrossValidated, Regressor):
+    """An elastic net whose penalty is cross-validated, with the options of `jaxgd.glm.path`.
+
+    `cv` is a number of random folds, which `seed` decides, or a splitter, or its splits. `rule` is
+    "best" or "one_standard_error".
+
+    Attributes:
+        penalty_: The one of `penalties_` that was chosen.
+        risk_: The mean deviance of the held-out rows, as folds by penalties.
+        cross_validation_: The `jaxgd.glm.CrossValidation`, for its path and for pictures.
+        coef_, intercept_, terms_, model_: As for `GLMRegressor`, at `penalty_`.
+    """
+
+    def __init__(
+        self,
+        *,
+        family: Any = "gaussian",
+        l1_ratio: float = 1.0,
+        penalties: Any = 100,
+        min_ratio: float | None = None,
+        standardize: bool = True,
+        penalty_factor: Any = None,
+        intercept: bool = True,
+        cv: Any = 10,
+        rule: str = "best",
+        seed: int = 0,
+        max_rounds: int = 200,
+    ) -> None:
+        self.family = family
+        self.l1_ratio = l1_ratio
+        self.penalties = penalties
+        self.min_ratio = min_ratio
+        self.standardize = standardize
+        self.penalty_factor = penalty_factor
+        self.intercept = intercept
+        self.cv = cv
+        self.rule = rule
+        self.seed = seed
+        self.max_rounds = max_rounds
+
+
+class GLMClassifierCV(_CrossValidated, Classifier):
+    """`GLMClassifier` with the parameters and the further attributes of `GLMRegressorCV`."""
+
+    def __init__(
+        self,
+        *,
+        family: Any = "auto",
+        l1_ratio: float = 1.0,
+        penalties: Any = 100,
+        min_ratio: float | None = None,
+        standardize: bool = True,
+        penalty_factor: Any = None,
+        intercept: bool = True,
+        cv: Any = 10,
+        rule: str = "best",
+        seed: int = 0,
+        max_rounds: int = 200,
+    ) -> None:
+        self.family = family
+        self.l1_ratio = l1_ratio
+        self.penalties = penalties
+        self.min_ratio = min_ratio
+        self.standardize = standardize
+        self.penalty_factor = penalty_factor
+        self.intercept = intercept
+        self.cv = cv
+        self.rule = rule
         self.seed = seed
         self.max_rounds = max_rounds

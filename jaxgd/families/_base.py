@@ -12,6 +12,7 @@ from jaxgd._core.checks import fits_in_memory
 from jaxgd._core.launch import QUICK_TO_COMPILE, launch
 from jaxgd._core.trees import PyTree
 from jaxgd._design import columns
+from jaxgd.families._curvature import Derivatives
 
 T = TypeVar("T")
 FEW_ROWS = 512
@@ -49,7 +50,7 @@ class Family:
     """A loss between a response `y` and a fit `f` on the link scale.
 
     `nuisance` is what some families estimate beside the fit, such as the gamma
-    shape; the others ignore it. Methods that take `f` are JAX code, and the rest are NumPy.
+    shape; the others ignore it. Methods are JAX code or NumPy code, as their types say.
     """
 
     name: ClassVar[str]
@@ -63,11 +64,15 @@ class Family:
     is_least_squares: ClassVar[bool] = False
     #: The loss has kinks, and no curvature between them.
     is_kinked: ClassVar[bool] = False
-    #: Rows have no loss of their own: they are compared with one another, so a constant is lost.
+    #: Rows have no loss of their own: they are compared with one another, within any strata.
     is_coupled: ClassVar[bool] = False
+    #: A constant added to the fit changes nothing, or the nuisance takes it up.
+    ignores_constant: ClassVar[bool] = False
+    #: The variance of y is known only up to a factor, which standard errors estimate.
+    has_dispersion: ClassVar[bool] = False
     #: The fit is the logarithm of what is predicted.
     has_log_link: ClassVar[bool] = False
-    #: `glm.fit` can fit it: it has one predictor, and at most a scalar nuisance.
+    #: `glm.fit` can fit it: it has one predictor, or else `derivatives`.
     suits_glm: ClassVar[bool] = True
     #: y is never negative.
     is_positive: ClassVar[bool] = False
@@ -92,7 +97,7 @@ class Family:
         self.check_response(response)
         return response, None
 
-    def strata(self, y: np.ndarray, classes: Classes) -> np.ndarray:
+    def balanced(self, y: np.ndarray, classes: Classes) -> np.ndarray:
         """Labels that every fold should have its share of."""
         return np.zeros(len(y))
 
@@ -132,6 +137,36 @@ class Family:
     def has_nuisance(self) -> bool:
         """Whether `fit_nuisance` does anything."""
         return type(self).fit_nuisance is not Family.fit_nuisance
+
+    @property
+    def has_derivatives(self) -> bool:
+        return type(self).derivatives is not Family.derivatives
+
+    @property
+    def is_exponential(self) -> bool:
+        return type(self).information is not Family.information
+
+    @property
+    def estimates_its_deviance(self) -> bool:
+        """Whether the deviance depends on a shape that is estimated, and so differs among fits."""
+        return False
+
+    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Any) -> Derivatives:
+        """Those of half of `mean_deviance`, with the nuisance refitted from the given guess.
+
+        A GLM then needs no compiled program. If a family leaves this out, JAX finds them.
+        """
+        raise NotImplementedError
+
+    def information(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
+        """For an exponential family, the expected second derivative of half a row's deviance."""
+        raise NotImplementedError
+
+    def log_likelihood(
+        self, y: np.ndarray, weights: np.ndarray, deviance: float, dispersion: float, nuisance: Any
+    ) -> float | None:
+        """The sum over the rows, for a fit that has this total `deviance`."""
+        return -deviance / 2 if self.has_likelihood else None
 
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         """Each row's loss, less the part that `constant` gives."""
@@ -266,6 +301,8 @@ def search_constant(
     data = jax.device_put((sample, offset))
 
     def slope(constant: float) -> float:
+        if family.has_derivatives:
+            return -float(family.derivatives(sample, offset + constant, 1.0).slope.sum())
         return float(sample.launch(_mean_descent, family, *data, np.float64(constant)))
 
     direction = np.sign(slope(guess))

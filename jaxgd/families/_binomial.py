@@ -18,6 +18,7 @@ from jaxgd.families._base import (
     search_constant,
     settings_only,
 )
+from jaxgd.families._curvature import Derivatives, Diagonal
 from jaxgd.families._special import sigmoid, softplus
 
 
@@ -44,7 +45,7 @@ class Binomial(Family):
             )
         return codes.astype(np.float64), classes
 
-    def strata(self, y: np.ndarray, classes: Classes) -> np.ndarray:
+    def balanced(self, y: np.ndarray, classes: Classes) -> np.ndarray:
         return y if classes else np.zeros(len(y))
 
     def describe_classes(self, classes: tuple[Any, ...]) -> str:
@@ -56,6 +57,27 @@ class Binomial(Family):
     def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         entropy = -xlogy(y, y) - xlogy(1 - y, 1 - y)
         return 2 * (y * softplus(-f) + (1 - y) * softplus(f) - entropy)
+
+    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Any) -> Derivatives:
+        # In terms of the less likely class, whose probability keeps its digits.
+        y, share, small = sample.y, sample.share, np.exp(-np.abs(f))
+        rare, gap = small / (1 + small), ~np.signbit(f) - y
+        risk = share @ (np.log1p(small) + gap * f - self._entropy(y))
+        slope, curvature = share * (gap - np.copysign(rare, f)), share * rare * (1 - rare)
+        return Derivatives(float(risk), slope, Diagonal(curvature), nuisance)
+
+    def _entropy(self, y: np.ndarray) -> Any:
+        return special.entr(y) + special.entr(1 - y)
+
+    def information(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
+        return self.variance(f)[0]
+
+    def log_likelihood(
+        self, y: np.ndarray, weights: np.ndarray, deviance: float, dispersion: float, nuisance: Any
+    ) -> float:
+        y, trials = y[(y > 0) & (y < 1)], weights[(y > 0) & (y < 1)]
+        orders = -special.betaln(trials * y + 1, trials * (1 - y) + 1) - np.log1p(trials)
+        return float(np.sum(orders - trials * self._entropy(y))) - deviance / 2
 
     def traced(self, sample: Sample) -> Family:
         return self if np.any((sample.y > 0) & (sample.y < 1)) else Bernoulli()
@@ -93,3 +115,6 @@ class Bernoulli(Binomial):
 
     def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         return 2 * softplus((1 - 2 * y) * f)
+
+    def _entropy(self, y: np.ndarray) -> Any:
+        return 0.0

@@ -1,37 +1,37 @@
 """Cox's proportional hazards."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from jaxgd._core import checks
 from jaxgd._design import columns
+from jaxgd.families import _risk_sets
 from jaxgd.families._base import Classes, Reader, Sample, numbers, settings_only
+from jaxgd.families._curvature import Derivatives
 from jaxgd.families._log_link import LogLink
-
-
-class Survival(NamedTuple):
-    """Events, the rows in order of time, and the first and last place there of each row's time."""
-
-    event: Any
-    order: Any
-    first: Any
-    last: Any
 
 
 @settings_only
 class Cox(LogLink):
-    """The partial likelihood, with Breslow's ties. The fit is the log of the relative hazard.
+    """The partial likelihood. The fit is the log of the relative hazard.
 
     `y` is `(time, event)`, where `event` is true if it happened and false if the row is censored.
+    `ties` is "breslow" or "efron". Efron's rule is the closer one where many times are equal; as
+    in R's survival package, it gives tied events their mean weight.
     Rows have no loss of their own, so only `risk` and `mean_deviance` are defined.
     """
 
+    ties: str = "breslow"
     name = "cox"
     is_coupled = True
+    ignores_constant = True
     separation = "The events are separated from the rows still at risk"
+
+    def __post_init__(self) -> None:
+        checks.choice("ties", self.ties, ("breslow", "efron"))
 
     def read(self, y: Any, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
         if getattr(y, "shape", ())[1:] == (2,):
@@ -46,53 +46,51 @@ class Cox(LogLink):
             )
         return np.column_stack([time, event]), None
 
-    def strata(self, y: np.ndarray, classes: Classes) -> np.ndarray:
+    def balanced(self, y: np.ndarray, classes: Classes) -> np.ndarray:
         return y[:, 1]
 
     def baseline_hazard(self, y: np.ndarray, weights: np.ndarray, f: np.ndarray) -> np.ndarray:
-        """Breslow's estimate: the event times, and the log of the cumulative hazard at each."""
-        (time, event), f, weights = y[weights > 0].T, f[weights > 0], weights[weights > 0]
-        order = np.argsort(time)
-        at_risk = np.logaddexp.accumulate((f + np.log(weights))[order][::-1])[::-1]
-        times, which = np.unique(time[event > 0], return_inverse=True)
-        events = np.bincount(which, weights[event > 0])
-        jumps = np.log(events) - at_risk[np.searchsorted(time[order], times)]
-        return np.stack([times, np.logaddexp.accumulate(jumps)])
+        """Rows of the event times, the log of the cumulative hazard at each, and any strata."""
+        sample = self.sample(y, weights / weights.max())
+        own, events = sample.y, sample.y.mass > 0
+        sets = _risk_sets.RiskSets(own, sample.share, f)
+        jumps, keys = np.log(own.mass[events]) - sets.log_total[events], y[own.order[events]]
+        strata = np.split(jumps, np.flatnonzero(np.diff(keys[:, 2:], axis=0)) + 1)
+        keys[:, 1] = np.concatenate([np.logaddexp.accumulate(x) for x in strata])
+        return keys[np.diff(own.first[events], append=-1) != 0].T
 
     def sample(self, y: np.ndarray, weights: np.ndarray) -> Sample:
-        time, event = y.T
-        order = np.argsort(time)
-        first = np.searchsorted(time[order], time, "left")
-        last = np.searchsorted(time[order], time, "right") - 1
-        return Sample(Survival(event, order, first, last), weights / weights.sum(), weights.sum())
+        share = weights / weights.sum()
+        return Sample(_risk_sets.arrange(y, share, self.ties == "efron"), share, weights.sum())
 
     def risk(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
-        log_hazard, at_risk = _risk_sets(sample, f)
-        return sample.mean(sample.y.event * (jnp.log(at_risk * sample.total) - log_hazard))
+        y = sample.y
+        log_hazard, total = _risk_sets.at_risk(y, sample.share, f)
+        own = (sample.share * y.event)[y.order] * log_hazard
+        return jnp.sum(y.mass * jnp.log(total * sample.total) - own)
 
     def mean_deviance(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
         return 2 * self.risk(sample, f, nuisance)
 
     def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
         y = sample.y
-        log_hazard, at_risk = _risk_sets(sample, f)
-        baseline = jnp.cumsum((sample.share * y.event / at_risk)[y.order])
-        return y.event - jnp.exp(log_hazard) * baseline[y.last]
+        log_hazard, total = _risk_sets.at_risk(y, sample.share, f)
+        return y.event - (jnp.exp(log_hazard) * _risk_sets.exposure(y, y.mass / total))[y.place]
+
+    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Any) -> Derivatives:
+        y, events = sample.y, sample.share * sample.y.event
+        sets = _risk_sets.RiskSets(y, sample.share, f)
+        risk = y.mass @ (sets.log_total + np.log(sample.total)) - events @ f
+        return Derivatives(float(risk), sets.diagonal - events, sets, nuisance)
 
     def at_risk(self, sample: Sample) -> np.ndarray:
         """The rows in some risk set. One that is censored before every event is in none."""
-        y = sample.y
-        return y.first >= y.first[sample.share * y.event > 0].min()
+        y, places = sample.y, np.arange(len(sample.share))
+        last_event = np.maximum.accumulate(np.where(y.mass > 0, places, -1))
+        within = True if y.stratum is None else y.stratum[last_event] == y.stratum
+        return ((last_event >= 0) & within)[y.place]
 
     def best_constant(self, sample: Sample, offset: np.ndarray) -> float:
-        if not np.any(sample.share * sample.y.event):
+        if not np.any(sample.y.mass):
             raise ValueError("y holds no event in the rows that are fitted: all are censored")
         return 0.0
-
-
-def _risk_sets(sample: Sample, f: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`f` shifted so that it cannot overflow, and the hazard still at risk at each event."""
-    y, counted = sample.y, sample.share > 0
-    log_hazard = jnp.where(counted, f - jnp.max(jnp.where(counted, f, -jnp.inf)), 0)
-    at_risk = lax.cumsum((sample.share * jnp.exp(log_hazard))[y.order], reverse=True)[y.first]
-    return log_hazard, jnp.where(counted & (y.event > 0), at_risk, 1)

@@ -21,6 +21,7 @@ class Gamma(LogLink):
 
     name = "gamma"
     is_positive = True
+    has_dispersion = True
     nuisance_name = "shape"
 
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
@@ -39,6 +40,16 @@ class Gamma(LogLink):
         misfit = self.mean_deviance(sample, f, previous) / 2
         guess = jnp.asarray(previous, f.dtype)
         return best_shape(lambda shape: log_less_digamma(shape) - misfit, guess, LARGEST_SHAPE)
+
+    def information(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
+        return np.ones_like(f)
+
+    def log_likelihood(
+        self, y: np.ndarray, weights: np.ndarray, deviance: float, dispersion: float, nuisance: Any
+    ) -> float:
+        shape = 1 / np.float64(dispersion)
+        saturated = shape * (np.log(shape) - 1) - special.gammaln(shape) - np.log(y)
+        return float(weights @ saturated - shape * deviance / 2)
 
     def check_response(self, y: np.ndarray) -> None:
         refuse_rows(self, y, y <= 0, "positive")

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxgd.families._base import Family, Sample, mean, settings_only
+from jaxgd.families._curvature import Derivatives, Diagonal
 
 
 @settings_only
@@ -15,6 +16,7 @@ class Gaussian(Family):
     name = "gaussian"
     is_least_squares = True
     can_overshoot = False
+    has_dispersion = True
 
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         return (y - f) ** 2
@@ -24,6 +26,20 @@ class Gaussian(Family):
 
     def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
         return sample.y - f
+
+    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Any) -> Derivatives:
+        gap = f - sample.y
+        slope = sample.share * gap
+        return Derivatives(float(slope @ gap) / 2, slope, Diagonal(sample.share), nuisance)
+
+    def information(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
+        return np.ones_like(f)
+
+    def log_likelihood(
+        self, y: np.ndarray, weights: np.ndarray, deviance: float, dispersion: float, nuisance: Any
+    ) -> float:
+        rows = weights.sum()
+        return float(-rows / 2 * (1 + np.log(2 * np.pi * deviance / rows)))
 
     def best_constant(self, sample: Sample, offset: np.ndarray) -> float:
         residual = sample.y - offset

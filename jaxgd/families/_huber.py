@@ -51,6 +51,10 @@ class Huber(Family):
         middle = _median(size, sample)
         return jnp.where(middle > 0, middle, sample.mean(size))
 
+    @property
+    def estimates_its_deviance(self) -> bool:
+        return self.delta is None
+
     def given_nuisance(self) -> Family:
         return Huber()
 

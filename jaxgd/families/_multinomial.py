@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from jaxgd.families._base import Classes, Reader, Sample, class_indicators, mean, settings_only
+from jaxgd.families._curvature import Derivatives, Softmax
 from jaxgd.families._joint import Joint
 
 ABSENT = 1e-12  # the probability of a class that has no row with weight
@@ -22,13 +23,14 @@ class Multinomial(Joint):
 
     name = "multinomial"
     predicts_classes = True
+    suits_glm = True
     takes_offset = False
     separation = "The classes are separated"
 
     def read(self, y: Any, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
         return class_indicators(self, read("y", y), classes)
 
-    def strata(self, y: np.ndarray, classes: Classes) -> np.ndarray:
+    def balanced(self, y: np.ndarray, classes: Classes) -> np.ndarray:
         return y.argmax(axis=1)
 
     def parameters(self, classes: Classes) -> tuple[Any, ...]:
@@ -39,6 +41,16 @@ class Multinomial(Joint):
 
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         return jax.nn.logsumexp(f, axis=0) - jnp.sum(y * f, axis=0)
+
+    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Any) -> Derivatives:
+        # In terms of the classes other than the likeliest, whose odds keep their digits.
+        gap, is_top = f - f.max(axis=0), np.arange(len(f))[:, None] == f.argmax(axis=0)
+        odds = np.exp(gap) * ~is_top
+        others = odds.sum(axis=0)
+        p, rest = (odds + is_top) / (1 + others), (others - odds + ~is_top) / (1 + others)
+        risk = sample.share @ (np.log1p(others) - np.einsum("ki,ki->i", sample.y, gap))
+        slope = sample.share * ((1 - sample.y) * p - sample.y * rest)
+        return Derivatives(float(risk), slope, Softmax(sample.share, p, rest, is_top), nuisance)
 
     def inverse_link(self, f: np.ndarray) -> np.ndarray:
         return special.softmax(f.T, axis=1)

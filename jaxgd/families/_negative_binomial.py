@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import xlogy
+from scipy import special
 
 from jaxgd._core.checks import number_between
 from jaxgd.families._base import Family, Sample, search_constant, settings_only
@@ -55,6 +56,21 @@ class NegativeBinomial(Counts):
             return sample.mean(gain + (mu - y) / (mu + size))
 
         return best_shape(score, jnp.asarray(previous, f.dtype), LARGEST_SIZE)
+
+    @property
+    def estimates_its_deviance(self) -> bool:
+        return self.size is None
+
+    def information(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
+        return nuisance * special.expit(f - np.log(nuisance))
+
+    def log_likelihood(
+        self, y: np.ndarray, weights: np.ndarray, deviance: float, dispersion: float, nuisance: Any
+    ) -> float:
+        y, weights, size = y[y > 0], weights[y > 0], nuisance
+        orders = -special.betaln(y, size) - np.log(y)
+        saturated = orders - size * np.log1p(y / size) - y * np.log1p(size / y)
+        return float(weights @ saturated) - deviance / 2
 
     def given_nuisance(self) -> Family:
         return NegativeBinomial()

@@ -9,8 +9,11 @@ from scipy import special
 
 from jaxgd._design import columns
 from jaxgd.families._base import Classes, Family, Reader, Sample, class_indicators, settings_only
-from jaxgd.families._newton import minimum
+from jaxgd.families._curvature import Derivatives, Diagonal, Profiled
+from jaxgd.families._newton import MAX_HALVINGS, MAX_ROUNDS, minimum
 from jaxgd.families._special import softplus
+
+LONGEST_STEP = 30.0  # on the link scale; from the straight part of the loss, Newton's has no bound
 
 
 @settings_only
@@ -24,7 +27,7 @@ class Ordinal(Family):
     name = "ordinal"
     predicts_classes = True
     nuisance_name = "thresholds"
-    suits_glm = False
+    ignores_constant = True
     separation = "The classes are separated"
 
     def read(self, y: Any, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
@@ -36,7 +39,7 @@ class Ordinal(Family):
             )
         return class_indicators(self, column, classes)
 
-    def strata(self, y: np.ndarray, classes: Classes) -> np.ndarray:
+    def balanced(self, y: np.ndarray, classes: Classes) -> np.ndarray:
         return y.argmax(axis=1)
 
     def describe_classes(self, classes: tuple[Any, ...]) -> str:
@@ -54,6 +57,25 @@ class Ordinal(Family):
             previous = jnp.log(below / (1 - below)) + sample.mean(f)
         return minimum(lambda thresholds: self.risk(sample, f, thresholds), previous)
 
+    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Any) -> Derivatives:
+        """At the best thresholds for `f`, which Newton's method finds."""
+        if np.ndim(nuisance) == 0:
+            nuisance = special.logit(np.cumsum(sample.share @ sample.y)[:-1]) + sample.share @ f
+        at, step, fall = _at_thresholds(sample, f, nuisance)
+        for _ in range(MAX_ROUNDS if fall > 0 else 0):
+            is_last, longest = fall <= 1e-13 * at.risk, min(1, LONGEST_STEP / abs(step).max())
+            for length in longest * 0.5 ** np.arange(1 if is_last else MAX_HALVINGS):
+                trial = _at_thresholds(sample, f, at.nuisance + length * step)
+                if trial[0].risk <= at.risk * (1 + 1e-11):
+                    break
+            else:
+                break
+            is_last |= trial[0].risk >= at.risk
+            at, step, fall = trial
+            if is_last or not fall > 0:
+                break
+        return at
+
     def predict(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
         edges = np.concatenate([[-np.inf], nuisance, [np.inf]])
         above, below = edges[1:] - f[:, None], edges[:-1] - f[:, None]
@@ -66,3 +88,27 @@ class Ordinal(Family):
                 "that are fitted; merge it with a neighbour"
             )
         return 0.0
+
+
+def _at_thresholds(
+    sample: Sample, f: np.ndarray, thresholds: np.ndarray
+) -> tuple[Derivatives, np.ndarray, float]:
+    """The derivatives if these were the best thresholds, Newton's step to those, and its gain."""
+    share, tops, bottoms = sample.share, sample.y[:, :-1].T, sample.y[:, 1:].T
+    above, below = f - thresholds @ tops, thresholds @ bottoms - f
+    upper, lower = share * (1 - sample.y[:, -1]), share * (1 - sample.y[:, 0])
+    (over, under), gaps = special.expit([above, below]), np.diff(thresholds)
+    inner_share, differences = (share @ sample.y)[1:-1], np.diff(np.eye(len(thresholds)), axis=0)
+    risk = upper @ np.logaddexp(0, above) + lower @ np.logaddexp(0, below)
+    risk -= inner_share @ np.log(-np.expm1(-gaps))
+    if not np.isfinite(risk):  # as when the thresholds are out of order
+        return Derivatives(np.inf, f, Diagonal(f), thresholds), 0 * thresholds, 0.0
+    push = 1 / np.expm1(gaps)
+    gradient = bottoms @ (lower * under) - tops @ (upper * over) - inner_share * push @ differences
+    bends = upper * over * special.expit(-above), lower * under * special.expit(-below)
+    cross = -(tops * bends[0] + bottoms * bends[1])
+    inner = differences.T * (inner_share * push * (1 + push)) @ differences
+    curvature = Profiled(bends[0] + bends[1], cross, inner - np.diag(cross.sum(axis=1)))
+    found = Derivatives(float(risk), upper * over - lower * under, curvature, thresholds)
+    half = gradient @ curvature.root
+    return found, -curvature.root @ half, float(half @ half) / 2

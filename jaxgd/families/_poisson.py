@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import xlogy
+from scipy import special
 
-from jaxgd.families._base import settings_only
+from jaxgd.families._base import Sample, settings_only
+from jaxgd.families._curvature import Derivatives, Diagonal
 from jaxgd.families._log_link import Counts
 
 
@@ -22,6 +24,19 @@ class Poisson(Counts):
 
     def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         return 2 * (xlogy(y, y) - y * f - y + jnp.exp(f))
+
+    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Any) -> Derivatives:
+        y, share, mu = sample.y, sample.share, np.exp(f)
+        risk = share @ (y * (np.log(np.maximum(y, 1e-300)) - f) + (mu - y))
+        return Derivatives(float(risk), share * (mu - y), Diagonal(share * mu), nuisance)
+
+    def information(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
+        return np.exp(f)
+
+    def log_likelihood(
+        self, y: np.ndarray, weights: np.ndarray, deviance: float, dispersion: float, nuisance: Any
+    ) -> float:
+        return float(weights @ (special.xlogy(y, y) - y - special.gammaln(y + 1))) - deviance / 2
 
     def variance(self, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return (np.exp(f),) * 2

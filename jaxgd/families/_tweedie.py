@@ -22,6 +22,7 @@ class Tweedie(Counts):
     power: float = 1.5
     name = "tweedie"
     has_likelihood = False  # the density is an infinite series, and needs the dispersion
+    has_dispersion = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "power", number_between("power", self.power, 1, 2))
@@ -32,6 +33,20 @@ class Tweedie(Counts):
 
     def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         return 2 * (self.loss(y, f, nuisance) + self._saturated(y))
+
+    def information(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
+        return np.exp((2 - self.power) * f)
+
+    def log_likelihood(
+        self, y: np.ndarray, weights: np.ndarray, deviance: float, dispersion: float, nuisance: Any
+    ) -> float:
+        """The series is Wright's function (Dunn and Smyth, 2005). A y of 0 needs none."""
+        y, weights, a, b = y[y > 0], weights[y > 0], self.power - 1, 2 - self.power
+        z = np.exp(b / a * np.log(y / a / dispersion)) / b / dispersion
+        series = special.log_wright_bessel(b / a, 0, z) - np.log(y)
+        return float(
+            weights @ (series + self._saturated(y) / dispersion) - deviance / 2 / dispersion
+        )
 
     def constant(self, sample: Sample) -> float:
         return mean(sample, self._saturated(sample.y))

@@ -28,7 +28,7 @@ class ZeroInflatedPoisson(Joint):
     def check_response(self, y: np.ndarray) -> None:
         refuse_rows(self, y, (y < 0) | (y != np.round(y)), "a whole number of at least 0")
 
-    def strata(self, y: np.ndarray, classes: Classes) -> np.ndarray:
+    def balanced(self, y: np.ndarray, classes: Classes) -> np.ndarray:
         return y == 0
 
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:

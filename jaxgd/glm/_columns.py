@@ -1,25 +1,28 @@
-"""The columns that a fit works with, and their products with vectors and with each other."""
+"""The columns that a fit works with, and the way back from them to the terms of X."""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
 
 import numpy as np
 
 from jaxgd._core.checks import fits_in_memory
-from jaxgd._design.table import Table
-from jaxgd._model.padding import zeros_around
-from jaxgd.glm._shapes import BLOCK_ENTRIES
+from jaxgd._design.matrix import Blockwise, Chosen, Dense, Matrix, joined
+from jaxgd._design.table import Split
 
-SQUARE_COPIES = 6  # a Gram matrix, its factors, the ridge and their copies on the device
+NARROW = 32  # BLAS is slow on many rows that are shorter than this
+TILE_ROWS = 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Basis:
-    """The working columns are `[1, X[:, kept] - centre] @ mix`, or the same without the ones.
+    """The working columns are `[1, source[:, kept] - centre]`, or the same without the ones.
 
-    `mix` is `None` for the identity. A fit's `coefficients` multiply the working columns.
+    The ones and the dense columns are then multiplied by `mix`, unless that is `None`. Sparse
+    columns are left as they are, with a centre of 0. A row with no `share` is all zeros.
     """
 
+    source: Split
+    share: np.ndarray
     kept: np.ndarray
     centre: np.ndarray
     ones: bool
@@ -27,115 +30,100 @@ class Basis:
 
     @property
     def width(self) -> int:
-        return self.ones + len(self.kept) if self.mix is None else self.mix.shape[1]
+        return self.ones + len(self.kept)
 
-    def apply(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        """The working columns of some rows of X."""
-        direct = out is not None and self.mix is None
-        plain = out if direct else np.empty((len(rows), self.ones + len(self.kept)))
-        assert plain is not None
-        plain[:, : self.ones] = 1
-        chosen = rows if len(self.kept) == rows.shape[1] else rows[:, self.kept]
-        np.subtract(chosen, self.centre, out=plain[:, self.ones :])
-        return plain if self.mix is None else np.matmul(plain, self.mix, out=out)
+    @functools.cached_property
+    def dense_width(self) -> int:
+        return self.ones + int(np.searchsorted(self.kept, self.source.dense.shape[1]))
+
+    @functools.cached_property
+    def terms(self) -> np.ndarray:
+        """The position among the terms of X of each column before any mixing; -1 for the ones."""
+        return np.append(np.full(int(self.ones), -1), self.source.terms[self.kept])
+
+    def of_terms(self, values: np.ndarray) -> np.ndarray:
+        """A value for each term, as one for each column before any mixing. The ones get 0."""
+        return np.append(values, 0)[self.terms]
+
+    def without(self, terms: np.ndarray) -> "Basis":
+        """The same, with no mixing."""
+        stay = ~np.isin(self.terms[self.ones :], terms)
+        return dataclasses.replace(self, kept=self.kept[stay], centre=self.centre[stay], mix=None)
 
     def unmixed(self, coefficients: np.ndarray) -> np.ndarray:
-        return coefficients if self.mix is None else self.mix @ coefficients
+        if self.mix is None:
+            return coefficients
+        dense, sparse = np.split(coefficients, [self.dense_width], axis=-1)
+        return np.concatenate([dense @ self.mix.T, sparse], axis=-1)
 
-    def original(self, coefficients: np.ndarray, terms: int) -> tuple[float, np.ndarray]:
-        """The intercept, and a slope for each of the terms of X."""
-        plain, slopes = self.unmixed(coefficients), np.zeros(terms)
-        slopes[self.kept] = plain[self.ones :]
-        return float(plain[0] - self.centre @ plain[1:]) if self.ones else 0.0, slopes
+    def original(self, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The intercept and a slope for each term of X, for each of a stack of coefficients."""
+        plain = self.unmixed(coefficients)
+        slopes = np.zeros((*plain.shape[:-1], len(self.source.terms)))
+        slopes[..., self.terms[self.ones :]] = plain[..., self.ones :]
+        if not self.ones:
+            return np.zeros(plain.shape[:-1]), slopes
+        return plain[..., 0] - plain[..., 1:] @ self.centre, slopes
 
+    def matrix(self, dtype: np.dtype | None = None, by_column: bool = False) -> Matrix:
+        """The dense columns are copied in `dtype`. With `None`, they are made as they are used.
 
-class Columns:
-    """Working columns, made from X a few rows at a time. A row without weight is all zeros."""
-
-    def __init__(self, table: Table, basis: Basis, share: np.ndarray) -> None:
-        self.table, self.basis, self.share = table, basis, share
-        self.width = basis.width
-
-    def rows(self, chosen: np.ndarray | slice, out: np.ndarray | None = None) -> np.ndarray:
-        rows = self.basis.apply(self.table.rows(chosen).matrix(), out)
-        rows[self.share[chosen] == 0] = 0
-        return rows
-
-    def chunks(self, count: int | None = None, at_least: int = 64) -> Iterator[slice]:
-        count = len(self.table) if count is None else count
-        length = max(at_least, BLOCK_ENTRIES // max(1, len(self.basis.kept)))
-        return (slice(start, min(start + length, count)) for start in range(0, count, length))
-
-    def times(self, coefficients: np.ndarray) -> np.ndarray:
-        return np.concatenate([self.rows(chunk) @ coefficients for chunk in self.chunks()])
-
-    def transposed_times(self, values: np.ndarray) -> np.ndarray:
-        return np.sum([values[chunk] @ self.rows(chunk) for chunk in self.chunks()], axis=0)
-
-    def gram(
-        self, weights: np.ndarray, samples: int | None = None, among: np.ndarray | None = None
-    ) -> np.ndarray:
-        """`Z.T @ diag(weights) @ Z` for the columns `among`, or an estimate from some rows."""
-        width = self.width if among is None else len(among)
-        refuse_large_square(width)
-        chosen = None
-        if samples is not None and samples < len(weights) and weights.any():
-            chosen = draw_rows(weights, samples)
-            weights = np.full(samples, weights.sum() / samples)
-        total, roots = np.zeros((width, width)), np.sqrt(weights)[:, None]
-        for chunk in self.chunks(len(weights), at_least=min(width, 2048)):
-            rows = self.rows(chunk if chosen is None else chosen[chunk])
-            rows = (rows if width == self.width else rows[:, among]) * roots[chunk]
-            total += rows.T @ rows
-        return total
+        `by_column` is for a caller that will take some of the columns, again and again.
+        """
+        dense, cut = Centred(self), self.source.dense.shape[1]
+        sparse = self.source.sparse.columns(self.kept[self.kept >= cut] - cut)
+        if not self.share.all():
+            sparse = sparse.scaled(1.0 * (self.share > 0))
+        return joined(dense if dtype is None else dense.stored(dtype, by_column), sparse)
 
     def terms_in(self, direction: np.ndarray) -> np.ndarray:
         """The terms of X that have a real part in a move of the coefficients, largest first."""
-        plain = Columns(self.table, dataclasses.replace(self.basis, mix=None), self.share)
-        reach = np.max([abs(plain.rows(chunk)).max(axis=0) for chunk in self.chunks()], axis=0)
-        parts = abs(self.basis.unmixed(direction) * reach)[self.basis.ones :]
+        reach = dataclasses.replace(self, mix=None).matrix().largest()
+        moves = abs(self.unmixed(direction.reshape(-1, self.width))).max(axis=0)
+        parts = (moves * reach)[self.ones :]
         order = np.argsort(-parts)
-        return self.basis.kept[order[parts[order] > 0.01 * parts.max(initial=0)]]
+        return self.terms[self.ones :][order[parts[order] > 0.01 * parts.max(initial=0)]]
 
 
-class StoredColumns(Columns):
-    """The same, made once. `padded` holds them in the corner of an array of zeros."""
+class Centred(Blockwise):
+    """The dense working columns, or those `among` them, made from X a few rows at a time."""
 
-    def __init__(self, columns: Columns, shape: tuple[int, int]) -> None:
-        super().__init__(columns.table, columns.basis, columns.share)
-        count, dtype = len(self.table), self.table.dtype
+    def __init__(self, basis: Basis, among: np.ndarray | None = None) -> None:
+        self._basis, self._among, count = basis, among, basis.dense_width - basis.ones
+        self._kept, self._centre = basis.kept[:count], basis.centre[:count]
+        self.shape = len(basis.share), basis.dense_width if among is None else len(among)
+        self.entries = self.shape[0] * self.shape[1]
+
+    def block(self, chosen: Chosen, out: np.ndarray | None = None) -> np.ndarray:
+        basis = self._basis
+        rows, direct = basis.source.dense.block(chosen), out is not None and basis.mix is None
+        plain = out if out is not None and direct else np.empty((len(rows), basis.dense_width))
+        plain[:, : basis.ones] = 1
+        rows = rows if len(self._kept) == rows.shape[1] else rows[:, self._kept]
+        np.subtract(rows, self._centre, out=plain[:, basis.ones :])
+        plain[basis.share[chosen] == 0] = 0
+        mixed = plain if basis.mix is None else np.matmul(plain, basis.mix, out=out)
+        return mixed if self._among is None else mixed[:, self._among]
+
+    def columns(self, chosen: np.ndarray) -> Matrix:
+        if len(chosen) == self.shape[1]:
+            return self
+        return Centred(self._basis, chosen if self._among is None else self._among[chosen])
+
+    def stored(self, dtype: np.dtype, by_column: bool) -> Dense:
         fits_in_memory(
-            f"a working copy of {self.table.describe_size()}",
-            shape[0] * shape[1] * dtype.itemsize,
+            f"a working copy of X, with {self.shape[0]:,} rows and {self.shape[1]:,} columns,",
+            self.entries * dtype.itemsize,
             "use method='stochastic', which makes none",
         )
-        self.padded = zeros_around((count, self.width), shape, dtype)
-        self._matrix = self.padded[:count, : self.width]
-        for chunk in self.chunks():
-            columns.rows(chunk, out=self._matrix[chunk])
-
-    def rows(self, chosen: np.ndarray | slice, out: np.ndarray | None = None) -> np.ndarray:
-        return self._matrix[chosen]
-
-    def times(self, coefficients: np.ndarray) -> np.ndarray:
-        return self._matrix @ coefficients.astype(self._matrix.dtype)
-
-    def transposed_times(self, values: np.ndarray) -> np.ndarray:
-        if self._matrix.dtype != np.float64:  # a long sum in float32 would lose the last digits
-            return super().transposed_times(values)
-        return values @ self._matrix
-
-
-def draw_rows(weights: np.ndarray, count: int) -> np.ndarray:
-    """Rows in proportion to their weights, one from each of `count` equal strata."""
-    below = np.cumsum(weights)
-    places = (np.arange(count) + np.random.default_rng(0).random(count)) / count
-    return np.searchsorted(below[:-1], places * below[-1])
-
-
-def refuse_large_square(width: int) -> None:
-    fits_in_memory(
-        f"the {width:,} x {width:,} Gram matrix of X and its factors",
-        SQUARE_COPIES * 8 * width**2,
-        "use fewer columns, or method='batch' with an l1 that leaves few slopes",
-    )
+        (rows, width), has_columns = self.shape, self._basis.source.dense.values.flags.fnc
+        turned = not has_columns and rows > width and (by_column or width < NARROW)
+        values = np.empty(self.shape, dtype, "F" if has_columns or turned else "C")
+        if turned:
+            length = max(TILE_ROWS, TILE_ROWS**2 // max(width, 1))
+            for first in range(0, rows, length):
+                values[first : first + length] = self.block(slice(first, first + length))
+        else:
+            for own in self.chunks(at_least=64):
+                self.block(own, out=values[own])
+        return Dense(values, single=dtype == np.float32)

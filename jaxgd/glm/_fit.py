@@ -1,31 +1,23 @@
 """`jaxgd.glm.fit`."""
 
-import dataclasses
-import gc
 from typing import Any
 
 import numpy as np
 
 from jaxgd._core import checks, precision
-from jaxgd._core.status import Cause, Interrupted, warn_short
-from jaxgd._design.reading import read_table
-from jaxgd._design.table import Table
+from jaxgd._core.result import Result
+from jaxgd._core.status import Cause, ConvergenceWarning, Interrupted
 from jaxgd._model.model import fitted_on, with_baseline_hazard
-from jaxgd._model.observations import Observations, read_observations, refuse_transformation
-from jaxgd._model.predictor import Predictor
-from jaxgd.families import Family, _names
-from jaxgd.glm._basis import NONE_COLLINEAR, Collinear, centred_basis, conditioned_basis
-from jaxgd.glm._columns import Columns, StoredColumns, refuse_large_square
-from jaxgd.glm._factors import fitted_terms, reported_terms
-from jaxgd.glm._lasso import LassoSolver
+from jaxgd.glm._inference import infer
 from jaxgd.glm._model import GLM
-from jaxgd.glm._problem import NullFit, Problem
-from jaxgd.glm._response import Response
+from jaxgd.glm._newton import NewtonSolver
+from jaxgd.glm._options import Task, not_negative, read_task, smooth_family
+from jaxgd.glm._regression import TOLERANCE, Regression, Solution
 from jaxgd.glm._rounds import Descent, Solver
-from jaxgd.glm._shapes import padded_shape
-from jaxgd.glm._smooth import SmoothSolver
 from jaxgd.glm._stochastic import StochasticSolver
-from jaxgd.glm._warnings import warn_collinear, warn_separated
+from jaxgd.glm._warnings import warn
+
+FEW_ROWS = 4096  # a smooth fit of no more can afford its last digits
 
 
 def fit(
@@ -35,36 +27,45 @@ def fit(
     family: Any = "gaussian",
     l1: float = 0.0,
     l2: float = 0.0,
+    standardize: bool = False,
+    penalty_factor: Any = None,
     intercept: bool = True,
     weights: Any = None,
     offset: Any = None,
+    strata: Any = None,
     method: str = "batch",
     seed: int = 0,
     max_rounds: int = 200,
 ) -> GLM:
     """Minimise the weighted mean of half the deviance, plus `l1 * |β|₁ + l2 / 2 * |β|²`.
 
-    Scaling and preconditioning are internal: the penalties and the coefficients are on the
-    original scale of X. The intercept is never penalised. A penalty acts on every level of a
-    factor, so the order of the levels does not matter.
+    Scaling and preconditioning are internal: the coefficients are on the original scale of X. The
+    intercept is never penalised. A penalty acts on every level of a factor, so the order of the
+    levels does not matter.
 
     Args:
-        X: A 2-D array, or a pandas, polars or Arrow frame. Text and categories give indicators.
-        y: The response; two classes or proportions for `"binomial"`, and `(time, event)` for
-            `"cox"`.
-        family: A name or an object of `jaxgd.families`, with a smooth loss and one predictor.
+        X: A 2-D array, a SciPy sparse matrix, or a pandas, polars or Arrow frame. Text and
+            categories give indicators.
+        y: The response; two classes or proportions for `"binomial"`, classes for `"multinomial"`
+            and `"ordinal"`, and `(time, event)` for `"cox"`.
+        family: A name or an object of `jaxgd.families`, with a smooth loss.
         l1: The lasso's weight. It gives exact zeros.
         l2: The ridge's weight.
+        standardize: Whether the penalty acts on each slope times its column's standard deviation,
+            so that the units of X do not matter.
+        penalty_factor: What to multiply both weights by, as a dict by column name or a number for
+            each column. A column with 0 is not penalised, and one that is not named has 1.
         intercept: Whether to fit one. If so, a constant column of X gets the slope 0. If not,
             the first factor has a term for every level.
-        weights: One for each row, not negative. Only their ratios matter.
+        weights: One for each row, not negative. They count as repeated rows.
         offset: A known term for each row, on the link scale, such as log exposure.
+        strata: For `"cox"`, a label for each row. Each stratum has its own baseline hazard.
         method: `"batch"`, or `"stochastic"`, which makes no copy of an array or a memory map.
         seed: Fixes the order of the rows for `"stochastic"`.
-        max_rounds: The most rounds of descent, each from a fresh Hessian. A few usually do.
+        max_rounds: The most rounds of descent; for `"batch"`, Newton steps. A few usually do.
 
     Returns:
-        A `GLM`, whose `result` is the run.
+        A `GLM`, whose `result` is the run. With no penalty it has standard errors.
 
     Raises:
         Interrupted: On Ctrl-C. Its `result` is the model after the last whole round.
@@ -75,115 +76,71 @@ def fit(
         ConvergenceWarning: If the fit fell short for another reason.
     """
     checks.choice("method", method, ("batch", "stochastic"))
-    if not isinstance(intercept, bool | np.bool_):
-        raise TypeError(f"intercept must be True or False, got {intercept!r}")
-    options = _Options(
-        _smooth_family(family, method),
-        _penalty("l1", l1),
-        _penalty("l2", l2),
-        bool(intercept),
-        method == "stochastic",
-        checks.count("seed", seed, minimum=0),
-        checks.count("max_rounds", max_rounds),
-    )
-    refuse_transformation("glm.fit")
-    table = read_table(X, check_finite=False)
-    observed = read_observations(table, options.family, y, weights, offset)
-    with precision.scope(True), np.errstate(all="ignore"):  # what is not finite is looked for
-        model = _fit(table.referenced_by(observed.weights), observed, options)
-    gc.collect(0)  # JAX lets go of the working copy of X only at a collection
+    family, seed = smooth_family("glm.fit", family), checks.count("seed", seed, minimum=0)
+    if method == "stochastic" and (family.is_coupled or family.predicts_classes):
+        raise ValueError(f"method must be 'batch' for the {family.name} family")
+    l1, l2 = not_negative("l1", l1), not_negative("l2", l2)
+    given = {"weights": weights, "offset": offset, "strata": strata, "intercept": intercept}
+    given |= {"standardize": standardize, "penalty_factor": penalty_factor}
+    task = read_task("glm.fit", X, y, family=family, max_rounds=max_rounds, **given)
+    model, found = fit_task(task, l1, l2, seed if method == "stochastic" else None)
+    warn(found)
     if model.result.cause == Cause.CTRL_C:
         raise Interrupted(model)
-    if model.result.cause in (Cause.OUT_OF_ROUNDS, Cause.FIT_STALLED):
-        warn_short(model.result.message)
     return model
 
 
-@dataclasses.dataclass(frozen=True)
-class _Options:
-    family: Family
-    l1: float
-    l2: float
-    intercept: bool
-    stochastic: bool
-    seed: int
-    max_rounds: int
+def fit_task(
+    task: Task, l1: float, l2: float, seed: int | None = None
+) -> tuple[GLM, list[Warning]]:
+    """The model, and what to warn of. A `seed` asks for the stochastic method."""
+    with precision.scope(True), np.errstate(all="ignore"):  # what is not finite is looked for
+        regression = Regression(task, l1, l2, stored=seed is None)
+        descent, result = _descend(regression, seed)
+        regression.note_escape(descent)
+        solution = regression.solution(descent, regression.penalty, result)
+        model = model_of(regression, descent, solution)
+    if result.cause in (Cause.OUT_OF_ROUNDS, Cause.FIT_STALLED):
+        return model, [*regression.warnings, ConvergenceWarning(result.message)]
+    return model, regression.warnings
 
 
-def _smooth_family(given: Any, method: str) -> Family:
-    family = _names.resolve(given)
-    if not family.suits_glm:
-        raise ValueError(f"glm.fit cannot fit the {family.name} family; use jaxgd.boosting.fit")
-    if family.is_kinked:
-        raise ValueError(
-            f"family must be smooth, but the {family.name} loss has a kink. Use Huber or "
-            "Expectile, or jaxgd.boosting.fit."
-        )
-    if family.is_coupled and method == "stochastic":
-        raise ValueError("method must be 'batch' for the cox family: its rows share risk sets")
-    return family
+def _descend(regression: Regression, seed: int | None) -> tuple[Descent, Result]:
+    task, problem, penalty = regression.task, regression.problem, regression.penalty
+    tolerance = TOLERANCE[problem.dtype.name]
+    solver: Solver
+    try:
+        point = regression.start_with_spared() if regression.is_penalised else regression.start()
+        if seed is None or regression.is_stored:
+            solver = NewtonSolver(problem)
+            point = regression.approach(solver, point, 1)
+            if problem.dtype == np.float64 and len(task.table) <= FEW_ROWS and not regression.l1:
+                tolerance = 1e-13
+        else:
+            solver = StochasticSolver(problem, regression.basis, penalty, seed)
+            tolerance = max(10 * tolerance, 1e-6)
+    except Interrupted as interruption:
+        descent = Descent(problem, penalty, interruption.result, tolerance)
+        return descent, descent.result(Cause.CTRL_C)
+    may_separate = task.family.separation is not None and not regression.is_penalised
+    descent = Descent(problem, penalty, point, tolerance, may_separate)
+    return descent, descent.run(solver, task.max_rounds)
 
 
-def _penalty(name: str, weight: Any) -> float:
-    number = checks.number_between(name, weight, -np.inf, np.inf)
-    if number < 0:
-        raise ValueError(f"{name} must not be negative, got {weight!r}")
-    return number
-
-
-def _fit(table: Table, observed: Observations, options: _Options) -> GLM:
-    family, penalised = options.family, bool(options.l1 or options.l2)
-    free_level = options.intercept or family.is_coupled  # whose risk ignores a constant
-    table = fitted_terms(table, observed.weights, penalised, free_level)
-    terms = table.design.terms
-    problem, solver, collinear = _prepare(table, observed, options)
-    may_separate = family.separation is not None
-    descent = Descent(problem, solver, may_separate and not penalised)
-    result = descent.run(options.max_rounds)
-    intercept, slopes = problem.columns.basis.original(descent.point.coefficients, len(terms))
-    design, intercept, slopes = reported_terms(
-        table, observed.weights, intercept if free_level else None, slopes
-    )
-    table = dataclasses.replace(table, design=design)
-    if family.is_coupled:  # no intercept is estimated; this one keeps hazards in range
-        mean_fit = float(problem.response.share @ table.times(slopes))
-        intercept = -mean_fit if options.intercept else 0.0
-
-    if collinear.terms:
-        warn_collinear(collinear, terms, int(np.count_nonzero(problem.columns.share)))
-    if descent.escape is not None:
-        warn_separated(family, [terms[x] for x in problem.columns.terms_in(descent.escape)])
+def model_of(regression: Regression, descent: Descent, solution: Solution, scale: float = 1) -> GLM:
+    """The model of a fit whose penalty was `scale` times that of `regression`."""
+    task, coding = regression.task, regression.coding
+    table, terms = coding.reported_table, coding.table.design.terms
     model = GLM(
-        **fitted_on(family, table, observed),
-        predictors=(Predictor(intercept, slopes),),
-        nuisance=descent.point.rows.nuisance,
-        l1=options.l1,
-        l2=options.l2,
-        collinear=tuple(terms[x] for x in collinear.terms),
-        result=result,
+        **fitted_on(task.family, table, task.observed),
+        predictors=solution.predictors,
+        nuisance=solution.nuisance,
+        l1=scale * regression.l1,
+        l2=scale * regression.l2,
+        standardize=task.standardize,
+        penalty_factor=task.penalty_factor,
+        collinear=tuple(terms[x] for x in regression.collinear.terms),
+        result=solution.result,
+        inference=infer(regression, descent, solution),
     )
-    return with_baseline_hazard(model, table, observed)
-
-
-def _prepare(
-    table: Table, observed: Observations, options: _Options
-) -> tuple[Problem, Solver, Collinear]:
-    rows, terms, l1, l2 = len(table), len(table.design.terms), options.l1, options.l2
-    if options.stochastic:
-        refuse_large_square(terms)
-    table = dataclasses.replace(table, data=table.matrix())  # a frame is slow to read by rows
-    response = Response(options.family, observed, padded_shape(rows, min(terms, rows) + 1)[0])
-    null, share, collinear = NullFit.of(response), response.informative_share(), NONE_COLLINEAR
-    basis = centred_basis(table, share, ones=options.intercept or response.coupled)
-    if not basis.width:
-        raise ValueError("X is 0 in every row and intercept is False, so there is nothing to fit")
-    if not l1:
-        basis, collinear = conditioned_basis(Columns(table, basis, share), l2 / null.curvature)
-    columns = Columns(table, basis, share)
-    if options.stochastic:
-        problem = Problem(columns, response, null, l1, l2)
-        return problem, StochasticSolver(problem, options.seed), collinear
-    shape = (rows, basis.width) if l1 else (response.length, padded_shape(rows, basis.width)[1])
-    stored = StoredColumns(columns, shape)
-    problem = Problem(stored, response, null, l1, l2)
-    return problem, LassoSolver(problem) if l1 else SmoothSolver(problem, stored), collinear
+    return with_baseline_hazard(model, table, task.observed)

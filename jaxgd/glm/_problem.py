@@ -1,61 +1,95 @@
-"""The penalised objective of a fit, in the coefficients of the working columns."""
+"""The penalised objective of a fit, in the coefficients of the working columns.
+
+With several predictors, their coefficients lie end to end in one vector.
+"""
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgd.glm._columns import Columns
+from jaxgd._design.matrix import Matrix
+from jaxgd.families._curvature import Curvature, Derivatives
+from jaxgd.glm._hessian import AFFORDABLE, hessian_of
 from jaxgd.glm._metric import Metric
-from jaxgd.glm._response import Response, Rows
+from jaxgd.glm._response import Response
 
-MAX_HALVINGS = 60
+MAX_HALVINGS = 100
+
+
+class Penalty(NamedTuple):
+    """The lasso's and the ridge's weight for each coefficient."""
+
+    l1: np.ndarray
+    l2: np.ndarray
+
+    def of(self, coefficients: np.ndarray) -> float:
+        return float(self.l1 @ abs(coefficients) + (self.l2 * coefficients) @ coefficients / 2)
+
+    def times(self, factor: float) -> "Penalty":
+        return Penalty(factor * self.l1, factor * self.l2)
+
+    @property
+    def spares(self) -> np.ndarray:
+        return (self.l1 == 0) & (self.l2 == 0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Point:
-    """`value` includes both penalties; `gradient` is that of the smooth part, ridge included."""
+    """Coefficients of `matrix`, their fit, and the risk there with its derivatives by row."""
 
+    matrix: Matrix
     coefficients: np.ndarray
     f: np.ndarray
-    rows: Rows
-    value: float
-    gradient: np.ndarray
+    rows: Derivatives
 
-    @property
+    @functools.cached_property
+    def gradient(self) -> np.ndarray:
+        """That of the risk alone."""
+        return self.matrix.transposed_times(self.rows.slope).ravel()
+
+    @functools.cached_property
+    def curvature(self) -> float:
+        return float(self.rows.curvature.diagonal.sum())
+
+    @functools.cached_property
     def magnitude(self) -> float:
         """The size of the fit, in the units of a `Metric`'s distances."""
-        return float(np.sqrt(np.sum(self.rows.curvature * self.f**2)))
+        return float(np.sqrt(np.vdot(self.rows.curvature.diagonal * self.f, self.f)))
 
-    @property
+    @functools.cached_property
     def misfit(self) -> float:
         """A typical residual, in the same units."""
-        return float(abs(self.rows.slope).sum() / np.sqrt(self.rows.curvature.sum() or 1))
+        return float(abs(self.rows.slope).sum() / np.sqrt(self.curvature or 1))
 
-    @property
-    def bulk(self) -> float:
+    def value(self, penalty: Penalty) -> float:
+        return self.rows.risk + penalty.of(self.coefficients)
+
+    def bulk(self, value: float) -> float:
         """A size for the value, of which a millionth is still more than its rounding error."""
-        return abs(self.value) + 1e-6 * self.magnitude**2
+        return abs(value) + 1e-6 * self.magnitude**2
 
 
 class NullFit(NamedTuple):
     """The best constant, which gives a fit its start and its units."""
 
-    constant: float
+    constant: Any
+    rows: Derivatives
     curvature: float
     residual: float  # a typical one, on the link scale
 
     @classmethod
     def of(cls, response: Response) -> "NullFit":
         constant = response.best_constant()
-        rows = response.at(response.offset + constant, 1.0)
-        curvature = float(rows.curvature.sum()) or 1.0
+        rows = response.at(response.family.fit_at(constant, response.offset), 1.0)
+        curvature = float(rows.curvature.diagonal.sum()) or 1.0
         if not np.isfinite([rows.risk, curvature]).all():
             raise ValueError(
                 f"the {response.family.name} deviance of a constant fit is not finite; "
                 "rescale y, or check the offset, which is on the link scale"
             )
-        return cls(constant, curvature, float(abs(rows.slope).sum() / curvature))
+        return cls(constant, rows, curvature, float(abs(rows.slope).sum() / curvature))
 
     @property
     def distance(self) -> float:
@@ -63,89 +97,46 @@ class NullFit(NamedTuple):
         return self.residual * self.curvature**0.5
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Problem:
-    def __init__(
-        self, columns: Columns, response: Response, null: NullFit, l1: float, l2: float
-    ) -> None:
-        self.columns, self.response, self.null = columns, response, null
-        self.l1, self.l2, self.ones = l1, l2, columns.basis.ones
-        self.is_slope = np.arange(columns.width) >= self.ones
-        mix = columns.basis.mix
-        self._ridge = None if mix is None else l2 * mix[self.ones :].T @ mix[self.ones :]
+    """`dtype` is the precision of X. A coefficient that is not `movable` keeps its start."""
 
-    def start(self) -> Point:
-        coefficients, constant = np.zeros(self.columns.width), self.null.constant * self.ones
-        if self.ones:
-            mix = self.columns.basis.mix
-            coefficients[0] = constant if mix is None else constant / mix[0, 0]
-        point = self.point(coefficients, self.response.offset + constant, 1.0)
-        if not np.isfinite(point.gradient).all():
-            self.columns.table.check_finite()
-            raise ValueError("the gradient with all slopes at 0 is not finite; rescale X and y")
-        return point
+    matrix: Matrix
+    dtype: np.dtype
+    response: Response
+    null: NullFit
+    movable: np.ndarray
 
-    def point(self, coefficients: np.ndarray, f: np.ndarray, nuisance: float) -> Point:
-        rows = self.response.at(f, nuisance)
-        gradient = self.columns.transposed_times(rows.slope) + self.ridge_times(coefficients)
-        return Point(coefficients, f, rows, rows.risk + self.penalty(coefficients), gradient)
+    def moves(self, matrix: Matrix, step: np.ndarray) -> np.ndarray:
+        """The change of the fit for a `step` in the coefficients of `matrix`."""
+        return matrix.times(step.reshape(*self.null.rows.slope.shape[:-1], -1))
 
-    def moved(self, point: Point, step: np.ndarray) -> Point:
-        f = point.f + self.columns.times(step)
-        return self.point(point.coefficients + step, f, point.rows.nuisance)
-
-    def towards(self, point: Point, step: np.ndarray) -> tuple[Point, float]:
-        """The first of ever shorter steps that does not raise the value, and its length."""
-        move, nuisance = self.columns.times(step), point.rows.nuisance
-        for length in 0.5 ** np.arange(MAX_HALVINGS):
-            coefficients, f = point.coefficients + length * step, point.f + length * move
-            risk = self.response.at(f, nuisance, refit=False).risk
-            if risk + self.penalty(coefficients) <= point.value + 1e-9 * point.bulk:
-                return self.point(coefficients, f, nuisance), length
+    def towards(
+        self, point: Point, penalty: Penalty, step: np.ndarray, moves: np.ndarray, fall: float
+    ) -> tuple[Point, float]:
+        """The first of ever shorter steps that keeps some of the `fall` it promised; its length."""
+        response, value = self.response, point.value(penalty)
+        rounding = 1e-9 * point.bulk(value)
+        for halvings in range(MAX_HALVINGS):
+            length = 0.5**halvings
+            coefficients, f = point.coefficients + length * step, point.f + length * moves
+            rows = response.at(f, point.rows.nuisance, refit=False)
+            gain = value - rows.risk - penalty.of(coefficients)
+            if abs(gain) <= rounding:  # too small for the values to show, so go by the slopes
+                bend = np.vdot(rows.slope - point.rows.slope, moves) / length
+                gain = (
+                    np.inf if length * (bend + penalty.l2 * step @ step) <= 3.6 * abs(fall) else -1
+                )
+            if gain >= 0.1 * length * max(fall, 0):
+                rows = response.at(f, rows.nuisance) if response.holds_nuisance else rows
+                return Point(self.matrix, coefficients, f, rows), length
         return point, 0.0
 
-    def penalty(self, coefficients: np.ndarray) -> float:
-        slopes = self.columns.basis.unmixed(coefficients)[self.ones :]
-        return float(self.l1 * abs(slopes).sum() + (self.l2 * slopes) @ slopes / 2)
-
-    def ridge_times(self, coefficients: np.ndarray) -> np.ndarray:
-        if self._ridge is None:
-            return self.l2 * self.is_slope * coefficients
-        return self._ridge @ coefficients
-
-    def ridge(self, among: np.ndarray | None = None) -> np.ndarray:
-        """The ridge's Hessian. Columns are mixed only if there is no lasso to choose `among`."""
-        if self._ridge is not None:
-            return self._ridge
-        return np.diag(self.l2 * (self.is_slope if among is None else self.is_slope[among]))
-
-    def kkt_violation(self, point: Point) -> np.ndarray:
-        """The shortest subgradient of the objective, which is zero at its minimum."""
-        l1, gradient, signs = self.l1 * self.is_slope, point.gradient, np.sign(point.coefficients)
-        return np.where(signs == 0, gradient - np.clip(gradient, -l1, l1), gradient + l1 * signs)
-
-    def hessian(
-        self, point: Point, samples: int | None = None, among: np.ndarray | None = None
-    ) -> np.ndarray:
-        """The smooth part's Hessian for the columns `among`, estimated from `samples` rows."""
-        if self.response.coupled:
-            matrix = self.columns.rows(slice(None))
-            matrix = matrix if among is None else matrix[:, among]
-            hessian = self.response.coupled_hessian(point.f, matrix)
-            hessian[0, 0] = 1  # the ones have no effect, so any curvature leaves them at rest
-        else:
-            hessian = self.columns.gram(point.rows.curvature, samples, among)
-            if samples is not None and not np.diag(hessian).all():  # a rare level went unseen
-                return self.hessian(point, None, among)
-        if not np.isfinite(hessian).all():
-            raise ValueError("the products of the columns of X overflow; rescale X and y")
-        hessian = hessian + self.ridge(among)
-        wanted = (point.coefficients == 0) & (abs(point.gradient) > self.l1)
-        if self.l1 and not np.diag(hessian)[wanted if among is None else wanted[among]].all():
-            raise ValueError("the products of the columns of X underflow; rescale X and y")
-        return hessian
-
-    def metric(self, point: Point, samples: int) -> Metric:
-        """From `samples` rows if they span the columns, and otherwise from all."""
-        metric = Metric(self.hessian(point, samples))
-        partial = samples < len(point.f) and not self.response.coupled
-        return Metric(self.hessian(point)) if partial and metric.flat.size else metric
+    def metric(self, curvature: Curvature) -> Metric | None:
+        """From all the rows, and with no penalty. It is `None` if it would be too large."""
+        by_predictor = self.movable.reshape(-1, self.matrix.shape[1])
+        used = by_predictor.any(axis=0)
+        used |= 2 * np.count_nonzero(used) >= len(used)  # which saves a copy
+        hessian = hessian_of(self.matrix.columns(np.flatnonzero(used)), curvature, AFFORDABLE)
+        metric = hessian.metric(by_predictor[:, used].ravel())
+        return metric and metric.among(np.tile(used, len(by_predictor)))

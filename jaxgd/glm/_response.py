@@ -1,82 +1,82 @@
-"""Half the mean deviance as a function of the fit `f`, with its derivatives in each row."""
+"""Half the mean deviance as a function of the fit `f`, with its derivatives."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._data.shards import empty_aligned
 from jaxgd._model.observations import Observations
-from jaxgd._model.padding import pad
+from jaxgd._model.padding import coarse, next_size, pad
 from jaxgd.families import Family
 from jaxgd.families._base import Sample
+from jaxgd.families._curvature import Derivatives, Diagonal
 
 # A row without curvature, as in Huber's tails, gets this share of its secant's.
 SECANT_SHARE = 0.1
-COUPLED_COLUMNS = 8
-
-
-class Rows(NamedTuple):
-    """The risk at a fit, and its first and second derivatives with respect to each row's fit."""
-
-    risk: float
-    slope: np.ndarray
-    curvature: np.ndarray
-    nuisance: float
+SMALL_ROWS = (512, 4096)
 
 
 class Response:
-    """A family with its data. Compiled code sees `length` rows, the extra ones without weight."""
+    """A family with its data. A row without weight borrows from one that has some, so that its
+    loss is finite. Compiled code sees more such rows, so that it needs few shapes.
 
-    def __init__(self, family: Family, observed: Observations, length: int) -> None:
-        self.count, self.length = len(observed.y), length
-        self.coupled = family.is_coupled
-        # Through exp, a fit near 0 is rounded as coarsely as a fit of this size.
+    Attributes:
+        total: The sum of the weights.
+        least_size: Through exp, a fit near 0 is rounded as coarsely as a fit of this size.
+    """
+
+    def __init__(self, family: Family, observed: Observations) -> None:
+        weights, self._count = observed.weights / observed.weights.max(), len(observed.y)
+        self._heaviest, self._length = np.argmax(weights), self._count
+        if not family.has_derivatives:
+            is_small = self._count <= SMALL_ROWS[-1]
+            self._length = (
+                next_size(self._count, SMALL_ROWS) if is_small else coarse(self._count, 6)
+            )
+        own = (
+            np.where(weights > 0, np.arange(self._count), self._heaviest)
+            if not weights.all()
+            else slice(None)
+        )
+        self.y, self.offset = observed.y[own], observed.offset[own]
+        self.total = min(float(observed.weights.sum()), np.finfo(float).max)
+        sample = family.sample(self._padded(self.y), pad(weights, self._length))
+        self._sample = dataclasses.replace(sample, total=np.float64(self.total))
+        self.share, self.family = sample.share[: self._count], family.traced(self._sample)
+        self._on_device = None if family.has_derivatives else jax.device_put(self._sample)
         self.least_size = float(family.has_log_link)
-        self.offset = observed.offset
-        weights = pad(observed.weights / observed.weights.max(), length)
-        self._idle, self._heaviest = weights == 0, np.argmax(weights)
-        self.sample = jax.device_put(family.sample(self.padded(observed.y), weights))
-        self._host_sample = jax.tree.map(np.asarray, self.sample)
-        self.y, self.share = self._host_sample.y, self._host_sample.share[: self.count]
-        self.family = family.traced(self._host_sample)
 
-    def padded(self, values: np.ndarray) -> np.ndarray:
-        """A row without weight borrows from one that has some, so that its loss is finite."""
-        padded = empty_aligned((self.length, *values.shape[1:]), np.float64)
-        padded[: self.count] = values
-        padded[self._idle] = values[self._heaviest]
-        return padded
+    def _padded(self, values: np.ndarray) -> np.ndarray:
+        if self._length == self._count:
+            return values
+        return np.append(values, np.full(self._length - self._count, values[self._heaviest]))
 
-    def best_constant(self) -> float:
-        return self.family.best_constant(self._host_sample, self.padded(self.offset))
+    def best_constant(self) -> Any:
+        return self.family.best_constant(self._sample, self._padded(self.offset))
 
     def informative_share(self) -> np.ndarray:
         """`share`, but 0 for a row whose fit has no bearing on the risk."""
-        if not self.coupled:
-            return self.share
-        return self.share * self.family.at_risk(self._host_sample)[: self.count]
-
-    def at(self, f: np.ndarray, nuisance: float, refit: bool = True) -> Rows:
-        """With `refit`, the nuisance is first estimated afresh for `f`."""
-        given = self.padded(f), np.float64(nuisance), np.bool_(refit)
-        risk, slope, curvature, found = jax.device_get(
-            self.sample.launch(_derivatives, self.family, self.sample, *given, coupled=self.coupled)
+        return (
+            self.share * self.family.at_risk(self._sample) if self.family.is_coupled else self.share
         )
-        return Rows(float(risk), slope[: self.count], curvature[: self.count], float(found))
 
-    def coupled_hessian(self, f: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """The Hessian of the risk in the coefficients of `columns`, for any family."""
-        parts = []
-        for first in range(0, columns.shape[1], COUPLED_COLUMNS):
-            some = columns[:, first : first + COUPLED_COLUMNS].astype(np.float64)
-            tangents = pad(some, self.length, COUPLED_COLUMNS)
-            given = self.family, self.sample, self.padded(f), tangents
-            bent = self.sample.launch(_hessian_products, *given)
-            parts.append(columns.T @ np.asarray(bent)[: self.count, : some.shape[1]])
-        hessian = np.hstack(parts)
-        return (hessian + hessian.T) / 2
+    @property
+    def holds_nuisance(self) -> bool:
+        """Whether `at` can leave a nuisance as it is, and else would refit it."""
+        return self._on_device is not None and self.family.has_nuisance
+
+    def at(self, f: np.ndarray, nuisance: Any, refit: bool = True) -> Derivatives:
+        """With `refit`, the nuisance is first estimated afresh for `f`. Thresholds always are."""
+        if self._on_device is None:
+            return self.family.derivatives(self._sample, f, nuisance)
+        given = self._on_device, self._padded(f), np.float64(nuisance), np.bool_(refit)
+        risk, *by_row, found = jax.device_get(
+            self._sample.launch(_derivatives, self.family, *given)
+        )
+        slope, raised, exact = (x[: self._count] for x in by_row)
+        return Derivatives(float(risk), slope, Diagonal(raised, exact), float(found))
 
 
 def risk_of(family: Family, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
@@ -84,19 +84,13 @@ def risk_of(family: Family, sample: Sample, f: jax.Array, nuisance: Any) -> jax.
 
 
 def _derivatives(
-    family: Family, sample: Sample, f: jax.Array, nuisance: Any, refit: Any, coupled: bool
+    family: Family, sample: Sample, f: jax.Array, nuisance: Any, refit: Any
 ) -> tuple[jax.Array, ...]:
-    nuisance = jnp.where(refit, family.fit_nuisance(sample, f, nuisance), nuisance)
+    nuisance = jax.lax.cond(
+        refit, lambda: family.fit_nuisance(sample, f, nuisance), lambda: nuisance
+    )
     value_and_slope = jax.value_and_grad(lambda f: risk_of(family, sample, f, nuisance))
-    if coupled:
-        risk, slope = value_and_slope(f)
-        return risk, slope, abs(slope), nuisance  # of the right size, which is all that is used
     (risk, slope), (_, curvature) = jax.jvp(value_and_slope, (f,), (jnp.ones_like(f),))
     gap = abs(sample.y - f)
     secant = jnp.where(gap > 0, SECANT_SHARE * abs(slope) / gap, 0)
-    return risk, slope, jnp.where(curvature > 0, curvature, secant), nuisance
-
-
-def _hessian_products(family: Family, sample: Sample, f: jax.Array, tangents: Any) -> jax.Array:
-    _, product = jax.linearize(jax.grad(lambda f: risk_of(family, sample, f, 1.0)), f)
-    return jax.vmap(product, 1, 1)(tangents)
+    return risk, slope, jnp.where(curvature > 0, curvature, secant), curvature, nuisance

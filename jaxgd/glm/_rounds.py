@@ -1,68 +1,79 @@
 """A fit is a few rounds of descent. Before each, the Hessian says how far the minimum still is."""
 
-from typing import Any, NamedTuple, Protocol
+import functools
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause
 from jaxgd.glm._metric import EPS, Metric
-from jaxgd.glm._problem import Point, Problem
+from jaxgd.glm._problem import Penalty, Point, Problem
+from jaxgd.glm._quadratic import Survey
 
-# Distances, as shares of the null fit's.
+# Distances, as shares of a typical residual.
 NEARLY_LEVEL = 1e-6  # close enough to tell a minimum from an endless slope
 AS_GOOD_AS_IT_GETS = {"float64": 1e-7, "float32": 1e-4}  # for a fit that rounding has stalled
 
 
-class Survey(NamedTuple):
-    """`distance` is to the minimum of the quadratic model. `plan` is the solver's own."""
-
-    distance: float
-    metric: Metric | None
-    plan: Any = None
-
-
 class Leg(NamedTuple):
-    """What a round did. `values` and `distances` are after each of its steps but the last."""
+    """What a round did."""
 
     point: Point
     steps: int
     evaluations: int
-    values: Any = ()
-    distances: Any = ()
 
 
 class Solver(Protocol):
-    tolerance: float  # of the distance, as a share of the null fit's
     patience: int  # rounds without progress
 
-    def survey(self, point: Point) -> Survey: ...
+    def survey(self, point: Point, goal: float) -> Survey: ...
 
-    def advance(self, point: Point, survey: Survey, goal: float) -> Leg: ...
+    def advance(self, point: Point, survey: Survey) -> Leg: ...
+
+    def widen(self, point: Point) -> bool:
+        """Look at the columns that surveys have left out. Whether any of them matter."""
 
 
 class Descent:
     """Runs the rounds, and keeps the last whole one.
 
+    The goal is `tolerance` times a typical residual of the null fit. With `on_path` it is that of
+    the fit itself, and the last step is taken unseen: it is far shorter than the ones before.
+
     Attributes:
         point: The fit so far.
+        coefficients, value: The answer and its objective; those of `point` unless `on_path`.
         escape: The direction in which the coefficients run off, if there is no minimum.
     """
 
-    def __init__(self, problem: Problem, solver: Solver, may_separate: bool) -> None:
-        self._problem, self._solver, self._may_separate = problem, solver, may_separate
-        self._accepted = AS_GOOD_AS_IT_GETS[problem.columns.table.dtype.name]
-        self.point = problem.start()
+    def __init__(
+        self,
+        problem: Problem,
+        penalty: Penalty,
+        point: Point,
+        tolerance: float,
+        may_separate: bool = False,
+        on_path: bool = False,
+    ) -> None:
+        self._problem, self._penalty, self._tolerance = problem, penalty, tolerance
+        self._may_separate, self._on_path = may_separate, on_path
+        self._accepted = AS_GOOD_AS_IT_GETS[problem.dtype.name]
+        self.point, self.coefficients, self.value = point, point.coefficients, point.value(penalty)
         self.escape: np.ndarray | None = None
-        self._records = [(0, self.point.value, np.inf)]  # step, value and distance
+        self._records = [(0, self.value, np.inf)]  # step, value and distance
         self._evaluations, self._idle_rounds = 1, 0
         self._last_value = self._nearest = np.inf
+        self.metric = functools.lru_cache(1)(problem.metric)
 
-    def run(self, max_rounds: int) -> Result:
+    def run(self, solver: Solver, max_rounds: int) -> Result:
         try:
-            cause = self._rounds(max_rounds)
+            cause = self._rounds(solver, max_rounds)
         except KeyboardInterrupt:
             cause = Cause.CTRL_C
+        return self.result(cause)
+
+    def result(self, cause: Cause) -> Result:
         step, value, distance = (np.array(column) for column in zip(*self._records, strict=True))
         return Result(
             params=None,
@@ -75,61 +86,79 @@ class Descent:
             rule_state=None,
         )
 
-    def _rounds(self, max_rounds: int) -> Cause:
-        for rounds_left in range(max_rounds, -1, -1):
-            point, steps = self.point, self._records[-1][0]
-            survey = self._solver.survey(point)
-            self._records[-1] = steps, point.value, survey.distance
-            stalled = self._has_stalled(survey.distance)
-            goal = self._goal(stalled)
-            if self._may_separate and survey.distance <= max(goal, NEARLY_LEVEL * self._unit()):
-                self.escape = _escape(self._problem, point, survey)
+    def _rounds(self, solver: Solver, rounds_left: int) -> Cause:
+        while True:
+            point, steps, goal = self.point, self._records[-1][0], self._goal(stalled=False)
+            survey = solver.survey(point, goal)
+            self._records[-1] = steps, self.value, survey.distance
+            if stalled := self._count_idle_rounds(survey.distance) >= solver.patience:
+                goal = self._goal(stalled)
+            done = survey.whole and (survey.is_final or self._is_near(survey.distance, goal))
+            if self._may_separate and (done or self._is_creeping(survey.distance)):
+                self.escape = self._escape(survey)
             if self.escape is not None:
                 return Cause.SEPARATED
-            if survey.distance <= goal:
+            if (done or stalled) and solver.widen(point):
+                self._idle_rounds, self._nearest = 0, np.inf
+                continue
+            if done and self._on_path:
+                self.coefficients = point.coefficients + survey.step
+                self.value -= survey.fall
+                self._records.append((steps + 1, self.value, min(survey.distance, goal)))
+            if done:
                 return Cause.OPTIMAL
-            if stalled:
-                return Cause.FIT_STALLED
-            if rounds_left:
-                leg = self._solver.advance(point, survey, goal)
-                end = steps + max(leg.steps, 1)
-                self._records += zip(range(steps + 1, end), leg.values, leg.distances, strict=False)
-                self._records.append((end, leg.point.value, np.inf))
-                self.point, self._evaluations = leg.point, self._evaluations + leg.evaluations + 1
-        return Cause.OUT_OF_ROUNDS
+            if stalled or not rounds_left:
+                return Cause.FIT_STALLED if stalled else Cause.OUT_OF_ROUNDS
+            leg, rounds_left = solver.advance(point, survey), rounds_left - 1
+            value = leg.point.value(self._penalty)
+            self.point, self.coefficients, self.value = leg.point, leg.point.coefficients, value
+            self._records.append((steps + leg.steps, value, np.inf))
+            self._evaluations += leg.evaluations
 
     def _unit(self) -> float:
         # Without an intercept, a fit can be far worse than the best constant.
-        return max(self._problem.null.distance, self.point.misfit)
+        return max(0 if self._on_path else self._problem.null.distance, self.point.misfit)
 
     def _goal(self, stalled: bool) -> float:
-        least = self._problem.response.least_size * self.point.rows.curvature.sum() ** 0.5
-        tolerance, rounding = self._solver.tolerance, 4 * EPS * max(self.point.magnitude, least)
-        if stalled:
-            tolerance, rounding = max(tolerance, self._accepted), 100 * rounding
-        return tolerance * self._unit() + rounding
+        least = self._problem.response.least_size * self.point.curvature**0.5
+        tolerance, rounding = self._tolerance, 4 * EPS * max(self.point.magnitude, least)
+        if not stalled:
+            return tolerance * self._unit() + rounding
+        unit = max(self._problem.null.distance, self.point.misfit)
+        return max(tolerance, self._accepted) * unit + 100 * rounding
 
-    def _has_stalled(self, distance: float) -> bool:
-        value = self.point.value  # a new nuisance may raise it, which is progress too
-        changed = abs(value - self._last_value) > self._accepted**1.5 * self.point.bulk
+    def _count_idle_rounds(self, distance: float) -> int:
+        value = self.value  # a new nuisance may raise it, which is progress too
+        changed = abs(value - self._last_value) > self._accepted**1.5 * self.point.bulk(value)
         closer = distance < 0.95 * self._nearest
         self._idle_rounds = 0 if changed or closer else self._idle_rounds + 1
         self._last_value = value
         self._nearest = distance if changed else min(self._nearest, distance)
-        return self._idle_rounds >= self._solver.patience
+        return self._idle_rounds
 
+    def _rate(self, distance: float) -> float:
+        """The share of the distance that the last round left; NaN before the first."""
+        return np.float64(distance) / self._records[-2][2] if len(self._records) > 1 else np.nan
 
-def _escape(problem: Problem, point: Point, survey: Survey) -> np.ndarray | None:
-    """Where the value has levelled out, yet Newton's step still moves some row's fit a long way.
+    def _is_near(self, distance: float, goal: float) -> bool:
+        """On a path it is enough that one more such round would end well within the goal."""
+        will_be = distance <= 10 * goal and self._rate(distance) * distance <= goal / 10
+        return bool(distance <= goal or (self._on_path and will_be))
 
-    Near a minimum the step vanishes with the gradient. On the exponential tail of a separated
-    fit the curvature vanishes just as fast, and the step stays about 1 for ever.
-    """
-    assert survey.metric is not None
-    if survey.metric.flat.size:
-        flat = survey.metric.flat
-        return flat @ np.linalg.lstsq(flat, point.coefficients)[0]
-    step = survey.metric.newton_step(point.gradient)
-    move = abs(problem.columns.times(step))[point.rows.curvature > 0].max(initial=0)
-    size = max(abs(point.f).mean(), problem.response.least_size)
-    return step if move > 0.1 * problem.null.residual + 1e-6 * size else None
+    def _is_creeping(self, distance: float) -> bool:
+        return bool(self._rate(distance) > 0.2 and distance <= NEARLY_LEVEL * self._unit())
+
+    def _escape(self, survey: Survey) -> np.ndarray | None:
+        """Where the value has levelled out, yet Newton's step still moves some row a long way.
+
+        Near a minimum the step vanishes with the gradient. On the exponential tail of a separated
+        fit the curvature vanishes just as fast, and the step stays about 1 for ever.
+        """
+        problem, point = self._problem, self.point
+        metric: Metric | None = self.metric(point.rows.curvature)
+        if metric and metric.flat.size:
+            return metric.flat @ np.linalg.lstsq(metric.flat, point.coefficients)[0]
+        step = metric.newton_step(point.gradient) if metric else survey.step
+        moves = abs(problem.moves(problem.matrix, step))[point.rows.curvature.diagonal > 0]
+        size = max(abs(point.f).mean(), problem.response.least_size)
+        return step if moves.max(initial=0) > 0.1 * problem.null.residual + 1e-6 * size else None

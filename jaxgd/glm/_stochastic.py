@@ -20,61 +20,67 @@ from jaxgd._core.products import dot
 from jaxgd._core.status import ConvergenceWarning
 from jaxgd._runs.train import train
 from jaxgd.families._base import Sample
-from jaxgd.glm._lasso import LassoSolver
+from jaxgd.glm._columns import Basis
+from jaxgd.glm._hessian import Explicit, refuse_large_square
 from jaxgd.glm._metric import Metric
-from jaxgd.glm._problem import Point, Problem
+from jaxgd.glm._problem import Penalty, Point, Problem
+from jaxgd.glm._quadratic import Survey, minimize_model
 from jaxgd.glm._response import risk_of
-from jaxgd.glm._rounds import Leg, Survey
+from jaxgd.glm._rounds import Leg
 
 BATCH_SIZE = 256
 MIN_STEPS, MAX_STEPS = 256, 8192  # in a round, before rounding up to whole epochs
 TRAVEL = 4.0  # a round's rates add up to this many Newton steps
 ROWS_PER_COLUMN = 100
+SLOW = 0.4  # of the distance, left by a round
 IN_BLOCKS_BYTES = 2**30  # a larger X is read in runs of rows, as it may not be in memory
 
 
 class StochasticSolver:
     patience = 8
 
-    def __init__(self, problem: Problem, seed: int) -> None:
-        self._problem = problem
-        table = problem.columns.table
+    def __init__(self, problem: Problem, basis: Basis, penalty: Penalty, seed: int) -> None:
+        refuse_large_square(basis.width)
+        self._problem, self._basis, self._penalty = problem, basis, penalty
         # `train` may copy an ordinary array for speed, but never a memory map.
-        self._matrix, self._dtype = table.matrix().view(np.memmap), table.dtype
-        self._batch_size = min(BATCH_SIZE, len(table))
-        self._samples = ROWS_PER_COLUMN * max(problem.columns.width, 40)
-        self._lasso = LassoSolver(problem, self._samples) if problem.l1 else None
+        self._matrix, self._dtype = basis.source.dense.values.view(np.memmap), problem.dtype
+        self._batch_size = min(BATCH_SIZE, len(self._matrix))
+        self._samples = ROWS_PER_COLUMN * max(basis.width, 40)
         self._seeds = np.random.default_rng(seed)
         self._caution, self._distance = 1.0, np.inf
-        self.tolerance = 1e-6 if table.dtype == np.float64 else 1e-5
 
-    def survey(self, point: Point) -> Survey:
-        if self._lasso is not None:
-            return self._lasso.survey(point)
-        metric = self._problem.metric(point, self._samples)
-        return Survey(metric.distance(point.gradient), metric)
+    def survey(self, point: Point, goal: float) -> Survey:
+        problem, penalty, rows = self._problem, self._penalty, len(point.f)
+        self._hessian = point.rows.curvature.gram(problem.matrix, self._samples)
+        if not np.isfinite(self._hessian).all():
+            raise ValueError("the products of the columns of X overflow; rescale X and y")
+        if self._samples < rows and Metric.of(self._hessian + np.diag(penalty.l2)).flat.size:
+            self._hessian = point.rows.curvature.gram(problem.matrix)  # some rare rows matter
+        hessian = Explicit(self._hessian, rows)
+        return minimize_model(hessian, point.coefficients, point.gradient, penalty, problem.movable)
 
-    def advance(self, point: Point, survey: Survey, goal: float) -> Leg:
+    def widen(self, point: Point) -> bool:
+        return False
+
+    def advance(self, point: Point, survey: Survey) -> Leg:
         if survey.distance > self._distance:
             self._caution /= 2
-        self._distance = survey.distance
-        if self._lasso is None:
-            assert survey.metric is not None
-            return self._descend(point, survey.metric.frame)
-        point = self._lasso.advance(point, survey, goal).point
-        return self._descend(point, self._frame_in_use(point))
+        hessian, l1 = self._hessian + np.diag(self._penalty.l2), self._penalty.l1
+        is_slow, self._distance = survey.distance > SLOW * self._distance, survey.distance
+        if not l1.any():
+            return self._descend(point, Metric.of(hessian).frame)
+        self._samples *= 4 if is_slow else 1
+        point = self._towards(point, survey.step, survey.fall)[0]
+        # The frame of the slopes that are not 0 is widened with zeros, to share one program.
+        used, frame = (point.coefficients != 0) | (l1 == 0), np.zeros_like(hessian)
+        # A lasso keeps collinear columns, along which SGD would follow rounding error.
+        hessian += np.finfo(self._dtype).eps ** 0.75 * np.diag(np.diag(hessian))
+        frame[np.ix_(used, used)] = Metric.of(hessian[np.ix_(used, used)]).frame
+        return self._descend(point, frame)
 
-    def _frame_in_use(self, point: Point) -> np.ndarray:
-        """A frame for the slopes that are not 0, widened with zeros to share one program."""
-        problem, width = self._problem, len(point.coefficients)
-        used = np.flatnonzero((point.coefficients != 0) | ~problem.is_slope)
-        frame = np.zeros((width, width))
-        if used.size:
-            hessian = problem.hessian(point, self._samples, used)
-            # A lasso keeps collinear columns, along which SGD would follow rounding error.
-            hessian += np.finfo(self._dtype).eps ** 0.75 * np.diag(np.diag(hessian))
-            frame[np.ix_(used, used)] = Metric(hessian).frame
-        return frame
+    def _towards(self, point: Point, step: np.ndarray, fall: float) -> tuple[Point, float]:
+        moves = self._problem.matrix.times(step)
+        return self._problem.towards(point, self._penalty, step, moves, fall)
 
     def _descend(self, point: Point, frame: np.ndarray) -> Leg:
         """A run of SGD on `z`, where the coefficients move by `frame @ z`."""
@@ -83,12 +89,14 @@ class StochasticSolver:
         stable = 0.5 / (1 + len(frame) / self._batch_size)
         epochs = math.ceil(np.clip(TRAVEL / stable, MIN_STEPS, MAX_STEPS) / epoch_steps)
         rate = self._caution * min(stable, TRAVEL / (epochs * epoch_steps))
-        response = problem.response
-        per_row = response.y[:rows], response.share, response.padded(point.f)[:rows]
+        per_row, gradient = (
+            (problem.response.y, problem.response.share, point.f),
+            self._slope(point),
+        )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)  # a bad round is judged below
             run = train(
-                self._loss(point, frame),
+                self._loss(point, frame, gradient),
                 np.zeros(len(frame), self._dtype),
                 (self._matrix, *per_row, point.rows.slope),
                 optax.scale(jnp.asarray(-rate, self._dtype)),
@@ -99,21 +107,27 @@ class StochasticSolver:
                 allow_nan=True,  # X has been read whole by now
                 progress=False,
             )
-        after, length = problem.towards(point, _up_to_a_kink(problem, point, frame @ run.params))
+        step = _up_to_a_kink(self._penalty, point, frame @ run.params)
+        after, length = self._towards(point, step, abs(gradient @ step) / 2)
         healthy = length == 1 and run.steps == epochs * epoch_steps
         self._caution = min(1.0, self._caution * (1.2 if healthy else 0.25))
-        return Leg(after, int(run.steps), int(run.steps))
+        return Leg(after, max(int(run.steps), 1), int(run.steps) + 1)
 
-    def _loss(self, point: Point, frame: np.ndarray) -> Any:
-        problem, basis, dtype = self._problem, self._problem.columns.basis, self._dtype
-        terms, plain = self._matrix.shape[1], basis.unmixed(frame)
+    def _slope(self, point: Point) -> np.ndarray:
+        """The objective's gradient in the coefficients that are not 0."""
+        (l1, l2), now = self._penalty, point.coefficients
+        return point.gradient + l2 * now + l1 * np.sign(now)
+
+    def _loss(self, point: Point, frame: np.ndarray, slope: np.ndarray) -> Any:
+        problem, basis, dtype = self._problem, self._basis, self._dtype
+        terms, plain = self._matrix.shape[1], basis.unmixed(frame.T).T
         centre, to_slopes = np.zeros(terms, dtype), np.zeros((terms, len(frame)), dtype)
         centre[basis.kept], to_slopes[basis.kept] = basis.centre, plain[basis.ones :]
         # What rounding the centre to float32 moved is put back through the intercept.
         shift = (centre[basis.kept] - basis.centre) @ plain[basis.ones :] + basis.ones * plain[0]
-        fixed = to_slopes, shift.astype(dtype), frame.T @ problem.ridge() @ frame
+        fixed = to_slopes, shift.astype(dtype), frame.T * self._penalty.l2 @ frame
         slopes_of, intercept_of, ridge = jax.device_put(fixed)
-        origin, gradient = jax.device_put((centre, problem.kkt_violation(point) @ frame))
+        origin, gradient = jax.device_put((centre, slope @ frame))
         nuisance, rows = jax.device_put((point.rows.nuisance, float(len(point.f))))
 
         family = problem.response.family.given_nuisance()
@@ -129,11 +143,11 @@ class StochasticSolver:
         return loss
 
 
-def _up_to_a_kink(problem: Problem, point: Point, step: np.ndarray) -> np.ndarray:
+def _up_to_a_kink(penalty: Penalty, point: Point, step: np.ndarray) -> np.ndarray:
     """`step`, cut short where the first of a lasso's slopes would change its sign."""
     now = point.coefficients
-    crossing = np.flatnonzero(problem.is_slope & (np.sign(now) * (now + step) < 0))
-    if not problem.l1 or not crossing.size:
+    crossing = np.flatnonzero((penalty.l1 > 0) & (np.sign(now) * (now + step) < 0))
+    if not crossing.size:
         return step
     first = crossing[np.argmax(abs(step[crossing] / now[crossing]))]
     step = step * abs(now[first] / step[first])

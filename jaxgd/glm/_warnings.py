@@ -1,14 +1,13 @@
 """Name what kept a fit from being the one right answer."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from jaxgd._core.status import ConvergenceWarning
 from jaxgd.families import Family
-from jaxgd.glm._basis import Collinear
+from jaxgd.glm._collinearity import Collinear
 
 NAMED = 5
-_CALLER = 4  # the stack level of whoever called `fit`
 
 
 class CollinearityWarning(ConvergenceWarning):
@@ -19,34 +18,46 @@ class SeparationWarning(ConvergenceWarning):
     """The deviance keeps falling as some slopes grow without bound, so they mean nothing."""
 
 
-def warn_collinear(collinear: Collinear, terms: Sequence[str], rows: int) -> None:
-    count = len(collinear.terms)
+def warn(found: Iterable[Warning]) -> None:
+    """For a public function to call, so that each warning points at its caller."""
+    for warning in found:
+        warnings.warn(warning, stacklevel=3)
+
+
+def of_collinearity(
+    collinear: Collinear, terms: Sequence[str], rows: int | None, stratified: bool
+) -> list[Warning]:
+    """`rows` are given if they are too few for the terms."""
+    alone = "is constant within each stratum" if stratified else "is constant but for rounding"
     causes = [
         f"{terms[term]!r} is a linear combination of {_listed([terms[x] for x in partners])}"
         if partners
-        else f"{terms[term]!r} is constant but for rounding"
-        for term, partners in zip(collinear.terms, collinear.partners, strict=False)
+        else f"{terms[term]!r} {alone}"
+        for term, partners in collinear.partners.items()
     ]
-    if count > len(causes):
-        causes.append(f"and so on for {count - len(causes):,} more")
-    if len(terms) >= rows:
+    if len(collinear.terms) > len(causes):
+        causes.append(f"and so on for {len(collinear.terms) - len(causes):,} more")
+    if rows is not None:
         causes = [f"{len(terms):,} terms are too many for {rows:,} row{'s' * (rows > 1)}"]
-    message = (
+    left_out = (
         f"X has collinear columns: {'; '.join(causes)}. The fit leaves out "
-        f"{_listed([terms[x] for x in collinear.terms])}, with slope 0. Drop such columns, or add "
-        "a penalty with l2 or l1."
+        f"{_listed([terms[x] for x in collinear.terms])}, with slope 0."
     )
-    warnings.warn(message, CollinearityWarning, stacklevel=_CALLER)
+    unresolved = (
+        f"X has collinear columns among {_listed([terms[x] for x in collinear.unresolved])}. With "
+        f"{len(terms):,} terms none is left out, so their slopes are one choice of many."
+    )
+    remedy = "Drop such columns, or add a penalty with l2 or l1."
+    found = [left_out] * bool(collinear.terms) + [unresolved] * bool(collinear.unresolved)
+    return [CollinearityWarning(f"{text} {remedy}") for text in found]
 
 
-def warn_separated(family: Family, names: Sequence[str]) -> None:
-    what = family.separation
-    message = (
-        f"{what} by {_listed(names) or 'the intercept'}, so no finite fit exists: those slopes "
-        "grow without bound, and their size means nothing. Add a penalty with l2 or l1, or drop "
-        "those columns."
+def of_separation(family: Family, names: Sequence[str]) -> Warning:
+    return SeparationWarning(
+        f"{family.separation} by {_listed(names) or 'the intercept'}, so no finite fit exists: "
+        "those slopes grow without bound, and their size means nothing. Add a penalty with l2 or "
+        "l1, or drop those columns."
     )
-    warnings.warn(message, SeparationWarning, stacklevel=_CALLER)
 
 
 def _listed(names: Sequence[str]) -> str:

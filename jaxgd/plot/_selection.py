@@ -1,30 +1,37 @@
-"""Pictures that help to choose a number of steps or a set of learners."""
+"""Pictures that help to choose a number of steps, a penalty or a set of learners."""
 
 import collections
 
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxgd import glm
 from jaxgd.boosting import BoostedModel, Criterion, CrossValidation, Stability
 from jaxgd.boosting._aic import TITLES
 from jaxgd.plot._axes import axes_or_new, bars, count_axis, label_axes, legend
+from jaxgd.plot._paths import mark_choices, penalty_axis
 from jaxgd.plot._thinning import drawable
 
 
 def selection(
-    result: Criterion | CrossValidation | Stability | BoostedModel, *, ax: Axes | None = None
+    result: Criterion | CrossValidation | Stability | BoostedModel | glm.CrossValidation,
+    *,
+    ax: Axes | None = None,
 ) -> Axes:
     """Draw a criterion against the step with its minimum marked, or selection frequencies.
 
     Args:
         result: What `aic` or `cross_validate` returned, for its curve; what `stability` returned,
             for its frequencies and cutoff; or a boosted model, for each learner's share of steps.
+            For `glm.cross_validate`, the risk against the penalty, with its standard errors.
         ax: Where to draw. The default is a new figure.
     """
     if isinstance(result, Criterion):
         return _criterion(result, axes_or_new(ax))
     if isinstance(result, CrossValidation):
         return _folds(result, axes_or_new(ax))
+    if isinstance(result, glm.CrossValidation):
+        return _penalties(result, axes_or_new(ax))
     if isinstance(result, Stability):
         ax = bars(result.frequency, "selection frequency", ax)
         for bar in ax.containers[-1][len(result.stable) :]:
@@ -36,8 +43,8 @@ def selection(
         wins = collections.Counter(result.selected)
         return bars({name: wins[name] / result.steps for name in wins}, "share of steps", ax)
     raise TypeError(
-        "result must come from jaxgd.boosting's aic, cross_validate, stability or fit, "
-        f"got {type(result).__name__}"
+        "result must come from jaxgd.boosting's aic, cross_validate, stability or fit, or from "
+        f"jaxgd.glm.cross_validate, got {type(result).__name__}"
     )
 
 
@@ -55,6 +62,18 @@ def _folds(result: CrossValidation, ax: Axes) -> Axes:
     handles = [folds[0], *ax.plot(drawable(mean), lw=2), _mark(ax, best, mean[best])]
     legend(ax, handles, ["each fold", "mean", f"lowest at step {best:,}"], loc="best")
     label_axes(ax, "step", "held-out risk")
+    return ax
+
+
+def _penalties(result: glm.CrossValidation, ax: Axes) -> Axes:
+    penalties, mean, error = result.path.penalties, result.mean_risk, result.risk_error
+    band = ax.fill_between(
+        penalties, drawable(mean - error), drawable(mean + error), alpha=0.2, lw=0
+    )
+    line = ax.plot(penalties, drawable(mean), ".-", c="C0", ms=4)[0]
+    penalty_axis(ax, result.path, "held-out mean deviance")
+    handles, labels = mark_choices(ax, result)
+    legend(ax, [(band, line), *handles], ["mean ± standard error", *labels])
     return ax
 
 

@@ -37,7 +37,7 @@ every_reader = pytest.mark.parametrize("read_csv", [pd.read_csv, pl.read_csv], i
 def test_every_kind_of_frame_gives_the_same_matrix(frame):
     table = read_table(frame(COLUMNS))
     assert table.design.terms == TERMS
-    np.testing.assert_array_equal(table.matrix(), MATRIX)
+    np.testing.assert_array_equal(table.dense(), MATRIX)
     slopes = np.arange(5.0)
     np.testing.assert_allclose(table.times(slopes), np.array(MATRIX) @ slopes)
 
@@ -53,7 +53,7 @@ def test_a_null_is_named_with_its_column_and_count(frame, name):
 def test_columns_and_levels_are_matched_by_name(frame):
     design = read_table(frame(COLUMNS)).design
     later = {name: COLUMNS[name][2:0:-1] for name in reversed(COLUMNS)} | {"extra": [1, 2]}
-    np.testing.assert_array_equal(read_table(frame(later), design).matrix(), MATRIX[2:0:-1])
+    np.testing.assert_array_equal(read_table(frame(later), design).dense(), MATRIX[2:0:-1])
     with pytest.raises(ValueError, match="column 'town' of X has the level 'Faro'"):
         read_table(frame(later | {"town": ["Faro", "Braga"]}), design)
     later["ages"] = later.pop("age")
@@ -76,7 +76,7 @@ def test_arrays_and_memory_maps_are_not_copied(tmp_path):
     np.save(tmp_path / "X.npy", np.ones((5, 3), np.float32))
     for X in (np.ones((5, 3)), np.load(tmp_path / "X.npy", mmap_mode="r")):
         table = read_table(X)
-        assert np.shares_memory(table.matrix(), X)
+        assert np.shares_memory(table.dense(), X)
         assert (table.dtype, table.design.names) == (X.dtype, ("x0", "x1", "x2"))
 
 
@@ -84,7 +84,7 @@ def test_arrays_and_memory_maps_are_not_copied(tmp_path):
 def test_a_formulaic_matrix_is_read_as_it_is(output):
     X = formulaic.model_matrix("dose + town", pd.DataFrame(COLUMNS), output=output)
     expected = np.column_stack([np.ones(4), np.array(MATRIX)[:, [1, 3, 4]]])
-    np.testing.assert_array_equal(read_table(X).matrix(), expected)
+    np.testing.assert_array_equal(read_table(X).dense(), expected)
 
 
 @every_reader
@@ -92,7 +92,7 @@ def test_stray_spaces_and_both_spellings_of_an_accent_are_one_level(read_csv):
     decomposed = unicodedata.normalize("NFD", "Évora")
     table = read_table(read_csv(io.StringIO(f"town\nÉvora\n Braga\n{decomposed} \nBraga\xa0\n")))
     assert table.design.terms == ("town[Évora]",)
-    np.testing.assert_array_equal(table.matrix().ravel(), [1, 0, 1, 0])
+    np.testing.assert_array_equal(table.dense().ravel(), [1, 0, 1, 0])
 
 
 @every_reader

@@ -10,9 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.datasets import load_iris
 from sklearn.exceptions import NotFittedError
-from sklearn.linear_model import Ridge
-from sklearn.model_selection import GridSearchCV
-from sklearn.multiclass import OneVsRestClassifier
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import (
@@ -21,10 +20,18 @@ from sklearn.utils.estimator_checks import (
 )
 
 from jaxgd import boosting, families, glm
-from jaxgd.estimators import BoostingClassifier, BoostingRegressor, GLMClassifier, GLMRegressor
-from tests.glm.problems import data
+from jaxgd.estimators import (
+    BoostingClassifier,
+    BoostingRegressor,
+    GLMClassifier,
+    GLMClassifierCV,
+    GLMRegressor,
+    GLMRegressorCV,
+)
+from tests.glm.problems import classes, data
 
 ESTIMATORS = [GLMRegressor(), GLMClassifier(), BoostingRegressor(), BoostingClassifier()]
+FOLDED = [kind(penalties=3, min_ratio=0.01, cv=2) for kind in (GLMRegressorCV, GLMClassifierCV)]
 each_estimator = pytest.mark.parametrize("estimator", ESTIMATORS, ids=repr)
 
 
@@ -35,7 +42,7 @@ def function_of(estimator):
 # scikit-learn's toy data is often separable, or has more columns than rows.
 @pytest.mark.filterwarnings("ignore::jaxgd.glm.SeparationWarning")
 @pytest.mark.filterwarnings("ignore::jaxgd.glm.CollinearityWarning")
-@parametrize_with_checks(ESTIMATORS)
+@parametrize_with_checks(ESTIMATORS + FOLDED)
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
@@ -47,11 +54,34 @@ def test_column_names_are_checked(estimator):
 
 @each_estimator
 def test_parameters_are_the_options_of_fit(estimator):
-    options = inspect.signature(function_of(estimator)).parameters
-    left_out = {"X", "y", "weights", "offset", "progress"}
-    left_out |= {"family"} if hasattr(estimator, "predict_proba") else set()
-    expected = {name: option.default for name, option in options.items() if name not in left_out}
-    assert estimator.get_params() == expected
+    assert estimator.get_params() == options_of(function_of(estimator), estimator)
+
+
+def options_of(function, estimator):
+    left_out = {"X", "y", "weights", "offset", "strata", "progress"}
+    options = inspect.signature(function).parameters
+    found = {name: option.default for name, option in options.items() if name not in left_out}
+    return found | ({"family": "auto"} if hasattr(estimator, "predict_proba") else {})
+
+
+@pytest.mark.parametrize("kind", [GLMRegressorCV, GLMClassifierCV])
+def test_a_penalty_is_chosen_as_the_function_does(kind):
+    assert kind().get_params() == options_of(glm.path, kind()) | {
+        "cv": 10,
+        "seed": 0,
+        "rule": "best",
+    }
+    X, y = classes(count=3)
+    family = "gaussian" if kind is GLMRegressorCV else "multinomial"
+    for cv, folds in ((3, 3), (KFold(4), np.arange(200) // 50)):
+        expected = glm.cross_validate(X, y, folds, family=family, penalties=12)
+        for rule in ("best", "one_standard_error"):
+            fitted = kind(cv=cv, penalties=12, rule=rule).fit(X, y)
+            assert_allclose(fitted.risk_, expected.risk)
+            assert_allclose(fitted.coef_, getattr(expected, rule).slopes)
+            assert fitted.penalty_ == getattr(expected, rule).l1
+    with pytest.raises(ValueError, match="holds no rows"):
+        fitted.cross_validation_.path.at(1e-3)
 
 
 @each_estimator
@@ -120,15 +150,32 @@ def test_a_regressor_predicts_the_mean_of_several_predictors_or_else_the_first()
         lambda y, m, s: jnp.log(s) + ((y - m) / s) ** 2 / 2, {"m": "identity", "s": "log"}
     )
     assert_allclose(BoostingRegressor(family=family).fit(X, y).predict(X), normal.predict(X))
-    with pytest.raises(ValueError, match="use BoostingClassifier"):
+    with pytest.raises(ValueError, match="use a classifier"):
         BoostingRegressor(family="ordinal").fit(X, y > 0)
 
 
-def test_more_classes_go_through_one_against_the_rest():
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_glm_takes_any_number_of_classes():
     X, y = load_iris(return_X_y=True)
-    with pytest.raises(ValueError, match="3 classes.*OneVsRestClassifier"):
-        GLMClassifier().fit(X, y)
-    assert OneVsRestClassifier(GLMClassifier(l2=1e-3)).fit(X, y).score(X, y) > 0.95
+    ours = GLMClassifier(l2=1 / 150).fit(X, y)
+    theirs = LogisticRegression(C=1, solver="newton-cg", tol=1e-12).fit(X, y)
+    assert_allclose(ours.decision_function(X), theirs.decision_function(X), atol=1e-7)
+    assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-8)
+    with pytest.raises(ValueError, match="'auto', 'multinomial' or 'ordinal' for the 3 classes"):
+        GLMClassifier(family="binomial").fit(X, y)
+
+
+@pytest.mark.parametrize("kind", [GLMClassifier, BoostingClassifier])
+def test_ordinal_classes_keep_their_own_order_and_are_listed_sorted(kind):
+    X, codes = classes(count=3)
+    y = pd.Series(pd.Categorical.from_codes(codes, ["low", "mid", "high"], ordered=True))
+    fitted = kind(family="ordinal").fit(X, y)
+    expected = function_of(fitted)(X, y, family="ordinal").predict(X)
+    assert list(fitted.classes_) == ["high", "low", "mid"]
+    assert_allclose(fitted.predict_proba(X), expected[:, [2, 0, 1]])
+    assert_array_equal(fitted.predict(X), y.cat.categories[expected.argmax(axis=1)])
+    with pytest.raises(ValueError, match="y must have an order"):
+        fitted.fit(X, y.to_numpy(str))
 
 
 @pytest.mark.parametrize(
@@ -138,7 +185,6 @@ def test_more_classes_go_through_one_against_the_rest():
         (pd.Series(["a", "b", None], dtype="string"), "y has 1 missing"),
         (pl.Series(["a", "b", None]), "y has 1 missing"),
         (np.ma.masked_equal([0, 1, -9], -9), "y has 1 missing"),
-        (["a", "b", "a "], "3 classes: 'a', 'a ', 'b'"),
         (["a", "a", "a"], "only one class: 'a'"),
     ],
 )

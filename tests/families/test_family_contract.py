@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import boosting, families
+from jaxgd._design import columns
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(80, 2))
@@ -78,3 +80,33 @@ def test_it_is_saved_whole(family, y, tmp_path):
 def test_a_missing_response_is_refused(family, y):
     with pytest.raises(ValueError, match="y has 80 missing"):
         boosting.fit(X, y * np.nan, family=family)
+
+
+TIED = np.column_stack([np.round(REAL), COUNTS != 2, np.arange(80) % 5])
+CLOSED_FORMS = [case for case in CASES if case[0].has_derivatives]
+CLOSED_FORMS += [(families.Binomial(), CLASSES / 2), (families.Cox("efron"), TIED)]
+
+
+@pytest.mark.parametrize(("family", "y"), CLOSED_FORMS, ids=[x.name for x, _ in CLOSED_FORMS])
+def test_derivatives_on_the_host_are_those_of_the_deviance(family, y):
+    y = y if y is TIED else family.read(y, columns.read_column, None)[0]
+    sample = family.sample(y, 1.0 * (np.arange(80) % 3))
+    f, move = np.random.default_rng(1).normal(size=(2, *[3] * bool(family.parameters((0,))), 80))
+    own = family.derivatives(sample, f, 1.0)
+
+    def by_autodiff(sample, f, move):
+        def risk(f, nuisance):
+            return family.mean_deviance(sample, f, nuisance) / 2
+
+        both = jax.value_and_grad(risk, (0, 1))
+        return jax.jvp(both, (f, own.nuisance), (move, follows))
+
+    nearby = [family.derivatives(sample, f + step * move, 1.0).nuisance for step in (1e-5, -1e-5)]
+    follows = (nearby[0] - nearby[1]) / 2e-5
+    with jax.enable_x64(True):
+        (risk, (slope, left)), (_, (bent, _)) = jax.jit(by_autodiff)(sample, f, move)
+        descent = jax.jit(family.descent)(sample, f, own.nuisance)
+    assert_allclose(own.risk, risk, rtol=1e-12)
+    assert_allclose([own.slope, -sample.share * np.asarray(descent)], [slope] * 2, atol=1e-14)
+    assert_allclose(own.curvature.times(move), bent, atol=1e-10)
+    assert_allclose(left, 0, atol=1e-12)

@@ -1,5 +1,9 @@
 """Data for the tests, and the objective's gradient written out by hand."""
 
+import functools
+import json
+from pathlib import Path
+
 import numpy as np
 from scipy.special import expit
 
@@ -45,3 +49,19 @@ def kkt_violation(model, X, y, l1=0.0, l2=0.0, weights=None, offset=None, row_gr
     smooth, slopes = rows @ X + l2 * model.slopes, model.slopes
     violation = np.where(slopes, smooth + l1 * np.sign(slopes), np.maximum(abs(smooth) - l1, 0))
     return abs(np.append(rows.sum(), violation))
+
+
+@functools.cache
+def reference():
+    """What `reference.R` wrote, with lists of numbers as arrays."""
+
+    def arrays(found):
+        return {k: np.array(x, float) if isinstance(x, list) else x for k, x in found.items()}
+
+    return json.loads(Path(__file__).with_name("reference.json").read_text(), object_hook=arrays)
+
+
+def classes(rows=200, count=4, columns=3, seed=0):
+    X, f = data(rows=rows, columns=columns, seed=seed)
+    noisy = f + np.random.default_rng(seed).logistic(size=rows)
+    return X, np.digitize(noisy, np.quantile(noisy, np.arange(1, count) / count))

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import jaxgd
 from jaxgd import families, glm
-from jaxgd.glm._smooth import SmoothSolver
+from jaxgd.glm._newton import NewtonSolver
 from tests.glm.problems import coefficients, data, kkt_violation
 
 
@@ -115,14 +115,14 @@ def test_ctrl_c_hands_back_the_model_so_far(monkeypatch):
     X, y = data("poisson")
     with pytest.warns(jaxgd.ConvergenceWarning):
         one_round = glm.fit(X, y, family="poisson", max_rounds=1)
-    advance = SmoothSolver.advance
+    advance = NewtonSolver.advance
 
     def interrupt_the_second(solver, point, *args):
         if point.coefficients[1]:
             raise KeyboardInterrupt
         return advance(solver, point, *args)
 
-    monkeypatch.setattr(SmoothSolver, "advance", interrupt_the_second)
+    monkeypatch.setattr(NewtonSolver, "advance", interrupt_the_second)
     with pytest.raises(jaxgd.Interrupted) as caught:
         glm.fit(X, y, family="poisson")
     assert caught.value.result.result.status is jaxgd.Status.INTERRUPTED

@@ -169,3 +169,11 @@ def test_an_ill_conditioned_polynomial_keeps_its_digits(degree, rtol):
     x = rng.uniform(3, 9, 80)
     X, y = x[:, None] ** np.arange(1, degree + 1), np.sin(x) + 0.01 * rng.normal(size=80)
     assert_allclose(coefficients(glm.fit(X, y)), exact_least_squares(X, y), rtol=rtol)
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-18, reason="needs extended precision")
+def test_coefficients_that_are_small_beside_y_keep_their_digits():
+    x = np.arange(21.0)
+    X = x[:, None] ** np.arange(1, 6)
+    y = 1 + X.sum(axis=1) + 1000 * np.round(9 * np.sin(x * x))
+    assert_allclose(coefficients(glm.fit(X, y)), exact_least_squares(X, y), rtol=1e-12)

@@ -9,7 +9,8 @@ y = (-3, -1, 1, 3). Its threshold was 2, so the slope is the mean of 1 and 2.
 
 The other files are of y = 1, 2, 6 in the towns Braga, Faro and Porto. The boosted model of
 version 3 took one Poisson step at rate 1, and the GLM of version 2 has no intercept. The boosted
-model of version 2 with a ridged factor took three Gaussian steps with df 2.
+model of version 2 with a ridged factor took three Gaussian steps with df 2. The GLM with errors is
+of y = 1, 3 in Braga and 6, 8 in Porto.
 
 The structured model of version 3 took 300 steps of the normal family on the rows that
 `structured_rows` gives, with a learner of each kind and `dose` mandatory.
@@ -55,7 +56,9 @@ def test_a_glm():
     expected = 2 * np.exp(1 + AGE / 2 - DOSE + TOWN)
     assert_allclose(model.predict(NEW, offset=np.log([2, 2, 2])), expected, rtol=1e-7)
     assert model.has_offset
-    assert model.result.converged
+    assert model.result.converged and "No standard errors" in model.summary()
+    with pytest.raises(ValueError, match="saved by jaxgd 0.1 has no deviance"):
+        _ = model.deviance
 
 
 TOWNS = {"town": ["Braga", "Faro", "Porto"]}
@@ -65,6 +68,12 @@ def test_a_glm_of_version_2():
     model = jaxgd.load(FOLDER.with_name("format-2") / "glm.safetensors")
     assert list(model.coef) == ["town[Braga]", "town[Faro]", "town[Porto]"]
     assert_allclose(model.predict(TOWNS), [1, 2, 6])
+
+
+def test_the_errors_of_a_glm_of_version_2():
+    model = jaxgd.load(FOLDER.with_name("format-2") / "errors.safetensors")
+    assert_allclose([model.deviance, *model.covariance.ravel()], [4, 1, -1, -1, 2])
+    assert_allclose(np.ravel(model.interval({"town": ["Porto"]})), stats.t.interval(0.95, 2, 7))
 
 
 def test_a_boosted_model_of_version_3():

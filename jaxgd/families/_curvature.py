@@ -1,0 +1,125 @@
+"""The first two derivatives of a risk with respect to the fit `f`, on the host."""
+
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from jaxgd._design.matrix import BLOCK_ENTRIES, Matrix
+
+
+class Curvature:
+    """A Hessian. `diagonal` has the shape of `f`; where rows interact, it is an upper bound."""
+
+    diagonal: np.ndarray
+
+    def times(self, moves: np.ndarray) -> np.ndarray:
+        """The product with a change of `f`, or with each of a stack of them."""
+        raise NotImplementedError
+
+    def eased(self, caution: float) -> "Curvature":
+        """With only this share of what was added to keep it positive."""
+        return self
+
+    def gram(self, matrix: Matrix, samples: int | None = None) -> np.ndarray:
+        """The Hessian in the coefficients of `matrix`. It may be estimated from `samples` rows."""
+        rows, width = matrix.shape
+        count = -(-width // max(8, 8 * BLOCK_ENTRIES // rows))
+        blocks = (matrix.columns(own).dense().T for own in np.array_split(np.arange(width), count))
+        hessian = np.vstack([matrix.transposed_times(self.times(block)) for block in blocks])
+        return (hessian + hessian.T) / 2
+
+
+class Derivatives(NamedTuple):
+    """Half the mean deviance, its gradient and its Hessian, and the nuisance that they are for."""
+
+    risk: float
+    slope: np.ndarray
+    curvature: Curvature
+    nuisance: Any
+
+
+class Diagonal(Curvature):
+    """Each row has a loss of its own. `exact` is for one whose `diagonal` had to be raised."""
+
+    def __init__(self, diagonal: np.ndarray, exact: np.ndarray | None = None) -> None:
+        self.diagonal, self.exact = diagonal, diagonal if exact is None else exact
+
+    def times(self, moves: np.ndarray) -> np.ndarray:
+        return self.diagonal * moves
+
+    def eased(self, caution: float) -> Curvature:
+        if self.exact is self.diagonal:
+            return self
+        return Diagonal(np.where(self.exact > 0, self.exact, caution * self.diagonal))
+
+    def gram(self, matrix: Matrix, samples: int | None = None) -> np.ndarray:
+        return sampled_gram(matrix, self.diagonal, samples)
+
+
+class Softmax(Curvature):
+    """A row's Hessian is its share of diag(p) - p·pᵀ. `rest` is 1 - p, with all its digits."""
+
+    def __init__(
+        self, share: np.ndarray, p: np.ndarray, rest: np.ndarray, is_top: np.ndarray
+    ) -> None:
+        self._p, self._weighted, self._is_top = p, share * p, is_top
+        self.diagonal = self._weighted * rest
+
+    def times(self, moves: np.ndarray) -> np.ndarray:
+        # From the likeliest class, so that a small curvature is no difference of large ones.
+        moves = moves - np.sum(self._is_top * moves, axis=-2, keepdims=True)
+        return self._weighted * (moves - np.sum(self._p * moves, axis=-2, keepdims=True))
+
+    def gram(self, matrix: Matrix, samples: int | None = None) -> np.ndarray:
+        classes, width = len(self._p), matrix.shape[1]
+        blocks = np.zeros((classes, width, classes, width))
+        for j, k in itertools.combinations(range(classes), 2):
+            pair = sampled_gram(matrix, self._weighted[j] * self._p[k], samples)
+            blocks[j, :, k] = blocks[k, :, j] = -pair
+            blocks[j, :, j] += pair
+            blocks[k, :, k] += pair
+        return blocks.reshape(classes * width, -1)
+
+
+class Profiled(Curvature):
+    """The nuisance follows the fit, which takes some curvature away.
+
+    `inner` is the Hessian in the nuisance, and `cross` is that in the nuisance by the rows.
+    """
+
+    def __init__(self, diagonal: np.ndarray, cross: np.ndarray, inner: np.ndarray) -> None:
+        self.diagonal, self._cross = diagonal, cross
+        unit = 1 / np.sqrt(np.maximum(np.diag(inner), 1e-300))
+        sizes, axes = linalg.eigh(inner * unit * unit[:, None], check_finite=False)
+        self.root = unit[:, None] * axes / np.sqrt(np.maximum(sizes, 1e-15))  # of `inner`'s inverse
+
+    def following(self, matrix: Matrix) -> np.ndarray:
+        """The derivative of the nuisance in the coefficients of `matrix`."""
+        return -self.root @ (self.root.T @ matrix.transposed_times(self._cross))
+
+    def times(self, moves: np.ndarray) -> np.ndarray:
+        return self.diagonal * moves - moves @ self._cross.T @ self.root @ self.root.T @ self._cross
+
+    def gram(self, matrix: Matrix, samples: int | None = None) -> np.ndarray:
+        taken = self.root.T @ matrix.transposed_times(self._cross)
+        return matrix.gram(self.diagonal) - taken.T @ taken
+
+
+def sampled_gram(matrix: Matrix, weights: np.ndarray, samples: int | None) -> np.ndarray:
+    if samples is None or samples >= len(weights) or not weights.any():
+        return matrix.gram(weights)
+    chosen = draw_rows(weights, samples)
+    length = max(min(matrix.shape[1], 2048), BLOCK_ENTRIES // matrix.shape[1])
+    blocks = (matrix.rows(chosen[k : k + length]).dense() for k in range(0, samples, length))
+    products = (x.T @ x for x in (np.asarray(block, float) for block in blocks))
+    return functools.reduce(np.add, products) * (weights.sum() / samples)
+
+
+def draw_rows(weights: np.ndarray, count: int) -> np.ndarray:
+    """Rows in proportion to their weights, one from each of `count` equal strata."""
+    below = np.cumsum(weights)
+    places = (np.arange(count) + np.random.default_rng(0).random(count)) / count
+    return np.searchsorted(below[:-1], places * below[-1])

@@ -1,0 +1,150 @@
+"""The rows that are at risk at each event, and sums over them in compiled code and on the host."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from scipy.linalg import lapack
+
+from jaxgd.families._curvature import Curvature
+
+
+class Survival(NamedTuple):
+    """Rows in order of stratum and time, with the events first among equal times.
+
+    An event's risk set runs from the place `first` to the end of its stratum. By Efron's rule, the
+    events that it ties with count there only for 1 - `fraction`, and all have their mean weight.
+
+    Attributes:
+        order: The rows in that order. The other fields follow it, all but `event` and `place`.
+        event, place: For each row of X, whether it had an event, and where it is in `order`.
+        mass: The share of the weight that an event has, or 0.
+        after: One past the last tied event; the number of rows, if that ends the stratum.
+            It and `fraction` are `None` for Breslow's rule.
+        stratum: Counted from 0, or `None` if there are no strata.
+    """
+
+    event: Any
+    place: Any
+    order: Any
+    mass: Any
+    first: Any
+    after: Any
+    fraction: Any
+    stratum: Any
+
+
+def arrange(y: np.ndarray, share: np.ndarray, efron: bool) -> Survival:
+    """`y` has the columns time, event and perhaps stratum."""
+    rows, is_event = len(y), (y[:, 1] > 0) & (share > 0)
+    stratum = y[:, 2].astype(np.int64) if y.shape[1] > 2 else np.zeros(rows, np.int64)
+    order = np.lexsort((~is_event, y[:, 0], stratum))
+    time, stratum, is_event = y[order, 0], stratum[order], is_event[order]
+    begins = np.append(True, (time[1:] != time[:-1]) | (stratum[1:] != stratum[:-1]))
+    group, place = np.cumsum(begins) - 1, np.empty(rows, np.int64)
+    first, mass = np.flatnonzero(begins)[group], share[order] * is_event
+    place[order] = np.arange(rows)
+    after = fraction = None
+    if efron:
+        tied = np.maximum(np.bincount(group, is_event), 1).astype(np.int64)[group]
+        fraction, mass = (np.arange(rows) - first) / tied, np.bincount(group, mass)[group] / tied
+        fraction, mass, after = fraction * is_event, mass * is_event, first + tied
+        after[np.append(stratum, -1)[after] != stratum] = rows
+    strata = np.cumsum(np.diff(stratum, prepend=stratum[0]) != 0) if y.shape[1] > 2 else None
+    return Survival(y[:, 1], place, order, mass, first, after, fraction, strata)
+
+
+def at_risk(y: Survival, share: jax.Array, f: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """In order: `f` shifted so that it cannot overflow, and the hazard at risk at each event."""
+    share = share[y.order]
+    f = jnp.where(share > 0, f[y.order], -jnp.inf)
+    top = jnp.max(f)
+    if y.stratum is not None:
+        top = jax.ops.segment_max(f, y.stratum, len(f), indices_are_sorted=True)[y.stratum]
+    log_hazard = jnp.where(share > 0, f - lax.stop_gradient(top), 0)
+    later = running_sum(share * jnp.exp(log_hazard), y.stratum, reverse=True)
+    total = later[y.first]
+    if y.after is not None:
+        total = (1 - y.fraction) * total + y.fraction * jnp.append(later, 0)[y.after]
+    return log_hazard, jnp.where(y.mass > 0, total, 1)
+
+
+def exposure(y: Survival, jumps: jax.Array) -> jax.Array:
+    """In order: the sum of `jumps` over the risk sets that each row is in."""
+    entering = jnp.zeros(len(jumps) + 1)
+    if y.after is not None:
+        entering, jumps = entering.at[y.after].add(y.fraction * jumps), (1 - y.fraction) * jumps
+    return running_sum(entering.at[y.first].add(jumps)[:-1], y.stratum, reverse=False)
+
+
+def running_sum(values: jax.Array, stratum: jax.Array | None, reverse: bool) -> jax.Array:
+    """It starts again in each stratum. Differences of one long sum would lose the small ones."""
+    if stratum is None:
+        return lax.cumsum(values, reverse=reverse)
+
+    def double(k: jax.Array, sums: jax.Array) -> jax.Array:
+        other = jnp.arange(len(sums)) + (1 << k) * (1 if reverse else -1)
+        within = jnp.clip(other, 0, len(sums) - 1)
+        return sums + jnp.where((other == within) & (stratum[within] == stratum), sums[within], 0)
+
+    return lax.fori_loop(0, (len(values) - 1).bit_length(), double, values)
+
+
+class RiskSets(Curvature):
+    """The same sums on the host, with the Hessian of the partial likelihood.
+
+    Each sum is kept in units of its largest hazard, so none overflows or underflows. From one row
+    to the next it is then multiplied by a ratio and added to, which LAPACK does as a banded solve.
+
+    Attributes:
+        log_total: In order, the log of the hazard at risk, at each event.
+    """
+
+    def __init__(self, y: Survival, share: np.ndarray, f: np.ndarray) -> None:
+        self._y, counted = y, share[y.order] > 0
+        logs = np.log(np.where(counted, share[y.order], 1)) + f[y.order]
+        logs[~counted] = logs[counted].min()
+        lift = 0 if y.stratum is None else y.stratum * (np.ptp(logs) + 1)
+        unit = np.maximum.accumulate((logs - lift)[::-1])[::-1] + lift
+        self._hazard = counted * np.exp(logs - unit)
+        joined = True if y.stratum is None else np.diff(y.stratum) == 0
+        self._band = np.zeros((2, len(f)), order="F")
+        self._band[0, 1:] = -np.exp(np.where(joined, np.diff(unit), -np.inf))
+        if y.after is not None:
+            self._late = y.fraction * np.exp(np.append(unit, -np.inf)[y.after] - unit[y.first])
+        self._total = np.where(y.mass > 0, self._sums(self._hazard), 1)
+        self.log_total = np.log(self._total) + unit[y.first]
+        self.diagonal = (self._hazard * self._spread(y.mass / self._total))[y.place]
+
+    def _running(self, values: np.ndarray, direction: str) -> np.ndarray:
+        columns = values.reshape(-1, values.shape[-1]).T
+        return lapack.dtbtrs(self._band, columns, "U", direction, "U")[0].T.reshape(values.shape)
+
+    def _sums(self, values: np.ndarray) -> np.ndarray:
+        """Over each risk set."""
+        y, later = self._y, self._running(values, "N")
+        if y.after is None:
+            return later.take(y.first, -1)
+        beyond = later.take(y.after, -1, mode="clip")
+        return (1 - y.fraction) * later.take(y.first, -1) + self._late * beyond
+
+    def _spread(self, jumps: np.ndarray) -> np.ndarray:
+        """The transpose of `_sums`."""
+        y, rows = self._y, jumps.shape[-1]
+
+        def entering(own: np.ndarray) -> np.ndarray:
+            if y.after is None:
+                return np.bincount(y.first, own, rows)
+            late = np.bincount(y.after, self._late * own, rows + 1)[:rows]
+            return np.bincount(y.first, (1 - y.fraction) * own, rows) + late
+
+        stacked = np.array([entering(own) for own in jumps.reshape(-1, rows)])
+        return self._running(stacked.reshape(jumps.shape), "T")
+
+    def times(self, moves: np.ndarray) -> np.ndarray:
+        y = self._y
+        means = self._sums(self._hazard * moves.take(y.order, -1)) / self._total
+        taken = self._hazard * self._spread(means * (y.mass / self._total))
+        return self.diagonal * moves - taken.take(y.place, -1)

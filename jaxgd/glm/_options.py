@@ -1,0 +1,100 @@
+"""Read and check what `fit`, `path` and `cross_validate` are all given."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxgd._core import checks
+from jaxgd._design.design import Design
+from jaxgd._design.reading import read_table
+from jaxgd._design.table import Table
+from jaxgd._model.observations import Observations, read_observations, refuse_transformation
+from jaxgd.families import Family, _names
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    """Data and options, for any penalty. `penalty_factor` has the columns whose factor is not 1."""
+
+    table: Table
+    observed: Observations
+    family: Family
+    intercept: bool
+    standardize: bool
+    penalty_factor: dict[str, float]
+    max_rounds: int
+
+    def weighted(self, uses: np.ndarray) -> "Task":
+        """The same, with each row used so many times."""
+        observed = dataclasses.replace(self.observed, weights=self.observed.weights * uses)
+        return dataclasses.replace(self, observed=observed)
+
+
+def read_task(
+    caller: str,
+    X: Any,
+    y: Any,
+    *,
+    family: Any,
+    standardize: Any,
+    penalty_factor: Any,
+    intercept: Any,
+    weights: Any,
+    offset: Any,
+    strata: Any,
+    max_rounds: Any,
+) -> Task:
+    family, max_rounds = smooth_family(caller, family), checks.count("max_rounds", max_rounds)
+    switches = _switch("intercept", intercept), _switch("standardize", standardize)
+    refuse_transformation(caller)
+    table = read_table(X, check_finite=False)
+    observed = read_observations(table, family, y, weights, offset, strata=strata)
+    return Task(
+        table, observed, family, *switches, _factors(penalty_factor, table.design), max_rounds
+    )
+
+
+def smooth_family(caller: str, given: Any) -> Family:
+    family = _names.resolve(given)
+    if not family.suits_glm:
+        raise ValueError(f"{caller} cannot fit the {family.name} family; use jaxgd.boosting.fit")
+    if family.is_kinked:
+        raise ValueError(
+            f"family must be smooth, but the {family.name} loss has a kink. Use Huber or "
+            "Expectile, or jaxgd.boosting.fit."
+        )
+    return family
+
+
+def not_negative(name: str, value: Any) -> float:
+    number = checks.number_between(name, value, -np.inf, np.inf)
+    if number < 0:
+        raise ValueError(f"{name} must not be negative, got {number:g}")
+    return number
+
+
+def _switch(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def _factors(given: Any, design: Design) -> dict[str, float]:
+    if given is None:
+        return {}
+    if isinstance(given, Mapping) or hasattr(given, "items"):  # a pandas Series has names too
+        named = {str(name): value for name, value in given.items()}
+    elif np.shape(given) == (len(design.names),):
+        named = dict(zip(design.names, np.asarray(given).tolist(), strict=True))
+    else:
+        got = f"shape {np.shape(given)}" if np.ndim(given) else repr(given)
+        raise ValueError(
+            "penalty_factor must be a dict by column name, or a number for each of the "
+            f"{len(design.names):,} columns of X; got {got}"
+        )
+    for name in named:
+        design.place(name, " for penalty_factor")
+    factors = {name: not_negative(f"penalty_factor[{name!r}]", x) for name, x in named.items()}
+    return {name: factor for name, factor in factors.items() if factor != 1}
