@@ -22,6 +22,13 @@ def read_linear(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
     return X, data[:, 0], np.array(list(certified.values()), float), intercept
 
 
+def read_linear_errors(path: Path) -> np.ndarray:
+    """The certified standard errors of a linear problem."""
+    return np.array(
+        re.findall(r"^\s+B\d+\s+\S+\s+(\S+)\s*$", path.read_text(), re.MULTILINE), float
+    )
+
+
 def read_nonlinear(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
     """The predictors as rows, y, the two starts, and the certified sum of squares."""
     text = path.read_text()

@@ -19,6 +19,9 @@ def nist_linear(options):
         needed = 9 if path.stem in ("Longley", "Norris", "Pontius") else 5
         row = {"problem": path.stem, "digits": _digits(found, certified), "needed": needed}
         row["status"] = model.result.status.name if row["digits"] >= needed else "MISSED"
+        if (errors := nist_problems.read_linear_errors(path)).all():  # an exact fit has none
+            found = np.array(list(model.standard_errors.values()))
+            row["digits of the errors"] = _digits(found, errors)
         if installed("sklearn"):
             from sklearn.linear_model import LinearRegression
 

@@ -2,9 +2,16 @@
 
 import statistics
 
+import jaxgd
 from benchmarks import memory
 from benchmarks.harness import table, timed, workload
-from benchmarks.workloads.glm import L2, correlated_logistic, fit_logistic
+from benchmarks.workloads.glm import (
+    L2,
+    correlated_logistic,
+    counts_by_level,
+    fit_logistic,
+    sparse_logistic,
+)
 
 
 @workload("growth-glm", "glm.fit at ten times the rows and the columns", by_default=False)
@@ -18,7 +25,10 @@ def growth(options):
         seconds = []
         for shape in [(50_000, 50), (500_000, 50), (50_000, 500)]:
             X, y = correlated_logistic(*shape)
-            runs = [_measured(X, y, fit_options) for _ in range(1 + min(options.repeats, 3))]
+            runs = [
+                _measured(fit_logistic, X, y, **fit_options)
+                for _ in range(1 + min(options.repeats, 3))
+            ]
             seconds.append(statistics.median(time for time, _ in runs[1:]))
             rows.append(
                 {
@@ -34,10 +44,54 @@ def growth(options):
     return table(rows, _many_calls())
 
 
-def _measured(X, y, fit_options):
+@workload("growth-sparse", "glm and boosting at ten times the stored entries", by_default=False)
+def sparse_growth(options):
+    glm, rows = jaxgd.glm, []
+    for name, make, fit in [
+        (
+            "sparse ridge",
+            sparse_logistic,
+            lambda X, y: glm.fit(X, y, family="binomial", l2=1 / len(y)),
+        ),
+        (
+            "sparse lasso path",
+            sparse_logistic,
+            lambda X, y: glm.path(X, y, family="binomial", penalties=10, min_ratio=0.1),
+        ),
+        (
+            "sparse boosting",
+            sparse_logistic,
+            lambda X, y: jaxgd.boosting.fit(X, y, family="binomial"),
+        ),
+        ("factor, ridge", counts_by_level, lambda X, y: glm.fit(X, y, family="poisson", l2=L2)),
+        (
+            "factor, standard errors",
+            counts_by_level,
+            lambda X, y: glm.fit(X, y + 1, family="poisson").standard_errors,
+        ),
+    ]:
+        first = None
+        for scale in (1, 10):
+            X, y = make(50_000 * scale, (25_000 if make is sparse_logistic else 2_000) * scale)
+            runs = [_measured(fit, X, y) for _ in range(1 + min(options.repeats, 3))]
+            seconds = statistics.median(time for time, _ in runs[1:])
+            first, extra = first or seconds, round(max(extra for _, extra in runs) / 1e6)
+            rows.append(
+                {
+                    "fit": name,
+                    "rows": len(y),
+                    "seconds": seconds,
+                    "growth": seconds / first,
+                    "extra MB": extra,
+                }
+            )
+    return table(rows, "The columns or levels grow with the rows.")
+
+
+def _measured(fit, X, y, **fit_options):
     """The time of a fit, and the most memory that it added to the process."""
     with memory.watching() as readings:
-        seconds = timed(fit_logistic, X, y, **fit_options).seconds
+        seconds = timed(fit, X, y, **fit_options).seconds
     return seconds, max(readings) - readings[0]
 
 
