@@ -1,6 +1,7 @@
 """Run jaxgd's own functions through a bounded cache of executables, keyed on content."""
 
 import collections
+import functools
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,11 +23,11 @@ if jax.__version_info__ < (0, 11):
 
 
 class _Entry:
-    """An executable and the structure of its output. Threads that want it wait for one of them."""
+    """What has been built for a key. Threads that want it wait for one of them."""
 
     def __init__(self) -> None:
-        self.lowering = threading.Lock()
-        self.compiled: Future[tuple[Any, Any]] | None = None
+        self.building = threading.Lock()
+        self.built: Future[Any] | None = None
 
 
 _executables: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
@@ -39,20 +40,26 @@ def launch(
     *args: PyTree,
     donate: tuple[int, ...] = (),
     cpu_options: tuple[tuple[str, Any], ...] = (),
+    meanwhile: Callable[[], Any] | None = None,
     **static: Hashable,
 ) -> PyTree:
     """Compute `fun(*args, **static)`, compiling it unless an equal call was compiled before.
 
     `fun` is a module-level function of jaxgd, and anything of the caller's reaches it as a
     `Staged` inside `args`. Other leaves are arrays. `donate` lists the arguments whose buffers may
-    be reused, and `cpu_options` are XLA's options for the CPU back end. Under an outer
-    transformation this is a plain call.
+    be reused, and `cpu_options` are XLA's options for the CPU back end. If XLA has to compile,
+    `meanwhile` is called while it does. Under an outer transformation this is a plain call.
 
     Unlike `jax.jit`, the cache holds no jaxpr, and so none of the caller's arrays.
     """
     if precision.under_transformation():
         return fun(*args, **static)
-    return prepare(fun, *args, donate=donate, cpu_options=cpu_options, **static)()
+    if meanwhile is None or jax.config.jax_disable_jit:
+        return prepare(fun, *args, donate=donate, cpu_options=cpu_options, **static)()
+    compiled = _compiled(fun, args, static, donate, cpu_options, ahead=True)
+    if not compiled.done():
+        meanwhile()
+    return _execute(compiled, *jax.tree.leaves(args))
 
 
 def prepare(
@@ -65,9 +72,9 @@ def prepare(
     """The call that `launch` makes, compiled but not yet run, to time the two apart."""
     if jax.config.jax_disable_jit:
         return lambda: _as_arrays(fun(*_as_arrays(args), **static))
-    compiled, leaves = _look_up(fun, args, static, donate, cpu_options)
-    executable, out_structure = compiled.result()
-    return lambda: out_structure.unflatten(debugging.unchecked(lambda: executable(*leaves)))
+    compiled = _compiled(fun, args, static, donate, cpu_options, ahead=False)
+    leaves = jax.tree.leaves(args)
+    return lambda: _execute(compiled, *leaves)
 
 
 def compile_ahead(
@@ -75,30 +82,62 @@ def compile_ahead(
     *args: PyTree,
     cpu_options: tuple[tuple[str, Any], ...] = (),
     **static: Hashable,
-) -> None:
-    """Have another core compile what `launch` will soon need, for arguments like these."""
-    if not jax.config.jax_disable_jit:
-        _look_up(fun, args, static, (), cpu_options, ahead=True)
+) -> Callable[..., PyTree]:
+    """Have another core compile what `launch` needs for arguments like these.
+
+    The function returned waits for that, and then takes the leaves of such arguments.
+    """
+    return functools.partial(_execute, _compiled(fun, args, static, (), cpu_options, ahead=True))
 
 
-def _look_up(
+def cached(
+    build: Callable[[], Any],
+    fun: Callable[..., PyTree],
+    args: tuple[PyTree, ...],
+    static: dict[str, Hashable],
+    settings: Hashable,
+) -> Any:
+    """`build()`, or what it gave for an equal call with equal `settings`."""
+    return _look_up(lambda: _finished(build()), fun, args, static, settings).result()
+
+
+def _execute(compiled: Future[Any], *leaves: Any) -> PyTree:
+    executable, out_structure = compiled.result()
+    return out_structure.unflatten(debugging.unchecked(lambda: executable(*leaves)))
+
+
+def _compiled(
     fun: Callable[..., PyTree],
     args: tuple[PyTree, ...],
     static: dict[str, Hashable],
     donate: tuple[int, ...],
     cpu_options: tuple[tuple[str, Any], ...],
-    ahead: bool = False,
-) -> tuple[Future[tuple[Any, Any]], list[Any]]:
+    ahead: bool,
+) -> Future[Any]:
+    def start() -> Future[Any]:
+        # Tracing reads this thread's settings. Only XLA's part can be left to another.
+        finish = _lower(fun, args, static, donate, cpu_options)
+        return _compiler.submit(finish) if ahead else _finished(finish())
+
+    return _look_up(start, fun, args, static, (donate, cpu_options))
+
+
+def _look_up(
+    start: Callable[[], Future[Any]],
+    fun: Callable[..., PyTree],
+    args: tuple[PyTree, ...],
+    static: dict[str, Hashable],
+    settings: Hashable,
+) -> Future[Any]:
     nodes, structure = jax.tree.flatten(args, is_leaf=lambda x: isinstance(x, Staged))
-    leaves = jax.tree.leaves(nodes)
-    device = jax.default_device.value or jax.local_devices()[0]
+    device = hardware.default_device()
     key = (
         fun,
         structure,
         tuple(x.program.fingerprint if isinstance(x, Staged) else None for x in nodes),
-        tuple((jax.typeof(x), _placement(x, device)) for x in leaves),
+        tuple((jax.typeof(x), _placement(x, device)) for x in jax.tree.leaves(nodes)),
         tuple(static.items()),
-        (donate, cpu_options, device, precision.x64_enabled(), _ambient_settings()),
+        (settings, device, precision.x64_enabled(), _ambient_settings()),
         any(isinstance(x, Staged) for x in nodes) and debugging.switches(),
     )
     with _lock:
@@ -108,17 +147,15 @@ def _look_up(
                 _executables.popitem(last=False)
         else:
             _executables.move_to_end(key)
-    with entry.lowering:
-        if entry.compiled is None or (entry.compiled.done() and entry.compiled.exception()):
-            # Tracing reads this thread's settings. Only XLA's part can be left to another.
-            finish = _lower(fun, args, static, donate, cpu_options)
-            entry.compiled = _compiler.submit(finish) if ahead else _finished(finish())
-        return entry.compiled, leaves
+    with entry.building:
+        if entry.built is None or (entry.built.done() and entry.built.exception()):
+            entry.built = start()
+        return entry.built
 
 
-def _finished(compiled: tuple[Any, Any]) -> Future[tuple[Any, Any]]:
-    future: Future[tuple[Any, Any]] = Future()
-    future.set_result(compiled)
+def _finished(built: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(built)
     return future
 
 
@@ -133,6 +170,15 @@ def _call(staged: Staged, leaves: list[Any]) -> PyTree:
 
 def _as_arrays(tree: PyTree) -> PyTree:
     return jax.tree.map(jnp.asarray, tree)
+
+
+def on_default_device(tree: PyTree) -> bool:
+    """Whether no array of `tree` lies elsewhere, or on a mesh."""
+    device = hardware.default_device()
+    return jax.sharding.get_abstract_mesh().empty and all(
+        _placement(x, device) is None and jax.typeof(x).sharding.mesh.empty
+        for x in jax.tree.leaves(tree)
+    )
 
 
 def _placement(x: Any, default_device: Any) -> Hashable:

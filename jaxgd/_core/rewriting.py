@@ -37,6 +37,16 @@ def through_jaxpr(compute: Callable[[], PyTree], evaluate: Callable[[Any], list[
     return jax.tree.unflatten(jax.tree.structure(shape), evaluate(closed))
 
 
+def jaxpr_of(equations: Sequence[JaxprEqn], outputs: Sequence[Any], like: Any = None) -> Any:
+    """A jaxpr with the inputs of `like`, or else with all that the equations read from outside."""
+    made = {x for equation in equations for x in equation.outvars}
+    read = (x for equation in equations for x in equation.invars if not isinstance(x, Literal))
+    inputs = list(dict.fromkeys(x for x in read if x not in made))
+    constants, inputs = ([], inputs) if like is None else (like.constvars, like.invars)
+    origin = jax.api_util.debug_info("rewriting", jaxpr_of, (), {}).with_unknown_names()
+    return Jaxpr(constants, inputs, outputs, equations, debug_info=origin)
+
+
 class Rewriter:
     """Walks a jaxpr and those nested in it. A subclass says what changes.
 
@@ -60,9 +70,7 @@ class Rewriter:
 
     def unchanged(self, equation: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
         variables: list[Any] = [Var(x.aval) for x in equation.invars]
-        body = [equation.replace(invars=variables)]
-        origin = jax.api_util.debug_info("rewriting", self.unchanged, (), {}).with_unknown_names()
-        alone = Jaxpr([], variables, equation.outvars, body, debug_info=origin)
+        alone = jaxpr_of([equation.replace(invars=variables)], equation.outvars)
         return jax.core.eval_jaxpr(alone, [], *inputs)
 
     def params(self, equation: JaxprEqn) -> dict[str, Any]:

@@ -67,6 +67,11 @@ def _widened(*inputs: Any, jaxpr: Any) -> list[Any]:
         return [_cast(x, aval.dtype) for x, aval in zip(outputs, jaxpr.out_avals, strict=True)]
 
 
+def widened_jaxpr(jaxpr: Any) -> Any:
+    """What the primitive that holds `jaxpr` computes. It needs 64-bit types to be on."""
+    return jax.make_jaxpr(functools.partial(_widened, jaxpr=jaxpr))(*jaxpr.in_avals)
+
+
 def _bind(fun: Callable[..., list[Any]], *inputs: Any) -> list[Any]:
     return _in_float64_p.bind(*inputs, jaxpr=jax.make_jaxpr(fun)(*inputs))
 

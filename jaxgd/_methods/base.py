@@ -2,13 +2,15 @@
 
 import dataclasses
 import enum
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
+from jaxgd._core.hosting import outlined
 from jaxgd._core.staging import Staged
-from jaxgd._core.trees import PyTree
+from jaxgd._core.trees import PyTree, static
 
 # A method's `cause` when it wants `examine` or `look_closely` called next. No caller sees them.
 EXAMINE, LOOK_CLOSELY = 1, 2
@@ -34,6 +36,11 @@ class StagedPenalty:
     value: Staged
     prox: Staged
     even_out: Staged | None
+    is_elementwise: bool = static()
+
+    def apart(self, fun: Staged) -> Callable[..., PyTree]:
+        """One of the three, compiled apart from the method unless it is plain arithmetic."""
+        return fun if self.is_elementwise else outlined(fun)
 
 
 class Objective(Protocol):
@@ -56,17 +63,25 @@ class Problem:
 
     def value(self, params: PyTree) -> jax.Array:
         """The smooth part alone."""
-        return self.objective(params)[0]
+        return outlined(self.objective)(params)[0]
+
+    def aux(self, params: PyTree) -> PyTree:
+        return None if self.objective.out_shape[1] is None else outlined(self.objective)(params)[1]
 
     def evaluate(self, params: PyTree) -> tuple[jax.Array, PyTree, PyTree]:
         """The smooth part's value, its gradient as JAX gives it, and the metrics."""
-        (value, aux), grad = jax.value_and_grad(self.objective, has_aux=True)(params)
-        return value, grad, metrics_of(aux)
+
+        @outlined
+        def evaluate(params: PyTree) -> tuple[jax.Array, PyTree, PyTree]:
+            (value, aux), grad = jax.value_and_grad(self.objective, has_aux=True)(params)
+            return value, grad, metrics_of(aux)
+
+        return evaluate(params)
 
     def with_penalty(self, value: jax.Array, params: PyTree) -> jax.Array:
         if self.penalty is None:
             return value
-        return value + self.penalty.value(params).astype(value.dtype)
+        return value + self.penalty.apart(self.penalty.value)(params).astype(value.dtype)
 
     def clip(self, params: PyTree) -> PyTree:
         return params if self.bounds is None else jax.tree.map(clip, params, *self.bounds)

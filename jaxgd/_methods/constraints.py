@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core import checks, precision
+from jaxgd._core import checks
+from jaxgd._core.hosting import outlined
 from jaxgd._core.layout import Layout
+from jaxgd._core.spread import spread
 from jaxgd._core.staging import Staged
 from jaxgd._core.trees import PyTree, static
 from jaxgd._methods.bounds import check_order, in_dtype
@@ -35,6 +37,8 @@ class Constraint:
         checks.function("a Constraint's g", self.g)
         if self.lower is None and self.upper is None:
             raise ValueError("a Constraint needs lower, upper or both")
+        if callable(self.lower) or callable(self.upper):
+            raise TypeError("a Constraint's sides must be numbers; move a function into its g")
 
 
 @jax.tree_util.register_dataclass
@@ -48,7 +52,7 @@ class Constraints:
     shapes: tuple[tuple[int, ...], ...] = static()
 
     def values(self, params: PyTree) -> Vector:
-        return self.staged(params)[0]
+        return outlined(self.staged)(params)[0]
 
     def violations(self, values: Vector) -> Vector:
         return jnp.maximum(jnp.maximum(self.lower - values, values - self.upper), 0)
@@ -84,7 +88,7 @@ def stage_constraints(
         return jnp.concatenate(parts), None
 
     staged = stage_differentiable(as_vector, params, derivatives=2)
-    sides = [_sides(f"constraints[{i}]", x, shapes[i], dtype) for i, x in enumerate(given)]
+    sides = [_sides(f"constraints[{i}]", x, shapes[i]) for i, x in enumerate(given)]
     lower, upper = (_joined(side, dtype) for side in zip(*sides, strict=True))
     return Constraints(staged, lower, upper, tuple(shapes.values()))
 
@@ -105,22 +109,12 @@ def _real_array(index: int, out: Any) -> jax.Array:
     return values
 
 
-def _sides(name: str, constraint: Constraint, shape: tuple[int, ...], dtype: Any) -> list[Any]:
-    sides = []
+def _sides(name: str, constraint: Constraint, shape: tuple[int, ...]) -> list[Any]:
+    sides, like = [], np.broadcast_to(0.0, shape)
     for side, fill in (("lower", -np.inf), ("upper", np.inf)):
-        limit = getattr(constraint, side)
-        precision.check_unmasked(f"the {side} side of {name}", limit)
-        limit = jax.tree.map(
-            lambda x, f=fill: f if x is None else x, limit, is_leaf=lambda x: x is None
-        )
-        xp = jnp if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(limit)) else np
-        try:
-            sides.append(xp.broadcast_to(xp.asarray(limit, float), shape).ravel())
-        except (TypeError, ValueError):
-            got = f"shape {limit.shape}" if hasattr(limit, "shape") else repr(limit)
-            raise ValueError(
-                f"the {side} side of {name} must be numbers that fit its shape {shape}, got {got}"
-            ) from None
+        (limit,) = spread(f"the {side} side of {name}", getattr(constraint, side), like, fill)
+        xp = np if isinstance(limit, np.ndarray) else jnp
+        sides.append(xp.broadcast_to(limit, shape).ravel())
     if all(isinstance(side, np.ndarray) for side in sides):
         check_order(f"the limits of {name} leave no room", *sides)
     return sides

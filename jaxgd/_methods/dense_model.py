@@ -7,7 +7,7 @@ from jax import lax
 from jaxgd._core.products import dot
 from jaxgd._core.trees import all_finite, max_abs
 from jaxgd._methods.curvature import Model, Solution, Valley, Weakest, finite_part, noise
-from jaxgd._methods.flat import Operator, Vector, inner
+from jaxgd._methods.flat import Operator, Vector, diagonal, inner
 from jaxgd._methods.lanes import when
 
 HESSIAN_BATCH = 16  # columns computed together; each holds a copy of the objective's workspace
@@ -20,7 +20,7 @@ class DenseModel(Model):
         self._matrix = matrix / 2 + matrix.T / 2
         self.hessian = lambda v: dot(self._matrix, v)
         self.products = 1 + length.size * self._cost
-        return jnp.sqrt(abs(lax.stop_gradient(jnp.diag(matrix))))
+        return jnp.sqrt(abs(lax.stop_gradient(diagonal(matrix))))
 
     def _each_row(self, product: Operator, rows: jax.Array) -> jax.Array:
         if self._cost > 1:  # an objective with no second derivative may not batch either

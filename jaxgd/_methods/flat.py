@@ -1,5 +1,6 @@
 """A problem seen as a function of one real vector, for jaxgd's own linear algebra."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core.hosting import is_outlining, outlined
 from jaxgd._core.rewriting import Rewriter
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, conjugate, max_abs
@@ -51,6 +53,11 @@ class Tolerances(NamedTuple):
 
 def inner(a: Vector, b: Vector) -> jax.Array:
     return jnp.sum(a * b)
+
+
+def diagonal(matrix: jax.Array) -> Vector:
+    """Unlike `jnp.diag`, this needs no gather."""
+    return jnp.sum(jnp.where(jnp.eye(len(matrix), dtype=bool), matrix, 0), axis=0)
 
 
 def or_one(x: jax.Array) -> jax.Array:
@@ -138,7 +145,7 @@ class Flat:
             value, aux = self.problem.objective(self.unravel(x))
             return value.astype(self.dtype), metrics_of(aux)
 
-        (value, metrics), grad = jax.value_and_grad(objective, has_aux=True)(x)
+        (value, metrics), grad = outlined(jax.value_and_grad(objective, has_aux=True))(x)
         if self.bounds is not None:  # such as a square root that rests on its bound at zero
             grad = jnp.where(self.held(x, grad) & jnp.isinf(grad), jnp.sign(grad), grad)
         return Sample(x, value, grad, metrics)
@@ -154,21 +161,29 @@ class Flat:
     def hessian_at(self, x: Vector, extent: Vector, closely: bool) -> tuple[Operator, int]:
         """Products with the smooth part's Hessian, and the evaluations that each one costs."""
         gradient = jax.grad(self.smooth_value)
+
+        def linearise(x: Vector) -> Any:
+            """Reverse mode twice, since forward mode cannot pass a `custom_vjp`."""
+            return jax.vjp(gradient, x)[1]
+
+        def pull(pullback: Any, v: Vector) -> Vector:
+            return _ZeroTimesAnything()(lambda: pullback(v)[0]) if closely else pullback(v)[0]
+
         try:
-            # Reverse mode twice, since forward mode cannot pass a `custom_vjp`.
-            jax.eval_shape(lambda x: jax.vjp(gradient, x)[1](x), x)
+            jax.eval_shape(outlined(lambda x: linearise(x)(x)), x)
         except (ValueError, TypeError, NotImplementedError):
-            return lambda v: self.difference(gradient, x, v, extent), 2
-        _, pullback = jax.vjp(gradient, x)
-        if closely:
-            return lambda v: _ZeroTimesAnything()(lambda: pullback(v)[0]), 1
-        return lambda v: pullback(v)[0], 1
+            return lambda v: self.difference(outlined(gradient), x, v, extent), 2
+        if is_outlining() and self.size <= DENSE_LIMIT:
+            # Each array that passes between two pieces is a kernel to compile, and a batch of
+            # products hides the cost of linearising again.
+            return outlined(lambda v: pull(linearise(x), v)), 1
+        return functools.partial(outlined(pull), outlined(linearise)(x)), 1
 
     def prox(self, x: Vector, steps: Vector, bounded: bool = True) -> Vector:
         """The penalty's prox, then the bounds. `steps` must have passed through `even_out`."""
         if (penalty := self.problem.penalty) is not None:
             step = steps[0] if penalty.even_out is None else self._as_real_tree(steps)
-            x = self.ravel(penalty.prox(self.unravel(x), step))
+            x = self.ravel(penalty.apart(penalty.prox)(self.unravel(x), step))
         return clip(x, *self.bounds) if bounded and self.bounds is not None else x
 
     def even_out(self, steps: Vector) -> Vector:
@@ -176,7 +191,7 @@ class Flat:
             return steps
         if penalty.even_out is None:
             return jnp.full_like(steps, jnp.min(steps))
-        return self.ravel(penalty.even_out(self._as_real_tree(steps)))
+        return self.ravel(penalty.apart(penalty.even_out)(self._as_real_tree(steps)))
 
     def mapped_gradient(
         self, x: Vector, grad: Vector, steps: Vector, bounded: bool = True

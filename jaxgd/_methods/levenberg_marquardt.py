@@ -17,14 +17,13 @@ from jaxgd._methods import termination
 from jaxgd._methods.base import Iterate
 from jaxgd._methods.curvature import noise
 from jaxgd._methods.descent import Descent
-from jaxgd._methods.flat import DENSE_LIMIT, Flat, Sample, Vector, inner, or_one
+from jaxgd._methods.flat import DENSE_LIMIT, Flat, Sample, Vector, diagonal, inner, or_one
 from jaxgd._methods.iterative_model import conjugate_gradients
 from jaxgd._methods.residuals import JACOBIAN_LIMIT, Linearised, SumOfSquares, covariance_at
 
 FIRST_DAMPING = 1e-2
-FADING = (
-    0.5  # of D at each step, so that a column that was once huge does not hold its parameter back
-)
+FADING = 0.5  # of D at each step, lest a column that was once huge hold its parameter back
+FEW_PARAMETERS = 6
 MAX_TRIALS = 20
 PATIENCE = 3
 LENGTH_SAMPLES = 4
@@ -100,7 +99,7 @@ class LevenbergMarquardt(Descent):
         covariance = covariance_at(flat, flat.ravel(params), self._rows)
         if covariance is None:
             return {}
-        errors = flat.unravel(jnp.sqrt(jnp.diag(covariance)))
+        errors = flat.unravel(jnp.sqrt(diagonal(covariance)))
         return {"covariance": covariance, "standard_errors": errors}
 
 
@@ -108,7 +107,9 @@ def _search(
     flat: Flat, here: Sample, solver: _Solver, strength: jax.Array, monitor: termination.Monitor
 ) -> _Trial:
     """Damp the step more and more until it goes down. The test's advice is tried first."""
-    slack = termination.slack(flat, monitor, here.value)
+    # A sum of squares is rounded like its data, which are about as large as what the model fits.
+    rounding = flat.tol.eps * jnp.sqrt(here.value) * max_abs(solver.lengths * here.x)
+    slack = termination.slack(flat, monitor, here.value, rounding)
     advised = monitor.jumps | (monitor.advice == termination.NEWTON)
     advice = jnp.where(monitor.jumps, monitor.move, here.x + monitor.move)
 
@@ -134,22 +135,45 @@ def _search(
 def _by_qr(linear: Linearised, free: jax.Array, lengths: Vector) -> _Solver:
     """One QR of the Jacobian, then a small one for each damping."""
     columns = linear.columns()
-    columns = jnp.where(jnp.isfinite(columns), columns, 0)
-    size, largest = len(columns), or_one(jnp.max(abs(columns), axis=1))
+    size, columns = len(columns), jnp.where(jnp.isfinite(columns), columns, 0)
+    # The triangle's columns have the lengths and the angles of the Jacobian's and the residuals'.
+    triangle = jnp.linalg.qr(jnp.vstack([columns, -linear.residuals]).T, mode="r").T
+    columns, target = triangle[:size], triangle[size]
+    largest = or_one(jnp.max(abs(columns), axis=1))
     lengths = jnp.maximum(
         FADING * lengths, largest * jnp.linalg.norm(columns / largest[:, None], axis=1)
     )
-    scaled = columns * jnp.where(free, 1 / or_one(lengths), 0)[:, None]
-    triangle = jnp.linalg.qr(jnp.vstack([scaled, -linear.residuals]).T, mode="r")
+    scaled = jnp.vstack([columns * jnp.where(free, 1 / or_one(lengths), 0)[:, None], target])
 
     def step(strength: jax.Array) -> tuple[Vector, jax.Array, int]:
-        ridge = jnp.sqrt(strength) * jnp.eye(size, size + 1, dtype=triangle.dtype)
-        damped = jnp.linalg.qr(jnp.vstack([triangle, ridge]), mode="r")[:size]
-        move = jax.scipy.linalg.solve_triangular(damped[:, :size], damped[:, size])
-        promised = inner(damped[:, size], damped[:, size]) + strength * inner(move, move)
-        return move / or_one(lengths), promised, 0
+        solve = _damped_by_gram_schmidt if size <= FEW_PARAMETERS else _damped_by_qr
+        move, fall = solve(scaled, jnp.sqrt(strength))
+        return move / or_one(lengths), fall + strength * inner(move, move), 0
 
     return _Solver(step, lengths, size)
+
+
+def _with_ridge(rows: jax.Array, ridge: jax.Array) -> jax.Array:
+    return jnp.hstack([rows, ridge * jnp.eye(len(rows), len(rows) - 1, dtype=rows.dtype)])
+
+
+def _damped_by_qr(rows: jax.Array, ridge: jax.Array) -> tuple[Vector, jax.Array]:
+    """The ridge regression of the last row on the others, and the fall in its objective."""
+    size = len(rows) - 1
+    damped = jnp.linalg.qr(_with_ridge(rows, ridge).T, mode="r")[:size]
+    move = jax.scipy.linalg.solve_triangular(damped[:, :size], damped[:, size])
+    return move, inner(damped[:, size], damped[:, size])
+
+
+def _damped_by_gram_schmidt(rows: jax.Array, ridge: jax.Array) -> tuple[Vector, jax.Array]:
+    """Likewise, with no library call, which costs microseconds for each lane of a `vmap`."""
+    size, rest, fall = len(rows) - 1, _with_ridge(rows, ridge), jnp.zeros_like(ridge)
+    for _ in range(size):
+        products = jnp.sum(rest * rest[0], axis=1)
+        shares = products[1:] / products[0]
+        rest, fall = rest[1:] - shares[:, None] * rest[0], fall + shares[-1] * products[-1]
+    # What is left is the regression's residual, which ends with the ridge's part.
+    return -rest[0, -size:] / ridge, fall
 
 
 def _by_products(linear: Linearised, free: jax.Array, lengths: Vector) -> _Solver:

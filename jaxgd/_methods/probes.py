@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgd._core.hosting import outlined
 from jaxgd._core.rewriting import Rewriter
-from jaxgd._core.trees import all_finite, max_abs
+from jaxgd._core.trees import all_finite, max_abs, select
 from jaxgd._methods.curvature import Weakest, noise
 from jaxgd._methods.flat import Flat, Vector, or_one
-from jaxgd._methods.lanes import when
 from jaxgd._methods.newton import Candidate, NewtonStep
 
 SCATTER_SAMPLES = 6
@@ -125,39 +125,48 @@ def try_points(newton: NewtonStep, step: Vector, lines: jax.Array, saddle: jax.A
     turns = jnp.arange(x.size, dtype=jnp.int32) % TRIAL_LENGTHS
     aside = _aside(newton)
 
-    def points(turn: jax.Array) -> list[Vector]:
+    def targets(turn: jax.Array) -> list[Vector]:
         length = 0.5 ** jnp.asarray(turn, x.dtype)
         along = [x + sign * length * line for line in (*lines, aside) for sign in (1, -1)]
         back = [home + share * (x - home) for home in homes for share in (length / 2, 1 - length)]
         axes = jnp.where(turns == turn, newton.force * model.steps / 2, 0)
         return [*along, *back, x + length * step, x + axes]
 
-    ways = len(jax.eval_shape(points, jnp.int32(0)))
-
-    def attempt(index: jax.Array, so_far: Trials) -> Trials:
-        target = lax.select_n(jnp.int32(index % ways), *points(index // ways))
-        point = _allowed(newton, target)
-        smooth, pullback = jax.vjp(flat.smooth_value, point)
-        value = _total(flat, smooth, point)
-
-        def has_gradient() -> jax.Array:
-            grad = pullback(jnp.ones_like(smooth))[0]
-            return jnp.all(jnp.isfinite(grad) | flat.held(point, grad))
-
-        lower = when(value < so_far.value, has_gradient, jnp.array(False))
+    def attempt(turn: jax.Array, so_far: Trials) -> Trials:
+        wanted = jnp.stack(targets(turn))
+        points, values = outlined(lambda xs: lax.map(lambda x: value_at(newton, x), xs))(wanted)
         # Bounds and penalties bend a line, and then its ends say nothing of the objective.
-        straight = max_abs((point - target) / or_one(extent)) < 1e-3
-        at_end = (jnp.arange(len(lines)) == index // 2) & straight & (flat.problem.penalty is None)
+        ends = slice(2 * len(lines))
+        straight = jnp.max(abs(points[ends] - wanted[ends]) / or_one(extent), axis=1) < 1e-3
+        telling = straight & (turn == 0) & (flat.problem.penalty is None)
+        changes = jnp.where(telling, abs(values[ends] - newton.value), 0).reshape(-1, 2)
         return Trials(
-            jnp.where(lower, point, so_far.lowest),
-            jnp.where(lower, value, so_far.value),
-            so_far.changed | (value != newton.value),
-            jnp.maximum(so_far.line_changes, jnp.where(at_end, abs(value - newton.value), 0)),
+            *_lowest_with_gradient(flat, points, values, so_far.lowest, so_far.value),
+            so_far.changed | jnp.any(values != newton.value),
+            jnp.maximum(so_far.line_changes, jnp.max(changes, axis=1)),
         )
 
     lengths = jnp.where(saddle, SADDLE_LENGTHS, TRIAL_LENGTHS).astype(jnp.int32)
     start = Trials(x, newton.value, jnp.array(False), jnp.zeros(len(lines), x.dtype))
-    return lax.fori_loop(jnp.int32(0), ways * lengths, attempt, start)
+    return lax.fori_loop(jnp.int32(0), lengths, attempt, start)
+
+
+def _lowest_with_gradient(
+    flat: Flat, points: jax.Array, values: Vector, best: Vector, best_value: jax.Array
+) -> tuple[Vector, jax.Array]:
+    """The lowest of `points` from which a method could go on, unless `best` is no higher."""
+
+    def check_lowest(state: tuple[Vector, jax.Array, Vector]) -> tuple[Vector, jax.Array, Vector]:
+        index, value = jnp.argmin(state[2]), jnp.min(state[2])
+        point = lax.dynamic_index_in_dim(points, index, keepdims=False)
+        grad = flat.sample(point).grad
+        usable = jnp.all(jnp.isfinite(grad) | flat.held(point, grad))
+        rest = jnp.where(jnp.arange(len(values)) == index, jnp.inf, state[2])
+        point, value = select(usable, (point, value), state[:2])
+        return point, value, rest
+
+    start = best, best_value, values
+    return lax.while_loop(lambda state: jnp.min(state[2]) < state[1], check_lowest, start)[:2]
 
 
 def looks_settled(flat: Flat, x: Vector, value: jax.Array, descent: Vector) -> jax.Array:

@@ -71,8 +71,12 @@ def _as_penalty(penalty: Any) -> Any:
 def _stage_penalty(penalty: Any, layout: Layout, params: PyTree) -> StagedPenalty:
     steps = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.finfo(x.dtype).dtype), params)
     if isinstance(penalty, penalties.ElasticNet | penalties.GroupL1):
-        prox = stage(penalty.prox, params, steps)
-        return StagedPenalty(stage(penalty.value, params), prox, stage(penalty.even_out, steps))
+        return StagedPenalty(
+            stage(penalty.value, params),
+            stage(penalty.prox, params, steps),
+            stage(penalty.even_out, steps),
+            is_elementwise=isinstance(penalty, penalties.ElasticNet),
+        )
 
     def value(params: PyTree) -> jax.Array:
         return checks.real_scalar("the penalty's value", 1.0 * penalty.value(layout.merge(params)))
@@ -91,4 +95,5 @@ def _stage_penalty(penalty: Any, layout: Layout, params: PyTree) -> StagedPenalt
         return [x for x, chosen in zip(leaves, layout.optimised, strict=True) if chosen]
 
     step = jax.ShapeDtypeStruct((), jnp.result_type(*(x.dtype for x in jax.tree.leaves(steps))))
-    return StagedPenalty(stage(value, params), stage(own_prox, params, step, derivatives=1), None)
+    prox = stage(own_prox, params, step, derivatives=1)
+    return StagedPenalty(stage(value, params), prox, None, is_elementwise=False)

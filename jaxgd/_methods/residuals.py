@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core import checks
+from jaxgd._core.hosting import outlined
 from jaxgd._core.layout import Layout
 from jaxgd._core.products import dot
 from jaxgd._core.staging import Staged
@@ -132,16 +133,21 @@ def covariance_at(flat: Flat, x: Vector, rows: int) -> jax.Array | None:
     if flat.size > COVARIANCE_LIMIT or flat.size * rows > JACOBIAN_LIMIT:
         return None
 
+    @outlined
+    def jacobian(x: Vector) -> tuple[jax.Array, bool]:
+        linear = Linearised(flat, x)
+        return linear.columns(), linear.is_exact
+
     def compute() -> jax.Array:
         fixed = jnp.zeros(x.shape, bool) if flat.bounds is None else jnp.equal(*flat.bounds)
-        linear = Linearised(flat, x)
-        columns = jnp.where(fixed[:, None], 0, linear.columns())
+        columns, is_exact = jacobian(x)
+        columns = jnp.where(fixed[:, None], 0, columns)
         lengths = or_one(jnp.linalg.norm(columns, axis=1))
         # Rows of zeros leave a singular vector for each parameter, however few the residuals are.
         scaled = jnp.pad((columns / lengths[:, None]).T, ((0, max(flat.size - rows, 0)), (0, 0)))
         _, values, vectors = jnp.linalg.svd(jnp.linalg.qr(scaled, mode="r"))
-        floor = max(4 * flat.tol.eps, max(scaled.shape) * float(np.finfo(np.float64).eps))
-        floor = floor if linear.is_exact else flat.tol.eps**0.5
+        least = max(4 * flat.tol.eps, max(scaled.shape) * float(np.finfo(np.float64).eps))
+        floor = jnp.where(is_exact, least, flat.tol.eps**0.5).astype(values.dtype)
         seen = ~(values <= floor * values[0])
         root = vectors * jnp.where(seen, 1 / values, 0)[:, None] / lengths
         spare_rows = rows - jnp.sum(seen)

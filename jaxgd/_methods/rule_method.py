@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxgd._core.hosting import outlined
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, cast_like, in_half_precision, max_abs, select, static
 from jaxgd._methods import rule_termination
@@ -51,10 +52,10 @@ class RuleMethod:
         return self.goal is Goal.PRECISION
 
     def first_rule_state(self, params: PyTree) -> PyTree:
-        return self.rule.init(params)
+        return outlined(self.rule.init)(params)
 
     def init(self, params: PyTree, rule_state: PyTree) -> Iterate:
-        rule_state = self.rule.init(params) if rule_state is None else rule_state
+        rule_state = self.first_rule_state(params) if rule_state is None else rule_state
         value, grad, metrics = self.problem.evaluate(params)
         hidden = None
         if states_named(rule_state, "ScheduleFreeState"):
@@ -128,9 +129,8 @@ class RuleMethod:
         still = rule_termination.same(params, start)
         if in_half_precision(params):
             # Half precision can lose a step of any size, long before the minimum.
-            still |= rule_termination.same(
-                params, self.rule.update(params, state.rule, value, state.grad)[0]
-            )
+            moved = outlined(self.rule.update)(params, state.rule, value, state.grad)[0]
+            still |= rule_termination.same(params, moved)
         return when(still, lambda: ~self._looks_settled(params, value, state.grad), still)
 
     def rule_state(self, iterate: Iterate) -> PyTree:

@@ -4,7 +4,7 @@ A test that fails is not wasted: its Newton step, or the lower point that it fou
 step. A run ends as stalled only when several close looks in a row bring nothing.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -84,10 +84,15 @@ def first_monitor(x: Vector, value: jax.Array, interval: int) -> Monitor:
     )
 
 
-def slack(flat: Flat, monitor: Monitor, value: jax.Array) -> jax.Array:
-    """A rise in the value that rounding could explain, and that keeps it below the start's."""
+def slack(flat: Flat, monitor: Monitor, value: jax.Array, noise: Any = 0) -> jax.Array:
+    """A rise in the value that rounding could explain, and that keeps it below the start's.
+
+    `noise` is what the method knows of that rounding before any test has measured it.
+    """
     headroom = monitor.start_value + SMALL_FALL * abs(monitor.start_value) - value
-    return flat.tol.value * abs(value) + jnp.clip(headroom, 0, monitor.value_noise)
+    return flat.tol.value * abs(value) + jnp.clip(
+        headroom, 0, jnp.maximum(monitor.value_noise, noise)
+    )
 
 
 def after_step(

@@ -15,7 +15,7 @@ from jaxgd._core.launch import run_once
 from jaxgd._core.layout import Layout, layout_of
 from jaxgd._core.products import in_full_precision
 from jaxgd._core.recording import check_history_fits, default_stride
-from jaxgd._core.result import Result
+from jaxgd._core.result import History, Result
 from jaxgd._core.staging import stage
 from jaxgd._core.status import Cause, Interrupted, Status, warn_short
 from jaxgd._core.trees import PyTree
@@ -27,7 +27,8 @@ from jaxgd._methods.optax_rule import adopt_state
 from jaxgd.stop import Snapshot, Stop
 
 
-class Options(NamedTuple):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
     """As the caller gave them. `minimize` documents each."""
 
     args: tuple[Any, ...]
@@ -93,6 +94,10 @@ def solve(
                 )
             _refuse(start)
 
+        def export(result: Result, history: History) -> Result:
+            result = _on_host(result) if layout.returns_numpy else _on_device(result)
+            return _exported(layout, dataclasses.replace(result, history=history))
+
         return run_eagerly(
             run,
             params,
@@ -100,7 +105,7 @@ def solve(
             record_every=record_every,
             progress=options.progress,
             callback=options.callback,
-            export=lambda result: _exported(layout, result),
+            export=export,
             refuse_start=refuse_start,
         )
 
@@ -150,6 +155,21 @@ def _staged(stop: Stop | None, problem: Problem, params: PyTree) -> Any:
     if getattr(test.out_shape, "shape", None) != () or test.out_shape.dtype != bool:
         raise TypeError(f"the test of stop must return one boolean, got {test.out_shape}")
     return test
+
+
+def _on_host(result: Result) -> Result:
+    """With arrays of its own, since the host's results may be views of each other."""
+    return jax.tree.map(lambda x: x.copy()[()] if isinstance(x, np.ndarray) else x, result)
+
+
+def _on_device(result: Result) -> Result:
+    """The arrays that the host has computed, as JAX's. `status` reads the cause on the host."""
+    leaves, structure = jax.tree.flatten(dataclasses.replace(result, cause=None))
+    moved = iter(jax.device_put([x for x in leaves if not isinstance(x, jax.Array)]))
+    placed = jax.tree.unflatten(
+        structure, [x if isinstance(x, jax.Array) else next(moved) for x in leaves]
+    )
+    return dataclasses.replace(placed, cause=np.int32(result.cause))
 
 
 def _exported(layout: Layout, result: Result) -> Result:

@@ -69,15 +69,15 @@ def least_squares(
         return residuals(*inputs)[0] if has_aux else residuals(*inputs)
 
     options = Options(
-        args,
-        max_steps,
-        tol,
-        stop,
-        "implicit",
-        rule_state,
-        record_every,
-        record_params,
-        progress,
-        callback,
+        args=args,
+        max_steps=max_steps,
+        tol=tol,
+        stop=stop,
+        adjoint="implicit",
+        rule_state=rule_state,
+        record_every=record_every,
+        record_params=record_params,
+        progress=progress,
+        callback=callback,
     )
     return solve(x0, method_for, options, {"residuals(x0)": without_aux})

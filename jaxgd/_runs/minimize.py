@@ -99,16 +99,16 @@ def minimize(
         return AugmentedLagrangian(problem, staged, goal)
 
     options = Options(
-        args,
-        max_steps,
-        tol,
-        stop,
-        adjoint,
-        rule_state,
-        record_every,
-        record_params,
-        progress,
-        callback,
+        args=args,
+        max_steps=max_steps,
+        tol=tol,
+        stop=stop,
+        adjoint=adjoint,
+        rule_state=rule_state,
+        record_every=record_every,
+        record_params=record_params,
+        progress=progress,
+        callback=callback,
     )
     suspects = {f"constraints[{i}] at x0": limit.g for i, limit in enumerate(limits)}
     return solve(x0, method_for, options, suspects)

@@ -186,7 +186,7 @@ def test_lanes_have_their_own_statuses(jit):
         (
             Constraint(lambda p: p, np.zeros(3)),
             ValueError,
-            r"lower side .* shape \(2,\), got shape",
+            r"lower side .* shape \(2,\), got \(3,\)",
         ),
         ([Constraint(jnp.sum, 0), Constraint(jnp.sum, 2, 1)], ValueError, r"\[1\] leave no room"),
         (Constraint(lambda p: p, np.ma.masked_equal([0, -99], -99)), ValueError, "mask"),
@@ -201,6 +201,8 @@ def test_bad_constraints_are_named(constraints, error, words):
 def test_what_constraints_cannot_go_with_is_refused():
     with pytest.raises(ValueError, match="needs lower, upper or both"):
         Constraint(jnp.sum)
+    with pytest.raises(TypeError, match="sides must be numbers"):
+        Constraint(jnp.sum, jnp.prod)
     for options in ({"rule": optax.sgd(0.1)}, {"tol": 0}):
         with pytest.raises(ValueError, match="cannot be used with"):
             minimize(lambda p: p @ p, np.zeros(2), constraints=Constraint(jnp.sum, 1), **options)

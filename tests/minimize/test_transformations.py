@@ -140,13 +140,18 @@ def test_an_ill_conditioned_hypergradient_in_float32_is_right_or_nan(size, jit):
 
         return minimize(fun, jnp.zeros(size), max_steps=100_000, record_every=100_000).params
 
-    forward, reverse = jit(jax.jacfwd(minimum)), jit(jax.grad(lambda *a: minimum(*a) @ direction))
+    @jit
+    def both_modes(root):
+        push = jax.linearize(lambda shift: minimum(shift, root), 2.0)[1]
+        return push(1.0), jax.linear_transpose(push, 2.0)(jnp.float32(direction))[0]
+
     for condition in (1e2, 1e4, 1e6, 1e8):
         root = np.float32(np.geomspace(1, condition**0.5, size)[:, None] * turn)
-        if size > 20 and condition > 1e6 and np.isnan(reverse(2.0, root)):
+        forward, reverse = both_modes(root)
+        if size > 20 and condition > 1e6 and np.isnan(reverse):
             continue
-        assert_allclose(forward(2.0, root), direction, atol=1e-3)
-        assert_allclose(reverse(2.0, root), direction @ direction, rtol=1e-4)
+        assert_allclose(forward, direction, atol=1e-3)
+        assert_allclose(reverse, direction @ direction, rtol=1e-4)
 
 
 def test_a_hypergradient_passes_redundant_parameters_and_a_nan_curvature(jit):

@@ -1,6 +1,7 @@
 """An ordinary call: compiled chunks of steps, with the host between them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -8,20 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core.launch import QUICK_TO_COMPILE, compile_ahead, launch, on_cpu
+from jaxgd._core.hosting import launch_hosted
+from jaxgd._core.launch import QUICK_TO_COMPILE, launch, on_cpu
 from jaxgd._core.recording import default_stride
-from jaxgd._core.result import Result
-from jaxgd._core.staging import Staged
+from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree, in_half_precision, total_bytes
+from jaxgd._core.trees import PyTree, in_half_precision, select, total_bytes
 from jaxgd._engine.batch.columns import by_columns
 from jaxgd._engine.batch.run import Carry, Point, Record, Run
+from jaxgd._engine.batch.tester import Tester
 from jaxgd._engine.driver import Driver, asks_to_stop
 from jaxgd._engine.kernel import ONE_KERNEL_OPTIONS, as_one_kernel, as_one_step, fits_one_kernel
 from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, Goal
 from jaxgd._methods.rule_method import RuleMethod
 
 SMALL_CHUNK = 1024  # steps that need no timing first, if each takes microseconds
+GROUP = 16  # such steps that an accelerator takes before the host asks it whether to go on
 CHUNK_RECORDS = 4096
 CHUNK_RECORD_BYTES = 2**24
 
@@ -34,46 +37,50 @@ def run_eagerly(
     record_every: int | None,
     progress: bool | None,
     callback: Callable[[Result], Any] | None,
-    export: Callable[[Result], Result],
+    export: Callable[[Result, History], Result],
     refuse_start: Callable[[Point], NoReturn],
 ) -> Result:
     """Run to the end. Ctrl-C gives a result whose cause is `CTRL_C`."""
     max_steps = int(run.max_steps)
-    tiny = on_cpu(params) and all(map(fits_one_kernel, _pieces(run)))
+    light = all(map(fits_one_kernel, run.functions))
+    tiny = light and on_cpu(params)
     seldom = QUICK_TO_COMPILE if tiny and total_bytes(params) <= 512 else ()
-    carry = launch(_begin, run, params, rule_state, cpu_options=seldom)
+    hosted = functools.partial(launch_hosted, cpu_options=seldom)
+    carry = hosted(_begin, run, params, rule_state)
     start = carry.point
     if int(carry.cause) == Cause.BAD_START:
         refuse_start(start)
-    if run.method.goal is Goal.PRECISION:  # such a run ends with a test
-        compile_ahead(_examine, run, carry, cpu_options=seldom)
-    log = _Log(jax.device_get(run.record(carry)), record_every)
-    small = tiny and isinstance(run.method, RuleMethod)
-    options: dict[str, Any] = {"rows": log.chunk_rows, "small": small}
+    log = _Log(jax.tree.map(np.array, run.record(carry)), record_every)
+    by_rule = isinstance(run.method, RuleMethod)
+    small = tiny and by_rule
+    options: dict[str, Any] = {
+        "rows": log.chunk_rows,
+        "small": small,
+        "group": GROUP if light and by_rule and not tiny and callback is None else 1,
+        "cpu_options": ONE_KERNEL_OPTIONS * small,
+        "donate": (1,),
+    }
+
+    tester = Tester(run, seldom)
 
     def result(cause: Cause | None = None) -> Result:
         last = jax.device_get(run.record(carry))
         history = log.history(step, last)
         # Most runs have plainly moved, and are spared compiling the objective once more.
         level = last.value == history.value[0] or in_half_precision(params)
-        so_far = launch(
-            _conclude,
-            run,
-            carry,
-            start,
-            cpu_options=seldom,
-            may_be_frozen=bool(level) and run.method.goal is Goal.BUDGET,
-        )
+        may_be_frozen = bool(level) and run.method.goal is Goal.BUDGET
+        so_far = hosted(_conclude, run, carry, start, may_be_frozen=may_be_frozen)
+        if cause is Cause.RUNNING:  # the next chunk will reuse the carry's buffers
+            so_far = _unshared(so_far, carry)
         ending = so_far.cause if cause is None else np.int32(cause)
-        return export(dataclasses.replace(so_far, history=history, cause=ending))
+        return export(dataclasses.replace(so_far, cause=ending), history)
 
     step = 0
-    with Driver(max_steps, progress) as driver:
+    with _Driver(max_steps, progress) as driver:
         while True:
-            if int(carry.cause) == EXAMINE:
-                carry = launch(_examine, run, carry, cpu_options=seldom)
-            if int(carry.cause) == LOOK_CLOSELY:
-                carry = launch(_look_closely, run, carry, cpu_options=seldom)
+            carry = tester.finish(carry, functools.partial(driver.show_test, step))
+            if int(carry.cause) in (EXAMINE, LOOK_CLOSELY):
+                return result(Cause.CTRL_C)
             if int(carry.cause) != Cause.RUNNING or step == max_steps:
                 return result()
             if driver.interrupted:
@@ -81,13 +88,13 @@ def run_eagerly(
             ahead = 1 if callback is not None and record_every else log.chunk_rows
             until = min(
                 max_steps,
-                step + max(driver.start_chunk(), SMALL_CHUNK * small),
+                step + max(driver.start_chunk(), SMALL_CHUNK * (tiny or options["group"] > 1)),
                 log.limit(step, ahead),
             )
             span = np.array([until, log.stride, step // log.stride + 1], np.int32)
-            carry, rows = launch(
-                _advance, run, carry, span, cpu_options=ONE_KERNEL_OPTIONS * small, **options
-            )
+            carry = _unshared(carry, (run, params, rule_state, start))
+            prepare_test = functools.partial(tester.prepare, carry)
+            carry, rows = launch(_advance, run, carry, span, meanwhile=prepare_test, **options)
             before, step = step, int(carry.step)
             log.add(rows, before, step)
             driver.end_chunk(step, value=float(carry.iterate.value))
@@ -99,21 +106,32 @@ def run_eagerly(
                     return result(Cause.CALLBACK)
 
 
-def _pieces(run: Run) -> list[Staged]:
-    nodes = jax.tree.leaves(run, is_leaf=lambda x: isinstance(x, Staged))
-    return [x for x in nodes if isinstance(x, Staged)]
+class _Driver(Driver):
+    def __init__(self, total: int, progress: bool | None) -> None:
+        super().__init__(total, progress)
+        self._bar_options["miniters"] = 0  # or tqdm would draw nothing until another step is taken
+
+    def show_test(self, step: int, carry: Carry, calls: int) -> bool:
+        """Keep the bar alive during an optimality test, and say whether Ctrl-C has come."""
+        self.end_chunk(step, value=float(carry.iterate.value), testing=calls)
+        return self.interrupted
+
+
+def _unshared(tree: PyTree, others: PyTree) -> PyTree:
+    """`tree`, with a copy of each device array that occurs earlier in it, or in `others`."""
+    seen = set(map(id, jax.tree.leaves(others)))
+
+    def own(x: Any) -> Any:
+        if isinstance(x, jax.Array) and id(x) in seen:
+            return jax.device_put(x, may_alias=False)
+        seen.add(id(x))
+        return x
+
+    return jax.tree.map(own, tree)
 
 
 def _begin(run: Run, params: PyTree, rule_state: PyTree) -> Carry:
     return run.begin(params, rule_state)
-
-
-def _examine(run: Run, carry: Carry) -> Carry:
-    return run.examine(carry)
-
-
-def _look_closely(run: Run, carry: Carry) -> Carry:
-    return run.look_closely(carry)
 
 
 def _conclude(run: Run, carry: Carry, start: Point, may_be_frozen: bool) -> Result:
@@ -121,15 +139,19 @@ def _conclude(run: Run, carry: Carry, start: Point, may_be_frozen: bool) -> Resu
 
 
 def _advance(
-    run: Run, carry: Carry, span: jax.Array, rows: int, small: bool
+    run: Run, carry: Carry, span: jax.Array, rows: int, small: bool, group: int
 ) -> tuple[Carry, Record]:
     """Take steps up to `span[0]`. Each overwrites the row of the next record, with no branch."""
     until, stride, first_row = span
     run = _with_columns(run) if small else run
 
-    def body(state: tuple[Carry, Record]) -> tuple[Carry, Record]:
-        row = jax.lax.div(state[0].step, stride) + 1 - first_row
+    def can_step(state: tuple[Carry, Record]) -> jax.Array:
+        return (state[0].cause == Cause.RUNNING) & (state[0].step < until)
+
+    def step(state: tuple[Carry, Record]) -> tuple[Carry, Record]:
         carry = run.step(state[0])
+        carry = carry if group == 1 else select(can_step(state), carry, state[0])
+        row = jax.lax.div(carry.step - 1, stride) + 1 - first_row
         return carry, jax.tree.map(
             lambda table, x: jax.lax.dynamic_update_index_in_dim(
                 table, x, row, 0, allow_negative_indices=False
@@ -138,13 +160,13 @@ def _advance(
             run.record(carry),
         )
 
+    def steps(state: tuple[Carry, Record]) -> tuple[Carry, Record]:
+        return jax.lax.fori_loop(0, group, lambda _, state: step(state), state)
+
     def loop(carry: Carry) -> tuple[Carry, Record]:
         blank = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), run.record(carry))
-        return jax.lax.while_loop(
-            lambda state: (state[0].cause == Cause.RUNNING) & (state[0].step < until),
-            as_one_step(body) if small else body,
-            (carry, blank),
-        )
+        body = as_one_step(step) if small else step if group == 1 else steps
+        return jax.lax.while_loop(can_step, body, (carry, blank))
 
     return as_one_kernel(loop, carry) if small else loop(carry)
 

@@ -67,6 +67,12 @@ class Run:
     stop: Staged | None
     record_params: bool = static()
 
+    @property
+    def functions(self) -> list[Staged]:
+        """All that is the caller's code: the objective, the rule and so on."""
+        nodes = jax.tree.leaves(self, is_leaf=lambda x: isinstance(x, Staged))
+        return [x for x in nodes if isinstance(x, Staged)]
+
     def begin(self, params: PyTree, rule_state: PyTree) -> Carry:
         iterate = self.method.init(self.method.problem.clip(params), rule_state)
         iterate = self._judged(iterate, Cause.BAD_START, stopped=False)
@@ -116,7 +122,6 @@ class Run:
         # Steps may rise by what rounding explains, and a run that falls short may end on one.
         risen = self.method.descends & (cause != Cause.OPTIMAL) & (carry.point.value > start.value)
         params, value, grad_norm = select(diverged | risen, carry.best, carry.point)
-        objective = self.method.problem.objective
         return Result(
             params=params,
             value=value,
@@ -126,7 +131,7 @@ class Run:
             cause=cause,
             history=History(None, None, None),
             rule_state=self.method.rule_state(carry.iterate),
-            aux=None if objective.out_shape[1] is None else objective(params)[1],
+            aux=self.method.problem.aux(params),
             **self.method.findings(carry.iterate, params),
         )
 

@@ -106,6 +106,8 @@ def _by_while(run: Run, params: PyTree, rule_state: PyTree, steps: int, stride: 
         return any_lane(can_step(state[0]) | state[0].awaits_test)
 
     first = run.begin(params, rule_state)
+    # `vmap` traces a loop again whenever it finds another part of the carry to vary by lane.
+    first = select(first.cause == Cause.RUNNING, first, first)
     count = -(-steps // stride) + 1
     table = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), run.record(first))
     if run.method.examines:
