@@ -19,11 +19,11 @@ from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, max_abs, select, static
 from jaxgd._methods.base import (
     LOOK_CLOSELY,
+    CompositeProblem,
     Goal,
     Iterate,
     Method,
     Objective,
-    Problem,
     first_that_holds,
     metrics_of,
 )
@@ -115,12 +115,12 @@ class _State(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class AugmentedLagrangian:
-    problem: Problem
+    problem: CompositeProblem
     constraints: Constraints
     goal: Goal = static()
     examines, descends = True, False
 
-    def round_problem(self, terms: Terms) -> Problem:
+    def round_problem(self, terms: Terms) -> CompositeProblem:
         objective = Lagrangian(self.problem.objective, self.constraints, terms)
         return dataclasses.replace(self.problem, objective=objective)
 

@@ -54,7 +54,7 @@ class Objective(Protocol):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Problem:
+class CompositeProblem:
     """Each side of `bounds` is a tree like params."""
 
     objective: Objective
@@ -126,7 +126,7 @@ class Method(Protocol):
     """A pytree of pure functions. The loops add the budget, `stop`, a numeric `tol` and history."""
 
     @property
-    def problem(self) -> Problem: ...
+    def problem(self) -> CompositeProblem: ...
 
     @property
     def goal(self) -> Goal: ...

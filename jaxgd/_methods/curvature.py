@@ -59,7 +59,7 @@ def noise(size: int, dtype: Any, index: int | jax.Array = 0) -> Vector:
     return uniform + jnp.where(uniform < 0, -0.5, 0.5)
 
 
-class Model:
+class QuadraticModel:
     """What the dense and the iterative model share. `scale * x` is `x` in scaled units."""
 
     products: int  # evaluations spent on building the model

@@ -6,14 +6,14 @@ from jax import lax
 
 from jaxgd._core.products import dot
 from jaxgd._core.trees import all_finite, max_abs
-from jaxgd._methods.curvature import Model, Solution, Valley, Weakest, finite_part, noise
+from jaxgd._methods.curvature import QuadraticModel, Solution, Valley, Weakest, finite_part, noise
 from jaxgd._methods.flat import Operator, Vector, diagonal, inner
 from jaxgd._methods.lanes import when
 
 HESSIAN_BATCH = 16  # columns computed together; each holds a copy of the objective's workspace
 
 
-class DenseModel(Model):
+class DenseModel(QuadraticModel):
     def _measure(self, length: Vector) -> Vector:
         matrix = self._each_row(self.hessian, jnp.eye(length.size, dtype=length.dtype))
         self.finite, matrix = all_finite(matrix), finite_part(matrix)

@@ -7,7 +7,7 @@ import jax
 
 from jaxgd._core.trees import PyTree, static
 from jaxgd._methods import termination
-from jaxgd._methods.base import Goal, Iterate, Problem
+from jaxgd._methods.base import CompositeProblem, Goal, Iterate
 from jaxgd._methods.flat import Flat
 from jaxgd._methods.lanes import when
 from jaxgd._methods.newton import NewtonStep
@@ -17,7 +17,7 @@ from jaxgd._methods.newton import NewtonStep
 class Descent:
     """A `Method` whose state has the smooth part's `grad`, a `monitor` and its `own` state."""
 
-    problem: Problem
+    problem: CompositeProblem
     goal: Goal = static()
     examines = descends = True
 

@@ -13,7 +13,7 @@ from jaxgd._core.hosting import is_outlining, outlined
 from jaxgd._core.rewriting import Rewriter
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, conjugate, max_abs
-from jaxgd._methods.base import Iterate, Problem, clip, held, metrics_of
+from jaxgd._methods.base import CompositeProblem, Iterate, clip, held, metrics_of
 
 DENSE_LIMIT = 256  # parameters, up to which whole matrices are kept
 
@@ -21,7 +21,7 @@ Vector = jax.Array
 Operator = Callable[[Vector], Vector]
 
 
-class Sample(NamedTuple):
+class Evaluation(NamedTuple):
     """The smooth part of the objective at `x`."""
 
     x: Vector
@@ -79,7 +79,7 @@ class _ZeroTimesAnything(Rewriter):
 class Flat:
     """Lays the params end to end. A complex leaf gives its real, then its imaginary parts."""
 
-    def __init__(self, problem: Problem, params: PyTree) -> None:
+    def __init__(self, problem: CompositeProblem, params: PyTree) -> None:
         self.problem = problem
         leaves = jax.tree.leaves(params)
         self._treedef: Any = jax.tree.structure(params)
@@ -140,7 +140,7 @@ class Flat:
         """The value with the penalty, in the objective's dtype."""
         return self.problem.with_penalty(smooth_value.astype(self._value_dtype), self.unravel(x))
 
-    def sample(self, x: Vector) -> Sample:
+    def evaluate(self, x: Vector) -> Evaluation:
         def objective(x: Vector) -> tuple[jax.Array, PyTree]:
             value, aux = self.problem.objective(self.unravel(x))
             return value.astype(self.dtype), metrics_of(aux)
@@ -148,15 +148,15 @@ class Flat:
         (value, metrics), grad = outlined(jax.value_and_grad(objective, has_aux=True))(x)
         if self.bounds is not None:  # such as a square root that rests on its bound at zero
             grad = jnp.where(self.held(x, grad) & jnp.isinf(grad), jnp.sign(grad), grad)
-        return Sample(x, value, grad, metrics)
+        return Evaluation(x, value, grad, metrics)
 
-    def free_grad(self, sample: Sample) -> Vector:
-        return jnp.where(self.held(sample.x, sample.grad), 0, sample.grad)
+    def free_grad(self, there: Evaluation) -> Vector:
+        return jnp.where(self.held(there.x, there.grad), 0, there.grad)
 
-    def iterate(self, sample: Sample, evaluations: jax.Array, state: Any) -> Iterate:
-        value, grad_norm = self.total(sample.value, sample.x), max_abs(self.free_grad(sample))
-        params, cause = self.unravel(sample.x), jnp.int32(Cause.RUNNING)
-        return Iterate(params, value, grad_norm, sample.metrics, evaluations, cause, state)
+    def iterate(self, there: Evaluation, evaluations: jax.Array, state: Any) -> Iterate:
+        value, grad_norm = self.total(there.value, there.x), max_abs(self.free_grad(there))
+        params, cause = self.unravel(there.x), jnp.int32(Cause.RUNNING)
+        return Iterate(params, value, grad_norm, there.metrics, evaluations, cause, state)
 
     def hessian_at(self, x: Vector, extent: Vector, closely: bool) -> tuple[Operator, int]:
         """Products with the smooth part's Hessian, and the evaluations that each one costs."""

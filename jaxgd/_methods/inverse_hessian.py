@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxgd._core.products import dot
 from jaxgd._core.trees import max_abs
-from jaxgd._methods.curvature import Model
+from jaxgd._methods.curvature import QuadraticModel
 from jaxgd._methods.dense_model import DenseModel
 from jaxgd._methods.flat import DENSE_LIMIT, Flat, Vector, inner, or_one
 
@@ -32,7 +32,7 @@ class FullMatrix(NamedTuple):
         outer = (1 + factor / ratio) * jnp.outer(step / bend, step)
         return FullMatrix(factor * self.matrix - (cross + cross.T) + outer, jnp.array(True))
 
-    def restarted(self, model: Model) -> "FullMatrix":
+    def restarted(self, model: QuadraticModel) -> "FullMatrix":
         assert isinstance(model, DenseModel)
         return FullMatrix(model.inverse(), jnp.array(True))
 
@@ -71,7 +71,7 @@ class RecentSteps(NamedTuple):
             jnp.array(True),
         )
 
-    def restarted(self, model: Model) -> "RecentSteps":
+    def restarted(self, model: QuadraticModel) -> "RecentSteps":
         return self._replace(diagonal=model.scale**-2, scaled=jnp.array(True))
 
 

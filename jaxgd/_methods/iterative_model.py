@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core.trees import all_finite, max_abs
-from jaxgd._methods.curvature import Model, Solution, Valley, Weakest, finite_part, noise
+from jaxgd._methods.curvature import QuadraticModel, Solution, Valley, Weakest, finite_part, noise
 from jaxgd._methods.flat import Operator, Vector, inner, or_one
 
 BALANCE_ROUNDS, BALANCE_SAMPLES = 7, 3
@@ -26,7 +26,7 @@ class _Conjugate(NamedTuple):
     iterations: jax.Array
 
 
-class IterativeModel(Model):
+class IterativeModel(QuadraticModel):
     def _measure(self, length: Vector) -> Vector:
         """Rescale until each row of the Hessian has about unit length, judged by random sums."""
 

@@ -17,7 +17,7 @@ from jaxgd._methods import termination
 from jaxgd._methods.base import Iterate
 from jaxgd._methods.curvature import noise
 from jaxgd._methods.descent import Descent
-from jaxgd._methods.flat import DENSE_LIMIT, Flat, Sample, Vector, diagonal, inner, or_one
+from jaxgd._methods.flat import DENSE_LIMIT, Evaluation, Flat, Vector, diagonal, inner, or_one
 from jaxgd._methods.iterative_model import conjugate_gradients
 from jaxgd._methods.residuals import JACOBIAN_LIMIT, Linearised, SumOfSquares, covariance_at
 
@@ -41,7 +41,7 @@ class _State(NamedTuple):
     monitor: termination.Monitor
 
 
-class _Solver(NamedTuple):
+class _DampedSystem(NamedTuple):
     """`step(strength)` gives the damped step, the fall that it promises, and its products."""
 
     step: Callable[[jax.Array], tuple[Vector, jax.Array, jax.Array | int]]
@@ -50,7 +50,7 @@ class _Solver(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    best: Sample
+    best: Evaluation
     strength: jax.Array
     failures: jax.Array
     evaluations: jax.Array
@@ -71,7 +71,7 @@ class LevenbergMarquardt(Descent):
 
     def init(self, params: PyTree, rule_state: Damping | None) -> Iterate:
         flat = Flat(self.problem, params)
-        here = flat.sample(flat.ravel(params))
+        here = flat.evaluate(flat.ravel(params))
         own = self.first_rule_state(params) if rule_state is None else rule_state
         monitor = termination.first_monitor(here.x, here.value, 100)
         return flat.iterate(here, jnp.int32(1), _State(here.grad, own, monitor))
@@ -80,18 +80,18 @@ class LevenbergMarquardt(Descent):
         flat = Flat(self.problem, iterate.params)
         grad, own, monitor = iterate.state
         x = flat.ravel(iterate.params)
-        here = Sample(x, iterate.value.astype(flat.dtype), grad, iterate.metrics)
+        here = Evaluation(x, iterate.value.astype(flat.dtype), grad, iterate.metrics)
         is_small = flat.size <= DENSE_LIMIT and flat.size * self._rows <= JACOBIAN_LIMIT
-        solver = (_by_qr if is_small else _by_products)(
+        system = (_by_qr if is_small else _by_products)(
             Linearised(flat, x), ~flat.held(x, grad), own.lengths
         )
-        end = _search(flat, here, solver, own.strength, monitor)
-        evaluations = iterate.evaluations + solver.products + end.evaluations
+        end = _search(flat, here, system, own.strength, monitor)
+        evaluations = iterate.evaluations + system.products + end.evaluations
         after = flat.iterate(end.best, evaluations, None)
         monitor, cause = termination.after_step(flat, monitor, iterate, after, last, PATIENCE)
         # A search that failed says nothing of the next one, which follows the test's advice.
         strength = jnp.where(jnp.all(end.best.x == x), own.strength, end.strength)
-        state = _State(end.best.grad, Damping(strength, solver.lengths), monitor)
+        state = _State(end.best.grad, Damping(strength, system.lengths), monitor)
         return after._replace(cause=cause, state=state)
 
     def findings(self, iterate: Iterate, params: PyTree) -> dict[str, Any]:
@@ -104,19 +104,23 @@ class LevenbergMarquardt(Descent):
 
 
 def _search(
-    flat: Flat, here: Sample, solver: _Solver, strength: jax.Array, monitor: termination.Monitor
+    flat: Flat,
+    here: Evaluation,
+    system: _DampedSystem,
+    strength: jax.Array,
+    monitor: termination.Monitor,
 ) -> _Trial:
     """Damp the step more and more until it goes down. The test's advice is tried first."""
     # A sum of squares is rounded like its data, which are about as large as what the model fits.
-    rounding = flat.tol.eps * jnp.sqrt(here.value) * max_abs(solver.lengths * here.x)
+    rounding = flat.tol.eps * jnp.sqrt(here.value) * max_abs(system.lengths * here.x)
     slack = termination.slack(flat, monitor, here.value, rounding)
     advised = monitor.jumps | (monitor.advice == termination.NEWTON)
     advice = jnp.where(monitor.jumps, monitor.move, here.x + monitor.move)
 
     def attempt(now: _Trial) -> _Trial:
-        step, promised, products = solver.step(now.strength)
+        step, promised, products = system.step(now.strength)
         follows = advised & (now.evaluations == 0)
-        trial = flat.sample(flat.feasible(jnp.where(follows, advice, here.x + step)))
+        trial = flat.evaluate(flat.feasible(jnp.where(follows, advice, here.x + step)))
         fall = here.value - trial.value
         accepted = all_finite(trial[:3]) & ((fall >= -slack) | (follows & monitor.jumps))
         gain = jnp.where(promised > slack, jnp.maximum(fall / promised, 0), 1)
@@ -132,7 +136,7 @@ def _search(
     return lax.while_loop(lambda now: ~now.done, attempt, start)
 
 
-def _by_qr(linear: Linearised, free: jax.Array, lengths: Vector) -> _Solver:
+def _by_qr(linear: Linearised, free: jax.Array, lengths: Vector) -> _DampedSystem:
     """One QR of the Jacobian, then a small one for each damping."""
     columns = linear.columns()
     size, columns = len(columns), jnp.where(jnp.isfinite(columns), columns, 0)
@@ -150,7 +154,7 @@ def _by_qr(linear: Linearised, free: jax.Array, lengths: Vector) -> _Solver:
         move, fall = solve(scaled, jnp.sqrt(strength))
         return move / or_one(lengths), fall + strength * inner(move, move), 0
 
-    return _Solver(step, lengths, size)
+    return _DampedSystem(step, lengths, size)
 
 
 def _with_ridge(rows: jax.Array, ridge: jax.Array) -> jax.Array:
@@ -176,7 +180,7 @@ def _damped_by_gram_schmidt(rows: jax.Array, ridge: jax.Array) -> tuple[Vector, 
     return -rest[0, -size:] / ridge, fall
 
 
-def _by_products(linear: Linearised, free: jax.Array, lengths: Vector) -> _Solver:
+def _by_products(linear: Linearised, free: jax.Array, lengths: Vector) -> _DampedSystem:
     """Conjugate gradients, with the columns' lengths estimated from random sums of the rows."""
     rows, dtype = linear.residuals.size, lengths.dtype
     sums = lax.map(
@@ -198,4 +202,4 @@ def _by_products(linear: Linearised, free: jax.Array, lengths: Vector) -> _Solve
         promised = inner(end.solution, rhs + strength * end.solution) * size * size
         return size * units * end.solution, promised, end.iterations
 
-    return _Solver(step, lengths, LENGTH_SAMPLES + 1)
+    return _DampedSystem(step, lengths, LENGTH_SAMPLES + 1)

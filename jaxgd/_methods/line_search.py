@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._core.trees import select
-from jaxgd._methods.flat import Flat, Sample, Vector, inner
+from jaxgd._methods.flat import Evaluation, Flat, Vector, inner
 
 DECREASE, CURVATURE = 1e-4, 0.9
 MAX_TRIALS = 60
@@ -27,29 +27,34 @@ class _Search(NamedTuple):
     length: jax.Array
     low: _End  # the slope is still negative here
     high: _End  # a minimum lies before this; at infinity until one is seen
-    best: Sample
+    best: Evaluation
     trials: jax.Array
     done: jax.Array
 
 
 def search(
-    flat: Flat, here: Sample, direction: Vector, slack: jax.Array, jump: jax.Array, target: Vector
-) -> tuple[Sample, jax.Array]:
+    flat: Flat,
+    here: Evaluation,
+    direction: Vector,
+    slack: jax.Array,
+    jump: jax.Array,
+    target: Vector,
+) -> tuple[Evaluation, jax.Array]:
     """A better point along `direction`, or `here` again, and the number of evaluations.
 
     `slack` is a rise that rounding could explain. With `jump`, only `target` is tried, and
     then a point just short of it if its gradient is not finite.
     """
 
-    def slope_at(sample: Sample) -> jax.Array:
-        return inner(jnp.where(flat.held(sample.x, -direction), 0, direction), sample.grad)
+    def slope_at(there: Evaluation) -> jax.Array:
+        return inner(jnp.where(flat.held(there.x, -direction), 0, direction), there.grad)
 
     first = slope_at(here)
 
     def attempt(now: _Search) -> _Search:
         landing = target + now.trials * flat.tol.eps * (here.x - target)
         point = flat.feasible(jnp.where(jump, landing, here.x + now.length * direction))
-        trial = flat.sample(point)
+        trial = flat.evaluate(point)
         end = _End(now.length, trial.value, slope_at(trial))
         finite = jnp.isfinite(end.value) & jnp.all(jnp.isfinite(trial.grad) & jnp.isfinite(point))
         promised = jnp.minimum(DECREASE * inner(here.grad, point - here.x), 0)

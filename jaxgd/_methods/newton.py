@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._core.trees import max_abs
-from jaxgd._methods.curvature import Model
+from jaxgd._methods.curvature import QuadraticModel
 from jaxgd._methods.dense_model import DenseModel
 from jaxgd._methods.flat import DENSE_LIMIT, Flat, Vector, inner, or_one
 from jaxgd._methods.iterative_model import IterativeModel
@@ -37,7 +37,7 @@ class Standard(NamedTuple):
 
 def model_at(
     flat: Flat, x: Vector, value: jax.Array, grad: Vector, extent: Vector, closely: bool
-) -> Model:
+) -> QuadraticModel:
     """With `closely`, Hessian products cost a little more, and are NaN less often."""
     kind = DenseModel if flat.size <= DENSE_LIMIT else IterativeModel
     return kind(flat, x, value, grad, extent, closely)

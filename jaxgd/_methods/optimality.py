@@ -80,7 +80,7 @@ def look_closely(flat: Flat, candidate: Candidate, standard: Standard) -> Verdic
         )
 
     def judge_afresh() -> Verdict:
-        here = flat.sample(candidate.x)
+        here = flat.evaluate(candidate.x)
         return judge(candidate._replace(value=flat.total(here.value, here.x), grad=here.grad))
 
     return in_float64(judge_afresh) if flat.is_narrow else judge(candidate)

@@ -44,7 +44,7 @@ def scatter_around(flat: Flat, candidate: Candidate) -> Scatter:
     def sample(index: jax.Array) -> tuple[jax.Array, Vector, jax.Array]:
         further = eps ** (1 / 3) * (abs(x) + eps ** (1 / 3) * or_one(candidate.extent))
         reach = jnp.where(index < SCATTER_SAMPLES, 1.5 * eps * abs(x), further)
-        there = flat.sample(
+        there = flat.evaluate(
             flat.feasible(
                 x + (1 - index % 2 * 2) * reach * noise(flat.size, flat.dtype, index // 2)
             )
@@ -71,7 +71,7 @@ def underflowed_slope(flat: Flat, x: Vector) -> Vector:
     """The part of the gradient that is lost where `exp`, `tanh` and the like saturate."""
 
     def gradient() -> Vector:
-        return flat.sample(x).grad
+        return flat.evaluate(x).grad
 
     lost = _Unsaturated()(gradient) - gradient()
     return jnp.where(jnp.isfinite(lost), lost, 0)
@@ -159,7 +159,7 @@ def _lowest_with_gradient(
     def check_lowest(state: tuple[Vector, jax.Array, Vector]) -> tuple[Vector, jax.Array, Vector]:
         index, value = jnp.argmin(state[2]), jnp.min(state[2])
         point = lax.dynamic_index_in_dim(points, index, keepdims=False)
-        grad = flat.sample(point).grad
+        grad = flat.evaluate(point).grad
         usable = jnp.all(jnp.isfinite(grad) | flat.held(point, grad))
         rest = jnp.where(jnp.arange(len(values)) == index, jnp.inf, state[2])
         point, value = select(usable, (point, value), state[:2])

@@ -1,4 +1,4 @@
-"""Check a caller's objective, bounds and penalty, and trace them into a `Problem`."""
+"""Check a caller's objective, bounds and penalty, and trace them into a `CompositeProblem`."""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from jaxgd._core.layout import Layout
 from jaxgd._core.products import plain_on_cpu
 from jaxgd._core.staging import Staged, stage
 from jaxgd._core.trees import PyTree
-from jaxgd._methods.base import Problem, StagedPenalty
+from jaxgd._methods.base import CompositeProblem, StagedPenalty
 from jaxgd._methods.bounds import spread_bounds
 from jaxgd._methods.forward_mode import by_forward_mode, refuses_reverse_mode
 
@@ -28,7 +28,7 @@ def stage_problem(
     bounds: Any,
     penalty: Any,
     derivatives: int,
-) -> Problem:
+) -> CompositeProblem:
     """A smooth penalty becomes part of the objective, so that every method can take it."""
     penalty = _as_penalty(penalty)
     ridge = penalty if isinstance(penalty, penalties.ElasticNet) and penalty.l1 is None else None
@@ -46,7 +46,7 @@ def stage_problem(
             "gives a wrong point. Write one prox for both, with jaxgd.penalties.custom."
         )
     staged = None if penalty is None or ridge else _stage_penalty(penalty, layout, params)
-    return Problem(stage_differentiable(objective, params, derivatives), bounds, staged)
+    return CompositeProblem(stage_differentiable(objective, params, derivatives), bounds, staged)
 
 
 def stage_differentiable(fun: Callable[[PyTree], Any], params: PyTree, derivatives: int) -> Staged:

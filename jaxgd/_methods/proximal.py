@@ -16,7 +16,7 @@ from jaxgd._core.trees import PyTree, all_finite, max_abs, select
 from jaxgd._methods import termination
 from jaxgd._methods.base import EXAMINE, Iterate, first_that_holds
 from jaxgd._methods.descent import Descent
-from jaxgd._methods.flat import DENSE_LIMIT, Flat, Sample, Vector, inner, or_one
+from jaxgd._methods.flat import DENSE_LIMIT, Evaluation, Flat, Vector, inner, or_one
 from jaxgd._methods.lanes import when
 from jaxgd._methods.newton import NewtonStep
 from jaxgd._methods.probes import looks_settled
@@ -50,7 +50,7 @@ class Proximal(Descent):
         flat = Flat(self.problem, params)
         x = flat.ravel(params)
         outside = ~jnp.isfinite(flat.total(jnp.zeros(()), x))  # of the caller's own constraint
-        here = flat.sample(jnp.where(outside, flat.prox(x, jnp.ones_like(x)), x))
+        here = flat.evaluate(jnp.where(outside, flat.prox(x, jnp.ones_like(x)), x))
         if rule_state is None:
             guess = jnp.full_like(x, or_one(max_abs(x)) / or_one(max_abs(here.grad)))
             rule_state = self.first_rule_state(params)._replace(steps=guess)
@@ -64,7 +64,7 @@ class Proximal(Descent):
     def descend(self, iterate: Iterate, last: jax.Array) -> Iterate:
         flat = Flat(self.problem, iterate.params)
         smooth_value, grad, own, monitor = iterate.state
-        here = Sample(flat.ravel(iterate.params), smooth_value, grad, iterate.metrics)
+        here = Evaluation(flat.ravel(iterate.params), smooth_value, grad, iterate.metrics)
         slack = termination.slack(flat, monitor, iterate.value.astype(flat.dtype))
 
         age = own.age.astype(flat.dtype)
@@ -74,7 +74,7 @@ class Proximal(Descent):
         newton, halvings = _along_newton(flat, here.x, iterate.value + slack, monitor.move, follows)
         ahead = flat.feasible(jnp.where(follows, newton, ahead))
         moved = jnp.any(ahead != here.x)
-        base = when(moved, lambda: flat.sample(ahead), here)
+        base = when(moved, lambda: flat.evaluate(ahead), here)
         base = select(all_finite(base[:3]), base, here)
 
         there, steps, trials = _backtrack(flat, base, own.steps, slack)
@@ -93,13 +93,13 @@ class Proximal(Descent):
 
 
 def _backtrack(
-    flat: Flat, base: Sample, steps: Vector, slack: jax.Array
-) -> tuple[Sample, Vector, jax.Array]:
+    flat: Flat, base: Evaluation, steps: Vector, slack: jax.Array
+) -> tuple[Evaluation, Vector, jax.Array]:
     """A proximal gradient step from `base`, the step lengths to try next, and the evaluations."""
 
-    def attempt(carry: tuple[Sample, Vector, jax.Array, jax.Array]) -> tuple:
+    def attempt(carry: tuple[Evaluation, Vector, jax.Array, jax.Array]) -> tuple:
         _, steps, trials, _ = carry
-        trial = flat.sample(flat.feasible(flat.prox(base.x - steps * base.grad, steps)))
+        trial = flat.evaluate(flat.feasible(flat.prox(base.x - steps * base.grad, steps)))
         move = trial.x - base.x
         allowed = inner(move, move / steps)
         bend = inner(trial.grad - base.grad, move) / or_one(allowed)
@@ -139,24 +139,24 @@ def _along_newton(
     return lax.while_loop(lambda c: ~c[2] & (c[1] < MAX_HALVINGS), attempt, start)[:2]
 
 
-def _residual(flat: Flat, sample: Sample, steps: Vector) -> Vector:
+def _residual(flat: Flat, there: Evaluation, steps: Vector) -> Vector:
     """The proximal gradient. Long steps would flatter it, so it is taken with short ones."""
     penalty = flat.problem.penalty
     steps = jnp.minimum(steps, 1)
     if penalty is not None and penalty.even_out is not None:
         steps = steps * flat.tol.eps
-    residual = flat.mapped_gradient(sample.x, sample.grad, steps, bounded=False)
-    return jnp.where(flat.held(sample.x, residual), 0, residual)
+    residual = flat.mapped_gradient(there.x, there.grad, steps, bounded=False)
+    return jnp.where(flat.held(there.x, residual), 0, residual)
 
 
 def _iterate(
     flat: Flat,
-    sample: Sample,
+    there: Evaluation,
     evaluations: jax.Array,
     own: ProximalState,
     monitor: termination.Monitor,
 ) -> Iterate:
-    residual = max_abs(_residual(flat, sample, own.steps))
-    grad_norm = jnp.where(jnp.all(jnp.isfinite(sample.grad)), residual, jnp.nan)
-    state = _State(sample.value, sample.grad, own, monitor)
-    return flat.iterate(sample, evaluations, state)._replace(grad_norm=grad_norm)
+    residual = max_abs(_residual(flat, there, own.steps))
+    grad_norm = jnp.where(jnp.all(jnp.isfinite(there.grad)), residual, jnp.nan)
+    state = _State(there.value, there.grad, own, monitor)
+    return flat.iterate(there, evaluations, state)._replace(grad_norm=grad_norm)

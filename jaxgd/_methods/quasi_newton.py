@@ -11,7 +11,7 @@ from jaxgd._core.trees import PyTree, all_finite, max_abs, select
 from jaxgd._methods import termination
 from jaxgd._methods.base import EXAMINE, Iterate, first_that_holds
 from jaxgd._methods.descent import Descent
-from jaxgd._methods.flat import DENSE_LIMIT, Flat, Sample, Vector, inner, or_one
+from jaxgd._methods.flat import DENSE_LIMIT, Evaluation, Flat, Vector, inner, or_one
 from jaxgd._methods.inverse_hessian import InverseHessian, first_estimate
 from jaxgd._methods.line_search import search
 from jaxgd._methods.newton import CAUTIOUS_MOVE, NewtonStep
@@ -33,7 +33,7 @@ class QuasiNewton(Descent):
 
     def init(self, params: PyTree, rule_state: InverseHessian | None) -> Iterate:
         flat = Flat(self.problem, params)
-        here = flat.sample(flat.ravel(params))
+        here = flat.evaluate(flat.ravel(params))
         inverse = self.first_rule_state(params) if rule_state is None else rule_state
         interval = 50 + 2 * flat.size if flat.size <= DENSE_LIMIT else 100
         state = _State(here.grad, inverse, termination.first_monitor(here.x, here.value, interval))
@@ -45,7 +45,7 @@ class QuasiNewton(Descent):
         flat = Flat(self.problem, iterate.params)
         grad, inverse, monitor = iterate.state
         x = flat.ravel(iterate.params)
-        here = Sample(x, iterate.value.astype(flat.dtype), grad, iterate.metrics)
+        here = Evaluation(x, iterate.value.astype(flat.dtype), grad, iterate.metrics)
         there, trials = search(
             flat,
             here,
@@ -76,7 +76,7 @@ class QuasiNewton(Descent):
 
 
 def _direction(
-    flat: Flat, here: Sample, inverse: InverseHessian, monitor: termination.Monitor
+    flat: Flat, here: Evaluation, inverse: InverseHessian, monitor: termination.Monitor
 ) -> Vector:
     grad = flat.free_grad(here)
     direction = jnp.where(flat.held(here.x, here.grad), 0, -inverse.times(grad))

@@ -12,9 +12,9 @@ from jaxgd._core.trees import PyTree, cast_like, in_half_precision, max_abs, sel
 from jaxgd._methods import rule_termination
 from jaxgd._methods.base import (
     EXAMINE,
+    CompositeProblem,
     Goal,
     Iterate,
-    Problem,
     first_that_holds,
     held,
     metrics_of,
@@ -36,13 +36,13 @@ class _State(NamedTuple):
     rule: PyTree
     grad: PyTree
     hidden: tuple[PyTree, jax.Array, PyTree] | None  # a schedule-free rule's own point
-    monitor: rule_termination.Monitor | None
+    monitor: rule_termination.RuleMonitor | None
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RuleMethod:
-    problem: Problem
+    problem: CompositeProblem
     rule: StagedRule
     goal: Goal = static()
     descends = False

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, max_abs
 from jaxgd._methods import optimality
-from jaxgd._methods.base import LOOK_CLOSELY, Iterate, Problem, first_that_holds
+from jaxgd._methods.base import LOOK_CLOSELY, CompositeProblem, Iterate, first_that_holds
 from jaxgd._methods.flat import Flat
 from jaxgd._methods.newton import Candidate, NewtonStep, Standard
 from jaxgd._methods.optax_rule import states_named
@@ -23,7 +23,7 @@ PATIENCE = 200  # steps without movement, since a schedule may rest at zero for 
 CLOSE = 200  # a gradient within this factor of the threshold may be the best that a rule can do
 
 
-class Monitor(NamedTuple):
+class RuleMonitor(NamedTuple):
     start: PyTree
     start_value: jax.Array
     threshold: jax.Array
@@ -33,17 +33,17 @@ class Monitor(NamedTuple):
 
 
 def first_monitor(
-    problem: Problem, params: PyTree, value: jax.Array, grad_norm: jax.Array
-) -> Monitor:
+    problem: CompositeProblem, params: PyTree, value: jax.Array, grad_norm: jax.Array
+) -> RuleMonitor:
     threshold = grad_norm * Flat(problem, params).tol.tight ** 0.7
-    return Monitor(
+    return RuleMonitor(
         params, value, threshold, jnp.int32(0), jnp.int32(50), jnp.int32(Cause.NO_PROGRESS)
     )
 
 
 def after_step(
-    monitor: Monitor, before: PyTree, after: PyTree, grad_norm: jax.Array, rule_state: PyTree
-) -> Monitor:
+    monitor: RuleMonitor, before: PyTree, after: PyTree, grad_norm: jax.Array, rule_state: PyTree
+) -> RuleMonitor:
     gathering = [state.mini_step > 0 for state in states_named(rule_state, "MultiStepsState")]
     counts = ~functools.reduce(jnp.logical_or, gathering, jnp.array(False))
     close = grad_norm <= CLOSE * monitor.threshold
@@ -58,15 +58,15 @@ def same(params: PyTree, other: PyTree) -> jax.Array:
     return functools.reduce(jnp.logical_and, jax.tree.leaves(equal))
 
 
-def is_due(monitor: Monitor, grad_norm: jax.Array, last: jax.Array) -> jax.Array:
+def is_due(monitor: RuleMonitor, grad_norm: jax.Array, last: jax.Array) -> jax.Array:
     close = grad_norm <= CLOSE * monitor.threshold
     stopped = monitor.idle == IDLE_BEFORE_TEST
     return (grad_norm < monitor.threshold) | stopped | (close & (last | (monitor.countdown <= 0)))
 
 
 def examine(
-    problem: Problem, monitor: Monitor, iterate: Iterate, grad: PyTree, last: jax.Array
-) -> tuple[Monitor, Iterate]:
+    problem: CompositeProblem, monitor: RuleMonitor, iterate: Iterate, grad: PyTree, last: jax.Array
+) -> tuple[RuleMonitor, Iterate]:
     flat = Flat(problem, iterate.params)
     newton, tol = NewtonStep(flat, _candidate(flat, monitor, iterate, grad)), flat.tol
     # A rule that can still get nearer must do so.
@@ -97,8 +97,8 @@ def examine(
 
 
 def look_closely(
-    problem: Problem, monitor: Monitor, iterate: Iterate, grad: PyTree
-) -> tuple[Monitor, Iterate]:
+    problem: CompositeProblem, monitor: RuleMonitor, iterate: Iterate, grad: PyTree
+) -> tuple[RuleMonitor, Iterate]:
     flat = Flat(problem, iterate.params)
     candidate = _candidate(flat, monitor, iterate, grad)
     verdict = optimality.look_closely(flat, candidate, Standard(flat.tol.loose, flat.tol.loose))
@@ -111,7 +111,7 @@ def look_closely(
     return monitor._replace(stall_cause=stall_cause.astype(jnp.int32)), iterate
 
 
-def _candidate(flat: Flat, monitor: Monitor, iterate: Iterate, grad: PyTree) -> Candidate:
+def _candidate(flat: Flat, monitor: RuleMonitor, iterate: Iterate, grad: PyTree) -> Candidate:
     x, start = flat.ravel(iterate.params), flat.ravel(monitor.start)
     extent, budget = jnp.maximum(abs(x), abs(start)), 500 + iterate.evaluations
     return Candidate(

@@ -8,7 +8,7 @@ from jax.extend.core import Literal
 
 from jaxgd._core.staging import Staged, stage
 from jaxgd._core.trees import PyTree, cast_like, static
-from jaxgd._methods.base import Problem
+from jaxgd._methods.base import CompositeProblem
 from jaxgd._methods.optax_rule import apply_rule, init_rule, line_searches, states_named
 
 
@@ -22,7 +22,7 @@ class StagedRule:
     ends_in_search: bool = static()  # so its state holds the value and gradient of the new params
 
 
-def stage_rule(rule: Any, problem: Problem, params: PyTree) -> StagedRule:
+def stage_rule(rule: Any, problem: CompositeProblem, params: PyTree) -> StagedRule:
     init = stage(lambda params: init_rule(rule, params), params)
     if problem.bounds is not None and states_named(init.out_shape, "ScheduleFreeState"):
         raise _ignores_bounds("a schedule-free rule keeps its own copy of the parameters")

@@ -20,9 +20,9 @@ from jaxgd._core.staging import stage
 from jaxgd._core.status import Cause, Interrupted, Status, warn_short
 from jaxgd._core.trees import PyTree
 from jaxgd._engine.batch.eager import run_eagerly
-from jaxgd._engine.batch.run import Point, Run
+from jaxgd._engine.batch.solver import Solver, ValuedPoint
 from jaxgd._engine.batch.traced import run_traced
-from jaxgd._methods.base import Goal, Method, Problem
+from jaxgd._methods.base import CompositeProblem, Goal, Method
 from jaxgd._methods.optax_rule import adopt_state
 from jaxgd.stop import Snapshot, Stop
 
@@ -82,12 +82,12 @@ def solve(
             state = adopt_state(state, jax.eval_shape(method.first_rule_state, params))
         limit = jnp.asarray(options.tol, float) if goal is Goal.GRADIENT else None
         test = _staged(stop, method.problem, params)
-        run = Run(method, np.int32(max_steps), limit, test, bool(options.record_params))
+        solver = Solver(method, np.int32(max_steps), limit, test, bool(options.record_params))
         if traced:
             stride = record_every or default_stride(max_steps)
-            return _exported(layout, run_traced(run, params, state, max_steps, stride, unrolled))
+            return _exported(layout, run_traced(solver, params, state, max_steps, stride, unrolled))
 
-        def refuse_start(start: Point) -> NoReturn:
+        def refuse_start(start: ValuedPoint) -> NoReturn:
             for name, fun in suspects.items():
                 checks.finite(
                     name, run_once(lambda p, f=fun: f(layout.merge(p), *args), start.params)
@@ -99,7 +99,7 @@ def solve(
             return _exported(layout, dataclasses.replace(result, history=history))
 
         return run_eagerly(
-            run,
+            solver,
             params,
             state,
             record_every=record_every,
@@ -121,7 +121,7 @@ def solve(
     return result
 
 
-def _refuse(start: Point) -> NoReturn:
+def _refuse(start: ValuedPoint) -> NoReturn:
     if not np.isfinite(float(start.value)):
         raise ValueError(
             f"the value at x0 is not finite: fun returned {start.value}. "
@@ -147,7 +147,7 @@ def _goal_of(tol: Any) -> Goal:
     return Goal.GRADIENT if float(tol) > 0 else Goal.BUDGET
 
 
-def _staged(stop: Stop | None, problem: Problem, params: PyTree) -> Any:
+def _staged(stop: Stop | None, problem: CompositeProblem, params: PyTree) -> Any:
     if stop is None:
         return None
     point = Snapshot(params, problem.objective.out_shape[0])

@@ -10,7 +10,7 @@ import numpy as np
 from jaxgd._core import checks
 from jaxgd._core.result import Result
 from jaxgd._core.trees import PyTree
-from jaxgd._methods.base import Method, Problem
+from jaxgd._methods.base import CompositeProblem, Method
 from jaxgd._methods.bounds import in_dtype, spread_bounds
 from jaxgd._methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgd._methods.residuals import LOSSES, SumOfSquares, stage_residuals
@@ -63,7 +63,9 @@ def least_squares(
         layout, params, given, goal = start
         staged = stage_residuals(lambda tree: residuals(tree, *given), layout, params, has_aux)
         objective = SumOfSquares(staged, in_dtype(bend, staged.out_shape[0].dtype), loss)
-        return LevenbergMarquardt(Problem(objective, spread_bounds(bounds, params), None), goal)
+        return LevenbergMarquardt(
+            CompositeProblem(objective, spread_bounds(bounds, params), None), goal
+        )
 
     def without_aux(*inputs: Any) -> PyTree:
         return residuals(*inputs)[0] if has_aux else residuals(*inputs)

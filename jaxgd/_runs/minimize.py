@@ -7,7 +7,7 @@ from jaxgd._core import checks
 from jaxgd._core.result import Result
 from jaxgd._core.trees import PyTree
 from jaxgd._methods.augmented_lagrangian import AugmentedLagrangian
-from jaxgd._methods.base import Goal, Method, Problem
+from jaxgd._methods.base import CompositeProblem, Goal, Method
 from jaxgd._methods.constraints import Constraint, as_list, stage_constraints
 from jaxgd._methods.flat import Flat
 from jaxgd._methods.problem import stage_problem
@@ -114,7 +114,7 @@ def minimize(
     return solve(x0, method_for, options, suspects)
 
 
-def _method_for(rule: Any, problem: Problem, params: PyTree, goal: Goal) -> Method:
+def _method_for(rule: Any, problem: CompositeProblem, params: PyTree, goal: Goal) -> Method:
     if rule is None:
         return QuasiNewton(problem, goal) if problem.penalty is None else Proximal(problem, goal)
     if problem.penalty is not None:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core import hardware
 from jaxgd._core.hosting import launch_hosted
 from jaxgd._core.launch import QUICK_TO_COMPILE, launch, on_cpu
 from jaxgd._core.recording import default_stride
@@ -16,7 +17,7 @@ from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, in_half_precision, select, total_bytes
 from jaxgd._engine.batch.columns import by_columns
-from jaxgd._engine.batch.run import Carry, Point, Record, Run
+from jaxgd._engine.batch.solver import Record, Solver, SolverState, ValuedPoint
 from jaxgd._engine.batch.tester import Tester
 from jaxgd._engine.driver import Driver, asks_to_stop
 from jaxgd._engine.kernel import ONE_KERNEL_OPTIONS, as_one_kernel, as_one_step, fits_one_kernel
@@ -24,13 +25,12 @@ from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, Goal
 from jaxgd._methods.rule_method import RuleMethod
 
 SMALL_CHUNK = 1024  # steps that need no timing first, if each takes microseconds
-GROUP = 16  # such steps that an accelerator takes before the host asks it whether to go on
 CHUNK_RECORDS = 4096
 CHUNK_RECORD_BYTES = 2**24
 
 
 def run_eagerly(
-    run: Run,
+    solver: Solver,
     params: PyTree,
     rule_state: PyTree,
     *,
@@ -38,38 +38,42 @@ def run_eagerly(
     progress: bool | None,
     callback: Callable[[Result], Any] | None,
     export: Callable[[Result, History], Result],
-    refuse_start: Callable[[Point], NoReturn],
+    refuse_start: Callable[[ValuedPoint], NoReturn],
 ) -> Result:
     """Run to the end. Ctrl-C gives a result whose cause is `CTRL_C`."""
-    max_steps = int(run.max_steps)
-    light = all(map(fits_one_kernel, run.functions))
-    tiny = light and on_cpu(params)
+    max_steps = int(solver.max_steps)
+    tiny = on_cpu(params) and all(map(fits_one_kernel, solver.functions))
     seldom = QUICK_TO_COMPILE if tiny and total_bytes(params) <= 512 else ()
     hosted = functools.partial(launch_hosted, cpu_options=seldom)
-    carry = hosted(_begin, run, params, rule_state)
+    carry = hosted(_begin, solver, params, rule_state)
     start = carry.point
     if int(carry.cause) == Cause.BAD_START:
         refuse_start(start)
-    log = _Log(jax.tree.map(np.array, run.record(carry)), record_every)
-    by_rule = isinstance(run.method, RuleMethod)
-    small = tiny and by_rule
-    options: dict[str, Any] = {
-        "rows": log.chunk_rows,
-        "small": small,
-        "group": GROUP if light and by_rule and not tiny and callback is None else 1,
-        "cpu_options": ONE_KERNEL_OPTIONS * small,
-        "donate": (1,),
-    }
-
-    tester = Tester(run, seldom)
+    log = _Log(jax.tree.map(np.array, solver.record(carry)), record_every)
+    small = tiny and isinstance(solver.method, RuleMethod)
+    group = (
+        1
+        if callback is not None or log.chunk_rows < CHUNK_RECORDS
+        else _steps_in_group(solver, params)
+    )
+    advance = functools.partial(
+        launch,
+        _advance,
+        donate=(1,),
+        cpu_options=ONE_KERNEL_OPTIONS * small,
+        rows=log.chunk_rows,
+        small=small,
+        group=group,
+    )
+    tester = Tester(solver, seldom)
 
     def result(cause: Cause | None = None) -> Result:
-        last = jax.device_get(run.record(carry))
+        last = jax.device_get(solver.record(carry))
         history = log.history(step, last)
         # Most runs have plainly moved, and are spared compiling the objective once more.
         level = last.value == history.value[0] or in_half_precision(params)
-        may_be_frozen = bool(level) and run.method.goal is Goal.BUDGET
-        so_far = hosted(_conclude, run, carry, start, may_be_frozen=may_be_frozen)
+        may_be_frozen = bool(level) and solver.method.goal is Goal.BUDGET
+        so_far = hosted(_conclude, solver, carry, start, may_be_frozen=may_be_frozen)
         if cause is Cause.RUNNING:  # the next chunk will reuse the carry's buffers
             so_far = _unshared(so_far, carry)
         ending = so_far.cause if cause is None else np.int32(cause)
@@ -86,15 +90,12 @@ def run_eagerly(
             if driver.interrupted:
                 return result(Cause.CTRL_C)
             ahead = 1 if callback is not None and record_every else log.chunk_rows
-            until = min(
-                max_steps,
-                step + max(driver.start_chunk(), SMALL_CHUNK * (tiny or options["group"] > 1)),
-                log.limit(step, ahead),
-            )
+            length = max(group * -(-driver.start_chunk() // group), SMALL_CHUNK * tiny)
+            until = min(max_steps, step + length, log.limit(step, ahead))
             span = np.array([until, log.stride, step // log.stride + 1], np.int32)
-            carry = _unshared(carry, (run, params, rule_state, start))
+            carry = _unshared(carry, (solver, params, rule_state, start))
             prepare_test = functools.partial(tester.prepare, carry)
-            carry, rows = launch(_advance, run, carry, span, meanwhile=prepare_test, **options)
+            carry, rows = advance(solver, carry, span, meanwhile=prepare_test)
             before, step = step, int(carry.step)
             log.add(rows, before, step)
             driver.end_chunk(step, value=float(carry.iterate.value))
@@ -111,10 +112,23 @@ class _Driver(Driver):
         super().__init__(total, progress)
         self._bar_options["miniters"] = 0  # or tqdm would draw nothing until another step is taken
 
-    def show_test(self, step: int, carry: Carry, calls: int) -> bool:
+    def show_test(self, step: int, carry: SolverState, calls: int) -> bool:
         """Keep the bar alive during an optimality test, and say whether Ctrl-C has come."""
         self.end_chunk(step, value=float(carry.iterate.value), testing=calls)
         return self.interrupted
+
+
+def _steps_in_group(solver: Solver, params: PyTree) -> int:
+    """How many steps the device takes before it asks the host whether to go on.
+
+    Those past the run's end are computed and dropped, so they must be brief. And nothing is gained
+    for a step with a loop of its own, such as a line search.
+    """
+    kind = hardware.CPU if on_cpu(params) else hardware.ACCELERATOR
+    if kind.steps_in_group == 1 or not isinstance(solver.method, RuleMethod):
+        return 1
+    brief = all(kind.is_brief(x.program.jaxpr) for x in solver.functions)
+    return kind.steps_in_group if brief and solver.work < np.inf else 1
 
 
 def _unshared(tree: PyTree, others: PyTree) -> PyTree:
@@ -130,26 +144,28 @@ def _unshared(tree: PyTree, others: PyTree) -> PyTree:
     return jax.tree.map(own, tree)
 
 
-def _begin(run: Run, params: PyTree, rule_state: PyTree) -> Carry:
-    return run.begin(params, rule_state)
+def _begin(solver: Solver, params: PyTree, rule_state: PyTree) -> SolverState:
+    return solver.begin(params, rule_state)
 
 
-def _conclude(run: Run, carry: Carry, start: Point, may_be_frozen: bool) -> Result:
-    return run.conclude(carry, start, may_be_frozen)
+def _conclude(
+    solver: Solver, carry: SolverState, start: ValuedPoint, may_be_frozen: bool
+) -> Result:
+    return solver.conclude(carry, start, may_be_frozen)
 
 
 def _advance(
-    run: Run, carry: Carry, span: jax.Array, rows: int, small: bool, group: int
-) -> tuple[Carry, Record]:
+    solver: Solver, carry: SolverState, span: jax.Array, rows: int, small: bool, group: int
+) -> tuple[SolverState, Record]:
     """Take steps up to `span[0]`. Each overwrites the row of the next record, with no branch."""
     until, stride, first_row = span
-    run = _with_columns(run) if small else run
+    solver = _with_columns(solver) if small else solver
 
-    def can_step(state: tuple[Carry, Record]) -> jax.Array:
+    def can_step(state: tuple[SolverState, Record]) -> jax.Array:
         return (state[0].cause == Cause.RUNNING) & (state[0].step < until)
 
-    def step(state: tuple[Carry, Record]) -> tuple[Carry, Record]:
-        carry = run.step(state[0])
+    def step(state: tuple[SolverState, Record]) -> tuple[SolverState, Record]:
+        carry = solver.step(state[0])
         carry = carry if group == 1 else select(can_step(state), carry, state[0])
         row = jax.lax.div(carry.step - 1, stride) + 1 - first_row
         return carry, jax.tree.map(
@@ -157,24 +173,24 @@ def _advance(
                 table, x, row, 0, allow_negative_indices=False
             ),
             state[1],
-            run.record(carry),
+            solver.record(carry),
         )
 
-    def steps(state: tuple[Carry, Record]) -> tuple[Carry, Record]:
+    def steps(state: tuple[SolverState, Record]) -> tuple[SolverState, Record]:
         return jax.lax.fori_loop(0, group, lambda _, state: step(state), state)
 
-    def loop(carry: Carry) -> tuple[Carry, Record]:
-        blank = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), run.record(carry))
+    def loop(carry: SolverState) -> tuple[SolverState, Record]:
+        blank = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), solver.record(carry))
         body = as_one_step(step) if small else step if group == 1 else steps
         return jax.lax.while_loop(can_step, body, (carry, blank))
 
     return as_one_kernel(loop, carry) if small else loop(carry)
 
 
-def _with_columns(run: Run) -> Run:
-    method: Any = run.method
+def _with_columns(solver: Solver) -> Solver:
+    method: Any = solver.method
     problem = dataclasses.replace(method.problem, objective=by_columns(method.problem.objective))
-    return dataclasses.replace(run, method=dataclasses.replace(method, problem=problem))
+    return dataclasses.replace(solver, method=dataclasses.replace(method, problem=problem))
 
 
 class _Log:

@@ -76,13 +76,13 @@ def _shifts(
 ) -> _Pair:
     """How the minimum and the multipliers move when `inputs` move by `tangents`."""
     flat = flat_of(inputs, multipliers)
-    here = flat.sample(x)
+    here = flat.evaluate(x)
     model = model_at(flat, x, here.value, here.grad, lax.stop_gradient(abs(x)), closely=True)
     solve = model.exact_solver()
 
     def fixed_point_map(inputs: list[Any], multipliers: Vector | None) -> Vector:
         flat = flat_of(inputs, multipliers)
-        return flat.prox(x - model.steps * flat.sample(x).grad, model.steps)
+        return flat.prox(x - model.steps * flat.evaluate(x).grad, model.steps)
 
     def response(push: Vector) -> Vector:
         if flat.constrained:

@@ -10,16 +10,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from jax.extend.core import jaxprs_in_params
-
 from jaxgd._core.hosting import launch_hosted, plan_hosted
 from jaxgd._core.launch import launch
-from jaxgd._engine.batch.run import Carry, Run
+from jaxgd._engine.batch.solver import Solver, SolverState
 from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, Goal
 
 HOSTED_CALLS = 2000  # by one kind of test, which then has cost a tenth of what compiling it would
-CALLS_PER_TEST = 30  # as many as would take the time of its own arithmetic
-CHEAP_ELEMENTS = 2**17  # computed in one evaluation
+CALLS_PER_TEST = 60  # as many as would take the time of its own arithmetic
+CHEAP_WORK = 2**17  # an evaluation then takes about as long as the host's call
 
 
 class _Abandoned(Exception):
@@ -27,16 +25,18 @@ class _Abandoned(Exception):
 
 
 class Tester:
-    def __init__(self, run: Run, cpu_options: tuple[tuple[str, Any], ...]) -> None:
-        self._run, self._options = run, cpu_options
+    def __init__(self, solver: Solver, cpu_options: tuple[tuple[str, Any], ...]) -> None:
+        self._solver, self._options = solver, cpu_options
         self._calls: collections.Counter[Any] = collections.Counter()
 
-    def prepare(self, carry: Carry) -> None:
+    def prepare(self, carry: SolverState) -> None:
         """Start compiling the quick test, if the run is sure to need it."""
-        if self._run.method.goal is Goal.PRECISION:
-            plan_hosted(_examine, self._run, carry, cpu_options=self._options)
+        if self._solver.method.goal is Goal.PRECISION:
+            plan_hosted(_examine, self._solver, carry, cpu_options=self._options)
 
-    def finish(self, carry: Carry, watcher: Callable[[Carry, int], bool]) -> Carry:
+    def finish(
+        self, carry: SolverState, watcher: Callable[[SolverState, int], bool]
+    ) -> SolverState:
         """Run the tests that `carry` waits for. It goes on waiting if `watcher` returns `True`.
 
         `watcher` is told often how many pieces of the test in progress have been computed.
@@ -49,9 +49,11 @@ class Tester:
             pass
         return carry
 
-    def _launch(self, test: Any, carry: Carry, watcher: Callable[[Carry, int], bool]) -> Carry:
+    def _launch(
+        self, test: Any, carry: SolverState, watcher: Callable[[SolverState, int], bool]
+    ) -> SolverState:
         if self._calls[test] >= HOSTED_CALLS and self._is_cheap:
-            return launch(test, self._run, carry, cpu_options=self._options)
+            return launch(test, self._solver, carry, cpu_options=self._options)
         self._calls[test] += CALLS_PER_TEST
         before = self._calls[test]
 
@@ -60,27 +62,18 @@ class Tester:
             if watcher(carry, self._calls[test] - before):
                 raise _Abandoned
 
-        return launch_hosted(test, self._run, carry, cpu_options=self._options, observer=observer)
+        return launch_hosted(
+            test, self._solver, carry, cpu_options=self._options, observer=observer
+        )
 
     @functools.cached_property
     def _is_cheap(self) -> bool:
-        return sum(_elements(x.program.jaxpr) for x in self._run.functions) <= CHEAP_ELEMENTS
+        return self._solver.work <= CHEAP_WORK
 
 
-def _elements(jaxpr: Any) -> float:
-    """The sum of each operation's largest array. A loop or a callback may take any time."""
-    total = 0.0
-    for equation in jaxpr.eqns:
-        if equation.primitive.name in ("while", "scan", "pure_callback", "io_callback", "ffi_call"):
-            return float("inf")
-        total += max((x.aval.size for x in (*equation.invars, *equation.outvars)), default=0)
-        total += sum(map(_elements, jaxprs_in_params(equation.params)))
-    return total
+def _examine(solver: Solver, carry: SolverState) -> SolverState:
+    return solver.examine(carry)
 
 
-def _examine(run: Run, carry: Carry) -> Carry:
-    return run.examine(carry)
-
-
-def _look_closely(run: Run, carry: Carry) -> Carry:
-    return run.look_closely(carry)
+def _look_closely(solver: Solver, carry: SolverState) -> SolverState:
+    return solver.look_closely(carry)

@@ -13,13 +13,13 @@ from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, select
 from jaxgd._engine.batch.implicit import with_implicit_derivatives, without_derivatives
-from jaxgd._engine.batch.run import Carry, Record, Run
+from jaxgd._engine.batch.solver import Record, Solver, SolverState
 from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, Goal
 from jaxgd._methods.lanes import any_lane, when
 from jaxgd._methods.optax_rule import line_searches
 from jaxgd._methods.rule_method import RuleMethod
 
-_State = tuple[Carry, Record]
+_State = tuple[SolverState, Record]
 
 _CANNOT_UNROLL = (
     "the default method cannot be differentiated step by step. Give a rule, such as "
@@ -32,101 +32,107 @@ _CANNOT_UNROLL_SEARCH = (
 
 
 def run_traced(
-    run: Run, params: PyTree, rule_state: PyTree, steps: int, stride: int, unrolled: bool
+    solver: Solver, params: PyTree, rule_state: PyTree, steps: int, stride: int, unrolled: bool
 ) -> Result:
     """Run to the end, with derivatives through the steps if `unrolled`, else implicit ones."""
-    leaves, structure = jax.tree.flatten((run, params, rule_state))
+    leaves, structure = jax.tree.flatten((solver, params, rule_state))
 
     @jax.jit  # under `grad` or `vmap` alone, JAX would compile each operation by itself
     def minimize(leaves: list[jax.Array]) -> Result:
-        run, params, rule_state = inputs = jax.tree.unflatten(structure, leaves)
-        if unrolled and isinstance(run.method, RuleMethod):
-            if line_searches(run.method.rule.init.out_shape):
-                run, params, rule_state = without_derivatives(inputs, _CANNOT_UNROLL_SEARCH)
-            return _by_scan(run, params, rule_state, steps, stride)
+        solver, params, rule_state = inputs = jax.tree.unflatten(structure, leaves)
+        if unrolled and isinstance(solver.method, RuleMethod):
+            if line_searches(solver.method.rule.init.out_shape):
+                solver, params, rule_state = without_derivatives(inputs, _CANNOT_UNROLL_SEARCH)
+            return _by_scan(solver, params, rule_state, steps, stride)
         inputs = (
             without_derivatives(inputs, _CANNOT_UNROLL) if unrolled else lax.stop_gradient(inputs)
         )
         result = _by_while(inputs[0], inputs[1], inputs[2], steps, stride)
-        return result if unrolled else with_implicit_derivatives(result, run.method)
+        return result if unrolled else with_implicit_derivatives(result, solver.method)
 
     return minimize(leaves)
 
 
-def _by_scan(run: Run, params: PyTree, rule_state: PyTree, steps: int, stride: int) -> Result:
+def _by_scan(solver: Solver, params: PyTree, rule_state: PyTree, steps: int, stride: int) -> Result:
     """A `scan` over the whole budget, which reverse mode can pass."""
 
-    def examined(carry: Carry) -> Carry:
-        if not run.method.examines:
+    def examined(carry: SolverState) -> SolverState:
+        if not solver.method.examines:
             return carry
-        seen = _tested(*lax.stop_gradient((run, carry))).iterate
+        seen = _tested(*lax.stop_gradient((solver, carry))).iterate
         state = carry.iterate.state._replace(monitor=seen.state.monitor)
         news = {"cause": seen.cause, "evaluations": seen.evaluations, "state": state}
         return carry._replace(iterate=carry.iterate._replace(**news))
 
-    def step(carry: Carry, _: None) -> tuple[Carry, None]:
+    def step(carry: SolverState, _: None) -> tuple[SolverState, None]:
         running = carry.cause == Cause.RUNNING
-        if run.method.goal is Goal.BUDGET and run.stop is None:  # it seldom ends early
-            return select(running, run.step(carry), carry), None
-        return examined(when(running, lambda: run.step(carry), carry)), None
+        if solver.method.goal is Goal.BUDGET and solver.stop is None:  # it seldom ends early
+            return select(running, solver.step(carry), carry), None
+        return examined(when(running, lambda: solver.step(carry), carry)), None
 
-    def stretch(carry: Carry, length: int) -> _State:
+    def stretch(carry: SolverState, length: int) -> _State:
         carry = step(carry, None)[0] if length == 1 else lax.scan(step, carry, length=length)[0]
-        return carry, run.record(carry)
+        return carry, solver.record(carry)
 
-    first = examined(run.begin(params, rule_state))
+    first = examined(solver.begin(params, rule_state))
     carry, rows = lax.scan(lambda c, _: stretch(c, stride), first, length=steps // stride)
-    blocks = [run.record(first).as_block(), rows]
+    blocks = [solver.record(first).as_block(), rows]
     if steps % stride:
         carry, last = stretch(carry, steps % stride)
         blocks.append(last.as_block())
     table = jax.tree.map(lambda *xs: jnp.concatenate(xs), *blocks)
-    return _result(run, first, carry, table, stride)
+    return _result(solver, first, carry, table, stride)
 
 
-def _by_while(run: Run, params: PyTree, rule_state: PyTree, steps: int, stride: int) -> Result:
+def _by_while(
+    solver: Solver, params: PyTree, rule_state: PyTree, steps: int, stride: int
+) -> Result:
     """`while_loop`s that end with the run. Under `vmap`, lanes share each optimality test."""
 
-    def can_step(carry: Carry) -> jax.Array:
+    def can_step(carry: SolverState) -> jax.Array:
         return (carry.cause == Cause.RUNNING) & (carry.step < steps)
 
     def step(state: _State) -> _State:
-        carry = select(can_step(state[0]), run.step(state[0]), state[0])
+        carry = select(can_step(state[0]), solver.step(state[0]), state[0])
         row = -(-carry.step // stride)
-        return carry, jax.tree.map(lambda rows, x: rows.at[row].set(x), state[1], run.record(carry))
+        return carry, jax.tree.map(
+            lambda rows, x: rows.at[row].set(x), state[1], solver.record(carry)
+        )
 
     def take_steps(state: _State) -> _State:
         return lax.while_loop(lambda state: any_lane(can_step(state[0])), step, state)
 
     def steps_then_test(state: _State) -> _State:
         carry, table = take_steps(state)
-        return _tested(run, carry), table
+        return _tested(solver, carry), table
 
     def unfinished(state: _State) -> jax.Array:
         return any_lane(can_step(state[0]) | state[0].awaits_test)
 
-    first = run.begin(params, rule_state)
+    first = solver.begin(params, rule_state)
     # `vmap` traces a loop again whenever it finds another part of the carry to vary by lane.
     first = select(first.cause == Cause.RUNNING, first, first)
     count = -(-steps // stride) + 1
-    table = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), run.record(first))
-    if run.method.examines:
+    table = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), solver.record(first))
+    if solver.method.examines:
         carry, table = lax.while_loop(unfinished, steps_then_test, (first, table))
     else:
         carry, table = take_steps((first, table))
     reached = jnp.arange(count) * stride < carry.step
-    table = jax.vmap(select, (0, 0, None))(reached, table, run.record(carry))
-    return _result(run, first, carry, table, stride)
+    table = jax.vmap(select, (0, 0, None))(reached, table, solver.record(carry))
+    return _result(solver, first, carry, table, stride)
 
 
-def _tested(run: Run, carry: Carry) -> Carry:
-    examined = when(carry.cause == EXAMINE, lambda: run.examine(carry), carry)
-    return when(examined.cause == LOOK_CLOSELY, lambda: run.look_closely(examined), examined)
+def _tested(solver: Solver, carry: SolverState) -> SolverState:
+    examined = when(carry.cause == EXAMINE, lambda: solver.examine(carry), carry)
+    return when(examined.cause == LOOK_CLOSELY, lambda: solver.look_closely(examined), examined)
 
 
-def _result(run: Run, first: Carry, carry: Carry, table: Record, stride: int) -> Result:
+def _result(
+    solver: Solver, first: SolverState, carry: SolverState, table: Record, stride: int
+) -> Result:
     step = jnp.minimum(
         jnp.arange(len(table.value), dtype=jnp.uint32) * stride, carry.step.astype(jnp.uint32)
     )
     history = table.as_history(step.astype(jnp.int32))
-    return dataclasses.replace(run.conclude(carry, first.point), history=history)
+    return dataclasses.replace(solver.conclude(carry, first.point), history=history)

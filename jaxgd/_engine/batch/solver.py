@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
 
 from jaxgd._core.result import History, Result
 from jaxgd._core.staging import Staged
@@ -14,21 +15,21 @@ from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, Goal, Iterate, Method, fi
 from jaxgd.stop import Snapshot
 
 
-class Point(NamedTuple):
+class ValuedPoint(NamedTuple):
     params: PyTree
     value: jax.Array
     grad_norm: jax.Array
 
 
-class Carry(NamedTuple):
+class SolverState(NamedTuple):
     iterate: Iterate
     step: jax.Array
-    best: Point
+    best: ValuedPoint
     highest_value: jax.Array
 
     @property
-    def point(self) -> Point:
-        return Point(*self.iterate[:3])
+    def point(self) -> ValuedPoint:
+        return ValuedPoint(*self.iterate[:3])
 
     @property
     def cause(self) -> jax.Array:
@@ -58,7 +59,7 @@ class Record(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Run:
+class Solver:
     """A method with the caller's conditions for ending it."""
 
     method: Method
@@ -73,12 +74,17 @@ class Run:
         nodes = jax.tree.leaves(self, is_leaf=lambda x: isinstance(x, Staged))
         return [x for x in nodes if isinstance(x, Staged)]
 
-    def begin(self, params: PyTree, rule_state: PyTree) -> Carry:
+    @property
+    def work(self) -> float:
+        """About the numbers that `functions` handle. Infinite if that cannot be told."""
+        return sum(_work(x.program.jaxpr) for x in self.functions)
+
+    def begin(self, params: PyTree, rule_state: PyTree) -> SolverState:
         iterate = self.method.init(self.method.problem.clip(params), rule_state)
         iterate = self._judged(iterate, Cause.BAD_START, stopped=False)
-        return Carry(iterate, jnp.int32(0), Point(*iterate[:3]), iterate.value)
+        return SolverState(iterate, jnp.int32(0), ValuedPoint(*iterate[:3]), iterate.value)
 
-    def step(self, carry: Carry) -> Carry:
+    def step(self, carry: SolverState) -> SolverState:
         step = carry.step + 1
         iterate = self.method.step(carry.iterate, step == self.max_steps)
         stopped = self.stop is not None and self.stop(
@@ -86,22 +92,24 @@ class Run:
         )
         iterate = self._judged(iterate, Cause.NOT_FINITE, stopped)
         improved = (iterate.value < carry.best.value) & (iterate.cause != Cause.NOT_FINITE)
-        best = select(improved, Point(*iterate[:3]), carry.best)
-        return Carry(iterate, step, best, jnp.maximum(carry.highest_value, iterate.value))
+        best = select(improved, ValuedPoint(*iterate[:3]), carry.best)
+        return SolverState(iterate, step, best, jnp.maximum(carry.highest_value, iterate.value))
 
-    def examine(self, carry: Carry) -> Carry:
+    def examine(self, carry: SolverState) -> SolverState:
         iterate = self.method.examine(carry.iterate, carry.step == self.max_steps)
         return carry._replace(iterate=iterate)
 
-    def look_closely(self, carry: Carry) -> Carry:
+    def look_closely(self, carry: SolverState) -> SolverState:
         return carry._replace(iterate=self.method.look_closely(carry.iterate))
 
-    def record(self, carry: Carry) -> Record:
+    def record(self, carry: SolverState) -> Record:
         now = carry.iterate
         params = now.params if self.record_params else None
         return Record(now.value, now.grad_norm, now.evaluations, now.metrics, params)
 
-    def conclude(self, carry: Carry, start: Point, may_be_frozen: bool = True) -> Result:
+    def conclude(
+        self, carry: SolverState, start: ValuedPoint, may_be_frozen: bool = True
+    ) -> Result:
         """The result so far, without its history."""
         only_budget = self.method.goal is Goal.BUDGET and self.stop is None
         cause = jnp.where(carry.awaits_test, Cause.RUNNING, carry.cause)
@@ -144,7 +152,19 @@ class Run:
         return iterate._replace(cause=first_that_holds(*cases, otherwise=iterate.cause))
 
 
-def _has_blown_up(carry: Carry, start: Point) -> jax.Array:
+def _work(jaxpr: Any) -> float:
+    total = 0.0
+    for equation in jaxpr.eqns:
+        if equation.effects or equation.primitive.name in ("while", "pure_callback", "ffi_call"):
+            return float("inf")
+        total += max((x.aval.size for x in (*equation.invars, *equation.outvars)), default=0)
+        total += equation.params.get("length", 1) * sum(
+            map(_work, jaxprs_in_params(equation.params))
+        )
+    return total
+
+
+def _has_blown_up(carry: SolverState, start: ValuedPoint) -> jax.Array:
     """Whether a run that is still finite has left its start far behind, and for the worse.
 
     A rise alone proves nothing: Adam jitters around a good start at many times its value.
