@@ -7,11 +7,13 @@ from jaxgd._core.result import History, Result
 from jaxgd._core.status import ConvergenceWarning, Interrupted, Status
 from jaxgd._load import load
 from jaxgd._methods.constraints import Constraint
+from jaxgd._runs.benchmark import benchmark
 from jaxgd._runs.compare import compare, sweep
 from jaxgd._runs.least_squares import least_squares
 from jaxgd._runs.minimize import minimize
 from jaxgd._runs.restore import restore
 from jaxgd._runs.shard import shard
+from jaxgd._runs.study.report import Report
 from jaxgd._runs.study.study import Study
 from jaxgd._runs.train import train
 
@@ -22,9 +24,11 @@ __all__ = [
     "ConvergenceWarning",
     "History",
     "Interrupted",
+    "Report",
     "Result",
     "Status",
     "Study",
+    "benchmark",
     "compare",
     "least_squares",
     "load",
@@ -36,7 +40,17 @@ __all__ = [
 ]
 
 # Imported on first use, so that `import jaxgd` costs little more than JAX and optax.
-_SUBMODULES = ("boosting", "estimators", "families", "glm", "penalties", "plot", "rules", "stop")
+_SUBMODULES = (
+    "boosting",
+    "estimators",
+    "families",
+    "glm",
+    "penalties",
+    "plot",
+    "problems",
+    "rules",
+    "stop",
+)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,4 +1,4 @@
-"""Open a saved model."""
+"""Open a saved model, study or benchmark."""
 
 import os
 from pathlib import Path
@@ -6,17 +6,20 @@ from typing import Any
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """The model that `model.save(path)` wrote. Opening a file never runs code from it.
+    """The model, `Study` or `Report` that `.save(path)` wrote. It never runs code from a file.
 
     Args:
         path: The file.
 
     Raises:
-        ValueError: If the file is damaged, holds no model or comes from a newer jaxgd.
+        ValueError: If the file is damaged, holds none of these or comes from a newer jaxgd.
     """
     # Imported here, so that `import jaxgd` does not pay for models.
     from jaxgd._core import storage
     from jaxgd._model.model import shared_fields
+    from jaxgd._runs.study import files
+    from jaxgd._runs.study.report import Report
+    from jaxgd._runs.study.study import Study
     from jaxgd.boosting import BoostedModel
     from jaxgd.glm import GLM
 
@@ -24,8 +27,13 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise ValueError(f"{path} is a folder of checkpoints. {storage.OPEN_CHECKPOINT}")
     kinds = {model.KIND: model for model in (BoostedModel, GLM)}
     versions = {kind: model.VERSION for kind, model in kinds.items()}
+    versions |= dict.fromkeys((files.STUDY, files.BENCHMARK), files.VERSION)
     kind, description, arrays = storage.read(path, versions)
     try:
+        if kind not in kinds:
+            saved = description["studies"]
+            studies = {name: Study(**files.fields_of(x, arrays)) for name, x in saved.items()}
+            return Report(studies) if kind == files.BENCHMARK else studies[""]
         shared = shared_fields(description, arrays)
         return kinds[kind]._restore(description, arrays, **shared)
     except (LookupError, TypeError, ValueError, AttributeError) as error:

@@ -1,4 +1,8 @@
-"""A sweep beside the `vmap` and the loop that a user would write."""
+"""A sweep beside the `vmap` and the loop that a user would write; the suite's baselines."""
+
+import decimal
+import tempfile
+import time
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +10,7 @@ import numpy as np
 import optax
 
 import jaxgd
-from benchmarks.harness import Peer, race, workload
+from benchmarks.harness import Peer, race, table, workload
 
 STEPS, SEEDS = 500, 4
 
@@ -60,3 +64,40 @@ def sweep_of_adam(options):
         Peer("loop of optax scans", loop),
     ]
     return race(options, ours, peers, agree)
+
+
+@workload("baselines", "tune the baselines on the suite, set its targets, and score them", False)
+def baselines(options):
+    rules, problems = jaxgd.problems.baselines(), jaxgd.problems.suite()
+    began = time.perf_counter()
+    # A checkpoint does not depend on the targets, so the second race reuses the tuning runs.
+    with tempfile.TemporaryDirectory() as folder:
+        # No loss is negative, and settings that never reach a target are ranked by where they end.
+        endless = [problem.replace(target=-1) for problem in problems]
+        tuned = jaxgd.benchmark(rules, endless, checkpoint=folder)
+        seconds = time.perf_counter() - began
+        ends = {name: _final_values(study) for name, study in tuned.studies.items()}
+        targets = {name: _rounded_up(np.median(list(x.values()))) for name, x in ends.items()}
+        raced = [problem.replace(target=targets[problem.name]) for problem in problems]
+        report = jaxgd.benchmark(rules, raced, checkpoint=folder)
+    rows = [
+        {"problem": x.name, "new target": f"{targets[x.name]:g}", "in the suite": f"{x.target:g}"}
+        | ends[x.name]
+        for x in problems
+    ]
+    by_seconds = ", ".join(f"{name} {area:.2f}" for name, area in report.areas("seconds").items())
+    return table(
+        rows,
+        *str(report).splitlines(),
+        f"Scores by seconds: {by_seconds}.",
+        f"Tuning and testing took {seconds / len(rules):.0f} s a rule.",
+    )
+
+
+def _final_values(study):
+    scores = study.tests.items()
+    return {name: float(np.median([run.score(None) for run in x.runs])) for name, x in scores}
+
+
+def _rounded_up(value):
+    return float(decimal.Context(3, decimal.ROUND_CEILING).create_decimal(float(value)))

@@ -1,14 +1,19 @@
 """`jaxgd.sweep` and `jaxgd.compare`: many runs of one problem, ranked fairly."""
 
+import dataclasses
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxgd._core import checks, precision
-from jaxgd._core.status import warn_short
+from jaxgd._core.status import Interrupted, warn_short
 from jaxgd._core.trees import PyTree
+from jaxgd._engine.driver import Driver
+from jaxgd._runs.study.checkpoint import Checkpoint, locked, plain_program
 from jaxgd._runs.study.conduct import conduct
-from jaxgd._runs.study.grid import grid_of, name_of
-from jaxgd._runs.study.starts import seeds_of, starts_of, takes_key
+from jaxgd._runs.study.plan import Plan, plan_of
+from jaxgd._runs.study.search import name_of, searches_of
+from jaxgd._runs.study.starts import TEST_SEEDS, seeds_of
 from jaxgd._runs.study.study import Study
 from jaxgd._runs.study.task import task_of
 
@@ -17,26 +22,34 @@ def sweep(
     fun: Callable[..., Any],
     x0: PyTree,
     rule: Callable[..., Any],
-    settings: Mapping[str, Any],
+    settings: Mapping[str, Any] | Sequence[Mapping[str, Any]],
     *,
     steps: int | None = None,
     seeds: int | Sequence[int] = 1,
     data: PyTree = None,
+    trials: int | None = None,
+    test_seeds: int | None = None,
+    target: float | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     runs_at_once: int | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Study:
-    """Run one rule with every combination of its settings. The other arguments are `compare`'s.
+    """Tune one rule. The other arguments are `compare`'s.
+
+    By default it has test seeds only with `trials` or a distribution.
 
     Args:
         rule: A function that makes an optax rule, such as `optax.adam`.
-        settings: The values to try for each of its arguments, as in `{"learning_rate": rates}`.
+        settings: For each of its arguments, the values to try or a frozen `scipy.stats`
+            distribution, as in `{"learning_rate": rates}`; or a list of such dicts.
 
     Returns:
         A `Study`. `study.best.settings` holds the winning combination.
     """
     rules = {name_of(rule): (rule, settings)}
-    return _study(fun, x0, rules, steps, seeds, data, runs_at_once, progress, options)
+    plan = _plan(fun, x0, rules, steps, seeds, data, trials, test_seeds, target, options, False)
+    return _study(plan, checkpoint, runs_at_once, progress)
 
 
 def compare(
@@ -47,6 +60,10 @@ def compare(
     steps: int | None = None,
     seeds: int | Sequence[int] = 1,
     data: PyTree = None,
+    trials: int | None = None,
+    test_seeds: int | None = None,
+    target: float | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     runs_at_once: int | None = None,
     progress: bool | None = None,
     **options: Any,
@@ -55,56 +72,79 @@ def compare(
 
     Each run is that of `minimize(..., max_steps=steps, tol=0)`, or with `data` that of
     `train(..., seed=seed)`. Settings are ranked by the median over the seeds of the final value,
-    and one with a diverged seed never wins. A rule whose best setting is at an edge of its grid,
-    or that has none left, gives a `ConvergenceWarning`.
+    and one with a diverged seed never wins. Each rule's best is then scored on the test seeds.
+    A rule whose best setting is at an edge of its search, or that has none left, gives a
+    `ConvergenceWarning`.
 
     Args:
         fun: The objective `fun(params, *args)`; with `data`, the loss `fun(params, batch, *args)`.
         x0: The start, or a function that makes one from `jax.random.key(seed)`.
         rules: By name, an optax rule, or a pair such as `(optax.adam, {"learning_rate": rates})`.
-            Numbers are mapped with `vmap`. Any other setting, and a number that JAX cannot trace,
-            is looped over. `None` stands for `minimize`'s own method.
+            A setting may be a frozen `scipy.stats` distribution, and the dict a list of dicts.
+            A function that requires `steps` is given the budget. `None` stands for `minimize`'s
+            own method.
         steps: The budget of each run.
         seeds: A count, or the seeds themselves.
         data: A pytree of arrays, which makes the runs stochastic. Their value is then the mean loss
             at the final parameters over all of `validation`, or else over all of `data`.
-        runs_at_once: The most runs in a group. The default suits the size of the problem.
+        trials: The settings that each rule may try. They are quasi-random points of its
+            distributions and its grid. `None` runs each grid whole, and draws 20 otherwise.
+        test_seeds: How many other seeds score each rule's best setting. `None` means 10 if there
+            are several `seeds`, `trials` or a distribution, and else none.
+        target: Rank by the gradient evaluations needed to reach this value, not by the final one.
+        checkpoint: A folder. Repeating the call resumes from it, and runs only the rules that are
+            new. A problem or a rule that has changed is refused.
+        runs_at_once: The most runs in a group, on each device. The default suits the problem.
         progress: Show a bar; `None` shows one after two seconds in a terminal or a notebook.
         **options: For every run: `args`, `has_aux`, `record_every` and `record_params`. For batch
-            runs: `bounds` and `penalty`. With `data`: `batch_size`, `epochs`, `sampling`, `keyed`,
-            `state`, `trainable`, `average`, `allow_nan`, `validation` and `validation_loss`.
+            runs: `bounds` and `penalty`. With `data`: `batch_size`, `microbatch`, `drop_last`,
+            `epochs`, `sampling`, `keyed`, `state`, `trainable`, `average`, `allow_nan`,
+            `validation`, `validation_loss` and `validate_every`.
 
     Returns:
-        A `Study`, with `.best`, `.leaders`, `.ranking` and `.table()`. It prints as a leaderboard.
+        A `Study`, with `.best`, `.leaders`, `.tests`, `.ties` and `.table()`. It prints as a
+        leaderboard.
 
     Raises:
         Interrupted: On Ctrl-C, once the current group ends. Its `result` is the study of the
             settings that were finished.
     """
-    if not isinstance(rules, Mapping) or not rules:
-        raise TypeError(f"rules must be a dict of at least one rule by name, got {rules!r}")
-    return _study(fun, x0, rules, steps, seeds, data, runs_at_once, progress, options)
+    plan = _plan(fun, x0, rules, steps, seeds, data, trials, test_seeds, target, options, True)
+    return _study(plan, checkpoint, runs_at_once, progress)
 
 
-def _study(
+def _plan(
     fun: Callable[..., Any],
     x0: PyTree,
     rules: Mapping[str, Any],
     steps: Any,
     seeds: Any,
     data: PyTree,
-    runs_at_once: Any,
-    progress: bool | None,
+    trials: Any,
+    test_seeds: Any,
+    target: Any,
     options: dict[str, Any],
-) -> Study:
+    compares: bool,
+) -> Plan:
     checks.host_only(**{"a study": precision.under_transformation()})
     task, seeds = task_of(fun, steps, data, options), seeds_of(seeds)
-    runs_at_once = checks.optional_count("runs_at_once", runs_at_once)
-    grids = [grid_of(name, entry, len(seeds)) for name, entry in rules.items()]
-    seeds_matter = takes_key(x0) or data is not None
-    families = starts_of(x0, seeds if seeds_matter else seeds[:1], options.get("trainable"))
-    with precision.scope(families[0].layout.float64):
-        study = conduct(task, grids, families, seeds, runs_at_once, progress)
+    searches = searches_of(rules, trials, len(seeds))
+    if test_seeds is None:
+        draws = trials is not None or any(search.is_drawn for search in searches)
+        test_seeds = TEST_SEEDS if draws or (compares and len(seeds) > 1) else 0
+    return plan_of(task, x0, searches, seeds, test_seeds, target)
+
+
+def _study(plan: Plan, checkpoint: Any, runs_at_once: Any, progress: bool | None) -> Study:
+    plan = dataclasses.replace(
+        plan, runs_at_once=checks.optional_count("runs_at_once", runs_at_once)
+    )
+    with locked(checkpoint) as folder, plan.scope():
+        saved = None if folder is None else Checkpoint(folder, plan, plain_program(plan))
+        with Driver(plan.runs, progress, unit="run") as driver:
+            study = conduct(plan, driver, 0, saved, forgiving=False)
+    if driver.interrupted:
+        raise Interrupted(study)
     if notes := study.notes():
         warn_short(" ".join(notes), stacklevel=4)
     return study

@@ -8,6 +8,7 @@ from jaxgd.plot._curves import history, params
 from jaxgd.plot._effects import effects
 from jaxgd.plot._fits import fits
 from jaxgd.plot._paths import coef_path, importance
+from jaxgd.plot._profile import profile
 from jaxgd.plot._selection import selection
 from jaxgd.plot._study import study
 from jaxgd.plot._surface import animate, contour
@@ -21,6 +22,7 @@ __all__ = [
     "history",
     "importance",
     "params",
+    "profile",
     "selection",
     "study",
 ]

@@ -82,7 +82,9 @@ def test_a_study_in_which_everything_diverged_can_be_drawn():
 
 
 def test_bad_input_is_named(study):
-    with pytest.raises(ValueError, match="'steps', 'evaluations', 'learning_rate', got 'lr'"):
+    with pytest.raises(
+        ValueError, match="'steps', 'evaluations', 'seconds', 'learning_rate', got 'lr'"
+    ):
         plot.study(study, "lr")
     with pytest.raises(ValueError, match="band must be two quantiles"):
         plot.study(study, band=(25, 75))

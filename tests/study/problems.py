@@ -40,3 +40,17 @@ def assert_same_run(ours, alone, rtol=1e-9):
     for found, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(alone), strict=True):
         if hasattr(expected, "dtype"):
             np.testing.assert_allclose(found, expected, rtol=rtol, atol=rtol * 1e-2)
+
+
+def assert_same_study(ours, theirs):
+    """Everything but the time that it took."""
+    assert (ours.ties, ours.notes(), list(ours.leaders)) == (
+        theirs.ties,
+        theirs.notes(),
+        list(theirs.leaders),
+    )
+    for test in (False, True):
+        found, expected = ours.table(test=test), theirs.table(test=test)
+        assert list(found) == list(expected)
+        for column in (x for x in found if "seconds" not in x):
+            np.testing.assert_array_equal(found[column], expected[column])

@@ -201,6 +201,8 @@ def test_a_setting_that_the_rule_takes_only_as_a_plain_number_is_looped_over():
         )
 
     grid = {"rate": [0.1, 0.2], "decay": [0.5, 1.0]}
-    for candidate in jaxgd.sweep(lambda x: x**2 / 2, jnp.ones(()), rule, grid, steps=3).candidates:
+    with pytest.warns(RuntimeWarning, match=r"each of 2 values of decay.*decay \* schedule"):
+        study = jaxgd.sweep(lambda x: x**2 / 2, jnp.ones(()), rule, grid, steps=3)
+    for candidate in study.candidates:
         rate, decay = candidate.settings["rate"], candidate.settings["decay"]
         assert candidate.result.params == pytest.approx((1 - rate * (1 + decay)) ** 3, rel=1e-5)

@@ -10,6 +10,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 
 import jaxgd
 from jaxgd._runs.study import conduct
@@ -50,7 +51,7 @@ def test_the_winner_has_the_lowest_median_and_its_result_is_the_median_run(study
 def test_the_table_suits_pandas_and_polars(study):
     table = study.table(target=1e-3)
     for frame in (pd.DataFrame(table), pl.DataFrame(table)):
-        assert frame.shape == (15, 11)
+        assert frame.shape == (15, 12)
         assert list(frame["status"][6:12]) == ["MAX_STEPS"] * 3 + ["DIVERGED"] * 3
     assert_array_equal(table["learning_rate"][::3], [0.5, 1, 1.5, 1e12, np.nan])
     assert_array_equal(table["seed"], [0, 1, 2] * 5)
@@ -135,17 +136,20 @@ def test_awkward_settings_are_kept_whole_and_named_truly():
     assert "value=0.99999, inner=GradientTransformation, dtype=float32" in str(study)
 
 
-def test_none_is_the_default_method_and_takes_a_penalty(compilations):
+def test_none_is_the_default_method_and_takes_a_penalty(compilations, tmp_path):
     penalty = jaxgd.penalties.l1(1.0)
 
     def fun(x):
         return jnp.sum((x - jnp.array([3, 0.5])) ** 2) / 2
 
-    for _ in range(2):
+    call = fun, np.zeros(2), {"own": None}
+    for folder in (None, tmp_path):
         with compilations() as seen:
-            study = jaxgd.compare(fun, np.zeros(2), {"own": None}, steps=30, penalty=penalty)
+            study = jaxgd.compare(*call, steps=30, penalty=penalty, checkpoint=folder)
     assert not seen
     assert_allclose(study.best.result.params, [2, 0], atol=1e-7)
+    with pytest.raises(ValueError, match="another problem"):
+        jaxgd.compare(*call, steps=30, penalty=jaxgd.penalties.l1(2.0), checkpoint=tmp_path)
 
 
 @pytest.mark.parametrize("presses", [1, 2])
@@ -179,6 +183,15 @@ SGD = {"sgd": optax.sgd(0.1)}
         ({"rules": {"a": (optax.sgd, rates(np.nan))}}, "holds NaN"),
         ({"rules": {"a": (optax.sgd, rates(*range(400)))}, "seeds": 400}, "160,000 runs"),
         ({"rules": SGD | {"a": optax.contrib.sam(*[optax.sgd(0.1)] * 2)}}, "not supported"),
+        ({"rules": {"a": (optax.sgd, {})}}, "missing a required argument: 'learning_rate'"),
+        ({"rules": {"a": (optax.sgd, {"learning_rate": stats.norm})}}, "a frozen distribution"),
+        ({"rules": {"a": (optax.sgd, rates(stats.norm()))}}, "distribution inside a list"),
+        ({"rules": {"a": (optax.sgd, {"learning_rate": stats.loguniform(1, 0.1)})}}, "is nan"),
+        ({"trials": 0}, "trials must be a whole number from 1"),
+        ({"test_seeds": 3}, "test_seeds must be 0, or from 6"),
+        ({"target": np.nan}, "target must be finite"),
+        ({"checkpoint": __file__}, "checkpoint must be a folder"),
+        ({"validate_every": 5}, "validate_every was given without data"),
         ({"steps": None}, "give steps"),
         ({"seeds": 0}, "seeds must be a whole number from 1"),
         ({"seeds": [1, 1]}, "seeds must all differ"),

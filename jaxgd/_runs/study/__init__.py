@@ -1,1 +1,1 @@
-"""Many runs of one problem: grids of settings, mapped with `vmap`, and their ranking."""
+"""Many runs of one problem: searches over settings, mapped with `vmap`, and their ranking."""

@@ -1,15 +1,17 @@
 """Map a program over its settings and seeds, in groups of one shape that bound the memory."""
 
 import dataclasses
+import functools
+import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxgd._core.launch import on_cpu, prepare
 from jaxgd._core.result import Result
@@ -21,67 +23,149 @@ from jaxgd._runs.study.program import Program
 # are no faster, and they would make the progress bar and Ctrl-C wait.
 CPU_GROUP_BYTES = 2**28
 ACCELERATOR_GROUP_BYTES = 2**32
+# The test seeds reuse the executable, so one setting is padded out to whole groups. These are kept
+# small enough for that to add about this share to the tuning.
+_TESTING_SHARE = 1 / 6
+
+Cell = tuple[int, int]  # a point of the search, and a seed
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """A group has `rows`, split over the devices. A row is one seed, with `width` settings."""
+
+    rows: int
+    width: int
+    mesh: Mesh | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """Finished runs. Each leaf of `results` has an axis for the seeds, then one for the points."""
+    """Finished runs. Each leaf of `results` starts with the two axes of their `places`."""
 
-    seeds: list[int]
-    points: list[int]
+    places: dict[Cell, tuple[int, int]]
     results: Result
-    seconds: float
+    seconds: float  # of one device, for each run
     compile_seconds: float
 
 
-def run_groups(program: Program, tables: PyTree, runs_at_once: int | None) -> Iterator[Group]:
-    starts, jaxpr = program.starts, program.run.program.jaxpr
+def shape_of(
+    program: Program, tables: PyTree, seeds: int, test_seeds: int, runs_at_once: int | None
+) -> Shape:
+    """The shape in which to run all of a program's points on `seeds`, and one on `test_seeds`."""
+    jaxpr, points = program.run.program.jaxpr, len(program.points)
+    if not seeds:
+        points, seeds, test_seeds = 1, test_seeds, 0
     mapped = len(jaxpr.invars) - len(jax.tree.leaves(tables))
-    budget = CPU_GROUP_BYTES if on_cpu((program.run, tables)) else ACCELERATOR_GROUP_BYTES
+    is_cpu = on_cpu((program.run, tables))
+    budget = CPU_GROUP_BYTES if is_cpu else ACCELERATOR_GROUP_BYTES
     room = runs_at_once or max(1, budget // _footprint(jaxpr, jaxpr.invars[:mapped]))
-    # Seeds come first, so that a study that is interrupted has whole settings to show.
+    devices = _free_devices(program, tables)[: points * seeds]
+    room = min(room, -(-points * seeds // len(devices)))
+    spare = int(points * seeds * _TESTING_SHARE)
+    if test_seeds and is_cpu:  # on an accelerator, a padded group takes little longer
+        room = min(room, max(test_seeds, spare))
     # Mapped over keys of the `rbg` kinds, JAX draws all of the numbers from the first key.
-    maps_keys = not tables or "rbg" not in jax.default_prng_impl.value
-    seed_blocks = _blocks(len(starts.seeds), room if maps_keys else 1)
-    point_blocks = _blocks(len(program.points), room // len(seed_blocks[0]))
-    for points in point_blocks:
-        for seeds in seed_blocks:
-            began = time.perf_counter()
-            params = jax.tree.map(lambda *x: np.stack(x), *(starts.params[i] for i in seeds))
-            seed_numbers = np.array(starts.seeds, np.uint32)[seeds]
-            numbers = {key: x[points] for key, x in program.numbers.items()}
-            call = prepare(
-                _run_group, program.run, params, seed_numbers, numbers, tables, width=len(points)
-            )
-            compiled = time.perf_counter()
-            results = to_numpy(jax.block_until_ready(call()))
-            yield Group(
-                [starts.seeds[i] for i in np.unique(seeds)],
-                [program.points[i] for i in np.unique(points)],
-                results,
-                seconds=time.perf_counter() - compiled,
-                compile_seconds=compiled - began,
-            )
+    most_rows = 1 if tables and "rbg" in jax.default_prng_impl.value else room
+    # The runs of a row fetch each batch only once. Without batches, one flat axis is quickest.
+    widest = room // min(seeds, most_rows) if tables else 1
+    width = _even_share(points, min(widest, max(1, spare // test_seeds)) if test_seeds else widest)
+    rows = -(-points // width) * seeds
+    each = _even_share(-(-rows // len(devices)), min(most_rows, room // width))
+    mesh = Mesh(np.array(devices), ("rows",)) if len(devices) > 1 else None
+    return Shape(each * len(devices), width, mesh)
 
 
-def _run_group(
-    run: Staged, params: PyTree, seeds: jax.Array, numbers: PyTree, tables: PyTree, width: int
-) -> Result:
-    if tables:  # with the settings innermost, the runs of a seed fetch each batch only once
-        over_settings = jax.vmap(run, (None, None, 0, None), axis_size=width)
-        return jax.vmap(over_settings, (0, 0, None, None))(params, seeds, numbers, tables)
-    # One flat axis gives the plain matrix products that XLA is quickest at.
-    by_seed = jax.tree.map(lambda x: jnp.repeat(x, width, axis=0), (params, seeds))
-    by_setting = {key: jnp.tile(x, len(seeds)) for key, x in numbers.items()}
-    results = jax.vmap(run)(*by_seed, by_setting, tables)
-    return jax.tree.map(lambda x: x.reshape(len(seeds), width, *x.shape[1:]), results)
+def run_groups(
+    program: Program,
+    tables: PyTree,
+    shape: Shape,
+    points: list[int],
+    seeds: list[int],
+    finished: Container[Cell],
+) -> Iterator[Group]:
+    """Run each point on each seed, but for the groups that are `finished`."""
+    position = {point: i for i, point in enumerate(program.points)}
+    start = dict(zip(program.starts.seeds, program.starts.params, strict=True))
+    # The seeds vary fastest, so that a study that is interrupted has whole settings to show.
+    rows = list(itertools.product(_blocks(points, shape.width), seeds))
+    shared = None
+    for block in _blocks(rows, shape.rows):
+        places: dict[Cell, tuple[int, int]] = {}
+        for i, (members, seed) in enumerate(block):
+            for j, point in enumerate(members):
+                places.setdefault((point, seed), (i, j))
+        if all(cell in finished for cell in places):
+            continue
+        began = time.perf_counter()
+        chosen = np.array([[position[point] for point in members] for members, _ in block])
+        own = (
+            jax.tree.map(lambda *x: np.stack(x), *(start[seed] for _, seed in block)),
+            np.array([seed for _, seed in block], np.uint32),
+            {key: x[chosen] for key, x in program.numbers.items()},
+        )
+        shared = shared or _placed((program.run, tables), shape.mesh)
+        own = _placed(own, shape.mesh, "rows")
+        call = prepare(_run_group, *shared, *own, width=shape.width, mesh=shape.mesh)
+        compiled = time.perf_counter()
+        results = to_numpy(jax.block_until_ready(call()))
+        runs_on_a_device = chosen.size / (shape.mesh.size if shape.mesh else 1)
+        seconds = (time.perf_counter() - compiled) / runs_on_a_device
+        yield Group(places, results, seconds, (compiled - began) / len(places))
 
 
-def _blocks(count: int, most: int) -> np.ndarray:
-    """Rows of indices that cover `count`. The last is filled with repeats, to keep its shape."""
-    rows = -(-count // most)
-    width = -(-count // rows)
-    return np.minimum(np.arange(rows * width), count - 1).reshape(rows, width)
+def _run_group(run: Staged, tables: PyTree, *own: PyTree, width: int, mesh: Mesh | None) -> Result:
+    if mesh is not None:  # each device runs its rows alone, and waits for no other
+        specs = PartitionSpec(), PartitionSpec(), *[PartitionSpec("rows")] * len(own)
+        local = functools.partial(_run_group, width=width, mesh=None)
+        spread = jax.shard_map(
+            local, mesh=mesh, in_specs=specs, out_specs=specs[2], check_vma=False
+        )
+        return spread(run, tables, *own)
+    params, seeds, numbers = own
+    if width > 1:
+        row = jax.vmap(run, (None, None, 0, None), axis_size=width)
+        return jax.vmap(row, (0, 0, 0, None))(params, seeds, numbers, tables)
+    numbers = {key: x[:, 0] for key, x in numbers.items()}
+    results = jax.vmap(run, (0, 0, 0, None))(params, seeds, numbers, tables)
+    return jax.tree.map(lambda x: x[:, None], results)
+
+
+def _free_devices(program: Program, tables: PyTree) -> list[Any]:
+    """Every local device, unless the caller has said where the work is to be done."""
+    arrays = [x for x in jax.tree.leaves((program.run, tables)) if isinstance(x, jax.Array)]
+    devices = jax.local_devices()
+    is_placed = len(devices) > 1 and (
+        jax.default_device.value is not None
+        or jax.config.jax_disable_jit
+        or not jax.sharding.get_abstract_mesh().empty
+        or any(x.committed for x in arrays)
+        or _names_a_mesh(program.run.program.jaxpr)
+    )
+    return devices[:1] if is_placed else devices
+
+
+def _names_a_mesh(jaxpr: Any) -> bool:
+    return any(
+        equation.primitive.name in ("shard_map", "sharding_constraint")
+        or any(map(_names_a_mesh, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
+
+
+def _placed(tree: PyTree, mesh: Mesh | None, *axes: str) -> PyTree:
+    return tree if mesh is None else jax.device_put(tree, NamedSharding(mesh, PartitionSpec(*axes)))
+
+
+def _even_share(count: int, most: int) -> int:
+    """The size, at most `most`, of the fewest equal blocks that cover `count`."""
+    return -(-count // -(-count // most))
+
+
+def _blocks(items: list[Any], size: int) -> list[list[Any]]:
+    """The last block is filled with repeats, to keep its shape."""
+    padded = items + items[-1:] * (-len(items) % size)
+    return [padded[i : i + size] for i in range(0, len(items), size)]
 
 
 def _footprint(jaxpr: Any, mapped: list[Any]) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +12,11 @@ from jax.extend.core import Literal
 
 from jaxgd._core.result import Result
 from jaxgd._core.staging import Staged, stage
-from jaxgd._core.trees import PyTree
-from jaxgd._runs.study.grid import Grid, identity, is_number
+from jaxgd._core.trees import PyTree, host_array
+from jaxgd._runs.study.search import Search
+from jaxgd._runs.study.settings import Settings, columns, identity, is_number
 from jaxgd._runs.study.starts import Starts
+from jaxgd._runs.study.swept import Swept
 from jaxgd._runs.study.task import Task
 
 _LARGEST_WHOLE = 2**24  # float32 holds every whole number up to here
@@ -21,7 +24,7 @@ _LARGEST_WHOLE = 2**24  # float32 holds every whole number up to here
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """`run(params, seed, numbers, tables)` serves these points of a grid and these starts."""
+    """`run(params, seed, numbers, tables)` serves these points of a search and these starts."""
 
     run: Staged
     points: list[int]
@@ -29,16 +32,19 @@ class Program:
     starts: Starts
 
 
-def programs_of(task: Task, grid: Grid, families: list[Starts]) -> Iterator[Program]:
-    """Programs that cover the grid, traced as they are asked for."""
-    points = grid.points()
+def programs_of(task: Task, search: Search, families: list[Starts]) -> list[Program]:
+    """Programs that cover the search's points from every start."""
+    points = search.points
     # Whole numbers are mapped as floats too: with a JAX integer, `10**-k` is 0 and `2**k` wraps.
     dtype = jax.dtypes.canonicalize_dtype(float)
-    mapped = [key for key, axis in grid.axes.items() if _is_mapped(axis)]
+    mapped = [key for key, values in columns(points).items() if _is_mapped(values)]
 
     def trace(members: list[int], keys: list[str], starts: Starts) -> Program:
-        numbers = {key: np.array([points[i][key] for i in members], dtype) for key in keys}
-        run = functools.partial(_run, task, grid, points[members[0]], starts)
+        exact = {key: np.array([points[i][key] for i in members], float) for key in keys}
+        numbers = {key: x.astype(dtype) for key, x in exact.items()}
+        settings = points[members[0]]
+        tested = {key: x for key, x in exact.items() if _is_tested(search, settings, key)}
+        run = functools.partial(_run, task, search, settings, tested, starts)
         examples = starts.params[0], np.uint32(0), {key: x[0] for key, x in numbers.items()}
         staged = stage(run, *examples, task.tables)
         first = len(jax.tree.leaves(examples[:2]))
@@ -56,12 +62,13 @@ def programs_of(task: Task, grid: Grid, families: list[Starts]) -> Iterator[Prog
 
     def cover(members: list[int], keys: list[str], starts: Starts) -> Iterator[Program]:
         for part in _split(points, members, keys):
-            varied = [key for key in keys if is_number(points[part[0]][key])]
+            settings = points[part[0]]
+            varied = [key for key in keys if is_number(settings.get(key))]
             try:
                 program = trace(part, varied, starts)
             except Exception as error:
                 if not varied:
-                    error.add_note(f"while running the rule {grid.name!r} with {points[part[0]]}")
+                    error.add_note(f"while running the rule {search.name!r} with {settings}")
                     raise
                 program = None
             if program is not None:
@@ -70,14 +77,19 @@ def programs_of(task: Task, grid: Grid, families: list[Starts]) -> Iterator[Prog
             alone = [key for key in varied if len(varied) > 1 and can_trace(part, key, starts)]
             yield from cover(part, [] if alone == varied else alone, starts)
 
+    programs: list[Program] = []
     for starts in families:
-        yield from cover(list(range(len(points))), mapped, starts)
+        for program in cover(list(range(len(points))), mapped, starts):
+            programs.append(_sharing_arrays(program, programs[-1]) if programs else program)
+    _warn_of_loops(search, mapped, programs)
+    return programs
 
 
 def _run(
     task: Task,
-    grid: Grid,
-    settings: dict[str, Any],
+    search: Search,
+    settings: Settings,
+    tested: dict[str, np.ndarray],
     starts: Starts,
     params: PyTree,
     seed: jax.Array,
@@ -86,7 +98,51 @@ def _run(
 ) -> Result:
     # Weakly typed, like the Python numbers that they stand for, so that they widen no parameter.
     weak = {key: jax.lax.full_like(0.0, x) for key, x in numbers.items()}
-    return task.run(grid.make(**settings | weak), starts.layout, params, seed, tables)
+    swept = {key: Swept(weak[key], values) for key, values in tested.items()}
+    return task.run(search.make(**settings | weak | swept), starts.layout, params, seed, tables)
+
+
+def _is_tested(search: Search, settings: Settings, key: str) -> bool:
+    """Whether the function that makes the rule branches on this setting."""
+
+    def make(number: jax.Array) -> None:
+        search.make(**settings | {key: number})
+
+    try:
+        jax.eval_shape(make, 1.0)
+    except Exception as error:
+        return isinstance(error, jax.errors.TracerBoolConversionError)
+    return False
+
+
+def _sharing_arrays(program: Program, other: Program) -> Program:
+    """Each trace copies the arrays that the objective captures, and one copy is enough."""
+    mine, theirs = program.run.constants, other.run.constants
+
+    def same(a: Any, b: Any) -> bool:
+        alike = jax.typeof(a) == jax.typeof(b)
+        return a is b or (alike and host_array(a).tobytes() == host_array(b).tobytes())
+
+    shared = [b if same(a, b) else a for a, b in zip(mine, theirs, strict=False)]
+    run = dataclasses.replace(program.run, constants=(*shared, *mine[len(shared) :]))
+    return dataclasses.replace(program, run=run)
+
+
+def _warn_of_loops(search: Search, mapped: list[str], programs: list[Program]) -> None:
+    """Whole numbers often set shapes, but a fraction that is looped over comes as a surprise."""
+    for key in mapped:
+        points = (search.points[i] for x in programs if key not in x.numbers for i in x.points)
+        values = {x for point in points if isinstance(x := point.get(key), float)}
+        if len(values) > 1 and not all(x.is_integer() for x in values):
+            warnings.warn(
+                f"{search.name!r} is compiled for each of {len(values):,} values of {key}, as it "
+                "needs a plain number there or does not use it. To compile it once, hand "
+                f"{key} to optax or jax.numpy as it comes, with no float(), int(), math or NumPy. "
+                "For a rate inside a schedule, make the schedule with a peak of 1, and pass "
+                f"`lambda step: {key} * schedule(step)`.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
 
 def _uses(jaxpr: Any, inputs: slice) -> bool:
@@ -98,17 +154,18 @@ def _uses(jaxpr: Any, inputs: slice) -> bool:
     return live.issuperset(jaxpr.invars[inputs])
 
 
-def _is_mapped(axis: list[Any]) -> bool:
+def _is_mapped(values: list[Any]) -> bool:
     """Whether a setting has several numbers, and a float can stand for each."""
-    numbers = list(filter(is_number, axis))
+    numbers = set(filter(is_number, values))
     too_long = any(isinstance(x, int) and abs(x) > _LARGEST_WHOLE for x in numbers)
     return len(numbers) > 1 and not too_long
 
 
-def _split(points: list[dict[str, Any]], members: list[int], keys: list[str]) -> list[list[int]]:
+def _split(points: list[Settings], members: list[int], keys: list[str]) -> list[list[int]]:
     """Gather the points that differ only in numbers under `keys`."""
-    parts: dict[tuple[Any, ...], list[int]] = {}
+    parts: dict[frozenset[Any], list[int]] = {}
     for i in members:
-        fixed = [(k, identity(x)) for k, x in points[i].items() if not (k in keys and is_number(x))]
-        parts.setdefault(tuple(fixed), []).append(i)
+        pairs = points[i].items()
+        fixed = [(k, None if k in keys and is_number(x) else identity(x)) for k, x in pairs]
+        parts.setdefault(frozenset(fixed), []).append(i)
     return list(parts.values())

@@ -12,7 +12,9 @@ from jaxgd._core import precision
 from jaxgd._core.layout import Layout
 from jaxgd._core.result import Result
 from jaxgd._core.status import CAUSES_PER_STATUS, Status
+from jaxgd._runs.study.settings import Settings, as_text
 
+COSTS = ("steps", "evaluations", "seconds")
 TIE_ROUNDINGS = 4  # machine epsilons of error allowed in a value, and in the parameters
 
 
@@ -64,29 +66,46 @@ class Run:
         by_start = share**2 * abs(float(results.history.value[place][0]))
         return share * abs(float(self.value)) + min(by_start, by_slope)
 
+    @property
+    def is_noisy(self) -> bool:
+        """Whether its curve is one of minibatch losses, and not of the value that is ranked."""
+        return self._results.train_loss is not None and self._results.history.validation is None
+
     def curve(self, against: str) -> tuple[np.ndarray, np.ndarray]:
-        """The "steps" or "evaluations" of each record, and its value."""
-        history = self._results.history
-        cost = history.step if against == "steps" else history.evaluations
-        return cost[self._place], history.value[self._place].astype(float)
+        """What each validation, or else each record, had cost in one of `COSTS`, and its value."""
+        history, place = self._results.history, self._place
+        steps, evaluations = history.step[place], history.evaluations[place]
+        values = history.value[place]
+        if history.validation is not None:
+            validated, values = history.validation_step[place], history.validation[place]
+            steps, evaluations = validated, np.interp(validated, steps, evaluations).round()
+        return self._cost(against, steps, evaluations), values.astype(float)
+
+    def _cost(self, against: str, steps: Any, evaluations: Any) -> Any:
+        if against == "seconds":  # a compiled loop reads no clock, and waits for its longest run
+            return evaluations * (self.seconds / max(1, self._results.evaluations.max()))
+        return steps if against == "steps" else evaluations
 
     def cost_to(self, level: float, against: str) -> float:
-        """What the run had spent when it first recorded `level` or less; infinite if never."""
+        """What the run had spent when it first reached `level` or less; infinite if never."""
         cost, values = self.curve(against)
-        return float(np.where(values <= level, cost, np.inf).min())
-
-    def trend_cost_to(self, level: float, against: str) -> float:
-        """As `cost_to`, for the falling curve that best fits noisy records."""
-        cost, values = self.curve(against)
-        # That curve crosses `level` where the running sum of the excess over it peaks.
+        if not self.is_noisy:
+            return float(np.where(values <= level, cost, np.inf).min())
+        # The falling curve that best fits the records crosses where their summed excess peaks.
         crossing = np.nancumsum([0, *(values - level)]).argmax()
         return np.inf if self.failed or crossing == len(cost) else float(cost[crossing])
+
+    def score(self, target: float | None, against: str = "evaluations") -> float:
+        """The final value, or the cost of reaching a `target`. Infinite if the run failed."""
+        if self.failed:
+            return np.inf
+        return float(self.value) if target is None else self.cost_to(target, against)
 
     def value_after(self, spent: Any, against: str) -> Any:
         """The last value recorded for no more than `spent`; infinite once the run has diverged."""
         cost, values = self.curve(against)
         found = values[np.maximum(np.searchsorted(cost, spent, side="right") - 1, 0)]
-        end = self.steps if against == "steps" else self.evaluations
+        end = self._cost(against, self.steps, self.evaluations)
         gone = (self.status == Status.DIVERGED) & (np.asarray(spent) >= end)
         return np.where(gone | np.isnan(found), np.inf, found)
 
@@ -108,15 +127,25 @@ class Candidate:
     """A rule with one choice of settings, and its run for each seed."""
 
     name: str
-    settings: dict[str, Any]
-    settings_text: str
+    settings: Settings
+    labels: dict[str, str]  # each setting's value in short
     runs: list[Run]
-    edges: list[str]  # words for each setting that is the lowest or highest of its grid
+    edges: list[str]  # words for each setting beyond which the search should have gone on
+
+    @property
+    def settings_text(self) -> str:
+        return as_text(self.labels)
 
     @functools.cached_property
     def value(self) -> float:
         """The median over the seeds of the final value; infinite if any of them diverged."""
         return np.inf if self.failures else float(np.median([float(x.value) for x in self.runs]))
+
+    def score(self, target: float | None) -> float:
+        """What is ranked: `value`, or with a `target` the median of the evaluations to reach it."""
+        if target is None or self.failures:
+            return self.value
+        return float(np.median([run.score(target) for run in self.runs]))
 
     @property
     def failures(self) -> int:
@@ -141,11 +170,10 @@ class Candidate:
         return f"Candidate({self.name}({self.settings_text}), value={self.value:.6g})"
 
 
-def ranked(candidates: list[Candidate], exact_curves: bool) -> list[Candidate]:
-    """Lowest value first. Rounding never decides: of level values, the cheapest comes first.
+def ranked(candidates: list[Candidate], target: float | None) -> list[Candidate]:
+    """The quickest to the `target` first, then the lowest value.
 
-    `exact_curves` says that the records hold the value that is ranked, so that the cost can be
-    counted up to the first record that reached it.
+    Rounding never decides: of level values, the one that got there at least cost comes first.
     """
     ties: list[tuple[float, list[Candidate]]] = []
     for candidate in sorted(candidates, key=lambda candidate: candidate.value):
@@ -155,9 +183,9 @@ def ranked(candidates: list[Candidate], exact_curves: bool) -> list[Candidate]:
 
     def cost(level: float, candidate: Candidate) -> tuple[float, ...]:
         spent = [
-            run.cost_to(min(level, float(run.value)) + run.rounding, "evaluations")
-            if exact_curves and not run.failed
-            else run.evaluations
+            run.evaluations
+            if run.is_noisy or run.failed
+            else run.cost_to(min(level, float(run.value)) + run.rounding, "evaluations")
             for run in candidate.runs
         ]
         return candidate.failures, float(np.median(spent)), len(candidate.edges)
@@ -165,4 +193,4 @@ def ranked(candidates: list[Candidate], exact_curves: bool) -> list[Candidate]:
     order = []
     for level, tied in ties:
         order += sorted(tied, key=functools.partial(cost, level)) if len(tied) > 1 else tied
-    return order
+    return order if target is None else sorted(order, key=lambda each: each.score(target))

@@ -1,6 +1,7 @@
 """The seeds of a study and the start of each, which every rule shares."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import jax
@@ -9,7 +10,10 @@ import numpy as np
 from jaxgd._core import checks
 from jaxgd._core.layout import Layout, layout_of
 from jaxgd._core.trees import PyTree, is_array, is_inexact
-from jaxgd._runs.study.grid import MAX_RUNS
+from jaxgd._runs.study.scores import FEWEST_TEST_SEEDS
+from jaxgd._runs.study.search import MAX_RUNS
+
+TEST_SEEDS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +35,18 @@ def seeds_of(seeds: Any) -> list[int]:
     if len(set(chosen)) < len(chosen):
         raise ValueError(f"seeds must all differ, got {chosen}")
     return chosen
+
+
+def unused_seeds(count: Any, seeds: list[int]) -> list[int]:
+    """The test seeds: the lowest numbers that are not among `seeds`."""
+    count = checks.count("test_seeds", count, minimum=0)
+    if count and not FEWEST_TEST_SEEDS <= count <= MAX_RUNS:
+        raise ValueError(
+            f"test_seeds must be 0, or from {FEWEST_TEST_SEEDS} to {MAX_RUNS:,}, since fewer give "
+            f"no 95% interval; got {count:,}"
+        )
+    unused = itertools.filterfalse(set(seeds).__contains__, itertools.count())
+    return list(itertools.islice(unused, count))
 
 
 def takes_key(x0: Any) -> bool:

@@ -19,9 +19,11 @@ from jaxgd._runs.train import train
 _SHARED = ("args", "has_aux", "record_every", "record_params")
 _BATCH = ("bounds", "penalty")
 _TRAINING = ("batch_size", "epochs", "sampling", "keyed", "state", "trainable", "average")
-_STOCHASTIC = (*_TRAINING, "allow_nan", "validation", "validation_loss")
+_VALIDATION = ("validation", "validation_loss", "validate_every")
+_STOCHASTIC = (*_TRAINING, "microbatch", "drop_last", "allow_nan", *_VALIDATION)
 
 _SCORED_ROWS = 1024  # at once
+_FEWEST_VALIDATIONS, _MOST_VALIDATIONS = 10, 50
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,23 @@ class Task:
     options: dict[str, Any]
     tables: dict[str, PyTree]  # "data", and perhaps "validation"
     validation_loss: Callable[..., Any] | None
+    validate_every: int | None
+
+    @property
+    def scored_on(self) -> str | None:
+        return next(reversed(self.tables), None)
+
+    @property
+    def batch_size(self) -> int:
+        return checks.count("batch_size", self.options.get("batch_size", 32))
+
+    @property
+    def budget(self) -> int:
+        """The steps of a run, even if they were given as epochs. Call `on_device` first."""
+        if self.steps:
+            return self.steps
+        drops = self.options.get("drop_last") and self.options.get("sampling") != "replace"
+        return checks.count("epochs", self.options["epochs"]) * self._batches("data", drops)
 
     def on_device(self) -> "Task":
         """The task with its arrays checked and moved, once for all runs. Call it in the scope."""
@@ -51,9 +70,13 @@ class Task:
         x0, options = layout.merge(params), self.options
         if tables:
             options = options | {"steps": self.steps, "seed": seed}
-            result = train(self.fun, x0, tables["data"], rule, **options)
             scored = tables.get("validation", tables["data"])
-            result = dataclasses.replace(result, value=self._mean_loss(result, scored))
+            if every := self.validation_stride:
+                options |= {"validation": scored, "validation_loss": self.validation_loss}
+                options |= {"validate_every": every}
+            result = train(self.fun, x0, tables["data"], rule, **options)
+            if not every:
+                result = dataclasses.replace(result, value=self._mean_loss(result, scored))
         else:
             assert self.steps is not None
             result = minimize(self.fun, x0, rule, max_steps=self.steps, tol=0, **options)
@@ -61,6 +84,19 @@ class Task:
         return dataclasses.replace(
             result, params=layout.split(result.params), last_params=last_params
         )
+
+    def _batches(self, name: str, whole_only: Any = False) -> int:
+        rows = len(jax.tree.leaves(self.tables[name])[0])
+        size = min(rows, self.batch_size)
+        return rows // size if whole_only else -(-rows // size)
+
+    @property
+    def validation_stride(self) -> int | None:
+        """By default, a run validates no more batches than it trains on, within limits."""
+        if self.validate_every or "validation" not in self.tables:
+            return self.validate_every
+        shortest, longest = (-(-self.budget // n) for n in (_MOST_VALIDATIONS, _FEWEST_VALIDATIONS))
+        return min(max(shortest, self._batches("validation")), longest)
 
     def _mean_loss(self, result: Result, table: PyTree) -> jax.Array:
         """The loss over all rows, in batches of the size that the run used, weighted by rows."""
@@ -71,11 +107,12 @@ class Task:
         def loss(batch: PyTree) -> jax.Array:
             fun = self.validation_loss or self.fun
             value = fun(params, batch, *self.options["args"], **state)
-            has_aux = self.validation_loss is None and self.options.get("has_aux")
+            with_metrics = self.validation_loss and isinstance(value, tuple)
+            has_aux = with_metrics or (not self.validation_loss and self.options.get("has_aux"))
             return checks.validation_value(value[0] if has_aux else value)
 
         rows = len(jax.tree.leaves(table)[0])
-        size = min(rows, checks.count("batch_size", self.options.get("batch_size", 32)))
+        size = min(rows, self.batch_size)
         count, left_over = divmod(rows, size)
         batches = jax.tree.map(
             lambda x: x[: count * size].reshape(count, size, *x.shape[1:]), table
@@ -103,6 +140,7 @@ def task_of(fun: Any, steps: Any, data: Any, options: dict[str, Any]) -> Task:
             "validation_loss is required with keyed or state: it scores the runs, and should run "
             "the model in inference mode, with no dropout and no update of the state"
         )
+    every = checks.optional_count("validate_every", options.pop("validate_every", None))
     given = {"data": data, "validation": options.pop("validation", None)}
     tables = {name: table for name, table in given.items() if table is not None}
     for name, table in tables.items():
@@ -111,7 +149,7 @@ def task_of(fun: Any, steps: Any, data: Any, options: dict[str, Any]) -> Task:
                 f"{name} must be a pytree of arrays, so that every run sees the same batches; "
                 f"got {type(table).__name__}"
             )
-    return Task(fun, checks.optional_count("steps", steps), options, tables, validation_loss)
+    return Task(fun, checks.optional_count("steps", steps), options, tables, validation_loss, every)
 
 
 def _check_names(options: dict[str, Any], stochastic: bool) -> None:

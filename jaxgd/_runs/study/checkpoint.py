@@ -1,0 +1,215 @@
+"""A study's folder: a file that says what the problem is, and one for each finished group."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import warnings
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from jaxgd._core import storage
+from jaxgd._core.trees import PyTree, host_array, is_array, named_leaves
+from jaxgd._data.lockstep import Lockstep
+from jaxgd._engine.checkpoint_folder import CheckpointFolder
+from jaxgd._engine.stochastic.digest import Digest
+from jaxgd._runs.study.arrays import pack, unpack
+from jaxgd._runs.study.groups import Group
+from jaxgd._runs.study.plan import Plan
+from jaxgd._runs.study.program import Program, programs_of
+from jaxgd._runs.study.search import Search
+from jaxgd._runs.study.settings import describe
+
+KIND = "study checkpoint"
+VERSION = 1
+
+
+def plain_program(plan: Plan) -> Program:
+    """The problem under a rule that never changes. It raises if the problem cannot be run."""
+    # Only `minimize`'s own method takes every penalty.
+    rule = optax.scale(-1.0) if plan.task.options.get("penalty") is None else None
+    search = Search("plain descent", lambda: rule, [{}])
+    return programs_of(plan.task, search, plan.families[:1])[0]
+
+
+@contextlib.contextmanager
+def locked(path: str | os.PathLike[str] | None) -> Iterator[Path | None]:
+    if path is None:
+        yield None
+        return
+    with CheckpointFolder(path, Lockstep(None)) as folder:
+        yield folder.path
+
+
+def folder_name(name: str) -> str:
+    """Safe on any file system, and different for names that differ only in case or punctuation."""
+    return f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40].strip('-')}_{_hash(name)}"
+
+
+class Checkpoint:
+    """Opening it refuses a folder that holds another problem's runs. Lock the folder first."""
+
+    def __init__(self, path: Path, plan: Plan, plain: Program) -> None:
+        self._path, self._tables = path, plan.task.tables
+        self._checksums: dict[int, tuple[Any, int]] = {}
+        self._digests: dict[int, tuple[Program, str]] = {}
+        self._warned = False
+        mine = {"facts": self._facts(plan), "traced_by": _traced_by()}
+        mine |= {"start": self._start(plan), "digest": self._digest(plain)}
+        path.mkdir(exist_ok=True)
+        for leftover in path.glob("*/.group-*.partial"):
+            leftover.unlink()
+        file = path / "problem.safetensors"
+        # A folder in which nothing was finished is free to be used for a mended problem.
+        if not any(path.glob("*/group-*.safetensors")):
+            storage.write(file, KIND, VERSION, mine, {})
+        elif changes := self._changes(mine, storage.read(file, {KIND: VERSION})[1]):
+            raise ValueError(
+                f"checkpoint {path} holds the runs of another problem: {'; '.join(changes)}. "
+                "Choose another folder, or empty this one."
+            )
+
+    def groups(self, search: Search, programs: list[Program]) -> Iterator[tuple[Program, Group]]:
+        """A rule's saved groups, each with its program. A rule that has changed is refused."""
+        folder, settings = self._path / folder_name(search.name), _settings(search)
+        for file in sorted(folder.glob("group-*.safetensors")):
+            try:
+                _, saved, arrays = storage.read(file, {KIND: VERSION})
+            except storage.DamagedFileError as error:
+                warnings.warn(f"{error}. Its runs are made again.", RuntimeWarning, stacklevel=2)
+                continue
+            if saved["settings"] != settings:
+                raise _changed_rule(search, folder, "its settings or its trials differ")
+            point, seed = saved["places"][0][:2]
+            # The group of a test seed that is no longer asked for may have no program.
+            for program in (x for x in programs if point in x.points and seed in x.starts.seeds):
+                if self._is_comparable(saved) and saved["digest"] != self._digest(program):
+                    raise _changed_rule(search, folder, "it has other code or constants")
+                if (results := _refilled(program.run.out_shape, saved["results"], arrays)) is None:
+                    raise _changed_rule(search, folder, "its results have another layout")
+                places = {(point, seed): (i, j) for point, seed, i, j in saved["places"]}
+                yield program, Group(places, results, saved["seconds"], saved["compile_seconds"])
+
+    def add(self, search: Search, program: Program, group: Group) -> None:
+        arrays: dict[str, np.ndarray] = {}
+        description = {
+            "rule": search.name,
+            "settings": _settings(search),
+            "traced_by": _traced_by(),
+            "digest": self._digest(program),
+            "places": [[*cell, *place] for cell, place in group.places.items()],
+            "seconds": group.seconds,
+            "compile_seconds": group.compile_seconds,
+            "results": {path: pack(x, arrays) for path, x in named_leaves(group.results, "")},
+        }
+        (folder := self._path / folder_name(search.name)).mkdir(exist_ok=True)
+        file = folder / f"group-{_hash(list(group.places))}.safetensors"
+        storage.write(file, KIND, VERSION, description, arrays)
+
+    def _facts(self, plan: Plan) -> dict[str, Any]:
+        """What can be compared whichever libraries traced the problem."""
+        task = plan.task
+        facts: dict[str, Any] = {"steps": task.budget, "seeds": plan.seeds}
+        facts["validate_every"] = task.validation_stride
+        facts["batch_size"] = task.batch_size
+        trees = task.tables | {"args": task.options["args"]}
+        return facts | {name: {"checksums": self._sums(tree)} for name, tree in trees.items()}
+
+    def _start(self, plan: Plan) -> list[Any]:
+        starts = {s: p for x in plan.families for s, p in zip(x.seeds, x.params, strict=True)}
+        return [self._sums(starts[seed]) for seed in plan.distinct_seeds]
+
+    def _changes(self, mine: dict[str, Any], saved: dict[str, Any]) -> list[str]:
+        now, then = mine["facts"], saved["facts"]
+        changes = [
+            f"{name} has other values"
+            if isinstance(now.get(name) or then.get(name), dict)
+            else f"{name} is {now.get(name)}, but was {then.get(name)}"
+            for name in now | then
+            if now.get(name) != then.get(name)
+        ]
+        if changes or not self._is_comparable(saved):
+            return changes
+        if mine["start"] != saved["start"]:
+            return ["the start has other values"]
+        same = mine["digest"] == saved["digest"]
+        return [] if same else ["the objective or an option has other code or constants"]
+
+    def _is_comparable(self, saved: dict[str, Any]) -> bool:
+        """Another JAX traces the same code differently, and another device rounds a start."""
+        comparable = bool(saved["traced_by"] == _traced_by())
+        if not comparable and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"checkpoint {self._path} was saved by {saved['traced_by']}, so it resumes with "
+                "no check that the start, the objective and the rules' code are the same.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return comparable
+
+    def _digest(self, program: Program) -> str:
+        """Of a whole run, so it covers the objective, every option and the rule."""
+        if id(program) not in self._digests:
+            numbers = {key: x[0] for key, x in program.numbers.items()}
+            examples = program.starts.params[0], np.uint32(0), numbers, self._tables
+            text = Digest(program.run, *examples, checksum=self._checksum).text
+            self._digests[id(program)] = program, text
+        return self._digests[id(program)][1]
+
+    def _sums(self, tree: PyTree) -> list[int]:
+        return [self._checksum(x) for x in jax.tree.leaves(tree) if is_array(x)]
+
+    def _checksum(self, x: Any) -> int:
+        if id(x) not in self._checksums:
+            array = host_array(x)
+            kind = zlib.crc32(f"{array.dtype.name}{array.shape}".encode())
+            self._checksums[id(x)] = x, zlib.crc32(array.ravel().view(np.uint8).data, kind)
+        return self._checksums[id(x)][1]
+
+
+def _changed_rule(search: Search, folder: Path, how: str) -> ValueError:
+    return ValueError(
+        f"the rule {search.name!r} is not the one in the checkpoint: {how}. "
+        f"Give it a new name, or delete {folder} to run it again."
+    )
+
+
+def _refilled(shapes: PyTree, saved: dict[str, Any], arrays: dict[str, np.ndarray]) -> PyTree:
+    """The saved results in the program's own containers; `None` if they do not fit those."""
+    wanted = dict(named_leaves(shapes, ""))
+    found = {path: unpack(entry, arrays) for path, entry in saved.items()}
+    if not all(path in found and found[path].shape[2:] == x.shape for path, x in wanted.items()):
+        return None
+    return jax.tree.unflatten(jax.tree.structure(shapes), [found[path] for path in wanted])
+
+
+def _settings(search: Search) -> str:
+    """To twelve digits, since the last bits of a draw depend on SciPy's version."""
+    return _hash([sorted((k, describe(x, 12)) for k, x in p.items()) for p in search.points])
+
+
+def _traced_by() -> str:
+    device = jax.default_device.value or jax.local_devices()[0]
+    return (
+        f"the jaxgd with source {_source()}, JAX {jax.__version__} and optax {optax.__version__} "
+        f"on {getattr(device, 'device_kind', device)}"
+    )
+
+
+@functools.cache
+def _source() -> str:
+    """A digest covers jaxgd's own loops, which can change with no new version number."""
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return _hash([zlib.crc32(file.read_bytes()) for file in files])
+
+
+def _hash(value: Any) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=6).hexdigest()

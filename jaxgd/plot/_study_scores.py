@@ -1,0 +1,114 @@
+"""What a study ranked, against one of its settings."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+
+from jaxgd._runs.study.runs import Candidate
+from jaxgd._runs.study.settings import identity, is_number, labels
+from jaxgd._runs.study.study import Study
+from jaxgd.plot._axes import VERBATIM
+from jaxgd.plot._study_canvas import Canvas, colour_of, start_of, varied
+
+ROW_HEIGHT = 0.028  # of the axes
+
+
+class _Row(NamedTuple):
+    """A rule's line of marks at the top, and its points that may need one."""
+
+    level: float
+    colour: Any
+    has_crosses: bool
+    x: np.ndarray
+    heights: np.ndarray
+
+
+def draw_scores(canvas: Canvas, study: Study, key: str) -> None:
+    ax, top = canvas.ax, canvas.ax.get_xaxis_transform()
+    places = _places(ax, [each.settings[key] for each in study.candidates if key in each.settings])
+    low, high = min(places.values()), max(places.values())
+    ends = [low, high] if low < high else low + (abs(low) or 1) * np.array([-0.5, 0.5])
+    focus: list[float] = []  # each rule's few best points
+    rows: list[_Row] = []
+    for name, leader in study.leaders.items():
+        style = colour_of(study, name)
+        if key not in leader.settings:
+            flat = np.repeat(_scores([leader], study.target), 2, axis=1)
+            name += " (diverged)" * bool(leader.failures)
+            focus += list(canvas.add(name, ends, flat, linestyle="--", **style).get_ydata())
+            continue
+        best_at: dict[float, Candidate] = {}
+        for candidate in study.ranking:
+            if candidate.name == name and key in candidate.settings:
+                best_at.setdefault(places[identity(candidate.settings[key])], candidate)
+        x = np.array(sorted(best_at))
+        chosen = [best_at[place] for place in x]
+        # Drawn points differ in their other settings too, so a line through them would mislead.
+        is_scattered = len(x) == study.trials[name] and len(varied(chosen)) > 1
+        add = canvas.add_points if is_scattered else canvas.add
+        line = add(name, x, _scores(chosen, study.target), marker=".", **style)
+        heights, colour = line.get_ydata(), line.get_color()
+        focus += list(np.sort(heights)[: max(3, len(x) // 4)])
+        failed = np.array([bool(each.failures) for each in chosen])
+        level = 1 - ROW_HEIGHT * (len(rows) + 0.75)
+        ax.plot(x[failed], [level] * failed.sum(), "x", color=colour, transform=top, zorder=2.4)
+        # A line shows by itself that it runs out of the picture.
+        lone = ~failed & (is_scattered or study.target is not None)
+        rows.append(_Row(level, colour, bool(failed.any()), x[lone], heights[lone]))
+        place = places[identity(leader.settings[key])]
+        ax.plot(place, canvas.heights(leader.score(study.target)), "*", markersize=13, color=colour)
+    ax.update_datalim([(low, 1), (high, 1)], updatey=False)  # an end may hold only marks
+    ax.autoscale_view(scaley=False)
+    if study.target is None:
+        canvas.frame(start_of(study), focus)
+    else:
+        ax.set_ylim(0, 1.1 * max([1, *(h for x in canvas.lines for h in x.get_ydata() if h > 0)]))
+    _mark(canvas, rows, "higher" if study.target is None else "never reached")
+
+
+def _mark(canvas: Canvas, rows: list[_Row], unseen: str) -> None:
+    """Add carets for the points out of view, and a strip above the data for all marks."""
+    ax, (bottom, limit) = canvas.ax, canvas.ax.get_ylim()
+    hidden = [row.x[~(row.heights <= limit)] for row in rows]
+    has_crosses, has_carets = any(row.has_crosses for row in rows), any(map(len, hidden))
+    if not (has_crosses or has_carets):
+        return
+    share = min(0.5, ROW_HEIGHT * (len(rows) + 0.5))
+    to_data = (ax.transScale + ax.transLimits).inverted()
+    ax.set_ylim(bottom, to_data.transform((0.5, 1 / (1 - share)))[1])
+    strip = Rectangle((0, 1 - share), 1, share, transform=ax.transAxes, fc="0.95", zorder=2.2)
+    ax.add_artist(strip)
+    caret: dict[str, Any] = {"s": 14, "marker": "^", "lw": 0, "zorder": 2.4}
+    for row, x in zip(rows, hidden, strict=True):
+        levels = [row.level] * len(x)
+        ax.scatter(x, levels, color=row.colour, transform=ax.get_xaxis_transform(), **caret)
+    if has_crosses:
+        canvas.lines += ax.plot([], [], "x", color="0.3")
+        canvas.names.append("diverged")
+    if has_carets:
+        canvas.lines.append(ax.scatter([], [], color="0.3", **caret))
+        canvas.names.append(unseen)
+
+
+def _places(ax: Axes, values: Sequence[Any]) -> dict[Any, float]:
+    """Where each value of a setting lies along x. The axis is set up to match."""
+    distinct = {identity(value): value for value in values}
+    if all(is_number(x) and np.isfinite(x) for x in distinct.values()):
+        numbers = np.array(list(distinct.values()), float)
+        least = numbers[numbers > 0].min(initial=np.inf)
+        if numbers.max() >= 30 * least and numbers.min() > 0:
+            ax.set_xscale("log")
+        elif numbers.max() >= 30 * least and numbers.min() == 0:  # as in a grid of weight decays
+            ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(least)))
+        return dict(zip(distinct, numbers, strict=True))
+    ax.set_xticks(range(len(distinct)), labels(list(distinct.values())), **VERBATIM)
+    return {key: float(i) for i, key in enumerate(distinct)}
+
+
+def _scores(candidates: list[Candidate], target: float | None) -> np.ndarray:
+    """A row for each seed. A candidate with a diverged seed has no score."""
+    rows = [[np.inf if x.failures else run.score(target) for run in x.runs] for x in candidates]
+    return np.array(rows, float).T

@@ -1,0 +1,195 @@
+"""Checkpoints and saved studies."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxgd
+from jaxgd._core import storage
+from jaxgd._runs.study import conduct
+from tests.study import saved
+from tests.study.problems import (
+    CURVATURES,
+    X,
+    Y,
+    any_winner,
+    assert_same_run,
+    assert_same_study,
+    bowl,
+    descended,
+    rates,
+    squared_error,
+)
+
+STORED = Path(__file__).parent / "format-1"
+
+pytestmark = any_winner
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def groups_run(monkeypatch):
+    """The groups that get run. Setting `limit` kills the study before any more."""
+
+    class Groups(list):
+        limit = None
+
+    def counting(*inputs, run=conduct.run_groups):
+        for group in run(*inputs):
+            if len(seen) == seen.limit:
+                raise Killed
+            seen.append(group)
+            yield group
+
+    seen = Groups()
+    monkeypatch.setattr(conduct, "run_groups", counting)
+    return seen
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    return saved.study(checkpoint=folder), folder
+
+
+@pytest.mark.parametrize("limit", [2, 4])  # while tuning, and while testing
+def test_a_killed_study_resumes_and_equals_an_unbroken_one(whole, groups_run, tmp_path, limit):
+    groups_run.limit = limit
+    with pytest.raises(Killed):
+        saved.study(checkpoint=tmp_path)
+    groups_run.limit = None
+    resumed = saved.study(checkpoint=tmp_path)
+    assert len(groups_run) == 3 + 3 + 1 + 3
+    assert_same_study(resumed, whole[0])
+    for ours, theirs in zip(resumed.candidates, whole[0].candidates, strict=True):
+        assert_same_run(ours.result, theirs.result, rtol=0)
+
+
+def test_one_more_rule_runs_only_that_rule(whole, groups_run, tmp_path):
+    folder = shutil.copytree(whole[1], tmp_path / "copy")
+    study = saved.study({"new": optax.sgd(0.1, momentum=0.5)} | saved.RULES, checkpoint=folder)
+    assert sum(len(group.places) for group in groups_run) == 2 + 6
+    assert_array_equal(study.table()["seconds"][2:], whole[0].table()["seconds"])
+    assert_array_equal(study.tests["new"].values, study.tests["heavy"].values)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"steps": 21}, "another problem: steps is 21, but was 20"),
+        ({"seeds": 3}, r"seeds is \[0, 1, 2\], but was \[0, 1\]"),
+        ({"x0": lambda key: saved.start(key) | {"x": np.ones(3)}}, "the start has other values"),
+        ({"fun": lambda p: bowl(p["x"] - 1e-9)}, "the objective or an option has other code"),
+        ({"bounds": (-9, 9)}, "the objective or an option has other code"),
+        ({"rules": {"sgd": (optax.sgd, rates(0.5, 1.5, 1))}}, "'sgd' .* its settings"),
+        ({"rules": {"heavy": optax.sgd(0.1, momentum=0.6)}}, "'heavy' .* other code or constants"),
+    ],
+)
+def test_a_changed_problem_or_rule_is_refused_before_any_run(whole, groups_run, changes, message):
+    if "rules" in changes:
+        changes = {"rules": {"new": optax.sgd(1.0)} | changes["rules"]}
+    with pytest.raises(ValueError, match=message):
+        saved.study(checkpoint=whole[1], **changes)
+    assert not groups_run
+
+
+def test_changed_data_is_refused_and_keys_in_a_rules_state_resume(tmp_path, groups_run):
+    def study(y):
+        rules = {"noisy": optax.chain(optax.add_noise(0.1, 0.5, key=3), optax.sgd(0.1))}
+        options = {"data": (X, y), "steps": 2, "batch_size": 53, "checkpoint": tmp_path}
+        return jaxgd.compare(squared_error, np.zeros(3), rules, **options)
+
+    first, again = study(Y), study(Y.copy())
+    assert len(groups_run) == 1
+    assert again.best.result.rule_state[0].rng_key == first.best.result.rule_state[0].rng_key
+    with pytest.raises(ValueError, match="another problem: data has other values"):
+        study(Y + (np.arange(53) == 30))
+
+
+def test_a_damaged_group_is_run_again(whole, groups_run, tmp_path):
+    folder = shutil.copytree(whole[1], tmp_path / "copy")
+    file = next(folder.glob("sgd*/group-*"))
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.warns(RuntimeWarning, match="damaged.*made again"):
+        assert_same_study(saved.study(checkpoint=folder), whole[0])
+    assert len(groups_run) == 1
+
+
+def test_another_process_resumes_and_spreads_its_groups_over_two_devices(whole, tmp_path):
+    folder = shutil.copytree(whole[1], tmp_path / "copy")
+    shutil.rmtree(next(folder.glob("sgd*")))
+    command = [sys.executable, "-W", "error::RuntimeWarning", "-m", saved.__name__]
+    subprocess.run([*command, folder, tmp_path / "file"], cwd=STORED.parents[2], check=True)
+    table, expected = jaxgd.load(tmp_path / "file").table(), whole[0].table()
+    assert_allclose(table["value"], expected["value"], rtol=1e-12)
+    assert_array_equal(table["seconds"][6:], expected["seconds"][6:])
+    assert len(list(folder.glob("sgd*/group-*"))) == 2 + 2  # of 4 runs, though 2 fit a device
+
+
+def test_a_saved_study_opens_whole(whole, tmp_path):
+    whole[0].save(tmp_path / "study")
+    loaded = jaxgd.load(tmp_path / "study")
+    assert str(loaded) == str(whole[0])
+    assert_same_study(loaded, whole[0])
+    found, expected = (x.leaders["heavy"].result for x in (loaded, whole[0]))
+    assert jax.tree.all(jax.tree.map(np.array_equal, found.params, expected.params))
+    assert_array_equal(found.history.value, expected.history.value)
+    assert_array_equal(found.rule_state[0]["trace"]["x"], expected.rule_state[0].trace["x"])
+
+
+def test_classes_schedules_and_rare_dtypes_are_saved_as_plain_data(tmp_path):
+    class Model(eqx.Module):
+        z: jax.Array
+        frozen: dict
+        act: object
+        a: jax.Array
+
+    def make(learning_rate, pair):
+        return optax.sgd(learning_rate)
+
+    def fun(model):
+        return jnp.sum(model.a.astype(float) ** 2) + jnp.abs(model.z) ** 2
+
+    x0 = Model(jnp.array(1j), {3: jnp.arange(2)}, jnp.tanh, jnp.ones(2, jnp.bfloat16))
+    settings = [{"learning_rate": optax.constant_schedule(0.25), "pair": (1, 0.5)}]
+    jaxgd.sweep(fun, x0, make, settings, steps=2).save(tmp_path / "study")
+    best = jaxgd.load(tmp_path / "study").best
+    assert best.settings == {"learning_rate": "<lambda>", "pair": (1, 0.5)}
+    params = best.result.params
+    assert (params["z"], params["act"], list(params["frozen"][3])) == (0.25j, "tanh", [0, 1])
+    assert params["a"].dtype == jnp.bfloat16 and list(params["a"]) == [0.25, 0.25]
+
+
+def test_files_of_format_1_open_and_resume(groups_run, tmp_path):
+    folder = shutil.copytree(STORED / "folder", tmp_path / "copy")
+    with pytest.warns(RuntimeWarning, match="was saved by jaxgd 0.1.0.* no check"):
+        resumed = saved.study(checkpoint=folder)
+    assert not groups_run
+    with pytest.raises(ValueError, match="steps is 21, but was 20"):
+        saved.study(checkpoint=folder, steps=21)
+    report = jaxgd.load(STORED / "benchmark.safetensors")
+    for study in (resumed, jaxgd.load(STORED / "study.safetensors"), report.studies["bowl"]):
+        assert (study.best.name, study.best.settings) == ("sgd", {"learning_rate": 1.5})
+        assert_allclose(study.best.result.params["x"], CURVATURES * (1 - 1.5 * CURVATURES) ** 20)
+        finals = [descended(CURVATURES + seed, 1.5, 20) for seed in range(2, 8)]
+        assert_allclose([run.value for run in study.tests["sgd"].runs], finals)
+    assert report.scores == {"sgd": 1, "heavy": 0}
+
+
+def test_a_newer_or_hollow_file_is_refused(tmp_path):
+    for version, message in ((2, "format version 2"), (1, "does not hold a whole study")):
+        storage.write(tmp_path / "file", "study", version, {"studies": {"": {}}}, {})
+        with pytest.raises(ValueError, match=message):
+            jaxgd.load(tmp_path / "file")
