@@ -234,19 +234,19 @@ def test_a_well_conditioned_fit_converges_however_small_its_residuals_are():
         assert_allclose(result.params, np.linalg.lstsq(X, y)[0], rtol=1e-5)
 
 
+@jax.custom_vjp
 def by_callback(b, X, y):
-    @jax.custom_vjp
-    def fun(b, X, y):
-        return mean_square(b, X, y)
+    return mean_square(b, X, y)
 
-    def backward(inputs, weight):
-        def gradient(b, X, y):
-            return 2 * X.T @ (X @ b - y) / len(y)
 
-        return weight * jax.pure_callback(gradient, inputs[0], *inputs), None, None
+def gradient_on_host(b, X, y):
+    return 2 * X.T @ (X @ b - y) / len(y)
 
-    fun.defvjp(lambda *inputs: (fun(*inputs), inputs), backward)
-    return fun(b, X, y)
+
+by_callback.defvjp(
+    lambda *inputs: (by_callback(*inputs), inputs),
+    lambda inputs, g: (g * jax.pure_callback(gradient_on_host, inputs[0], *inputs), None, None),
+)
 
 
 @pytest.mark.parametrize(

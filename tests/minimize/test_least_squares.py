@@ -122,19 +122,23 @@ def test_residuals_with_a_reverse_rule_of_their_own(model, dtype, unoptimised):
     )
 
 
-def test_a_large_problem_is_solved_by_products():
-    random = np.random.default_rng(0)
-    X, y, units = (
-        random.normal(size=(900, 300)),
-        random.normal(size=900),
-        np.geomspace(1e-4, 1e4, 300),
-    )
-    result = least_squares(lambda b, X: X @ b - y, np.zeros(300), args=(X * units,))
+@pytest.mark.parametrize("size", [8, 300])
+def test_more_parameters_are_solved_by_qr_and_many_by_products(size):
+    random, units = np.random.default_rng(0), np.geomspace(1e-4, 1e4, size)
+    X, y = random.normal(size=(900, size)), random.normal(size=900)
+    result = least_squares(lambda b, X: X @ b - y, np.zeros(size), args=(X * units,))
     exact, squares = np.linalg.lstsq(X, y)[:2]
     assert result.converged and result.steps < 30
     assert_allclose(result.params * units, exact, atol=1e-8)
-    errors = np.sqrt(np.diag(np.linalg.inv(X.T @ X)) * squares / 600)
+    errors = np.sqrt(np.diag(np.linalg.inv(X.T @ X)) * squares / (900 - size))
     assert_allclose(result.standard_errors * units, errors)
+
+
+def test_a_rise_within_the_rounding_of_the_data_does_not_reject_a_step():
+    for seed in range(20):
+        result = least_squares(misfit, [1, 1, 1e3], args=(observed(seed) + 1e3, np.ones(3)))
+        # A step costs a product for each parameter, and then its trials.
+        assert result.converged and np.diff(result.history.evaluations)[-3:].max() <= 3 + 5
 
 
 def test_fits_under_jit_vmap_and_grad(jit):
