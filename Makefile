@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Named after the interpreter's version, so that another PYTHON makes the environment again.
 CREATED := $(VENV)/.python-$(shell $(PYTHON) -c "import platform; print(platform.python_version())")
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lint bench gpu gpu-compile
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/batch.py
@@ -29,11 +29,17 @@ bench: $(VENV)/.bench
 
 # Tests start processes of their own, so none may reserve the whole card.
 gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
-gpu: $(VENV)/.cuda $(VENV)/.dev $(VENV)/.bench
-	$(BIN)/python -m pip install --quiet torch
+gpu: $(VENV)/.dev
+# In one call, since installing PyTorch afterwards can replace JAX's cuDNN.
+	$(BIN)/python -m pip install --quiet --editable ".[cuda]" torch
 	$(BIN)/python -c "import jax; print(jax.devices('gpu'))"
 	$(BIN)/python -m pytest -q
-	$(BIN)/python -m benchmarks all
+	$(BIN)/python -m benchmarks gpu
+
+# CUDA takes 4 GB and may need another JAX, so it has an environment of its own.
+gpu-compile:
+	$(MAKE) .venv-cuda/.cuda VENV=.venv-cuda
+	JAX_PLATFORMS=cpu .venv-cuda/bin/python -m benchmarks.gpu_compile
 
 $(CREATED):
 	$(PYTHON) -m venv $(if $(wildcard $(VENV)/.python-*),--clear) $(VENV)

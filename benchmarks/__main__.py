@@ -7,6 +7,9 @@ import json
 import os
 import pkgutil
 import platform
+import sys
+import time
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +17,15 @@ import jax
 
 import jaxgd
 from benchmarks import workloads
-from benchmarks.harness import WORKLOADS, Options
+from benchmarks.harness import WORKLOADS, Options, print_table, table
 
 PACKAGES = {"jax", "optax", "numpy", "scipy", "scikit-learn", "optimistix", "jaxopt", "glum"}
 PACKAGES |= {"numba", "torch"}
+ON_A_GPU = ["agreement", "14", "15", "17-gpt2"]
+GPU_SECONDS = 300  # after which no workload starts, so that the whole ends within eight minutes
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> int:
     for module in pkgutil.iter_modules(workloads.__path__):
         importlib.import_module(f"{workloads.__name__}.{module.name}")
     names = sorted(WORKLOADS, key=lambda name: (not name[0].isdigit(), _number(name), name))
@@ -30,32 +35,45 @@ def main() -> None:
         epilog="\n".join(f"  {name:14}{WORKLOADS[name].title}" for name in names),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("workloads", nargs="*", help="names from the list below, or 'all'")
-    parser.add_argument("--repeats", type=int, default=Options.repeats)
+    parser.add_argument(
+        "workloads", nargs="*", help="names from the list below, or 'all', or 'gpu'"
+    )
+    parser.add_argument("--repeats", type=int)
     parser.add_argument(
         "--size", type=float, help="share of the full size, or of the CUTEst problems"
     )
     parser.add_argument("--nist", type=Path, help="folder of NIST's linear/ and nonlinear/ files")
     parser.add_argument("--json", type=Path, default=Path("output/benchmarks.json"))
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
     chosen = given.workloads or [name for name in names if WORKLOADS[name].by_default]
     if chosen == ["all"]:
         chosen = names
+    repeats, deadline = given.repeats or Options.repeats, float("inf")
+    if chosen == ["gpu"]:
+        chosen, repeats, deadline = ON_A_GPU, given.repeats or 3, time.monotonic() + GPU_SECONDS
     if unknown := [name for name in chosen if name not in WORKLOADS]:
         parser.error(f"unknown workload {unknown[0]!r}; choose from {', '.join(names)}")
 
     report: dict[str, Any] = {**_machine(), "workloads": {}}
     print(f"{report['device']}; {report['cpu']}, {report['cores']} cores; JAX {jax.__version__}")
     given.json.parent.mkdir(parents=True, exist_ok=True)
+    failed = False
     for name in chosen:
         print(f"\n{name}: {WORKLOADS[name].title}", flush=True)
-        outcome = WORKLOADS[name].run(Options(given.repeats, given.size, given.nist))
-        _print_table(outcome["rows"])
+        try:
+            if time.monotonic() > deadline:
+                raise TimeoutError("no time is left to start this workload")
+            outcome = WORKLOADS[name].run(Options(repeats, given.size, given.nist))
+        except Exception as error:  # the rest are still worth their time
+            traceback.print_exc()
+            outcome, failed = table([], f"FAILED: {error!r}"), True
+        print_table(outcome["rows"])
         for note in outcome["notes"]:
             print(f"  {note}")
         report["workloads"][name] = {"title": WORKLOADS[name].title, **outcome}
         given.json.write_text(json.dumps(report, indent=2, default=float))
     print(f"\nWritten to {given.json}")
+    return int(failed)
 
 
 def _number(name: str) -> int:
@@ -76,19 +94,5 @@ def _machine() -> dict[str, Any]:
     }
 
 
-def _print_table(rows: list[dict[str, Any]]) -> None:
-    columns = list(dict.fromkeys(column for row in rows for column in row))
-    lines = [columns, *([_cell(row.get(column)) for column in columns] for row in rows)]
-    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
-    for line, row in zip(lines, [{}, *rows], strict=True):
-        missed = row.get("target") is not None and row.get("ratio", float("inf")) < row["target"]
-        text = "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True))
-        print(f"  {text}{'  MISSED' if missed else ''}".rstrip())
-
-
-def _cell(value: Any) -> str:
-    return "" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)
-
-
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -15,17 +15,23 @@ def step_function(loss, rule):
     return step
 
 
-def shuffled_scan(loss, rule, x0, data, batch_size, epochs=1):
-    """One jitted scan an epoch over `jax.random.permutation`, on device arrays."""
-    step, rows = step_function(loss, rule), len(data[0])
+def epoch_function(loss, rule, rows, batch_size):
+    """A scan over `jax.random.permutation`, on device arrays."""
+    step = step_function(loss, rule)
 
-    @jax.jit
     def epoch(carry, data, key):
         order = jax.random.permutation(key, rows)[: rows - rows % batch_size]
         gathering = lambda carry, i: step(carry, [x[i] for x in data])  # noqa: E731
         if batch_size > 1:
             return jax.lax.scan(gathering, carry, order.reshape(-1, batch_size))
         return jax.lax.scan(step, carry, [x[order[:, None]] for x in data])
+
+    return epoch
+
+
+def shuffled_scan(loss, rule, x0, data, batch_size, epochs=1):
+    """One jitted scan an epoch."""
+    epoch = jax.jit(epoch_function(loss, rule, len(data[0]), batch_size))
 
     def run():
         carry = x0, rule.init(x0)

@@ -107,3 +107,18 @@ def _turn(run: Callable[[], Any]) -> Timed:
     time.sleep(0.1)  # BLAS and OpenMP threads of the previous contender spin for a while
     call = timed(lambda: jax.block_until_ready(run()))
     return call.answer if isinstance(call.answer, Timed) else call
+
+
+def print_table(rows: list[dict[str, Any]]) -> None:
+    columns = list(dict.fromkeys(x for row in rows for x in row if x != "missed"))
+    lines = [columns, *([_cell(row.get(column)) for column in columns] for row in rows)]
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    for line, row in zip(lines, [{}, *rows], strict=True):
+        missed = row.get("target") is not None and row.get("ratio", float("inf")) < row["target"]
+        missed = missed or row.get("missed")
+        text = "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True))
+        print(f"  {text}{'  MISSED' if missed else ''}".rstrip())
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)

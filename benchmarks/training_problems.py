@@ -52,6 +52,13 @@ def mlp_loss(layers, batch):
     return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
 
+def residual_loss(layers, batch):
+    x, y = batch
+    for weights, bias in layers:
+        x += jnp.tanh(x @ weights + bias)
+    return optax.softmax_cross_entropy_with_integer_labels(x, y).mean()
+
+
 def equally_good(loss, start, data, share=0.03):
     """Contenders shuffle differently, so they agree if they gain the same share of the loss."""
     sample = [x[:8192] for x in data]

@@ -23,15 +23,16 @@ def wide_logistic(options):
 
     outcome, seconds = _race(options, problems.logistic_loss, torch_loss, start, data, batch, 1e-2)
     block = jnp.asarray(data[0][: 2**20])
-    peak = 2 * block.nbytes / _best_seconds(jax.jit(jnp.negative), block)
-    outcome["notes"].append(_share(data[0].nbytes / seconds, peak, "GB/s", "a plain copy"))
+    peak = 2 * block.nbytes / best_seconds(jax.jit(jnp.negative), block)
+    outcome["notes"].append(share_of_peak(data[0].nbytes / seconds, peak, "GB/s", "a plain copy"))
     return outcome
 
 
 @workload("15", "train: MLP 1024-4096-4096-10, batch 1,024, Adam", by_default=False)
 def wide_mlp(options):
     rows, batch = _sizes(options, 2**19, 1024, share_on_cpu=0.008)
-    widths = [1024, 4096, 4096, 10]
+    hidden = 4096 if rows >= 1024 else 64  # a tiny size is only a test of this code
+    widths = [1024, hidden, hidden, 10]
     data, start = problems.classes_data(rows, widths[0]), problems.mlp_start(widths)
 
     def torch_loss(torch, params, x, y):
@@ -42,8 +43,8 @@ def wide_mlp(options):
     outcome, seconds = _race(options, problems.mlp_loss, torch_loss, start, data, batch, 3e-5)
     products = [2 * a * b for a, b in itertools.pairwise(widths)]
     done = rows * (3 * sum(products) - products[0])  # no gradient flows to the inputs
-    peak = 2 * 4096**3 / _best_seconds(jax.jit(lambda x: x @ x), start[1][0])
-    outcome["notes"].append(_share(done / seconds, peak, "GFLOP/s", "one matrix product"))
+    peak = 2 * hidden**3 / best_seconds(jax.jit(lambda x: x @ x), start[1][0])
+    outcome["notes"].append(share_of_peak(done / seconds, peak, "GFLOP/s", "one matrix product"))
     return outcome
 
 
@@ -92,11 +93,11 @@ def _torch_loop(loss, start, data, batch_size, rate):
     return run
 
 
-def _best_seconds(function, x):
+def best_seconds(function, x):
     return min(timed(lambda: function(x).block_until_ready()).seconds for _ in range(4))
 
 
-def _share(reached, peak, unit, reference):
+def share_of_peak(reached, peak, unit, reference):
     return (
         f"jaxgd reached {reached / 1e9:,.1f} {unit}, "
         f"{reached / peak:.0%} of the {peak / 1e9:,.1f} that {reference} reaches on this device"

@@ -1,9 +1,13 @@
 """What differs between a CPU and an accelerator."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 
@@ -54,3 +58,14 @@ def default_device() -> Any:
 
 def of(device: Any) -> Hardware:
     return CPU if device.platform == "cpu" else ACCELERATOR
+
+
+def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any) -> Any:
+    """`lax.while_loop` for a brief body. Turns past the end of a group are computed and dropped."""
+
+    def turn(_: Any, old: Any) -> Any:
+        return jax.tree.map(functools.partial(jnp.where, condition(old)), body(old), old)
+
+    group = of(default_device()).steps_in_group
+    turns = functools.partial(lax.fori_loop, 0, group, turn)
+    return lax.while_loop(condition, turns if group > 1 else body, carry)

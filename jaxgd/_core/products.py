@@ -1,7 +1,8 @@
-"""The precision of matrix products."""
+"""Matrix products and sums whose precision does not depend on the device."""
 
 import contextlib
 import dataclasses
+import functools
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -23,6 +24,40 @@ def dot(a: jax.Array, b: jax.Array) -> jax.Array:
         cpu=lambda: jnp.matmul(a, b, precision="default"),
         default=lambda: jnp.matmul(a, b, precision="highest"),
     )
+
+
+def sum_by_cell(terms: jax.Array, cell: jax.Array, cells: int) -> jax.Array:
+    """`segment_sum`, which gives the same bits each time. It needs 64-bit types to be on."""
+    if hardware.of(hardware.default_device()).is_host:
+        return _scattered(terms, cell, cells)
+    return _sum_of_integers(terms, cell, cells)
+
+
+def _scattered(terms: jax.Array, cell: jax.Array, cells: int) -> jax.Array:
+    return jax.ops.segment_sum(terms, cell, cells, mode="promise_in_bounds")
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _sum_of_integers(terms: jax.Array, cell: jax.Array, cells: int) -> jax.Array:
+    """A GPU adds in no fixed order, which changes a sum of floats but not one of integers.
+
+    Each term is three digits of a large base, so a cell of tiny terms keeps its precision too.
+    """
+    base = 2.0 ** (62 - len(terms).bit_length())
+    largest = jnp.abs(terms).max(0, initial=0).astype(float)
+    unit = jnp.ldexp(1.0, jnp.frexp(largest)[1])
+    rest, digits = terms / unit, []
+    for _ in range(3):
+        digits.append(jnp.round(rest * base))
+        rest = rest * base - digits[-1]
+    high, middle, low = _scattered(jnp.stack(digits, 1).astype(int), cell, cells).swapaxes(0, 1)
+    total = ((low / base + middle) / base + high) / base * unit
+    return jnp.where(jnp.isfinite(largest), total, jnp.nan).astype(terms.dtype)
+
+
+@_sum_of_integers.defjvp
+def _sum_of_tangents(cells: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _sum_of_integers(*primals, cells), _scattered(tangents[0], primals[1], cells)
 
 
 def in_full_precision() -> contextlib.AbstractContextManager[Any]:

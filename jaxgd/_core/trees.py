@@ -13,6 +13,7 @@ from jaxgd._core import hardware
 PyTree: TypeAlias = Any
 
 WIDE_DTYPES = (np.float64, np.complex128, np.int64, np.uint64)
+_JOINED_NUMBERS = 2**13
 _MAX_SKIPS_NAN = jax.__version_info__ < (0, 12, 2)  # on a CPU, among 4,096 numbers or more
 
 
@@ -48,20 +49,32 @@ def in_half_precision(tree: PyTree) -> bool:
 
 
 def max_abs(tree: PyTree) -> jax.Array:
-    """The largest magnitude of any entry; NaN if any entry is NaN."""
+    """The largest magnitude of any entry; NaN if any entry is NaN.
 
-    def largest(sizes: jax.Array) -> jax.Array:
-        top = jnp.max(sizes, initial=0)
-        if not (_MAX_SKIPS_NAN and hardware.of(hardware.default_device()).is_host):
-            return top
-        return jnp.where(jnp.isnan(jnp.sum(sizes, dtype=jnp.float32)), jnp.nan, top)
-
-    # Leaves of one shape share a reduction, which costs a kernel or two and their compilation.
+    Each reduction costs a kernel and its compilation, so leaves of one shape share one.
+    """
     by_shape: dict[Any, list[jax.Array]] = {}
     for x in jax.tree.leaves(tree):
         by_shape.setdefault((jnp.shape(x), jnp.result_type(x)), []).append(jnp.abs(x))
-    merged = (functools.reduce(jnp.maximum, sizes) for sizes in by_shape.values())
-    return functools.reduce(jnp.maximum, map(largest, merged))
+    merged = [functools.reduce(jnp.maximum, sizes) for sizes in by_shape.values()]
+    if hardware.of(hardware.default_device()).is_host:
+        return functools.reduce(jnp.maximum, map(_largest_on_cpu, merged))
+    # A reduction of rows joins the kernel that makes them, and then all share the last.
+    vectors = list(map(_row_maxima, merged))
+    length = max(map(len, vectors))
+    padded = (jnp.pad(x, (0, length - len(x))) for x in vectors)
+    return jnp.max(functools.reduce(jnp.maximum, padded), initial=0)
+
+
+def _largest_on_cpu(sizes: jax.Array) -> jax.Array:
+    largest = jnp.max(sizes, initial=0)
+    if not _MAX_SKIPS_NAN:
+        return largest
+    return jnp.where(jnp.isnan(jnp.sum(sizes, dtype=jnp.float32)), jnp.nan, largest)
+
+
+def _row_maxima(x: jax.Array) -> jax.Array:
+    return _row_maxima(x.max(-1)) if x.size > _JOINED_NUMBERS else x.ravel()
 
 
 def all_finite(tree: PyTree) -> jax.Array:

@@ -29,7 +29,7 @@ class Batches(NamedTuple):
 
     @property
     def slots(self) -> int:
-        return len(self.leaves[0] if self.indices is None else self.indices)
+        return (self.leaves[0] if self.indices is None else self.indices).shape[0]
 
     @property
     def own_bytes(self) -> int:
@@ -80,13 +80,14 @@ class Batches(NamedTuple):
         """Inside compiled code, the first `size` rows of a slot."""
         if self.indices is not None:
             chosen = read_slot(self.indices, slot)[:size]
-            rows = [take_rows(x, chosen) for x in self.leaves]
+            rows = placement.split_rows([take_rows(x, chosen) for x in self.leaves])
         else:
-            rows = [read_slot(x, slot)[:size] for x in self.leaves]
-            if self.own_bytes < LARGE_BATCH_BYTES * self.slots:
-                return placement.split_rows(rows)
-        # Unfused, the step is the same code in both forms, and so rounds the same way.
-        return lax.optimization_barrier(placement.split_rows(rows))
+            rows = placement.split_rows([read_slot(x, slot)[:size] for x in self.leaves])
+        is_small = self.indices is None and self.own_bytes < LARGE_BATCH_BYTES * self.slots
+        # Unfused, a CPU's step is the same code in both forms, and so rounds the same way.
+        return (
+            lax.optimization_barrier(rows) if placement.hardware.is_host and not is_small else rows
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,6 +116,8 @@ class Block:
 
 def batch_sizes(layout: Any, first: Any, count: int, xp: Any = np) -> Any:
     """The rows in `count` steps from `first` on, for an `Order` or a `Block`."""
+    if not layout.tail:
+        return xp.broadcast_to(float(layout.size), count)
     sizes = xp.full(count, layout.size, np.int32)
     for place, size in enumerate(layout.tail, -len(layout.tail)):
         before = (place - first) % layout.epoch_steps

@@ -29,8 +29,8 @@ _INLINE = frozenset(
     abs add add_any and broadcast_in_dim clamp concatenate convert_element_type copy cos
     custom_jvp_call div dot_general eq exp expm1 ge gt integer_pow is_finite jit le log log1p
     logistic lt max min mul ne neg not or pad pow reduce_and reduce_max reduce_min reduce_or
-    reduce_sum reshape rsqrt select_n sign sin slice split sqrt square squeeze stop_gradient sub
-    tanh transpose
+    reduce_sum reshape rsqrt select_n sign sin slice split sqrt square squeeze stack stop_gradient
+    sub tanh transpose unstack
     """.split()  # noqa: SIM905
 )
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.launch import launch, on_cpu
-from jaxgd._core.products import dot
+from jaxgd._core.products import dot, sum_by_cell
 from jaxgd._core.trees import static
 from jaxgd._design.matrix import Chosen, Dense, Matrix, Sparse, in_single, joined
 from jaxgd._model.padding import coarse, pad
@@ -39,7 +39,7 @@ class Entries:
         self, vector: jax.Array, source: jax.Array, target: jax.Array, size: int
     ) -> jax.Array:
         terms = self.values * vector.at[source].get(mode="promise_in_bounds")
-        return jax.ops.segment_sum(terms, target, size, mode="promise_in_bounds")
+        return sum_by_cell(terms, target, size)
 
     def times(self, coefficients: jax.Array) -> jax.Array:
         return self._sums(coefficients, self.columns, self.rows, self.shape[0])

@@ -277,7 +277,7 @@ def _train(
             validator = Validator(stepper, sources["validation"], inputs.validation_loss)
         if checkpoint is not None:
             identity = identify(settings, stepper, source, validator, start, inputs.seed_words)
-            saver = Saver(folder, settings, identity, sources)
+            saver, stepper.while_compiling = Saver(folder, settings, identity, sources), identity
         if saver and saved:
             run, saved = saver.resume(saved, stepper, (step.layout.leaves, start[1:])), None
         else:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd._core.products import dot
+from jaxgd._core.products import dot, sum_by_cell
 from jaxgd._core.trees import static
-from jaxgd.boosting._parts import Part, Smoothed, sum_by_cell
+from jaxgd.boosting._parts import Part, Smoothed
 
 MAX_EXCHANGES = 500
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgd._core import hardware
 from jaxgd._core.launch import launch
 from jaxgd._core.products import dot
 from jaxgd._core.trees import total_bytes
@@ -172,4 +173,4 @@ def _steps(
         return moved & (taken < count) & (state.risk >= floor)
 
     start = (state, _log.empty(parts, 1), jnp.zeros_like(count), jnp.array(True))
-    return lax.while_loop(unfinished, step, start)[:3]
+    return hardware.while_loop(unfinished, step, start)[:3]

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgd._core.products import dot
-from jaxgd.boosting._parts import Part, Splines, sum_by_cell
+from jaxgd._core.products import dot, sum_by_cell
+from jaxgd.boosting._parts import Part, Splines
 
 _WHOLE_ROWS, _STRETCH_ENTRIES = 2**15, 2**18
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd._core.products import dot
+from jaxgd._core.products import dot, sum_by_cell
 from jaxgd._core.trees import static
 from jaxgd._design.splines import pieces
 from jaxgd._model.device import Entries
@@ -234,10 +234,6 @@ class Splines(Smoothed):
         for by_cell in dot(jnp.asarray(pieces(self.degree)), windows)[::-1]:
             value = value * self.along[j] + by_cell.at[self.cell[j]].get(mode="promise_in_bounds")
         return value
-
-
-def sum_by_cell(terms: jax.Array, cell: jax.Array, cells: int) -> jax.Array:
-    return jax.ops.segment_sum(terms, cell, cells, mode="promise_in_bounds")
 
 
 def first_best(scores: jax.Array) -> tuple[jax.Array, jax.Array]:

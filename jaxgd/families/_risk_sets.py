@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from scipy.linalg import lapack
 
+from jaxgd._core.products import sum_by_cell
 from jaxgd.families._curvature import Curvature
 
 
@@ -73,10 +74,13 @@ def at_risk(y: Survival, share: jax.Array, f: jax.Array) -> tuple[jax.Array, jax
 
 def exposure(y: Survival, jumps: jax.Array) -> jax.Array:
     """In order: the sum of `jumps` over the risk sets that each row is in."""
-    entering = jnp.zeros(len(jumps) + 1)
-    if y.after is not None:
-        entering, jumps = entering.at[y.after].add(y.fraction * jumps), (1 - y.fraction) * jumps
-    return running_sum(entering.at[y.first].add(jumps)[:-1], y.stratum, reverse=False)
+    places = len(jumps) + 1
+    if y.after is None:
+        entering = sum_by_cell(jumps, y.first, places)
+    else:
+        entering = sum_by_cell((1 - y.fraction) * jumps, y.first, places)
+        entering += sum_by_cell(y.fraction * jumps, y.after, places)
+    return running_sum(entering[:-1], y.stratum, reverse=False)
 
 
 def running_sum(values: jax.Array, stratum: jax.Array | None, reverse: bool) -> jax.Array:

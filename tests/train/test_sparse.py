@@ -65,7 +65,7 @@ def test_a_missing_value_is_named_with_its_row():
 
 def test_hashed_features_with_one_full_row_are_never_made_dense():
     rows = scipy.sparse.random_array(
-        (20_000, 100_000), density=1e-4, dtype=np.float32, random_state=0
+        (20_000, 100_000), density=1e-4, dtype=np.float32, random_state=np.random.default_rng(0)
     )
     rows = scipy.sparse.vstack([rows, np.full((1, 100_000), 1e-3, np.float32)], "csr")
     data = rows, rows @ np.ones(100_000, np.float32)

@@ -63,15 +63,16 @@ class Records(NamedTuple):
         Columns in NumPy are changed in place.
         """
         xp, columns, slots = self.xp, self.columns, len(rows)
-        rows = rows.astype(self.epoch_sums.dtype)
-        weighted = [rows, *(x * rows for x in report.figures.T)]
+        figures, gauges = xp.split(report.rows, [columns.sums.shape[1] - 1], 1)
+        rows = xp.asarray(rows, self.epoch_sums.dtype)
+        weighted = [rows, *(x * rows for x in figures.T)]
         width, most = min(stride, slots), records_touched(slots, stride)
         head = xp.minimum(stride - first % stride, slots)
         edges = xp.clip(head + width * xp.arange(-1, most, dtype=np.int32), 0, taken)
         ends, is_made = edges[1:], edges[:-1] < edges[1:]
 
-        opening = xp.concatenate([xp.ones(1, rows.dtype), report.figures[0]])
-        start = Columns(first, opening, report.gauges[0], [x[0] for x in report.kept])
+        opening = xp.concatenate([xp.ones(1, rows.dtype), figures[0]])
+        start = Columns(first, opening, gauges[0], [x[0] for x in report.kept])
         at = xp.maximum(self.used, 1) - ((self.used > 1) & (first % stride > 0))
         if xp is np and at + most > len(columns.step):
             columns = jax.tree.map(lambda x: _lengthened(x, 2 * (at + most)), columns)
@@ -80,7 +81,7 @@ class Records(NamedTuple):
         )
         sums = _take(columns.sums, at, most) + _sums(weighted, head, width, most)
         kept = [x[1 : 1 + most] for x in report.kept]
-        new = Columns(first + ends, sums, report.gauges[ends - 1], kept)
+        new = Columns(first + ends, sums, gauges[ends - 1], kept)
         columns = jax.tree.map(lambda x, rows: _put(x, at, rows, is_made), columns, new)
 
         since = xp.clip(epoch_start - first, 0, slots)

@@ -1,7 +1,9 @@
 """What makes a run the same run: its settings, its arrays' checksums and its traced functions."""
 
 import dataclasses
+import functools
 import zlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -116,8 +118,8 @@ def identify(
     validator: Validator | None,
     start: Any,
     seed: Any,
-) -> Identity:
-    """Every process must ask."""
+) -> Callable[[], Identity]:
+    """Every process must ask. The functions are traced when the identity is first needed."""
     step, (params, state, rule_state) = stepper.step, start
     lockstep = stepper.placement.lockstep
     facts = {
@@ -161,22 +163,29 @@ def identify(
         found, more = rows.checksums() if rows else ({}, [])
         sums[topic] = {path: x.total(lockstep) for path, x in found.items()}
         unchecked += more
-    with step.view.on_mesh():
-        digests = _digests(stepper, source, validator, checksum)
-    captured = digests["loss"].captured | digests["rule"].captured
-    unchecked += [f"the callbacks in {FUNCTIONS[k]}" for k, x in digests.items() if x.calls_host]
-    return Identity(
-        facts,
-        sums,
-        sorted(captured - {*sums["start"].values(), *sums["args"].values()}),
-        {
-            topic: [_traced_by(topic, x.uses_mesh and stepper.placement.mesh), x.text]
-            for topic, x in digests.items()
-        },
-        [_size(x) for _, x in begun if is_inexact(x)],
-        f"JAX {jax.__version__} on {stepper.placement.device.device_kind}",
-        unchecked,
-    )
+
+    @functools.cache
+    def identity() -> Identity:
+        with step.view.on_mesh():
+            digests = _digests(stepper, source, validator, checksum)
+        captured = digests["loss"].captured | digests["rule"].captured
+        callbacks = [f"the callbacks in {FUNCTIONS[k]}" for k, x in digests.items() if x.calls_host]
+        return Identity(
+            facts,
+            sums,
+            sorted(captured - {*sums["start"].values(), *sums["args"].values()}),
+            {
+                topic: [_traced_by(topic, x.uses_mesh and stepper.placement.mesh), x.text]
+                for topic, x in digests.items()
+            },
+            [_size(x) for _, x in begun if is_inexact(x)],
+            f"JAX {jax.__version__} on {stepper.placement.device.device_kind}",
+            unchecked + callbacks,
+        )
+
+    if lockstep.size > 1:
+        identity()  # it may need a vote
+    return identity
 
 
 def _digests(

@@ -54,22 +54,25 @@ class Plan:
     window: int = 1
     one_kernel: bool = False
 
+    @property
+    def gauges(self) -> int:
+        return 1 if self.logged is None else 2 + len(self.logged)
+
 
 class Report(NamedTuple):
     """What the loop saw.
 
     Attributes:
-        figures: A row for each slot, as in `Outcome`.
-        gauges: A row for each slot, sure to be there only at a record and at the last step: the
-            gradient's largest entry, and for a log its length and each hyperparameter.
+        rows: For each slot its figures, as in `Outcome`, and then its gauges, which are sure to be
+            there only at a record and at the last step. Those are the gradient's largest entry,
+            and for a log its length and each hyperparameter.
         kept: The parameters before the first step, and then at each record in turn.
         aux: The last step's, padded to the shapes of a full batch's.
         failed: The first slot with a loss, parameters or model state not finite, or else no slot.
         spoilt: The same for the model state alone.
     """
 
-    figures: jax.Array
-    gauges: jax.Array
+    rows: jax.Array
     kept: list[jax.Array]
     aux: list[jax.Array]
     failed: Any
@@ -78,8 +81,11 @@ class Report(NamedTuple):
 
 class _Carry(NamedTuple):
     state: list[jax.Array]
-    report: Report
-    grad: list[jax.Array] | None
+    rows: jax.Array
+    kept: list[jax.Array]
+    aux: list[jax.Array]
+    spoilt: Any
+    grad: list[jax.Array] | None  # the last one, in one kernel
 
 
 def take_steps(
@@ -93,45 +99,38 @@ def take_steps(
 ) -> tuple[list[jax.Array], Report]:
     """Take the steps in the slots from `span[0]` up to `span[1]`. Slot 0 is step `span[2]`."""
     lo, hi, first, epoch_steps, stride = span
-    slots, outcome, constrain = (
-        batches.slots,
-        steps.by_size[0].out_shape[1],
-        plan.placement.constrain,
-    )
+    slots, outcome = batches.slots, steps.by_size[0].out_shape[1]
+    constrain, width = plan.placement.constrain, outcome.figures.size
     aux_shapes = jax.tree.leaves(outcome.aux)
     sizes = [plan.size, *(size for size, _ in plan.tail)]
     # How many steps before an epoch's end each size gives way to the next.
     edges = [*itertools.accumulate((count for _, count in plan.tail[::-1]), initial=0)][::-1]
 
-    def measured(carry: _Carry, grad: list[jax.Array], slot: Any) -> _Carry:
-        gauges = [max_abs(lax.stop_gradient(grad))]
+    def gauges(state: list[jax.Array], grad: list[jax.Array]) -> jax.Array:
+        found = [max_abs(lax.stop_gradient(grad))]
         if plan.logged is not None:
             squares = (jnp.sum(at_least_float32(abs(x)) ** 2) for x in grad)
-            gauges += [jnp.sqrt(sum(squares)), *(carry.state[i] for i in plan.logged)]
-        row = jnp.array(gauges, outcome.figures.dtype)
-        return carry._replace(
-            report=carry.report._replace(gauges=_put(carry.report.gauges, row, slot))
-        )
+            found += [jnp.sqrt(sum(squares)), *(state[i] for i in plan.logged)]
+        return jnp.array(found, outcome.figures.dtype)
 
     def recorded(state: list[jax.Array], kept: list[jax.Array], place: Any) -> list[jax.Array]:
         params = steps.recorded(state) if steps.recorded else []
         return [_put(*pair, place) for pair in zip(kept, params, strict=True)]
 
-    def step(kind: int, rows: Batches, offset: Any, slot: jax.Array, carry: _Carry) -> _Carry:
-        batch = rows.read(slot - offset, sizes[kind], plan.placement)
+    def step(kind: int, source: Batches, offset: Any, slot: jax.Array, carry: _Carry) -> _Carry:
+        batch = source.read(slot - offset, sizes[kind], plan.placement)
         state, seen = steps.by_size[kind](carry.state, batch, first + slot)
-        state, report = constrain(state, list(plan.shardings)), carry.report
+        state, kept, spoilt = constrain(state, list(plan.shardings)), carry.kept, carry.spoilt
         if steps.recorded:
             place = lax.div(first + slot, stride) - lax.div(first + lo, stride) + 1
-            report = report._replace(kept=recorded(state, report.kept, place))
-        if seen.spoils_state is not None:
-            spoilt = jnp.minimum(report.spoilt, jnp.where(seen.spoils_state, slot, slots))
-            report = report._replace(spoilt=spoilt)
+            kept = recorded(state, kept, place)
+        if spoilt is not None:
+            spoilt = jnp.minimum(spoilt, jnp.where(seen.spoils_state, slot, slots))
         aux = list(map(_padded_like, jax.tree.leaves(seen.aux), aux_shapes))
-        report = report._replace(figures=_put(report.figures, seen.figures, slot), aux=aux)
         if plan.one_kernel:
-            return _Carry(state, report, seen.grad)
-        return measured(_Carry(state, report, None), seen.grad, slot)
+            return _Carry(state, _put(carry.rows, seen.figures, slot), kept, aux, spoilt, seen.grad)
+        row = jnp.concatenate([seen.figures, gauges(state, seen.grad)])
+        return _Carry(state, _put(carry.rows, row, slot), kept, aux, spoilt, None)
 
     def any_step(carry: _Carry, slot: jax.Array) -> tuple[_Carry, None]:
         branches: list[Any] = [partial(step, kind, batches, 0) for kind in range(len(sizes))]
@@ -142,7 +141,7 @@ def take_steps(
             branches.append(lambda _, carry: carry)
         return lax.switch(kind, branches, slot, carry), None
 
-    def segment(rows: Batches, offset: Any, stop: Any, at: tuple[Any, _Carry]) -> Any:
+    def segment(source: Batches, offset: Any, stop: Any, at: tuple[Any, _Carry]) -> Any:
         """The steps up to an epoch's end if it has a tail, and up to a record in one kernel."""
         slot, carry = at
         if plan.one_kernel:
@@ -150,34 +149,35 @@ def take_steps(
         left, begin = epoch_steps - lax.rem(first + slot, epoch_steps), slot
         for kind, edge in enumerate(edges):
             end = slot + jnp.clip(left - edge, 0, stop - slot) if plan.tail else stop
-            body: Any = partial(step, kind, rows, offset)
+            body: Any = partial(step, kind, source, offset)
             body = as_one_step(body) if plan.one_kernel else body
             carry, begin = repeat(begin, end, body, carry, 1 if kind else plan.group), end
-        return end, measured(carry, carry.grad, end - 1) if carry.grad else carry
+        if carry.grad:
+            row = gauges(carry.state, carry.grad)
+            carry = carry._replace(rows=_put(carry.rows, row, end - 1, width))
+        return end, carry
 
-    def segments(rows: Batches, offset: Any, stop: Any, at: tuple[Any, _Carry]) -> Any:
+    def segments(source: Batches, offset: Any, stop: Any, at: tuple[Any, _Carry]) -> Any:
         def run(at: Any) -> Any:
-            return lax.while_loop(lambda x: x[0] < stop, partial(segment, rows, offset, stop), at)
+            return lax.while_loop(lambda x: x[0] < stop, partial(segment, source, offset, stop), at)
 
         if plan.one_kernel:
             return as_one_kernel(run, at)
-        return run(at) if plan.tail else segment(rows, offset, stop, at)
+        return run(at) if plan.tail else segment(source, offset, stop, at)
 
     def window(gather: Callable[..., Batches], at: tuple[Any, _Carry]) -> Any:
         offset = jnp.minimum(at[0], slots - plan.window)
         return segments(gather(offset), offset, jnp.minimum(hi, offset + plan.window), at)
 
     kept = zeros(steps.recorded.out_shape if steps.recorded else [], plan.kept + 2)
-    gauges = 1 if plan.logged is None else 2 + len(plan.logged)
-    report = Report(
-        zeros(outcome.figures, slots),
-        jnp.zeros((slots, gauges), outcome.figures.dtype),
+    carry = _Carry(
+        state,
+        jnp.zeros((slots, width + plan.gauges), outcome.figures.dtype),
         recorded(state, kept, 0),
         zeros(aux_shapes) if aux is None else aux,
-        None,
         None if outcome.spoils_state is None else jnp.int32(slots),
+        zeros(outcome.grad) if plan.one_kernel else None,
     )
-    carry = _Carry(state, report, zeros(outcome.grad) if plan.one_kernel else None)
     if plan.schedule != "limits":
         carry = lax.scan(any_step, carry, jnp.arange(slots, dtype=jnp.int32))[0]
     elif plan.window > 1:
@@ -185,20 +185,20 @@ def take_steps(
         carry = lax.while_loop(lambda at: at[0] < hi, through, (lo, carry))[1]
     else:
         carry = segments(batches, 0, hi, (lo, carry))[1]
-    failed = _first_failure(carry.report, carry.state[: len(outcome.grad)], hi, plan.tolerant)
-    state = constrain(carry.state, list(plan.shardings))
-    return state, constrain(carry.report._replace(failed=failed))
+    failed = _first_failure(carry, len(outcome.grad), hi, plan.tolerant)
+    report = Report(carry.rows, carry.kept, carry.aux, failed, carry.spoilt)
+    return constrain(carry.state, list(plan.shardings)), constrain(report)
 
 
-def _first_failure(report: Report, params: list[jax.Array], hi: Any, tolerant: bool) -> jax.Array:
+def _first_failure(carry: _Carry, params: int, hi: Any, tolerant: bool) -> jax.Array:
     """Parameters are looked at only after the last step: an earlier fault shows in the loss."""
-    slots = len(report.figures)
-    is_sound = jnp.isfinite(max_abs(lax.stop_gradient(params))) | (hi == 0)
+    slots = len(carry.rows)
+    is_sound = jnp.isfinite(max_abs(lax.stop_gradient(carry.state[:params]))) | (hi == 0)
     failed = jnp.where(is_sound, slots, hi - 1)
     if not tolerant:
         places = jnp.arange(slots, dtype=jnp.int32)
-        failed = jnp.where(jnp.isfinite(report.figures[:, 0]), failed, places).min()
-    return failed if report.spoilt is None else jnp.minimum(failed, report.spoilt)
+        failed = jnp.where(jnp.isfinite(carry.rows[:, 0]), failed, places).min()
+    return failed if carry.spoilt is None else jnp.minimum(failed, carry.spoilt)
 
 
 def score_batches(
@@ -232,9 +232,10 @@ def zeros(shapes: PyTree, *leading: int) -> PyTree:
     return jax.tree.map(lambda x: jnp.zeros((*leading, *x.shape), x.dtype), shapes)
 
 
-def _put(buffer: jax.Array, x: jax.Array, slot: Any) -> jax.Array:
-    x = x.astype(buffer.dtype)
-    return lax.dynamic_update_index_in_dim(buffer, x, slot, 0, allow_negative_indices=False)
+def _put(buffer: jax.Array, row: jax.Array, slot: Any, column: int = 0) -> jax.Array:
+    corner = [jnp.int32(x) for x in (slot, column, *[0] * row.ndim)[: buffer.ndim]]
+    row = row.astype(buffer.dtype)[None]
+    return lax.dynamic_update_slice(buffer, row, corner, allow_negative_indices=False)
 
 
 def _padded_like(x: jax.Array, like: Any) -> jax.Array:

@@ -37,9 +37,8 @@ class Progress:
 
     @classmethod
     def blank(cls, stepper: Stepper, settings: Settings, step: int = 0) -> "Progress":
-        gauges = 1 if stepper.plan.logged is None else 2 + len(stepper.plan.logged)
         kept = jax.tree.leaves(stepper.shapes.params) * settings.record_params
-        records = Records.blank(np, 2, stepper.outcome.figures, gauges, kept)
+        records = Records.blank(np, 2, stepper.outcome.figures, stepper.plan.gauges, kept)
         return cls(records, settings.record_every or default_stride(step), step=step)
 
 

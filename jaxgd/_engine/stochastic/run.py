@@ -131,16 +131,16 @@ class Run:
         stepper, progress, stride = self.stepper, self.progress, self.progress.stride
         aux, report = report.aux, jax.tree.map(np.asarray, report._replace(aux=[]))
         lo, hi = start - block.first, min(stop - block.first, int(report.failed) + 1)
-        report = report._replace(figures=report.figures[lo:hi], gauges=report.gauges[lo:hi])
+        report = report._replace(rows=report.rows[lo:hi])
         if start == 0:
             self._check_start(report)
         self.failed = bool(report.failed < hi)
         self.spoilt_state = (
-            self.failed and report.spoilt == hi - 1 and np.isfinite(report.figures[-1, 0])
+            self.failed and report.spoilt == hi - 1 and np.isfinite(report.rows[-1, 0])
         )
         if self.failed and block.first + hi < stop:  # these are of a later step
             report = jax.tree.map(np.array, report)
-            report.gauges[-1] = np.nan
+            report.rows[-1, stepper.outcome.figures.size :] = np.nan
             for x in report.kept:
                 x[(block.first + hi - 1) // stride - start // stride + 1] = np.nan
 
@@ -149,7 +149,7 @@ class Run:
                 stepper.advance(before, block, start, start + steps, stride)[0] if steps else before
             )
 
-        sound = report.figures[: hi - lo - self.failed, 0]
+        sound = report.rows[: hi - lo - self.failed, 0]
         self.fallback.judge(start, sound, point_after if stepper.replays else None)
         progress.step, sizes = block.first + hi, batch_sizes(block, start, hi - lo)
         if block.epoch_steps:
@@ -163,7 +163,8 @@ class Run:
 
     def _check_start(self, report: Report) -> None:
         """A run's first launch is one step, so its gauges are there."""
-        seen: Any = {"loss": report.figures[0, 0], "gradient of the loss": report.gauges[0, 0]}
+        width = self.stepper.outcome.figures.size
+        seen: Any = {"loss": report.rows[0, 0], "gradient of the loss": report.rows[0, width]}
         if report.failed > 0 and np.isfinite(list(seen.values())).all():
             return
         for path, x in named_leaves(self.stepper.unflatten_point(self.stepper.origin())[0], "x0"):

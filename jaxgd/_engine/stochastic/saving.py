@@ -3,6 +3,7 @@
 import dataclasses
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -27,7 +28,7 @@ class Saver(Observer):
         self,
         folder: CheckpointFolder,
         settings: Settings,
-        identity: Identity,
+        identity: Callable[[], Identity],
         sources: dict[str, Any],
     ) -> None:
         self._folder, self._settings, self._identity = folder, settings, identity
@@ -36,7 +37,8 @@ class Saver(Observer):
         self._saved: tuple[int, ...] = ()
 
     def observe(self, run: Run) -> None:
-        step = run.progress.step
+        if step := run.progress.step:
+            self._identity()  # before the caller can change what the loss captures
         is_due = step % self.period == 0 if self.period else time.monotonic() > self._due_at
         if run.stepper.placement.lockstep.vote(is_due)[0, 0] and not run.is_at_budget:
             self.save(run)
@@ -49,7 +51,7 @@ class Saver(Observer):
         began, position = time.monotonic(), progress.position
         checkpoint = pack(run.stepper, run.leaves, progress)
         checkpoint.description.update(
-            identity=dataclasses.asdict(self._identity),
+            identity=dataclasses.asdict(self._identity()),
             last_batch=self._settings.last_batch,
             first_batch=[x.shape for x in self._sources["data"].batch_shapes],
             batches=None,
@@ -76,7 +78,7 @@ class Saver(Observer):
             )
         self._refuse(differences, description)
         saved_rule = description.get("identity", {}).get("digests", {}).get("rule")
-        if settings.resume == "force" and saved_rule != self._identity.digests["rule"]:
+        if settings.resume == "force" and saved_rule != self._identity().digests["rule"]:
             differences["rule"] = "the rule may be another"
         progress = unpack_progress(saved, stepper, settings, differences)
         if settings.patience and progress.validations.longest_wait >= settings.patience:
@@ -95,9 +97,9 @@ class Saver(Observer):
 
     def _compare(self, saved: Checkpoint, start: Any) -> Comparison:
         if format_1.is_format_1(saved):
-            return format_1.compare(self._identity, saved, start, self._sources)
+            return format_1.compare(self._identity(), saved, start, self._sources)
         description, source = saved.description, self._sources["data"]
-        differences, unchecked = self._identity.compare(Identity(**description["identity"]))
+        differences, unchecked = self._identity().compare(Identity(**description["identity"]))
         if used := description["batches"]:
             if not hasattr(source, "replay"):
                 differences["data"] = "the data is arrays, but was an iterable"

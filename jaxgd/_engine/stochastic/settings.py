@@ -10,14 +10,14 @@ class Settings:
     """Arrays always have a budget in `steps`. A stream may have `epochs` instead."""
 
     steps: int
-    epochs: int | None
-    last_batch: str  # as in `Order`
-    validate_every: int | None
-    patience: int | None
-    checkpoint_every: int | None
-    resume: str
-    record_every: int | None
-    record_params: bool
-    progress: bool | None
-    log: Callable[..., Any] | None
-    callback: Callable[..., Any] | None
+    epochs: int | None = None
+    last_batch: str = "keep"  # as in `Order`
+    validate_every: int | None = None
+    patience: int | None = None
+    checkpoint_every: int | None = None
+    resume: str = "same"
+    record_every: int | None = None
+    record_params: bool = False
+    progress: bool | None = None
+    log: Callable[..., Any] | None = None
+    callback: Callable[..., Any] | None = None

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core import precision
-from jaxgd._core.launch import launch
+from jaxgd._core.launch import QUICK_TO_COMPILE, launch
 from jaxgd._core.staging import Staged, stage
 from jaxgd._core.trees import PyTree, cast_like, shapes_of, total_bytes
 from jaxgd._data.block import LARGE_BATCH_BYTES, Batches, Block, batch_sizes
@@ -25,6 +25,7 @@ from jaxgd._engine.stochastic.step import TrainState, TrainStep
 
 _KEPT_PARAMS_BYTES = 2**24
 _REPLAYED_BYTES = 2**22
+_QUICKLY_FILLED_BYTES = 2**25
 _STEP_NUMBER = jax.ShapeDtypeStruct((), np.int32)
 
 Leaves = list[jax.Array]  # of a `TrainState`, or of its `point`
@@ -54,6 +55,7 @@ class Stepper:
         self.structure: Any = jax.tree.structure(self.shapes)
         self._steps: dict[BatchShapes, _StagedStep] = {}
         self.outcome: Any = None
+        self.while_compiling: Callable[[], Any] | None = None
         new, self.outcome = self._step_for(batch).step.out_shape
         if [x.dtype for x in new] != [x.dtype for x in jax.tree.leaves(self.shapes)]:
             self.shapes = jax.tree.map(
@@ -102,9 +104,9 @@ class Stepper:
         """The first state, in buffers of its own. It is at `params` if those are given."""
         start = self._start if params is None else (params, *self._start[1:])
         dtypes = tuple(x.dtype for x in jax.tree.leaves(self.shapes))
-        return launch(
-            _started, self._starter, jax.tree.leaves(start), dtypes=dtypes, plan=self.plan
-        )
+        quick = QUICK_TO_COMPILE if self.params_bytes <= _QUICKLY_FILLED_BYTES else ()
+        inputs = self._starter, jax.tree.leaves(start)
+        return launch(_started, *inputs, cpu_options=quick, dtypes=dtypes, plan=self.plan)
 
     def origin(self) -> Leaves:
         """The point at which the run starts, in the caller's buffers."""
@@ -159,6 +161,7 @@ class Stepper:
             np.array(span, np.int32),
             donate=() if self.replays else (0,),
             cpu_options=ONE_KERNEL_OPTIONS if plan.one_kernel else (),
+            meanwhile=self.while_compiling,
             plan=plan,
         )
 

@@ -1,0 +1,161 @@
+"""Workloads 19 and 20: what an H100 would run, beside hand-written programs. Fails on a miss.
+
+Nothing runs on a GPU, so this shows kernels, waits, memory and compile time, and no speed.
+"""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxgd
+from benchmarks import h100, small_runs
+from benchmarks import training_problems as problems
+from benchmarks.by_hand import epoch_function, step_function
+from benchmarks.harness import print_table
+from benchmarks.transformer import Transformer
+from jaxgd._core.layout import Layout
+from jaxgd._data.block import Batches, Block
+from jaxgd._data.placement import Placement
+from jaxgd._data.table import table_of
+from jaxgd._engine.stochastic.settings import Settings
+from jaxgd._engine.stochastic.sharding import CallersView
+from jaxgd._engine.stochastic.step import TrainStep
+from jaxgd._engine.stochastic.stepper import Stepper
+
+RULE = optax.adam(1e-3)
+COMPILE_RATIO, MEMORY_RATIO = 0.67, 1.15
+
+
+def beside_a_scan(name, loss, x0, data, batch_size):
+    def ours():
+        jaxgd.train(loss, x0, data, RULE, batch_size=batch_size)
+
+    inputs = (x0, jax.eval_shape(RULE.init, x0)), data, jax.random.key(0)
+    scan = h100.compiled(epoch_function(loss, RULE, len(data[0]), batch_size), inputs)
+    programs = h100.programs_of(ours, until=lambda x: x.name == "take_steps")
+    step, theirs = programs[-1].program.step(), scan.program.step()
+    seconds = sum(x.seconds for x in programs)
+    met = step.kernels <= max(theirs.kernels + 2, 1.05 * theirs.kernels) and not step.open_loops
+    return {
+        "Adam on": name,
+        "kernels a step": step.kernels,
+        "the scan's": theirs.kernels,
+        "open-ended loops in a step": step.open_loops,
+        "seconds to compile": seconds,
+        "the scan's seconds": scan.seconds,
+        "ratio": scan.seconds / seconds,
+        "missed": not (met and scan.seconds / seconds >= COMPILE_RATIO),
+    }
+
+
+def workload_19():
+    model, logistic = Transformer(), problems.logistic_data(4096 * 40, 256)
+    yield beside_a_scan("14: logistic", problems.logistic_loss, jnp.zeros(256), logistic, 4096)
+    start, classes = problems.mlp_start([1024, 4096, 4096, 10]), problems.classes_data(2**15, 1024)
+    yield beside_a_scan("15: MLP", problems.mlp_loss, start, classes, 1024)
+    yield beside_a_scan("17: transformer", model.loss, model.start(), model.text(4096), 32)
+
+
+def a_sweep():
+    data, start = problems.classes_data(128 * 40 + 7, 784), problems.mlp_start([784, 32, 10])
+    rates, options = (
+        {"learning_rate": [1e-3, 1e-2]},
+        {"data": data, "batch_size": 128, "steps": 200},
+    )
+
+    def sweep():
+        jaxgd.sweep(problems.mlp_loss, start, optax.adam, rates, **options)
+
+    step = h100.programs_of(sweep, until=lambda x: x.program.loops)[-1].program.step()
+    kernels = {"kernels a step": step.kernels, "open-ended loops in a step": step.open_loops}
+    yield {"Adam on": "a sweep of an MLP", **kernels, "missed": step.open_loops > 0}
+
+
+def workload_20():
+    """No machine here could hold this model, so the loop is made from its shapes alone."""
+    model, mesh = (
+        Transformer(8, 8192, 64, 256, 2**14, jnp.bfloat16),
+        jax.sharding.Mesh(np.array(h100.cards()), ("rows",)),
+    )
+    placement, rows = Placement(h100.cards()[0], mesh, ("rows",), mesh), 16
+    x0 = jax.tree.map(lambda x: _split(x, placement), model.shapes())
+    text = _placed((rows, model.length + 1), np.int32, placement.sharding("rows"))
+
+    def by_hand(carry, batch):
+        carry, value = step_function(model.loss, RULE)(carry, batch)
+        return jax.lax.with_sharding_constraint(
+            carry, jax.tree.map(lambda x: x.sharding, state)
+        ), value
+
+    count = _placed((), np.int32, placement.sharding())
+    state = x0, (optax.ScaleByAdamState(count, x0, x0), optax.EmptyState())
+    theirs = h100.compiled(by_hand, (state, (text,)), donated=0)
+
+    leaves, structure = jax.tree.flatten(x0)
+    layout = Layout(structure, tuple(leaves), (True,) * len(leaves), False, False)
+    view = CallersView(placement, layout.leaves, (), None)
+    step = TrainStep(model.loss, RULE, layout, view, None, False, False, None, None)
+    schema, settings = table_of(model.text(rows), "data").schema, Settings(steps=1000)
+    stepper = Stepper(step, schema, (text,), (x0, None, None), settings)
+    shapes = jax.tree.leaves(stepper.shapes)
+    carry = [_placed(x.shape, x.dtype, to) for x, to in zip(shapes, stepper.shardings, strict=True)]
+    block = Block(
+        Batches([_placed((1000, *text.shape), np.int32, placement.sharding(None, "rows"))]),
+        0,
+        1000,
+        rows,
+    )
+    (ours,) = h100.programs_of(lambda: stepper.advance(carry, block, 0, 1000, 1), until=bool)
+    parameters = sum(x.size for x in leaves)
+    yield {
+        "Adam on": f"{parameters / 1e9:.1f} billion parameters",
+        "GB on each card": ours.memory / 1e9,
+        "by hand": theirs.memory / 1e9,
+        "ratio": ours.memory / theirs.memory,
+        "the caller's x0, GB": 4 * parameters / mesh.size / 1e9,
+        "missed": ours.memory > MEMORY_RATIO * theirs.memory,
+    }
+
+
+def _split(x, placement):
+    longest = int(np.argmax(x.shape))
+    return _placed(x.shape, x.dtype, placement.sharding(*[None] * longest, "rows"))
+
+
+def _placed(shape, dtype, sharding):
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+
+def other_runs():
+    for name in ("minimize", "glm", "boosting"):
+        programs = h100.programs_of(small_runs.RUNS[name])
+        yield {
+            "call": name,
+            "programs": len(programs),
+            "seconds to compile": sum(x.seconds for x in programs),
+            "open-ended loops": sum(x.program.open_loops for x in programs),
+        }
+
+
+def main():
+    h100.compiled(lambda x: jnp.sin(x @ x).sum(), (jnp.ones((8, 8)),))  # loads the compiler
+    parts = {
+        "19: train, compiled for one H100": lambda: [*workload_19(), *a_sweep()],
+        "20: train, compiled for eight H100s": workload_20,
+        "Other calls, compiled for one H100": other_runs,
+    }
+    missed = False
+    for title, rows in parts.items():
+        if sys.argv[1:] and not title.startswith(tuple(sys.argv[1:])):
+            continue
+        print(f"\n{title}", flush=True)
+        print_table(rows := list(rows()))
+        missed |= any(row.get("missed") for row in rows)
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

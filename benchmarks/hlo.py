@@ -1,0 +1,58 @@
+"""Read the loops and kernels of a compiled program from its text."""
+
+import dataclasses
+import re
+
+_KERNELS = ("fusion", "custom-call", "copy", "sort")
+_OPERATION = re.compile(r" = .*?[\])}] ([a-z][a-z-]*)\(")
+_CALLED = re.compile(r"(?:calls|to_apply|body|(?:true|false)_computation)=(%[\w.-]+)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Body:
+    """One turn of a loop, without the turns of loops inside it."""
+
+    kernels: int = 0
+    open_loops: int = 0  # those inside it for which the host waits at each turn
+    has_gradient: bool = False
+
+
+class Program:
+    def __init__(self, text):
+        blocks = re.findall(r"^(?:ENTRY )?(%[\w.-]+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S)
+        self._lines = {name: lines.splitlines() for name, lines in blocks}
+        self.loops = [line for line in text.splitlines() if _operation(line) == "while"]
+        self.open_loops = sum(map(_is_open, self.loops))
+
+    def step(self):
+        """The largest loop body that takes a gradient, and all open-ended loops in such bodies."""
+        bodies = [self._body(_CALLED.search(line)[1]) for line in self.loops]
+        steps = [body for body in bodies if body.has_gradient]
+        return Body(max(x.kernels for x in steps), sum(x.open_loops for x in steps), True)
+
+    def _body(self, name):
+        parts = []
+        for line in self._lines[name]:
+            operation, called = _operation(line), _CALLED.findall(line)
+            if operation in _KERNELS:
+                parts.append(Body(1, 0, "transpose(jvp" in line))
+            elif operation == "while":
+                inside = self._body(called[0]).open_loops
+                parts.append(Body(0, _is_open(line) + inside))
+            elif operation == "conditional":
+                branches = called or re.search(r"branch_computations=\{(.*?)\}", line)[1].split(
+                    ", "
+                )
+                parts.append(max(map(self._body, branches), key=lambda body: body.kernels))
+            elif operation in ("call", "async-start", "fusion-start"):
+                parts.append(self._body(called[0]))
+        totals = (sum(getattr(x, field.name) for x in parts) for field in dataclasses.fields(Body))
+        return Body(*totals)
+
+
+def _operation(line):
+    return (found := _OPERATION.search(line)) and found[1]
+
+
+def _is_open(loop):
+    return "known_trip_count" not in loop

@@ -1,0 +1,61 @@
+"""What only an accelerator would run, run on whichever device is here."""
+
+import math
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxgd import boosting
+from jaxgd._core import hardware, launch
+from jaxgd._core.products import sum_by_cell
+from jaxgd._core.trees import max_abs
+
+
+@pytest.fixture(autouse=True)
+def as_an_accelerator(monkeypatch):
+    monkeypatch.setattr(hardware, "CPU", hardware.ACCELERATOR)
+
+
+@jax.enable_x64(True)
+def test_sums_by_cell_are_exact_in_any_order_and_at_any_scale():
+    rng, summed = np.random.default_rng(0), jax.jit(lambda *x: sum_by_cell(*x, 4))
+    cell = rng.integers(3, size=1000)
+    terms = rng.normal(size=(1000, 2)) * [1e-200, 1e200] * 1e-12 ** cell[:, None]
+    sums, order = summed(terms, cell), rng.permutation(1000)
+    assert_array_equal(summed(terms[order], cell[order]), sums)
+    assert_allclose(sums, [list(map(math.fsum, terms[cell == i].T)) for i in range(4)], rtol=1e-15)
+    assert np.isnan(summed(terms * [np.inf, 1], cell)[:, 0]).all()
+    assert_array_equal(jax.grad(lambda x: summed(x, cell)[1, 0])(terms)[:, 0], cell == 1)
+
+
+@pytest.mark.parametrize("turns", [0, 5, 16, 37])
+def test_a_loop_in_groups_stops_at_its_own_turn(turns):
+    count, total = hardware.while_loop(lambda x: x[0] < turns, lambda x: (x[0] + 1, sum(x)), (0, 0))
+    assert (count, total) == (turns, sum(range(turns)))
+
+
+@pytest.mark.parametrize("extreme", [-7.0, np.nan])
+def test_the_largest_entry_is_found_in_any_leaf(extreme):
+    shapes, largest = [(), (0,), (5,), (5,), (300, 40), (2, 9000, 3), (20_000,)], jax.jit(max_abs)
+    for place in (0, *range(2, len(shapes))):
+        tree = [np.ones(shape, np.float32) for shape in shapes]
+        tree[place].reshape(-1)[-1] = extreme
+        assert_array_equal(largest(tree), jnp.abs(extreme))
+
+
+@pytest.mark.parametrize("family", ["gaussian", "binomial"])
+def test_boosted_splines_are_the_cpus(family, monkeypatch):
+    def fit():
+        with mock.patch.dict(launch._executables, clear=True):
+            learners = {"x0": boosting.spline()}
+            return boosting.fit(x, y, family=family, learners=learners, steps=40).predict(x)
+
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    y = 1.0 * (np.sin(3 * x[:, 0]) + x[:, 1] > 0)
+    accelerated = fit()
+    monkeypatch.undo()
+    assert_allclose(accelerated, fit(), rtol=1e-9)
