@@ -1,5 +1,6 @@
 """The manual and the examples run as they are written."""
 
+import importlib
 import re
 from pathlib import Path
 
@@ -13,7 +14,15 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def code_of(page):
-    return re.findall(r"^```python\n(.*?)^```$", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+    """Each block, after the module that its fence names as needed, if it names one."""
+    return re.findall(r"^```python ?(\S*)\n(.*?)^```$", page.read_text("utf-8"), re.M | re.S)
+
+
+def imports(module):
+    try:
+        return not module or importlib.import_module(module)
+    except (ImportError, AttributeError):  # each Flax suits only some releases of JAX
+        return False
 
 
 @pytest.fixture(autouse=True)
@@ -26,8 +35,9 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_every_code_block_runs(page):
     namespace = {"__name__": "__main__"}
-    for number, code in enumerate(code_of(page), 1):
-        exec(compile(code, f"{page.name}, block {number}", "exec"), namespace)
+    for number, (needs, code) in enumerate(code_of(page), 1):
+        if imports(needs):
+            exec(compile(code, f"{page.name}, block {number}", "exec"), namespace)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

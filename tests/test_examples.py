@@ -2,15 +2,21 @@ import runpy
 import shutil
 from pathlib import Path
 
+import jax
 import matplotlib.pyplot as plt
+import numpy as np
+import optax
 import pytest
 
 import jaxgd
+from jaxgd._data.order import Order, seed_words
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize(
+    "name", sorted(path.name for path in EXAMPLES.glob("*.py") if path.stem != "transformer")
+)
 def test_an_example_runs_and_reports(name, tmp_path, capsys, monkeypatch):
     if name == "new_rule.py":  # the whole race takes minutes
         baselines, suite = jaxgd.problems.baselines(), jaxgd.problems.suite
@@ -26,3 +32,26 @@ def test_an_example_runs_and_reports(name, tmp_path, capsys, monkeypatch):
         assert found["accuracy"] >= 0.96
     if name == "hypergradient.py":
         assert found["error"] < 1.2 * found["squared_error"](found["truth"], *found["test"])
+
+
+def test_the_transformer_validates_as_it_does_in_a_plain_optax_loop(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["transformer.py", "30"])
+    found = runpy.run_path(str(EXAMPLES / "transformer.py"), run_name="__main__")
+    loss, rule, params, data = (found[name] for name in ("loss", "rule", "x0", "data"))
+    assert "def __init__(self" in capsys.readouterr().out
+
+    @jax.jit
+    def step(params, state, batch, key):
+        grad, _ = jax.grad(loss, has_aux=True)(params, batch, key)
+        updates, state = rule.update(grad, state, params)
+        return optax.apply_updates(params, updates), state
+
+    state, path = rule.init(params), []
+    for rows in Order(len(data), 32, "shuffle", last_batch="drop").indices(seed_words(0), 0, 30):
+        params, state = step(params, state, data[rows], jax.random.key(len(path)))
+        path.append(params)
+    mean = jax.tree.map(lambda *x: np.average(x, 0, 0.98 ** np.arange(30)[::-1]), *path)
+    # The dropout masks differ, and bfloat16 has three digits.
+    expected = float(jax.jit(loss)(mean, found["held_out"])[0])
+    assert found["best"].value == pytest.approx(expected, rel=0.01)
+    assert found["best"].value < 0.7 * found["best"].history.validation[0]

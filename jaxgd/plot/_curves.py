@@ -29,7 +29,7 @@ def history(
     Args:
         result: A `Result`, or a dict of them by name.
         what: "value" (drawn with the validation loss, if there is one), "grad_norm", or the name
-            of a scalar in `history.metrics`.
+            of a metric, which is drawn for training and for validation where each has it.
         against: "steps" or "evaluations".
         ax: Where to draw. The default is a new figure.
     """
@@ -42,17 +42,20 @@ def history(
     handles, labels = [], []
     for name, run in runs.items():
         step, cost, values = curves[name]
-        (line,) = ax.plot(*thin_line(cost, values), marker="o" if len(values) == 1 else "")
-        validated = what == "value" and run.history.validation is not None
-        parts = [name, "training" if validated else None, _mark_divergence(ax, run, line)]
-        handles.append(line)
-        labels.append(_joined(parts))
-        if validated:
+        held_out, colour = _validations(run).get(what), None
+        if values is not None:
+            (line,) = ax.plot(*thin_line(cost, values), marker="o" if len(values) == 1 else "")
+            note, colour = (
+                _mark_divergence(ax, run, line),
+                line.get_color() if len(runs) > 1 else None,
+            )
+            handles.append(line)
+            labels.append(_joined([name, None if held_out is None else "training", note]))
+        if held_out is not None:
             at = np.asarray(run.history.validation_step)
             at = at if against == "steps" else np.interp(at, step, cost)
-            losses = drawable(run.history.validation)
-            colour = line.get_color() if len(runs) > 1 else None
-            handles += ax.plot(*thin_line(at, losses), ".--" if len(at) < 50 else "--", c=colour)
+            style = ".--" if len(at) < 50 else "--"
+            handles += ax.plot(*thin_line(at, drawable(held_out)), style, c=colour)
             labels.append(_joined([name, "validation"]))
     drawn = np.concatenate([np.asarray(line.get_ydata()) for line in ax.get_lines()])
     ax.set_yscale(scale_for(drawn))
@@ -98,16 +101,25 @@ def _mark_divergence(ax: Axes, result: Result, line: Any) -> str | None:
     return note
 
 
-def _curve(result: Result, what: str, against: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _curve(result: Result, what: str, against: str) -> tuple[np.ndarray, np.ndarray, Any]:
+    """The values are `None` for a metric of the validation alone."""
     step, records = recorded_steps(result), result.history
     metrics = jax.tree.leaves_with_path(records.metrics)
     columns = {leaf_name(key, "metrics"): x for key, x in metrics if np.ndim(x) == 1}
     columns |= {"value": records.value, "grad_norm": records.grad_norm}
-    checks.choice("what", what, tuple(name for name, x in columns.items() if x is not None))
+    known = [name for name, x in columns.items() if x is not None]
+    checks.choice("what", what, tuple(dict.fromkeys([*known, *_validations(result)])))
     if against == "evaluations" and records.evaluations is None:
         raise ValueError("this run did not record its evaluations; use against='steps'")
     cost = step if against == "steps" else np.asarray(records.evaluations)[: len(step)]
-    return step, cost, drawable(columns[what])[: len(step)]
+    return step, cost, drawable(columns[what])[: len(step)] if what in known else None
+
+
+def _validations(result: Result) -> dict[str, Any]:
+    history = result.history
+    if history.validation is None:
+        return {}
+    return (history.validation_metrics or {}) | {"value": history.validation}
 
 
 def _joined(parts: list[Any]) -> str:

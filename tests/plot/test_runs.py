@@ -201,3 +201,20 @@ def test_bad_input_is_named_before_a_figure_is_made(run, draw, message):
 
 
 BARE = jaxgd.History(np.arange(2), np.ones(2), np.ones(2))
+
+
+def test_history_draws_validation_metrics_alone_or_beside_their_training_twins():
+    result = jaxgd.train(
+        lambda p, _: (-p, {"both": p}),
+        0.0,
+        np.zeros(4),
+        optax.sgd(1.0),
+        steps=4,
+        has_aux=True,
+        validation=np.zeros(4),
+        validation_loss=lambda p, _: (-p, {"both": 2 * p, "alone": 3 * p}),
+        validate_every=2,
+    )
+    both, alone = (plot.history(result, name).get_lines() for name in ("both", "alone"))
+    assert [x.get_ydata().tolist() for x in both] == [[0, 0, 1, 2, 3], [0, 4, 8]]
+    assert [x.get_xydata().tolist() for x in alone] == [[[0, 0], [2, 6], [4, 12]]]

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxgd
+from tests.test_docs import ROOT, code_of
 from tests.train.problems import regression
 
 try:
@@ -83,3 +84,9 @@ def test_the_recipe_matches_flaxs_own_loop(tmp_path):
     ours, theirs = (nnx.state(m, nnx.Not(nnx.RngKey)) for m in (model, own))
     for a, b in zip(*map(jax.tree.leaves, (ours, theirs)), strict=True):
         assert_allclose(np.asarray(a), np.asarray(b), rtol=1e-3, atol=1e-5)
+
+
+def test_the_manuals_recipe_runs():
+    blocks, names = code_of(ROOT / "docs/recipes.md"), {}
+    exec(blocks[0][1] + dict(blocks)["flax.nnx"], names)
+    assert names["result"].train_loss < 0.4
