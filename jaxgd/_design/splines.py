@@ -20,7 +20,7 @@ def pieces(degree: int) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class Basis:
+class BSplines:
     """Splines of one degree on `cells` equal intervals of [lower, upper].
 
     Degree 0 on [0, cells] is the indicators of a factor's codes.

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 import numpy as np
 import scipy.sparse
 
-from jaxgd._design.splines import Basis
+from jaxgd._design.splines import BSplines
 from jaxgd._design.table import Table
 
 T = TypeVar("T")
@@ -96,7 +96,7 @@ class Term:
         """Whether `polynomials` describes the term, which allows faster products."""
         return self.by is None and type(self).polynomials is not Term.polynomials
 
-    def polynomials(self, *x: np.ndarray) -> tuple[Basis, np.ndarray]:
+    def polynomials(self, *x: np.ndarray) -> tuple[BSplines, np.ndarray]:
         """The plain B-splines that the basis consists of, and their argument."""
         raise NotImplementedError
 

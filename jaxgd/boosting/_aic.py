@@ -10,10 +10,10 @@ from jaxgd._core.status import warn_short
 from jaxgd._design.reading import read_table
 from jaxgd._design.table import Table
 from jaxgd._model.observations import Observations, read_observations, refuse_transformation
+from jaxgd.boosting._candidates import Candidates
 from jaxgd.boosting._degrees_of_freedom import degrees_of_freedom
 from jaxgd.boosting._model import BoostedModel
 from jaxgd.boosting._optimum import first_minimum, warn_if_last
-from jaxgd.boosting._roster import Roster
 from jaxgd.families import Family
 from jaxgd.families._base import risk_at
 
@@ -65,7 +65,7 @@ def aic(
     if not isinstance(model, BoostedModel):
         raise TypeError(f"model must come from jaxgd.boosting.fit, got {type(model).__name__}")
     refuse_transformation("aic")
-    method = read_method(model.family, model.path.roster, method)
+    method = read_method(model.family, model.path.candidates, method)
     if not model.steps:
         raise ValueError("model has no steps, so there is nothing to choose among")
     if model.has_weights and weights is None:
@@ -99,12 +99,12 @@ def warn_if_saturated(best: BoostedModel, observations: Observations, stacklevel
         )
 
 
-def read_method(family: Family, roster: Roster, method: Any) -> str:
+def read_method(family: Family, candidates: Candidates, method: Any) -> str:
     if not family.suits_glm or family.predicts_classes:
         raise ValueError(
             f"AIC has no degrees of freedom for the {family.name} family; cross-validate instead"
         )
-    if any(term.is_constrained for term in roster.blocks.values()):
+    if any(term.is_constrained for term in candidates.blocks.values()):
         raise ValueError("AIC has no degrees of freedom for a monotone fit; cross-validate instead")
     if not family.has_likelihood:
         raise ValueError(

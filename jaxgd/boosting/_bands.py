@@ -12,9 +12,9 @@ from jaxgd._model.folds import naming, resample
 from jaxgd._model.model import with_baseline_hazard
 from jaxgd._model.predictor import Predictor
 from jaxgd.boosting._boost import boost
-from jaxgd.boosting._fit import fit_problem
+from jaxgd.boosting._fit import fit_specification
 from jaxgd.boosting._model import BoostedModel
-from jaxgd.boosting._problem import read_problem
+from jaxgd.boosting._specification import read_specification
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -78,15 +78,15 @@ def bands(
     level = checks.number_between("level", level, 0, 1)
     fits: list[tuple[Predictor, ...]] = []
     with precision.scope(True):
-        problem = read_problem(X, y, **fit_options)
-        model = fit_problem(problem, steps, progress)
-        model = with_baseline_hazard(model, problem.table, problem.observations)
+        spec = read_specification(X, y, **fit_options)
+        model = fit_specification(spec, steps, progress)
+        model = with_baseline_hazard(model, spec.table, spec.observations)
         with Driver(resamples * model.steps, progress) as driver:
             for k in range(resamples):
-                uses = resample(problem, np.random.default_rng([seed, k]))
-                weights = problem.observations.weights * uses
+                uses = resample(spec, np.random.default_rng([seed, k]))
+                weights = spec.observations.weights * uses
                 with naming(f"resample {k + 1} of {resamples}"):
-                    path = boost(problem, weights, model.steps, driver, k * model.steps)
+                    path = boost(spec, weights, model.steps, driver, k * model.steps)
                 if driver.interrupted:
                     raise Interrupted(Bands(model, level, tuple(fits)) if fits else None)
                 fits.append(path.last_predictors())

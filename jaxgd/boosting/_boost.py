@@ -10,45 +10,47 @@ from jaxgd.boosting._gradient_loop import GradientLoop
 from jaxgd.boosting._gram_loop import GramLoop
 from jaxgd.boosting._kinked_steps import ScaledGradientStep, SearchedStep, is_straight
 from jaxgd.boosting._parts import Indicators, Lines, SparseLines, widest
-from jaxgd.boosting._path import Path
-from jaxgd.boosting._problem import Problem
+from jaxgd.boosting._path import BoostingPath
+from jaxgd.boosting._specification import Specification
 from jaxgd.boosting._step_length import GradientStep, NewtonStep, outlying
 from jaxgd.families._base import Family, Sample
 
 
 def boost(
-    problem: Problem,
+    spec: Specification,
     weights: np.ndarray,
     steps: int,
     driver: Driver,
     steps_before: int = 0,
     distinct: int | None = None,
-) -> Path:
+) -> BoostingPath:
     """The path of `steps` steps. Ctrl-C ends it early, and so do `distinct` different winners.
 
     `steps_before` is how far earlier fits have moved the driver.
     """
-    store, observations = problem.store, problem.observations
+    store, observations = spec.store, spec.observations
     padding = store.rows - len(weights)
     y, offset = (_repeat_last(x, padding) for x in (observations.y, observations.offset))
-    sample = problem.family.sample(y, np.pad(weights, (0, padding)))
-    family, parts = problem.family.traced(sample), store.parts(sample.share)
-    start = family.best_constant(sample, offset) if problem.start is None else problem.start
+    sample = spec.family.sample(y, np.pad(weights, (0, padding)))
+    family, parts = spec.family.traced(sample), store.parts(sample.share)
+    start = family.best_constant(sample, offset) if spec.start is None else spec.start
     basis, to_slopes, spreads = None, np.zeros((0, 0)), np.zeros(0)
-    if problem.roster.mandatory:
-        columns = problem.roster.mandatory_columns(problem.table)
+    if spec.candidates.mandatory:
+        columns = spec.candidates.mandatory_columns(spec.table)
         basis, to_slopes, spreads = _mandatory.orthonormal(
             columns, sample.share, not family.is_coupled
         )
     loop: GramLoop | GradientLoop
     if family.is_least_squares and basis is None and _gram_loop.suits(parts):
-        loop = GramLoop(sample.share, parts, y - offset - start, problem.rate, store.cpu_options)
+        loop = GramLoop(sample.share, parts, y - offset - start, spec.rate, store.cpu_options)
     else:
         f = family.fit_at(start, offset)
-        rule = _step_rule(problem, family, sample, f)
-        barred = None if problem.roster.barred is None else problem.roster.barred[:, store.numbers]
+        rule = _step_rule(spec, family, sample, f)
+        barred = (
+            None if spec.candidates.barred is None else spec.candidates.barred[:, store.numbers]
+        )
         loop = GradientLoop(
-            family, sample, parts, f, rule, problem.rate, basis, barred, store.cpu_options
+            family, sample, parts, f, rule, spec.rate, basis, barred, store.cpu_options
         )
     if not np.isfinite(loop.first_risk):
         raise ValueError(
@@ -75,11 +77,11 @@ def boost(
     log = np.concatenate(logs)
     carried = np.vstack([loop.first_carried, log[:, carried_from:]])
     nuisance, fitted = np.split(carried, [int(np.prod(loop.nuisance_shape))], axis=1)
-    return Path(
-        problem.roster,
+    return BoostingPath(
+        spec.candidates,
         np.array(start, float),
-        problem.step_length,
-        **_in_units_of_x(problem, parts, log[:, :carried_from]),
+        spec.step_length,
+        **_in_units_of_x(spec, parts, log[:, :carried_from]),
         predictors=log[:, _log.PREDICTOR].astype(np.int32),
         rates=log[:, _log.RATE].copy(),
         falls=log[:, _log.FALL].copy(),
@@ -90,13 +92,13 @@ def boost(
     )
 
 
-def _step_rule(problem: Problem, family: Family, sample: Sample, f: np.ndarray) -> Any:
+def _step_rule(spec: Specification, family: Family, sample: Sample, f: np.ndarray) -> Any:
     # The Gaussian Newton step is the gradient step.
-    plain = problem.step_length == "gradient" or family.is_least_squares
+    plain = spec.step_length == "gradient" or family.is_least_squares
     straight = family.is_kinked
-    if family.can_be_straight and (problem.roster.mandatory or not plain):
+    if family.can_be_straight and (spec.candidates.mandatory or not plain):
         straight = is_straight(family, sample, f)
-    if straight and problem.roster.mandatory:
+    if straight and spec.candidates.mandatory:
         raise ValueError(
             f"mandatory columns are refitted by Newton's method, but the {family.name} loss has no "
             "curvature; use a smooth one, such as Huber or Expectile"
@@ -112,9 +114,9 @@ def _repeat_last(values: np.ndarray, times: int) -> np.ndarray:
     return np.concatenate([values, np.repeat(values[-1:], times, axis=0)])
 
 
-def _in_units_of_x(problem: Problem, parts: tuple[Any, ...], log: np.ndarray) -> dict[str, Any]:
+def _in_units_of_x(spec: Specification, parts: tuple[Any, ...], log: np.ndarray) -> dict[str, Any]:
     """The winners, increments, centres and spreads of a log, which is in the parts' coordinates."""
-    store, places = problem.store, log[:, _log.WINNER].astype(int)
+    store, places = spec.store, log[:, _log.WINNER].astype(int)
     coefficients = log[:, _log.COEFFICIENTS :]
     centres, spreads, first = np.zeros(len(log)), np.ones(len(log)), 0
     for part in parts:
@@ -131,7 +133,7 @@ def _in_units_of_x(problem: Problem, parts: tuple[Any, ...], log: np.ndarray) ->
             won = steps[own == j], slice(width)
             coefficients[won] = part.in_units_of_x(j, coefficients[won])
     winners = store.numbers[places].astype(np.int32)
-    used = np.arange(coefficients.shape[1]) < problem.roster.widths[winners, None]
+    used = np.arange(coefficients.shape[1]) < spec.candidates.widths[winners, None]
     return {
         "winners": winners,
         "increments": coefficients[used],

@@ -15,8 +15,8 @@ from jaxgd._model.folds import Folds, naming, read_folds
 from jaxgd._model.padding import round_up
 from jaxgd.boosting._boost import boost
 from jaxgd.boosting._optimum import first_minimum, warn_if_last
-from jaxgd.boosting._path import Path
-from jaxgd.boosting._problem import Problem, read_problem
+from jaxgd.boosting._path import BoostingPath
+from jaxgd.boosting._specification import Specification, read_specification
 from jaxgd.families._base import Family, Sample
 
 
@@ -68,16 +68,16 @@ def cross_validate(
         `jaxgd.Interrupted`.
     """
     with precision.scope(True):
-        problem = read_problem(X, y, **fit_options)
-        result = run(problem, read_folds(problem, folds, sampling, seed), steps, progress)
+        spec = read_specification(X, y, **fit_options)
+        result = run(spec, read_folds(spec, folds, sampling, seed), steps, progress)
     warn_if_last(result.best_steps, result.risk.shape[1] - 1, "cross-validated risk", "cv")
     return result
 
 
-def run(problem: Problem, folds: Folds, steps: Any, progress: bool | None) -> CrossValidation:
-    steps = problem.check_steps(steps, paths=2 * folds.number)
+def run(spec: Specification, folds: Folds, steps: Any, progress: bool | None) -> CrossValidation:
+    steps = spec.check_steps(steps, paths=2 * folds.number)
     held_out = (len(folds.held_out(k)) for k in range(folds.number))
-    if problem.family.is_coupled and all(count < 2 for count in held_out):
+    if spec.family.is_coupled and all(count < 2 for count in held_out):
         raise ValueError(
             "the cox loss compares held-out rows with one another, but each fold holds out only "
             "one; cross-validate with fewer folds"
@@ -87,30 +87,30 @@ def run(problem: Problem, folds: Folds, steps: Any, progress: bool | None) -> Cr
         for k in range(folds.number):
             uses = folds.uses(k)
             with naming(f"fold {k + 1} of {folds.number}"):
-                path = boost(problem, problem.observations.weights * uses, steps, driver, k * steps)
+                path = boost(spec, spec.observations.weights * uses, steps, driver, k * steps)
             if driver.interrupted:
                 raise Interrupted(CrossValidation(np.array(risks)) if risks else None)
-            risks.append(_held_out_risk(problem, path, folds.held_out(k)))
+            risks.append(_held_out_risk(spec, path, folds.held_out(k)))
     return CrossValidation(np.array(risks))
 
 
-def _held_out_risk(problem: Problem, path: Path, held: np.ndarray) -> np.ndarray:
+def _held_out_risk(spec: Specification, path: BoostingPath, held: np.ndarray) -> np.ndarray:
     # Folds differ a little in size. Copies without weight bring them to a few shared sizes.
     unit = max(32, 1 << max(0, len(held).bit_length() - 3))
     padded = np.pad(held, (0, -len(held) % unit), "edge")
-    observations = problem.observations.rows(padded)
+    observations = spec.observations.rows(padded)
     observations.weights[len(held) :] = 0
-    sample = problem.family.sample(observations.y, observations.weights)
-    start = problem.family.fit_at(path.start, observations.offset)
-    family, length = problem.family.traced(sample), max(1, min(128, 2**20 // start.size))
+    sample = spec.family.sample(observations.y, observations.weights)
+    start = spec.family.fit_at(path.start, observations.offset)
+    family, length = spec.family.traced(sample), max(1, min(128, 2**20 // start.size))
     steps = np.minimum(np.arange(round_up(len(path) + 1, length)), len(path))
     nuisance = path.nuisance[steps.reshape(-1, length)]
     if not family.has_likelihood:
         # Huber's threshold defines the loss, and steps can only be compared under one loss.
         nuisance[:] = path.nuisance[0]
-    fits = path.fits(problem.table.rows(padded), start, length)
+    fits = path.fits(spec.table.rows(padded), start, length)
     risks = [
-        np.asarray(launch(_risks, family, sample, f, own, cpu_options=problem.store.cpu_options))
+        np.asarray(launch(_risks, family, sample, f, own, cpu_options=spec.store.cpu_options))
         for f, own in zip(fits, nuisance, strict=True)
     ]
     risk = np.concatenate(risks)[: len(path) + 1] + family.constant(sample)

@@ -14,7 +14,7 @@ from jaxgd._core import checks
 from jaxgd._design.table import Table
 from jaxgd._model.observations import Observations
 from jaxgd.boosting._mandatory import orthonormal
-from jaxgd.boosting._path import Path
+from jaxgd.boosting._path import BoostingPath
 from jaxgd.boosting._smoothing import Smoother, gram_of, smoother
 from jaxgd.families import Family
 
@@ -28,12 +28,12 @@ class Directions:
     """
 
     def __init__(
-        self, path: Path, table: Table, share: np.ndarray, mandatory: np.ndarray | None
+        self, path: BoostingPath, table: Table, share: np.ndarray, mandatory: np.ndarray | None
     ) -> None:
-        roster = path.roster
+        candidates = path.candidates
         centres = dict(zip(path.winners.tolist(), path.centres.tolist(), strict=True))
-        numbers = sorted(centres, key=lambda number: number in roster.blocks)
-        ends = np.cumsum([0, *roster.widths[numbers]]).tolist()
+        numbers = sorted(centres, key=lambda number: number in candidates.blocks)
+        ends = np.cumsum([0, *candidates.widths[numbers]]).tolist()
         self.spans = dict(zip(numbers, map(slice, ends, ends[1:]), strict=True))
         self.size = ends[-1] + (0 if mandatory is None else len(mandatory))
         checks.fits_in_memory(
@@ -41,14 +41,16 @@ class Directions:
             16 * self.size**2,
             "cross-validate instead",
         )
-        lines = [number for number in numbers if number not in roster.blocks]
+        lines = [number for number in numbers if number not in candidates.blocks]
         self._dense = np.empty((len(lines), len(table)))
         self.columns: dict[int, Any] = {}
         self.smoothers: dict[int, Smoother] = {}
         for place, number in enumerate(numbers):
-            columns = roster.columns(number, table, centres[number])
-            if number in roster.blocks:
-                self.smoothers[number] = smoother(roster.blocks[number], gram_of(columns, share))
+            columns = candidates.columns(number, table, centres[number])
+            if number in candidates.blocks:
+                self.smoothers[number] = smoother(
+                    candidates.blocks[number], gram_of(columns, share)
+                )
             else:
                 self._dense[place] = columns[:, 0]
                 columns = self._dense[place, :, None]
@@ -87,13 +89,13 @@ class Directions:
 
 
 def degrees_of_freedom(
-    path: Path, family: Family, table: Table, observations: Observations
+    path: BoostingPath, family: Family, table: Table, observations: Observations
 ) -> np.ndarray:
     """The trace after each of steps 1 to the last. The start counts only if it is refitted."""
     share = observations.weights / observations.weights.sum()
     mandatory = None
-    if path.roster.mandatory:
-        columns = path.roster.mandatory_columns(table)
+    if path.candidates.mandatory:
+        columns = path.candidates.mandatory_columns(table)
         mandatory = orthonormal(columns, share, not family.is_coupled)[0]
     directions = Directions(path, table, share, mandatory)
     if family.variance(np.zeros(1)) is None:
@@ -103,7 +105,9 @@ def degrees_of_freedom(
     return np.fromiter(_curved_traces(path, directions, share, variances), float)
 
 
-def _linear_traces(path: Path, directions: Directions, share: np.ndarray) -> Iterator[float]:
+def _linear_traces(
+    path: BoostingPath, directions: Directions, share: np.ndarray
+) -> Iterator[float]:
     """Here A·XᵀWX is tracked, since its trace is that of the hat matrix."""
     pulls = {k: directions.solver(k) @ directions.products(k, share) for k in directions.spans}
     left = np.eye(directions.size)
@@ -122,7 +126,7 @@ def _linear_traces(path: Path, directions: Directions, share: np.ndarray) -> Ite
 
 
 def _curved_traces(
-    path: Path, directions: Directions, share: np.ndarray, variances: Iterator[np.ndarray]
+    path: BoostingPath, directions: Directions, share: np.ndarray, variances: Iterator[np.ndarray]
 ) -> Iterator[float]:
     """The trace of ∂(fitted mean)/∂y, where the mean moves with the fit at a varying rate."""
     solvers = {number: directions.solver(number) for number in directions.spans}

@@ -13,9 +13,9 @@ from jaxgd._model.folds import read_folds
 from jaxgd._model.model import fitted_on, with_baseline_hazard
 from jaxgd.boosting import _aic, _cross_validation
 from jaxgd.boosting._boost import boost
+from jaxgd.boosting._candidates import Learners
 from jaxgd.boosting._model import BoostedModel
-from jaxgd.boosting._problem import Problem, read_problem
-from jaxgd.boosting._roster import Learners
+from jaxgd.boosting._specification import Specification, read_specification
 from jaxgd.families import Family
 
 #: The lengths of path that `steps="aic"` and `"cv"` try in turn. The last is the cap.
@@ -70,52 +70,52 @@ def fit(
     options |= {"learners": learners, "mandatory": mandatory}
     options |= {"family": family, "rate": rate, "step_length": step_length}
     with precision.scope(True):
-        problem = read_problem(X, y, **options)
-        model = fit_problem(problem, steps, progress)
-    _warn_if_separated(model, problem)
-    return with_baseline_hazard(model, problem.table, problem.observations)
+        spec = read_specification(X, y, **options)
+        model = fit_specification(spec, steps, progress)
+    _warn_if_separated(model, spec)
+    return with_baseline_hazard(model, spec.table, spec.observations)
 
 
-def _warn_if_separated(model: BoostedModel, problem: Problem) -> None:
+def _warn_if_separated(model: BoostedModel, spec: Specification) -> None:
     """Stopping early keeps other slopes finite, but not those that are fitted in full."""
-    if problem.roster.mandatory and model.family.separation:
-        fits = model.path.mandatory[0] @ problem.roster.mandatory_columns(problem.table)
+    if spec.candidates.mandatory and model.family.separation:
+        fits = model.path.mandatory[0] @ spec.candidates.mandatory_columns(spec.table)
         if np.ptp(fits, axis=1).max() > SEPARATED and (model.classes or model.family.has_log_link):
             warn_short(
                 f"{model.family.separation}, or nearly, by the mandatory columns "
-                f"{first_few(problem.roster.mandatory)}, so the size of their slopes means "
+                f"{first_few(spec.candidates.mandatory)}, so the size of their slopes means "
                 "nothing. Let them compete instead.",
                 stacklevel=4,
             )
 
 
-def fit_problem(problem: Problem, steps: int | str, progress: bool | None) -> BoostedModel:
+def fit_specification(spec: Specification, steps: int | str, progress: bool | None) -> BoostedModel:
     if isinstance(steps, str):
         checks.choice("steps, unless it is a number,", steps, ("aic", "cv"))
     if steps == "aic":
-        method = _aic.read_method(problem.family, problem.roster, None)
+        method = _aic.read_method(spec.family, spec.candidates, None)
         models = {}
 
         def by_aic(length: int) -> int:
-            model = models["last"] = fit_problem(problem, length, progress)
-            return _aic.criterion(model, problem.table, problem.observations, method).best_steps
+            model = models["last"] = fit_specification(spec, length, progress)
+            return _aic.criterion(model, spec.table, spec.observations, method).best_steps
 
         steps = _search(by_aic, "AIC")
         best = models["last"].at(steps)
-        _aic.warn_if_saturated(best, problem.observations, stacklevel=5)
+        _aic.warn_if_saturated(best, spec.observations, stacklevel=5)
         return best
     if steps == "cv":
-        if (rows := len(problem.table)) < 2:
+        if (rows := len(spec.table)) < 2:
             raise ValueError("steps='cv' needs at least 2 rows, got 1")
-        folds = read_folds(problem, min(10, rows), "kfold", seed=0)
+        folds = read_folds(spec, min(10, rows), "kfold", seed=0)
         steps = _search(
-            lambda length: _cross_validation.run(problem, folds, length, progress).best_steps,
+            lambda length: _cross_validation.run(spec, folds, length, progress).best_steps,
             "cross-validated risk",
         )
-    steps, observations = problem.check_steps(steps), problem.observations
+    steps, observations = spec.check_steps(steps), spec.observations
     with Driver(steps, progress) as driver:
-        path = boost(problem, observations.weights, steps, driver)
-    model = BoostedModel._at_end_of(path, **fitted_on(problem.family, problem.table, observations))
+        path = boost(spec, observations.weights, steps, driver)
+    model = BoostedModel._at_end_of(path, **fitted_on(spec.family, spec.table, observations))
     if driver.interrupted:
         raise Interrupted(model)
     return model

@@ -25,7 +25,7 @@ BATCH = 48
 SPARE_BYTES = 2**25  # the matrix may take this much more than the learners themselves
 
 
-class State(NamedTuple):
+class GramState(NamedTuple):
     """`z` and `moved`, the steps since the residual was computed, hold all parts end to end."""
 
     z: jax.Array
@@ -116,9 +116,9 @@ def _split(parts: tuple[Part, ...], flat: jax.Array) -> list[jax.Array]:
     return [flat[ends[k] : ends[k + 1]].reshape(part.shape) for k, part in enumerate(parts)]
 
 
-def _correlate(parts: tuple[Part, ...], share: jax.Array, residual: jax.Array) -> State:
+def _correlate(parts: tuple[Part, ...], share: jax.Array, residual: jax.Array) -> GramState:
     z = jnp.concatenate([part.correlate(share * residual).ravel() for part in parts])
-    return State(z, jnp.zeros_like(z), dot(share * residual, residual))
+    return GramState(z, jnp.zeros_like(z), dot(share * residual, residual))
 
 
 def _subtract(parts: tuple[Any, ...], residual: jax.Array, moved: jax.Array) -> jax.Array:
@@ -128,13 +128,13 @@ def _subtract(parts: tuple[Any, ...], residual: jax.Array, moved: jax.Array) -> 
 def _steps(
     parts: tuple[Part, ...],
     share: jax.Array,
-    state: State,
+    state: GramState,
     gram: jax.Array,
     known: jax.Array,
     floor: jax.Array,
     rate: jax.Array,
     count: jax.Array,
-) -> tuple[State, jax.Array, jax.Array]:
+) -> tuple[GramState, jax.Array, jax.Array]:
     """Take `count` steps. Stop below the `floor` of risk, or log a winner that has no rows."""
     ends = _gram_rows.ends(parts)
 
@@ -155,7 +155,7 @@ def _steps(
                 explained = _correlate(parts, share, parts[k].curve(j, change)).z
                 fall = 2 * dot(change, z[k][j]) - parts[k].square(j, change)
             moved = lax.dynamic_slice_in_dim(state.moved, first, width) + change
-            after = State(
+            after = GramState(
                 state.z - explained,
                 lax.dynamic_update_slice_in_dim(state.moved, moved, first, 0),
                 state.risk - fall,

@@ -11,8 +11,8 @@ from jaxgd._model import term
 from jaxgd._model.model import Model
 from jaxgd._model.summary import INTERCEPT, SUMMARY_ROWS, summary
 from jaxgd.boosting import _old_files
-from jaxgd.boosting._path import ARRAYS, Path
-from jaxgd.boosting._roster import Roster
+from jaxgd.boosting._candidates import Candidates
+from jaxgd.boosting._path import ARRAYS, BoostingPath
 
 _SHARED = ("family", "design", "classes", "strata", "has_weights", "has_offset", "rows")
 
@@ -28,10 +28,10 @@ class BoostedModel(Model):
     KIND = "boosted model"
     VERSION = 3
 
-    path: Path
+    path: BoostingPath
 
     @classmethod
-    def _at_end_of(cls, path: Path, **shared: Any) -> "BoostedModel":
+    def _at_end_of(cls, path: BoostingPath, **shared: Any) -> "BoostedModel":
         nuisance = path.nuisance[-1] if path.nuisance.ndim > 1 else float(path.nuisance[-1])
         return cls(path=path, nuisance=nuisance, predictors=path.last_predictors(), **shared)
 
@@ -52,11 +52,11 @@ class BoostedModel(Model):
     def selected(self) -> list[str]:
         """The name of each step's learner, such as "age", "site[west]" or "sigma: age"."""
         steps = zip(self.path.predictors.tolist(), self.path.winners.tolist(), strict=True)
-        return [learner_name(self.path.roster, self.parameters, *step) for step in steps]
+        return [learner_name(self.path.candidates, self.parameters, *step) for step in steps]
 
     @property
     def _without_slopes(self) -> frozenset[str]:
-        return self.path.roster.without_slopes
+        return self.path.candidates.without_slopes
 
     @property
     def risk(self) -> np.ndarray:
@@ -83,30 +83,33 @@ class BoostedModel(Model):
         wins, gains = self.path.totals(), np.maximum(self.path.totals(self.path.falls), 0)
         return {
             name: float(gains[own])
-            for name, own in every_learner(self.path.roster, self.parameters)
+            for name, own in every_learner(self.path.candidates, self.parameters)
             if own[1] or wins[own]
         }
 
     def __repr__(self) -> str:
-        path, roster = self.path, self.path.roster
+        path, candidates = self.path, self.path.candidates
         wins, gains = path.totals(), np.maximum(path.totals(path.falls), 0)
         coefs = [self._coef(own) | {INTERCEPT: own.intercept} for own in self.predictors]
-        fall, mandatory = gains.sum(), (1 + roster.terms_of(roster.mandatory)).tolist()
+        fall, mandatory = gains.sum(), (1 + candidates.terms_of(candidates.mandatory)).tolist()
 
         def row(place: int, number: int) -> tuple[str, ...]:
-            name, won = learner_name(roster, self.parameters, place, number), wins[place, number]
-            if block := roster.blocks.get(number):
+            name, won = (
+                learner_name(candidates, self.parameters, place, number),
+                wins[place, number],
+            )
+            if block := candidates.blocks.get(number):
                 value = "factor" if block.as_slopes else block.kind
             else:
-                slope = coefs[place].get(roster.name(number, place))
+                slope = coefs[place].get(candidates.name(number, place))
                 value = "reference" if slope is None else f"{slope:.6g}"
             share = f"{gains[place, number] / fall:.1%}" if won and fall > 0 else ""
             return name, value, "mandatory" if number in mandatory else f"{won:,}", share
 
         used = [
             (place, number)
-            for _, (place, number) in every_learner(roster, self.parameters)
-            if number and (wins[place, number] or coefs[place].get(roster.name(number, place)))
+            for _, (place, number) in every_learner(candidates, self.parameters)
+            if number and (wins[place, number] or coefs[place].get(candidates.name(number, place)))
         ]
         always = [
             (k, number) for k in range(len(coefs)) for number in (0, *mandatory[:SUMMARY_ROWS])
@@ -121,19 +124,22 @@ class BoostedModel(Model):
             "\n".join([headline, *self._facts()]),
             [("learner", "coef", "steps", "importance"), *rows],
             len(used),
-            sum(len(roster.competing(place)) - 1 for place in range(len(coefs))),
+            sum(len(candidates.competing(place)) - 1 for place in range(len(coefs))),
         )
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        roster, arrays = self.path.roster, {name: getattr(self.path, name) for name in ARRAYS}
-        if roster.barred is not None:
-            arrays["barred"] = roster.barred
+        candidates, arrays = (
+            self.path.candidates,
+            {name: getattr(self.path, name) for name in ARRAYS},
+        )
+        if candidates.barred is not None:
+            arrays["barred"] = candidates.barred
         return {
             "step_length": self.path.step_length,
-            "terms": [[number, block.describe()] for number, block in roster.blocks.items()],
-            "without_lines": sorted(roster.without_lines),
-            "mandatory": roster.mandatory,
-            "competing_first_levels": sorted(roster.design.complete),
+            "terms": [[number, block.describe()] for number, block in candidates.blocks.items()],
+            "without_lines": sorted(candidates.without_lines),
+            "mandatory": candidates.mandatory,
+            "competing_first_levels": sorted(candidates.design.complete),
         }, arrays
 
     @classmethod
@@ -142,7 +148,7 @@ class BoostedModel(Model):
     ) -> "BoostedModel":
         if "terms" not in description:
             description, arrays = _old_files.upgraded(description, arrays)
-        roster = Roster(
+        candidates = Candidates(
             shared["design"].completed(description["competing_first_levels"]),
             {number: term.restore(own) for number, own in description["terms"]},
             frozenset(description["without_lines"]),
@@ -150,22 +156,24 @@ class BoostedModel(Model):
             arrays.pop("barred", None),
         )
         return cls._at_end_of(
-            Path(roster, step_length=description["step_length"], **arrays), **shared
+            BoostingPath(candidates, step_length=description["step_length"], **arrays), **shared
         )
 
 
-def learner_name(roster: Roster, parameters: tuple[Any, ...], place: int, number: int) -> str:
+def learner_name(
+    candidates: Candidates, parameters: tuple[Any, ...], place: int, number: int
+) -> str:
     return (
-        f"{parameters[place]}: {roster.name(number, place)}"
+        f"{parameters[place]}: {candidates.name(number, place)}"
         if parameters
-        else roster.name(number, place)
+        else candidates.name(number, place)
     )
 
 
 def every_learner(
-    roster: Roster, parameters: tuple[Any, ...]
+    candidates: Candidates, parameters: tuple[Any, ...]
 ) -> Iterator[tuple[str, tuple[int, int]]]:
     """The name of each learner that competes, with its predictor's place and its number."""
     for place in range(len(parameters) or 1):
-        for number in roster.competing(place):
-            yield learner_name(roster, parameters, place, number), (place, number)
+        for number in candidates.competing(place):
+            yield learner_name(candidates, parameters, place, number), (place, number)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxgd._design.table import Table
 from jaxgd._model.predictor import Predictor
 from jaxgd._model.term import Curve
-from jaxgd.boosting._roster import Roster
+from jaxgd.boosting._candidates import Candidates
 
 _FOR_EACH_STEP = ("winners", "predictors", "centres", "spreads", "rates", "falls")
 _FROM_STEP_ZERO = ("risk", "nuisance", "mandatory")
@@ -18,7 +18,7 @@ ARRAYS = ("start", "increments", "mandatory_spreads", *_FOR_EACH_STEP, *_FROM_ST
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Path:
+class BoostingPath:
     """A step adds its increment times `x - centre` for a linear learner, or a block's basis.
 
     `increments` holds the steps' coefficients end to end. `spreads` are the standard deviations of
@@ -30,7 +30,7 @@ class Path:
     `mandatory`, `risk` and `nuisance` begin at step 0.
     """
 
-    roster: Roster
+    candidates: Candidates
     start: np.ndarray
     step_length: str
     winners: np.ndarray
@@ -54,9 +54,9 @@ class Path:
 
     @functools.cached_property
     def _firsts(self) -> np.ndarray:
-        return np.append(0, np.cumsum(self.roster.widths[self.winners]))
+        return np.append(0, np.cumsum(self.candidates.widths[self.winners]))
 
-    def until(self, steps: int) -> "Path":
+    def until(self, steps: int) -> "BoostingPath":
         arrays: dict[str, Any] = {name: getattr(self, name)[:steps] for name in _FOR_EACH_STEP}
         arrays |= {name: getattr(self, name)[: steps + 1] for name in _FROM_STEP_ZERO}
         return dataclasses.replace(
@@ -65,13 +65,13 @@ class Path:
 
     def totals(self, values: np.ndarray | None = None) -> np.ndarray:
         """The sum of `values` over each learner's steps, or their count: predictors by numbers."""
-        shape = self.start.size, len(self.roster.widths)
+        shape = self.start.size, len(self.candidates.widths)
         return np.bincount(self.choices, values, shape[0] * shape[1]).reshape(shape)
 
     @property
     def choices(self) -> np.ndarray:
         """Each step's predictor and winner, as one number."""
-        return self.predictors.astype(int) * len(self.roster.widths) + self.winners
+        return self.predictors.astype(int) * len(self.candidates.widths) + self.winners
 
     def by_learner(
         self, place: int, first: int, last: int
@@ -86,7 +86,9 @@ class Path:
         return self.increments[self._firsts[step] : self._firsts[step + 1]]
 
     def _increments(self, number: int, steps: np.ndarray) -> np.ndarray:
-        return self.increments[self._firsts[steps, None] + np.arange(self.roster.widths[number])]
+        return self.increments[
+            self._firsts[steps, None] + np.arange(self.candidates.widths[number])
+        ]
 
     def last_predictors(self) -> tuple[Predictor, ...]:
         """Those of the model at the end of the path."""
@@ -94,18 +96,20 @@ class Path:
 
     def _last_predictor(self, place: int) -> Predictor:
         intercept, used = self.slopes_at(np.array([len(self)]), place)
-        slopes = np.zeros(len(self.roster.design.terms))
+        slopes = np.zeros(len(self.candidates.design.terms))
         slopes[list(used)] = [slope[0] for slope in used.values()]
         curves = []
-        for number, term in self.roster.blocks.items():
+        for number, term in self.candidates.blocks.items():
             if not term.as_slopes:
                 steps = np.flatnonzero((self.winners == number) & (self.predictors == place))
                 curves.append(Curve(term, self._increments(number, steps).sum(axis=0)))
-        return Predictor(*self.roster.design.contrasts(float(intercept[0]), slopes), tuple(curves))
+        return Predictor(
+            *self.candidates.design.contrasts(float(intercept[0]), slopes), tuple(curves)
+        )
 
     def slopes_at(self, steps: np.ndarray, place: int) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-        """The intercept after each of `steps`, and the slope of each roster term that has one."""
-        roster, design = self.roster, self.roster.design
+        """The intercept after each of `steps`, and the slope of each term that has one."""
+        candidates, design = self.candidates, self.candidates.design
         intercept = np.full(len(steps), self.start.flat[place])
         slopes: dict[int, np.ndarray] = {}
 
@@ -113,12 +117,12 @@ class Path:
             for term, row in enumerate(rows, first):
                 slopes[term] = slopes[term] + row if term in slopes else row
 
-        if roster.mandatory:
+        if candidates.mandatory:
             ones, *others = self.mandatory[steps, place].T
             intercept += ones
-            slopes |= zip(roster.terms_of(roster.mandatory).tolist(), others, strict=True)
+            slopes |= zip(candidates.terms_of(candidates.mandatory).tolist(), others, strict=True)
         for number, own, increments in self.by_learner(place, 0, len(self)):
-            if (block := roster.blocks.get(number)) and not block.as_slopes:
+            if (block := candidates.blocks.get(number)) and not block.as_slopes:
                 continue
             wins = np.searchsorted(own, steps)
             sums = np.where(wins > 0, increments.cumsum(axis=0)[wins - 1].T, 0)
@@ -139,11 +143,11 @@ class Path:
 
         The last array is filled up by repeating the final fit.
         """
-        f, roster = np.atleast_2d(start), self.roster
+        f, candidates = np.atleast_2d(start), self.candidates
         columns_of = functools.lru_cache(16)(
-            lambda *which: roster.columns(which[0], table, which[1])
+            lambda *which: candidates.columns(which[0], table, which[1])
         )
-        mandatory = roster.mandatory_columns(table) if roster.mandatory else None
+        mandatory = candidates.mandatory_columns(table) if candidates.mandatory else None
         for first in range(-1, len(self), length):
             fits = np.zeros((length, *f.shape))
             fits[0] = f

@@ -12,7 +12,7 @@ from jaxgd._model.folds import halves, naming
 from jaxgd._model.summary import SUMMARY_ROWS, summary
 from jaxgd.boosting._boost import boost
 from jaxgd.boosting._model import every_learner
-from jaxgd.boosting._problem import Problem, read_problem
+from jaxgd.boosting._specification import Specification, read_specification
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -86,14 +86,14 @@ def stability(
         raise ValueError(f"cutoff must be above 0.5 and at most 1, got {cutoff:g}")
     checks.choice("assumption", assumption, ("unimodal", "none"))
     with precision.scope(True):
-        problem = read_problem(X, y, **fit_options)
-        learners = dict(every_learner(problem.roster, problem.parameters))
-        steps, candidates = problem.check_steps(steps), len(learners)
+        spec = read_specification(X, y, **fit_options)
+        learners = dict(every_learner(spec.candidates, spec.parameters))
+        steps, candidates = spec.check_steps(steps), len(learners)
         if q >= candidates:
             raise ValueError(f"q must be at most the {candidates - 1:,} learners of X, got {q:,}")
-        if len(problem.table) < 4:
-            raise ValueError(f"X must have at least 4 rows to be halved, got {len(problem.table)}")
-        wins, short = _count_wins(problem, q, pairs, seed, steps, progress)
+        if len(spec.table) < 4:
+            raise ValueError(f"X must have at least 4 rows to be halved, got {len(spec.table)}")
+        wins, short = _count_wins(spec, q, pairs, seed, steps, progress)
     if short:
         warn_short(
             f"{short:,} of {2 * pairs:,} halves chose fewer than q={q} learners in {steps:,} "
@@ -104,14 +104,14 @@ def stability(
 
 
 def _count_wins(
-    problem: Problem, q: int, pairs: int, seed: int, steps: int, progress: bool | None
+    spec: Specification, q: int, pairs: int, seed: int, steps: int, progress: bool | None
 ) -> tuple[np.ndarray, int]:
     """In how many halves each learner was among the first `q`, and how many halves fell short."""
-    wins, short, taken = np.zeros((len(problem.parameters) or 1, len(problem.roster.widths))), 0, 0
+    wins, short, taken = np.zeros((len(spec.parameters) or 1, len(spec.candidates.widths))), 0, 0
     with Driver(None, progress) as driver:
-        for done, half in enumerate(halves(problem, pairs, seed), 1):
+        for done, half in enumerate(halves(spec, pairs, seed), 1):
             with naming("a random half of the rows"):
-                path = boost(problem, problem.observations.weights * half, steps, driver, taken, q)
+                path = boost(spec, spec.observations.weights * half, steps, driver, taken, q)
             if driver.interrupted:
                 raise Interrupted(None)
             first = list(dict.fromkeys(path.choices.tolist()))[:q]

@@ -21,8 +21,8 @@ from jaxgd.boosting._smoothing import gram_of, smoother
 MANY_LEVELS = 256
 
 
-class Stack:
-    """`numbers` are the roster's numbers of its learners, in the order of its part."""
+class LearnerStack:
+    """`numbers` are the candidates' numbers of its learners, in the order of its part."""
 
     numbers: Any
 
@@ -35,7 +35,7 @@ class Stack:
         raise NotImplementedError
 
 
-class IndicatorStack(Stack):
+class IndicatorStack(LearnerStack):
     """The lines of one factor. `numbers` are in the order of ties, and `first` is the lowest."""
 
     def __init__(self, table: Table, name: str, numbers: np.ndarray, rows: int) -> None:
@@ -54,7 +54,7 @@ class IndicatorStack(Stack):
         return Indicators(self._code, *jax.device_put((centre, scale)))
 
 
-class SparseStack(Stack):
+class SparseStack(LearnerStack):
     """The lines of a sparse X. Only a column with an entry in most rows can need a shift."""
 
     def __init__(self, table: Table, numbers: np.ndarray, rows: int) -> None:
@@ -96,7 +96,7 @@ def line_scales(
     return 1 / np.where(spread > rounding + 1e-12 * np.abs(centre), spread, np.inf)
 
 
-class SplineStack(Stack):
+class SplineStack(LearnerStack):
     """Plain B-splines, as the cell of each row and how far along it the row lies."""
 
     def __init__(self, table: Table, terms: dict[int, Term], rows: int) -> None:
@@ -121,7 +121,7 @@ class SplineStack(Stack):
         return Splines(self._cell, self._along, rotations, shrinks, self._bases[0].degree)
 
 
-class BlockStack(Stack):
+class BlockStack(LearnerStack):
     """Any terms of one shape."""
 
     def __init__(self, table: Table, terms: dict[int, Term], rows: int) -> None:
@@ -161,7 +161,7 @@ class ConeStack(BlockStack):
         return Cones(self._rows, *jax.device_put(tuple(map(np.stack, zip(*each, strict=True)))))
 
 
-def stacks_of(table: Table, blocks: dict[int, Term], rows: int) -> list[Stack]:
+def stacks_of(table: Table, blocks: dict[int, Term], rows: int) -> list[LearnerStack]:
     """Those of plain splines come first, as the Gram matrix needs."""
     alike: dict[tuple[Any, ...], dict[int, Term]] = collections.defaultdict(dict)
     for number, term in blocks.items():

@@ -16,8 +16,8 @@ from jaxgd._core.launch import QUICK_TO_COMPILE, launch
 from jaxgd._core.products import dot
 from jaxgd._design.table import Table
 from jaxgd._model.padding import pad, round_up, zeros_around
+from jaxgd.boosting._candidates import Candidates
 from jaxgd.boosting._parts import Lines
-from jaxgd.boosting._roster import Roster
 from jaxgd.boosting._stacks import (
     MANY_LEVELS,
     IndicatorStack,
@@ -42,18 +42,18 @@ class Store:
 
     That `shift` keeps a column such as 2e12 + i exact, whatever the weights later centre it on.
     The lines of large factors and of a sparse X are stacks instead.
-    `numbers` are the roster's numbers of the learners, in the order that compiled code counts.
+    `numbers` are the candidates' numbers of the learners, in the order that compiled code counts.
     `cpu_options` are for the programs that read this table.
     """
 
-    def __init__(self, table: Table, roster: Roster) -> None:
-        table = dataclasses.replace(table, design=roster.design)
+    def __init__(self, table: Table, candidates: Candidates) -> None:
+        table = dataclasses.replace(table, design=candidates.design)
         self._table = table
-        linear = _in_order_of_ties(table, roster.linear)
+        linear = _in_order_of_ties(table, candidates.linear)
         coded = {}
         for name, levels in table.design.levels.items():
-            if len(levels) > MANY_LEVELS and name not in roster.without_lines:
-                own = np.isin(linear, 1 + roster.terms_of([name]))
+            if len(levels) > MANY_LEVELS and name not in candidates.without_lines:
+                own = np.isin(linear, 1 + candidates.terms_of([name]))
                 coded[name], linear = linear[own], linear[~own]
         is_sparse = np.isin(linear, 1 + table.sparse_terms()[1]) & (not table.is_small)
         sparse, linear = linear[is_sparse], linear[~is_sparse]
@@ -61,9 +61,11 @@ class Store:
         self.rows = round_up(len(table), ROUND_ROWS if small else 1)
         lines = round_up(len(linear), ROUND_COLUMNS if small else 1)
         size = self.rows * lines * table.dtype.itemsize
-        size += sum(stack_bytes(block, self.rows) for block in roster.blocks.values())
+        size += sum(stack_bytes(block, self.rows) for block in candidates.blocks.values())
         size += (
-            40 * (self.rows + len(mandatory := roster.terms_of(roster.mandatory))) * len(mandatory)
+            40
+            * (self.rows + len(mandatory := candidates.terms_of(candidates.mandatory)))
+            * len(mandatory)
         )
         tiny = self.rows == ROUND_ROWS and size <= TINY_BYTES
         self.cpu_options = _LIGHTLY_OPTIMISED if tiny else ()
@@ -76,7 +78,7 @@ class Store:
         with np.errstate(invalid="ignore", over="ignore"):
             self._copy(linear[1:] - 1, values[1:, : len(table)], self.shift[1:])
         self.values = jax.device_put(values)
-        self._stacks = stacks_of(table, roster.blocks, self.rows)
+        self._stacks = stacks_of(table, candidates.blocks, self.rows)
         self._stacks += [IndicatorStack(table, *own, self.rows) for own in coded.items()]
         self._stacks += [SparseStack(table, sparse, self.rows)] if len(sparse) else []
         padded = pad(linear, lines)

@@ -41,13 +41,15 @@ def coef_path(
             "model must come from jaxgd.boosting.fit, or from jaxgd.glm's path or cross_validate, "
             f"got {type(model).__name__}"
         )
-    path, design = model.path, model.path.roster.design
+    path, design = model.path, model.path.candidates.design
     steps = np.unique(np.linspace(0, model.steps, 2000).round().astype(int))
     places = range(len(model.predictors)) if parameter is None else [model._place(parameter)]
     standardize &= not np.isnan(path.spreads).any()  # which older files lack
     spreads = dict(zip((path.winners - 1).tolist(), path.spreads.tolist(), strict=True))
     spreads |= zip(
-        path.roster.terms_of(path.roster.mandatory).tolist(), path.mandatory_spreads, strict=True
+        path.candidates.terms_of(path.candidates.mandatory).tolist(),
+        path.mandatory_spreads,
+        strict=True,
     )
     found = []
     for place in places:
@@ -160,16 +162,18 @@ def _importance_of(
     model: BoostedModel, place: int, slopes: dict[int, np.ndarray]
 ) -> dict[int, float]:
     """Mandatory terms come first. A joint factor's levels share its importance by size."""
-    roster, gains = model.path.roster, model.path.totals(model.path.falls)[place]
-    found = {term: 0.0 if term + 1 in roster.blocks else gains[term + 1] for term in slopes}
-    for number, block in roster.blocks.items():
+    candidates, gains = model.path.candidates, model.path.totals(model.path.falls)[place]
+    found = {term: 0.0 if term + 1 in candidates.blocks else gains[term + 1] for term in slopes}
+    for number, block in candidates.blocks.items():
         terms = [
-            x for x in roster.terms_of(block.columns).tolist() if block.as_slopes and x in slopes
+            x
+            for x in candidates.terms_of(block.columns).tolist()
+            if block.as_slopes and x in slopes
         ]
         squares = sum(slopes[term][-1] ** 2 for term in terms)
         for term in terms:
             found[term] += gains[number] * slopes[term][-1] ** 2 / (squares or 1)
-    return found | dict.fromkeys(roster.terms_of(roster.mandatory).tolist(), np.inf)
+    return found | dict.fromkeys(candidates.terms_of(candidates.mandatory).tolist(), np.inf)
 
 
 def importance(model: BoostedModel, *, ax: Axes | None = None) -> Axes:

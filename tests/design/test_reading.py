@@ -10,7 +10,7 @@ import pytest
 import scipy.interpolate
 
 from jaxgd._design.reading import read_table
-from jaxgd._design.splines import Basis
+from jaxgd._design.splines import BSplines
 
 COLUMNS = {
     "age": [30, 41, 52, 63],
@@ -190,7 +190,7 @@ def test_identifiers_are_refused_though_a_few_repeat():
 
 @pytest.mark.parametrize("degree", [1, 2, 3, 5])
 def test_the_basis_is_scipys_and_continues_along_its_tangent(degree):
-    basis = Basis(-1.0, 2.0, 6, degree)
+    basis = BSplines(-1.0, 2.0, 6, degree)
     coefficients = np.random.default_rng(0).normal(size=basis.width)
     spline = scipy.interpolate.BSpline(
         -1 + 0.5 * np.arange(-degree, 7 + degree), coefficients, degree

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._design.splines import Basis
+from jaxgd._design.splines import BSplines
 from jaxgd._model.term import Term, term_kind
 
 
@@ -36,8 +36,8 @@ class Levels(Term):
     def band(self, *x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.maximum(x[0], 0), 1.0 * (x[0][:, None] >= 0)
 
-    def polynomials(self, *x: np.ndarray) -> tuple[Basis, np.ndarray]:
-        return Basis(0, self.size, self.size, 0), x[0]
+    def polynomials(self, *x: np.ndarray) -> tuple[BSplines, np.ndarray]:
+        return BSplines(0, self.size, self.size, 0), x[0]
 
 
 @term_kind

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxgd._design.splines import Basis
+from jaxgd._design.splines import BSplines
 from jaxgd._model.term import Term, read_by, term_kind
 
 
@@ -17,13 +17,13 @@ def linear(by: str | None = None) -> Term:
 
 @term_kind
 class Linear(Term):
-    """Without `by` it is no block of coefficients: the roster makes it centred columns."""
+    """Without `by` it is no block of coefficients: it competes as centred columns."""
 
     kind = "linear"
     size, offsets, free = 2, (0, 1), 2
 
     def band(self, *x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return Basis(*self.extents[0], cells=1, degree=1).band(*x)
+        return BSplines(*self.extents[0], cells=1, degree=1).band(*x)
 
     def penalty(self) -> np.ndarray:
         return np.zeros((2, 2))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._design.splines import Basis
+from jaxgd._design.splines import BSplines
 from jaxgd._model.term import Term, read_by, term_kind
 
 MAX_DEGREE = 10
@@ -83,12 +83,12 @@ class Spline(Term):
     def free(self) -> int:
         return 0 if self.center else 1 if self.cyclic else 2
 
-    def polynomials(self, *x: np.ndarray) -> tuple[Basis, np.ndarray]:
+    def polynomials(self, *x: np.ndarray) -> tuple[BSplines, np.ndarray]:
         lower, upper = self.cyclic or self.extents[0]
         inside = (
             lower + (np.asarray(x[0], float) - lower) % (upper - lower) if self.cyclic else x[0]
         )
-        return Basis(lower, upper, self.knots + 1, self.degree), inside
+        return BSplines(lower, upper, self.knots + 1, self.degree), inside
 
     def band(self, *x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         basis, inside = self.polynomials(*x)

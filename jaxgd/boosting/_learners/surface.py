@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._design.splines import Basis
+from jaxgd._design.splines import BSplines
 from jaxgd._model.term import Term, read_by, term_kind
 
 DEGREE = 3
@@ -43,7 +43,7 @@ class Surface(Term):
 
     def band(self, *x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         (i, down), (j, across) = (
-            Basis(*extent, self.knots + 1, DEGREE).band(own)
+            BSplines(*extent, self.knots + 1, DEGREE).band(own)
             for extent, own in zip(self.extents, x, strict=True)
         )
         values = down[:, :, None] * across[:, None, :]

@@ -1,4 +1,4 @@
-"""The learners that a caller asks for, and the roster of those in one model."""
+"""The learners that a caller asks for, and the candidates that they make in one model."""
 
 import collections
 import dataclasses
@@ -23,7 +23,7 @@ _EXPECTED = "a learner, such as jaxgd.boosting.spline(), or a list of them"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Roster:
+class Candidates:
     """Every learner of a model, by number.
 
     Number 0 is the intercept, and number k is the line of `design.terms[k - 1]`, unless its column
@@ -160,13 +160,13 @@ def factors_among(learners: dict[Any, Requests]) -> list[str]:
     return [key[0] for key, own in pairs if key and any(x.of_levels for x in own)]
 
 
-def make_roster(
+def make_candidates(
     table: Table,
     learners: dict[Any, Requests],
     parameters: tuple[Any, ...],
     mandatory: tuple[str, ...],
     as_in_mboost: bool,
-) -> Roster:
+) -> Candidates:
     """`as_in_mboost` makes a factor's first level a baseline, with no linear learner."""
     design = table.design
     for name in mandatory:
@@ -181,14 +181,16 @@ def make_roster(
     if INTERCEPT in design.terms:
         raise ValueError(f"X has a column called {INTERCEPT!r}; rename it or leave it out")
     terms = dict.fromkeys(term for own, _ in each for term in own if term.size > 1)
-    roster = Roster(design, dict(enumerate(terms, 1 + len(design.terms))), without_lines, mandatory)
+    candidates = Candidates(
+        design, dict(enumerate(terms, 1 + len(design.terms))), without_lines, mandatory
+    )
     if len(each) == 1:
-        return roster
-    barred = np.zeros((len(each), len(roster.widths)), bool)
+        return candidates
+    barred = np.zeros((len(each), len(candidates.widths)), bool)
     for row, (own, unlined) in zip(barred, each, strict=True):
-        row[1 + roster.terms_of(unlined)] = True
-        row[[number for number, term in roster.blocks.items() if term not in own]] = True
-    return dataclasses.replace(roster, barred=barred)
+        row[1 + candidates.terms_of(unlined)] = True
+        row[[number for number, term in candidates.blocks.items() if term not in own]] = True
+    return dataclasses.replace(candidates, barred=barred)
 
 
 def _by_predictor(learners: dict[Any, Requests], parameters: tuple[Any, ...]) -> list[Requests]:

@@ -16,16 +16,22 @@ from jaxgd._model.observations import (
     weighted_rows,
 )
 from jaxgd.boosting import _log
-from jaxgd.boosting._roster import Roster, factors_among, make_roster, read_learners, read_mandatory
+from jaxgd.boosting._candidates import (
+    Candidates,
+    factors_among,
+    make_candidates,
+    read_learners,
+    read_mandatory,
+)
 from jaxgd.boosting._store import Store
 from jaxgd.families import _names
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Problem(Dataset):
+class Specification(Dataset):
     """`start` is the caller's constant for the predictor, or a vector for several."""
 
-    roster: Roster
+    candidates: Candidates
     store: Store
     rate: float
     step_length: str
@@ -38,12 +44,12 @@ class Problem(Dataset):
     def check_steps(self, steps: Any, paths: int = 0) -> int:
         """`steps`, if a path of that length fits in memory beside `paths` curves of risk."""
         steps = checks.count("steps", steps, 0)
-        numbers = 3 * (_log.COEFFICIENTS + int(self.roster.widths.max())) + paths
+        numbers = 3 * (_log.COEFFICIENTS + int(self.candidates.widths.max())) + paths
         checks.fits_in_memory(f"A path of {steps:,} steps", 8 * numbers * steps, "take fewer steps")
         return steps
 
 
-def read_problem(
+def read_specification(
     X: Any,
     y: Any,
     *,
@@ -57,7 +63,7 @@ def read_problem(
     learners: Any = None,
     mandatory: Any = (),
     **unknown: Any,
-) -> Problem:
+) -> Specification:
     """The options are those of `fit`. Needs the float64 scope."""
     refuse_transformation("boosting")
     if unknown:
@@ -75,12 +81,12 @@ def read_problem(
     table, observations = rows.table, rows.observations
     parameters = family.parameters(observations.classes)
     start = _read_start(start, parameters)
-    roster = make_roster(
+    candidates = make_candidates(
         table, learners, parameters, mandatory, as_in_mboost=step_length == "gradient"
     )
-    design = dataclasses.replace(table.design, open=roster.open_factors)
+    design = dataclasses.replace(table.design, open=candidates.open_factors)
     data = dataclasses.replace(table, design=design), observations, family, whole, rows.kept
-    return Problem(*data, roster, Store(table, roster), rate, step_length, start)
+    return Specification(*data, candidates, Store(table, candidates), rate, step_length, start)
 
 
 def _read_start(start: Any, parameters: tuple[Any, ...]) -> Any:
