@@ -60,14 +60,20 @@ class Binomial(Family):
 
     def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Any) -> Derivatives:
         # In terms of the less likely class, whose probability keeps its digits.
-        y, share, small = sample.y, sample.share, np.exp(-np.abs(f))
-        rare, gap = small / (1 + small), ~np.signbit(f) - y
-        risk = share @ (np.log1p(small) + gap * f - self._entropy(y))
-        slope, curvature = share * (gap - np.copysign(rare, f)), share * rare * (1 - rare)
+        # The arithmetic is in place, as fresh memory would cost a path more than the sums do.
+        y, share, small = sample.y, sample.share, np.abs(f)
+        np.exp(np.negative(small, out=small), out=small)
+        slope, common = ~np.signbit(f) - y, np.log1p(small)
+        risk = share @ common + np.einsum("i,i,i", share, slope, f) - self._mean_entropy(sample)
+        np.reciprocal(np.add(small, 1, out=common), out=common)
+        rare = np.multiply(small, common, out=small)
+        curvature = np.multiply(np.multiply(common, rare, out=common), share, out=common)
+        slope -= np.copysign(rare, f, out=rare)
+        slope *= share
         return Derivatives(float(risk), slope, Diagonal(curvature), nuisance)
 
-    def _entropy(self, y: np.ndarray) -> Any:
-        return special.entr(y) + special.entr(1 - y)
+    def _mean_entropy(self, sample: Sample) -> float:
+        return mean(sample, _entropy(sample.y))
 
     def information(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
         return self.variance(f)[0]
@@ -77,7 +83,7 @@ class Binomial(Family):
     ) -> float:
         y, trials = y[(y > 0) & (y < 1)], weights[(y > 0) & (y < 1)]
         orders = -special.betaln(trials * y + 1, trials * (1 - y) + 1) - np.log1p(trials)
-        return float(np.sum(orders - trials * self._entropy(y))) - deviance / 2
+        return float(np.sum(orders - trials * _entropy(y))) - deviance / 2
 
     def traced(self, sample: Sample) -> Family:
         return self if np.any((sample.y > 0) & (sample.y < 1)) else Bernoulli()
@@ -116,5 +122,9 @@ class Bernoulli(Binomial):
     def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         return 2 * softplus((1 - 2 * y) * f)
 
-    def _entropy(self, y: np.ndarray) -> Any:
+    def _mean_entropy(self, sample: Sample) -> float:
         return 0.0
+
+
+def _entropy(y: np.ndarray) -> np.ndarray:
+    return special.entr(y) + special.entr(1 - y)

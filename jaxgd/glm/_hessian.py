@@ -294,6 +294,7 @@ def hessian_of(
     size, room = width * (fits // rows), max(4 * matrix.entries, limit**2)
     dense = sum(part.shape[1] for part in matrix.parts if not part.is_sparse)
     if memory is not None and size > 2 * fits and fits**2 <= room:
+        refuse_large_square(fits)
         return RowSpace(matrix, curvature, memory)
     if isinstance(curvature, Diagonal) and size > SMALL:
         others = width - (matrix.disjoint.stop - matrix.disjoint.start)

@@ -21,7 +21,7 @@ SAMPLED_ROWS, ROWS_PER_COLUMN = 10_000, 20
 COLUMNS_PER_STEP = 40  # a Hessian takes as long as a step for every so many of its columns
 FAR = 0.03  # of the null fit's distance; from here the Hessian will still change a good deal
 SLOW, QUICK = 0.3, 0.02  # of the distance, left by a step
-TRUSTED_INFLATION = 1e5
+UNSEEN_ERROR = 1e-11  # the most that rounding may spoil of a step that is not checked
 LEAST_CAUTION = 1e-4
 MOST_ITERATIONS = 16_000
 
@@ -118,12 +118,12 @@ class NewtonSolver:
         self._point, self._gradient = point, gradient
 
     def _is_worth_renewing(self, distance: float, goal: float) -> bool:
-        rate = distance / self._distance
+        rate = np.float64(distance) / self._distance
         if distance <= goal or rate <= QUICK:
             return False
         self._debt += 1
         price = 2 + len(self._set.places) / COLUMNS_PER_STEP
-        return rate > SLOW or self._debt + math.log(goal / distance) / math.log(rate) > price + 2
+        return bool(rate > SLOW or self._debt + np.log(goal / distance) / np.log(rate) > price + 2)
 
     def _minimize(self, point: Point, gradient: np.ndarray, goal: float) -> Survey:
         hessian, own, problem = self._hessian, self._set.places, self._problem
@@ -140,5 +140,6 @@ class NewtonSolver:
             self._hessian, survey = None, survey._replace(whole=False)
         step = np.zeros(len(point.coefficients))
         step[own] = survey.step
-        trusted = isinstance(hessian, Explicit) and hessian.inflation < TRUSTED_INFLATION
+        most = UNSEEN_ERROR / np.finfo(problem.dtype).eps
+        trusted = isinstance(hessian, Explicit) and hessian.inflation < most
         return survey._replace(step=step, is_final=self._by_gram and trusted)

@@ -292,6 +292,5 @@ def whole_path(task: Task, grid: Grid, driver: Driver) -> tuple[Path | None, lis
     if not models:
         return None, tracer.warnings
     spreads = own.coding.reported_spreads(own.moments[1], own.response.share)
-    return Path(
-        penalties[: len(models)], grid.l1_ratio, tuple(models), spreads, task
-    ), tracer.warnings
+    result = Path(penalties[: len(models)], grid.l1_ratio, tuple(models), spreads, task)
+    return result, tracer.warnings

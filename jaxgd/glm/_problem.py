@@ -56,7 +56,9 @@ class Point:
     @functools.cached_property
     def magnitude(self) -> float:
         """The size of the fit, in the units of a `Metric`'s distances."""
-        return float(np.sqrt(np.vdot(self.rows.curvature.diagonal * self.f, self.f)))
+        return float(
+            np.sqrt(np.einsum("i,i,i", self.rows.curvature.diagonal.ravel(), *[self.f.ravel()] * 2))
+        )
 
     @functools.cached_property
     def misfit(self) -> float:
@@ -119,7 +121,10 @@ class Problem:
         rounding = 1e-9 * point.bulk(value)
         for halvings in range(MAX_HALVINGS):
             length = 0.5**halvings
-            coefficients, f = point.coefficients + length * step, point.f + length * moves
+            coefficients, f = (
+                point.coefficients + length * step,
+                point.f + (length * moves if halvings else moves),
+            )
             rows = response.at(f, point.rows.nuisance, refit=False)
             gain = value - rows.risk - penalty.of(coefficients)
             if abs(gain) <= rounding:  # too small for the values to show, so go by the slopes

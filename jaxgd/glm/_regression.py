@@ -124,13 +124,16 @@ class Regression:
             return 0 * factors, 0 * factors
         for name, factor in self.task.penalty_factor.items():
             factors[table.design.span(name)] = factor
-        units = self.moments[1] if self.task.standardize else 1.0
-        lasso, ridge = factors * units, factors * units * units
-        if not (usable := np.isfinite(lasso + ridge)).all():
+        if not self.task.standardize:
+            return factors, factors
+        means, spreads = self.moments
+        underflows = (spreads < 1e-150) & (means != 0) & (abs(means) < 1e-150)
+        if (unusable := (factors > 0) & (underflows | ~np.isfinite(spreads**2))).any():
             table.check_finite()
-            name = table.design.terms[np.argmin(usable)]
-            raise ValueError(f"column {name!r} of X is too large to square; rescale it")
-        return lasso, ridge
+            name = table.design.terms[np.argmax(unusable)]
+            raise ValueError(f"column {name!r} of X is too large or small to square; rescale it")
+        spreads = np.where(factors > 0, spreads, 0)
+        return factors * spreads, factors * spreads**2
 
     @functools.cached_property
     def present(self) -> np.ndarray:

@@ -141,8 +141,8 @@ class Descent:
         return np.float64(distance) / self._records[-2][2] if len(self._records) > 1 else np.nan
 
     def _is_near(self, distance: float, goal: float) -> bool:
-        """On a path it is enough that one more such round would end well within the goal."""
-        will_be = distance <= 10 * goal and self._rate(distance) * distance <= goal / 10
+        """On a path it is enough that one more such round would end within the goal."""
+        will_be = distance <= 30 * goal and self._rate(distance) * distance <= goal / 2
         return bool(distance <= goal or (self._on_path and will_be))
 
     def _is_creeping(self, distance: float) -> bool:

@@ -18,6 +18,7 @@ weights <- sample(1:3, n, TRUE)
 offset <- round(0.3 * rnorm(n), 3)
 strata <- rep(1:3, length.out = n)
 folds <- sample(rep(1:4, length.out = n))
+noise <- rlogis(n)
 factors <- c(1, 0, 2, 0.5, 4)
 control <- list(thresh = 1e-22, maxit = 1e7, fdev = 0, devmax = 1)
 
@@ -62,6 +63,10 @@ write_json(list(
   net = each(alpha = 0.4, weights = weights, penalty.factor = factors),
   raw = lapply(families[1:3], path, standardize = FALSE, intercept = FALSE, offset = offset),
   ridge = lapply(families[2:4], path, alpha = 0, lambda = c(1, 0.1, 0.01)),
+  even = lapply(list(two = 0, four = c(-1, 0, 1)), function(cuts) {
+    labels <- findInterval(f + noise, cuts)
+    c(path("multinomial", response = labels), list(y = labels))
+  }),
   efron = path("cox", response = stratifySurv(Surv(y$cox[, 1], y$cox[, 2]), strata), cox.ties = "efron"),
   folded = lapply(families, folded),
   cox = list(breslow = cox("breslow"), efron = cox("efron")),

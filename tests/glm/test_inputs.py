@@ -104,6 +104,9 @@ def test_a_log_link_converges_where_the_exact_fit_is_zero(family):
         ({"family": "cox", "method": "stochastic"}, ValueError, "method must be 'batch'"),
         ({"family": "poisson", "y": [0, 0, 0]}, ValueError, "y is 0 in every row"),
         ({"X": column(1, 2, 4) * 1e-200, "l1": 1e-203}, ValueError, "underflow; rescale X"),
+        ({"X": column(1, 2, 4) * 1e-200, "l2": 1, "standardize": True}, ValueError, "to square"),
+        ({"X": column(1, 2, 4) * 1e200, "l1": 1, "standardize": True}, ValueError, "to square"),
+        ({"family": "ordinal", "method": "stochastic"}, ValueError, "method must be 'batch'"),
         ({"y": [1e200, 0, -1e200]}, ValueError, "rescale y"),
     ],
 )

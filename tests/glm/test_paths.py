@@ -64,6 +64,12 @@ def test_so_is_a_ridge(family):
     assert_matches(path, R["ridge"][family])
 
 
+@pytest.mark.parametrize("count", R["even"])
+def test_so_is_a_lasso_whose_even_number_of_classes_leaves_a_choice(count):
+    theirs = R["even"][count]
+    assert_matches(glm.path(R["X"], theirs["y"], family="multinomial", penalties=6), theirs)
+
+
 def test_so_is_a_stratified_cox_path_with_efrons_ties():
     options = {"family": families.Cox("efron"), "strata": R["strata"]}
     assert_matches(
