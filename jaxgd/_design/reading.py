@@ -12,7 +12,7 @@ from jaxgd._design import columns
 from jaxgd._design.columns import Column, Factor
 from jaxgd._design.design import Design, refuse_duplicates, suggestion
 from jaxgd._design.false_factors import refuse_false_factor
-from jaxgd._design.matrix import Sparse, as_sparse
+from jaxgd._design.matrix import as_sparse
 from jaxgd._design.table import Index, Table, column_label
 
 
@@ -57,7 +57,8 @@ class _Source:
     def __init__(self, X: Any) -> None:
         self.index = None
         self.named = True
-        self.sparse: Any = None
+        self.sparse: Any = None  # as wide as X, with nothing in the columns that are `apart`
+        self.apart: Collection[str] = ()
         try:
             self.data = nw.from_native(X, pass_through=True)
         except DuplicateError as error:
@@ -68,8 +69,8 @@ class _Source:
             self.length = len(self.data)
             self.index = shared_index({"X": self.data}, None, self.length)
             self._name(self.data.columns)
-            if _is_sparse_frame(X):
-                self.sparse = X.sparse.to_coo()
+            if hasattr(type(X), "sparse"):
+                self._find_sparse_columns(X)
         elif isinstance(X, Mapping):
             for key, x in X.items():
                 if isinstance(x, str) or not hasattr(x, "__len__"):
@@ -91,6 +92,19 @@ class _Source:
         refuse_duplicates(map(str, keys))
         self.keys = {str(key): key for key in keys}
 
+    def _find_sparse_columns(self, frame: Any) -> None:
+        """Those of a pandas frame whose entries that are left out are 0."""
+        is_sparse = [
+            np.array_equal(getattr(own, "fill_value", 1), 0) and own.kind in "biuf"
+            for own in frame.dtypes
+        ]
+        if len(places := np.flatnonzero(is_sparse)):
+            own = frame.iloc[:, places].sparse.to_coo()
+            self.sparse = scipy.sparse.coo_array(
+                (own.data, (own.row, places[own.col])), frame.shape
+            )
+            self.apart = {name for name, x in zip(self.keys, is_sparse, strict=True) if not x}
+
     def column(self, name: str) -> Any:
         key = self.keys[name]
         if isinstance(self.data, nw.DataFrame):
@@ -107,18 +121,6 @@ class _Source:
             return None
         array = self.data.to_numpy()
         return array if array.dtype.kind == "f" else None
-
-
-def _is_sparse_frame(X: Any) -> bool:
-    """Whether X is a pandas frame of sparse numbers, whose entries that are left out are 0."""
-    return (
-        hasattr(type(X), "sparse")
-        and len(X.columns) > 0
-        and all(
-            hasattr(own, "fill_value") and own.kind in "biuf" and np.array_equal(own.fill_value, 0)
-            for own in X.dtypes
-        )
-    )
 
 
 def _as_matrix(X: Any) -> Any:
@@ -151,22 +153,24 @@ def _match(source: _Source, design: Design) -> tuple[str, ...]:
 def _from_sparse(
     source: _Source, wanted: dict[str, str], design: Design | None, factors: Collection[str]
 ) -> Table:
-    """Only the columns that are to be factors get vectors of their own."""
+    """Only the columns that are not sparse, or are to be factors, get vectors of their own."""
     names, sparse = tuple(wanted), as_sparse(source.sparse)
     if tuple(wanted.values()) != tuple(source.keys):
         places = {key: place for place, key in enumerate(source.keys)}
         sparse = as_sparse(sparse.values[:, [places[key] for key in wanted.values()]])
-    plain = _of_sparse(Design(names, {}, source.named), {}, source, sparse)
+    plain = Table(Design(names, {}, source.named), {}, _precision([source.sparse]), None, sparse)
     plain.check_finite()
-    read: dict[str, Column] = {name: plain.column(name) for name in names if name in factors}
-    coded = _from_columns(read, source, design, factors)
-    return _of_sparse(
-        design or Design(names, coded.design.levels, source.named), coded.data, source, sparse
-    )
-
-
-def _of_sparse(design: Design, codes: Any, source: _Source, sparse: Sparse) -> Table:
-    return Table(design, codes, _precision([source.sparse]), source.index, sparse)
+    read = {
+        name: columns.read_column(column_label(name), source.column(key))
+        if key in source.apart
+        else plain.column(name)
+        for name, key in wanted.items()
+        if key in source.apart or name in factors
+    }
+    others = _from_columns(read, source, design, factors)
+    design = design or Design(names, others.design.levels, source.named)
+    dtype = np.dtype(float) if source.apart else plain.dtype
+    return Table(design, others.data, dtype, source.index, sparse)
 
 
 def _from_columns(

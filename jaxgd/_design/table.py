@@ -121,7 +121,7 @@ class Table:
 
     def sparse_terms(self) -> tuple[np.ndarray, np.ndarray]:
         """The places in `sparse` of the columns that are read from there, and their terms."""
-        if not self.design.levels:
+        if self.sparse is None or not self.data:
             return (np.arange(len(self.design.names) if self.sparse else 0),) * 2
         places = np.flatnonzero([name not in self.data for name in self.design.names])
         return places, self.design.first_terms[places]

@@ -31,6 +31,11 @@ class Binomial(Family):
     separation = "The classes are separated"
 
     def read(self, y: Any, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
+        if getattr(y, "shape", ())[1:] == (2,):
+            raise ValueError(
+                f"y must have one value for each row, got shape {y.shape}; for successes and "
+                "failures, pass the proportion of successes, with the trials as weights"
+            )
         column = read("y", y)
         if classes is None and not isinstance(column, columns.Factor):
             within = ((column >= 0) & (column <= 1)).all()

@@ -26,7 +26,7 @@ class Curvature:
     def gram(self, matrix: Matrix, samples: int | None = None) -> np.ndarray:
         """The Hessian in the coefficients of `matrix`. It may be estimated from `samples` rows."""
         rows, width = matrix.shape
-        count = -(-width // max(8, 8 * BLOCK_ENTRIES // rows))
+        count = 1 + width // max(8, 8 * BLOCK_ENTRIES // rows)
         blocks = (matrix.columns(own).dense().T for own in np.array_split(np.arange(width), count))
         hessian = np.vstack([matrix.transposed_times(self.times(block)) for block in blocks])
         return (hessian + hessian.T) / 2

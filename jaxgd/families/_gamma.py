@@ -48,8 +48,10 @@ class Gamma(LogLink):
         self, y: np.ndarray, weights: np.ndarray, deviance: float, dispersion: float, nuisance: Any
     ) -> float:
         shape = 1 / np.float64(dispersion)
-        saturated = shape * (np.log(shape) - 1) - special.gammaln(shape) - np.log(y)
-        return float(weights @ saturated - shape * deviance / 2)
+        saturated = shape * (np.log(shape) - 1) - special.gammaln(shape)
+        if shape > 1e4:  # those terms cancel, and Stirling's series says what is left
+            saturated = np.log(shape / 2 / np.pi) / 2 - 1 / (12 * shape)
+        return float(weights @ (saturated - np.log(y)) - shape * deviance / 2)
 
     def check_response(self, y: np.ndarray) -> None:
         refuse_rows(self, y, y <= 0, "positive")

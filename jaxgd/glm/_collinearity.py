@@ -85,15 +85,16 @@ def by_gram(basis: Basis, dtype: np.dtype, strata: np.ndarray | None) -> Colline
 def _within(
     matrix: Matrix, hessian: Hessian, counted: np.ndarray, strata: np.ndarray
 ) -> Metric | None:
-    """The metric of the columns less their mean in each stratum, with the ones held still."""
+    """The metric of the columns less their mean in each stratum, with the ones held still.
+
+    If that is too large, the strata are left aside.
+    """
     (rows, width), codes = matrix.shape, strata.astype(int)
     if width > AFFORDABLE and not isinstance(hessian, Explicit):
         return hessian.metric(np.ones(width, bool), FLAT)
     gram = hessian.matrix if isinstance(hessian, Explicit) else matrix.gram(counted)
-    scale, roots = (
-        column_scales(gram.diagonal()),
-        np.sqrt(np.maximum(np.bincount(codes, counted), 1)),
-    )
+    scale = column_scales(gram.diagonal())
+    roots = np.sqrt(np.maximum(np.bincount(codes, counted), 1))
     members = scipy.sparse.csr_array((counted / roots[codes], (codes, np.arange(rows))))
     for first in range(0, len(roots), AFFORDABLE):
         sums = matrix.products_with(members[first : first + AFFORDABLE])

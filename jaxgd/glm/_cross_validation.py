@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd._core import precision
 from jaxgd._core.status import Interrupted
 from jaxgd._engine.driver import Driver
 from jaxgd._model.folds import Folds, naming, read_folds
@@ -134,11 +133,7 @@ def cross_validate(
     task = dataclasses.replace(task, table=data.table, observed=data.observations)
     chosen = read_folds(data, folds, "kfold", seed)
     total = (1 + chosen.number) * grid.length
-    with (
-        precision.scope(True),
-        np.errstate(all="ignore"),
-        Driver(total, progress, unit="fit") as driver,
-    ):
+    with task.scope(), Driver(total, progress, unit="fit") as driver:
         whole, found = whole_path(task, grid, driver)
         result = _score_folds(task, whole, chosen, driver, found) if whole else None
     warn(found)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd._core import checks, precision
+from jaxgd._core import checks
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause, ConvergenceWarning, Interrupted
 from jaxgd._model.model import fitted_on, with_baseline_hazard
@@ -94,7 +94,7 @@ def fit_task(
     task: Task, l1: float, l2: float, seed: int | None = None
 ) -> tuple[GLM, list[Warning]]:
     """The model, and what to warn of. A `seed` asks for the stochastic method."""
-    with precision.scope(True), np.errstate(all="ignore"):  # what is not finite is looked for
+    with task.scope():
         regression = Regression(task, l1, l2, stored=seed is None)
         descent, result = _descend(regression, seed)
         regression.note_escape(descent)

@@ -26,7 +26,8 @@ TOO_MANY = (
 def infer(regression: Regression, descent: Descent, solution: Solution) -> Inference:
     response, problem, family = regression.response, regression.problem, regression.task.family
     total, point = response.total, descent.point
-    deviance = 2 * total * (max(solution.risk, 0) if family.has_dispersion else solution.risk)
+    risk = max(solution.risk, 0) if family.has_dispersion else solution.risk
+    deviance = 2 * total * risk
     null_deviance = None if family.estimates_its_deviance else 2 * total * problem.null.rows.risk
     if regression.is_penalised and regression.l2:
         return Inference(total, deviance, null_deviance, None, None, None, False, PENALISED, None)
@@ -36,8 +37,8 @@ def infer(regression: Regression, descent: Descent, solution: Solution) -> Infer
     df = int(np.count_nonzero(used) + shapes * family.has_nuisance * family.has_likelihood)
     dispersion, weights = np.float64(1), regression.task.observed.weights
     if family.has_dispersion:
-        pearson = deviance if family.is_least_squares else total * _mean_pearson(regression, point)
-        dispersion = np.float64(pearson / (total - df) if total > df else np.nan)
+        pearson = 2 * risk if family.is_least_squares else _mean_pearson(regression, point)
+        dispersion = np.float64(pearson / (1 - df / total) if total > df else np.nan)
     likelihood = family.log_likelihood(response.y, weights, deviance, dispersion, solution.nuisance)
     is_sandwich = isinstance(point.rows.curvature, Diagonal) and not family.is_exponential
     found: Covariance | str

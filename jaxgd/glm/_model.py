@@ -9,6 +9,7 @@ from scipy import special
 from jaxgd._core import checks
 from jaxgd._core.result import History, Result
 from jaxgd._design.columns import level_name
+from jaxgd._design.design import refuse_duplicates
 from jaxgd._model.model import Model
 from jaxgd._model.predictor import Predictor
 from jaxgd._model.summary import INTERCEPT, SUMMARY_ROWS, Text, summary, table
@@ -17,6 +18,7 @@ from jaxgd.glm._covariance import Covariance, Inference, Mark
 
 _FIGURES = ("value", "steps", "evaluations", "grad_norm", "cause")
 _RECORDS = ("step", "value", "grad_norm")
+_RIDGE = "a ridge leaves no count of parameters. Use glm.cross_validate to compare fits"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -47,16 +49,11 @@ class GLM(Model):
         params = {"intercept": self.intercept, "slopes": self.slopes}
         object.__setattr__(self, "result", dataclasses.replace(self.result, params=params))
 
-    def _figure(self, name: str, what: str, why: str = "") -> Any:
+    def _figure(self, name: str, what: str, why: str = _RIDGE) -> Any:
         if self.inference is None:
             raise ValueError(f"a model saved by jaxgd 0.1 has no {what}; fit it again")
         if (figure := getattr(self.inference, name)) is None:
-            is_ridge = self.inference.df is None and name != "null_deviance"
-            ridge = "a ridge leaves no count of parameters. Use glm.cross_validate to compare fits"
-            why = ridge if is_ridge else why
-            raise ValueError(
-                f"this fit has no {what}: {why if name != 'covariance' else self.inference.lack}"
-            )
+            raise ValueError(f"this fit has no {what}: {why}")
         return figure
 
     @property
@@ -77,7 +74,7 @@ class GLM(Model):
 
     @property
     def log_likelihood(self) -> float:
-        why = f"the {self.family.name} loss is not a likelihood"
+        why = _RIDGE if self.l2 else f"the {self.family.name} loss is not a likelihood"
         return float(self._figure("log_likelihood", "log-likelihood or AIC", why))
 
     @property
@@ -87,7 +84,8 @@ class GLM(Model):
 
     @property
     def _covariance(self) -> Covariance:
-        return self._figure("covariance", "standard errors")
+        why = self.inference.lack if self.inference else None
+        return self._figure("covariance", "standard errors", str(why))
 
     @property
     def covariance(self) -> np.ndarray:
@@ -202,6 +200,7 @@ class GLM(Model):
     def _labelled(self, values: list[Any]) -> dict[Any, Any]:
         names, marks = (INTERCEPT, *self.design.terms, *self._thresholds()), self._covariance.marks
         first = int(marks[0] == Mark.ABSENT)
+        refuse_duplicates(names[first:])
         each = (values[k : k + len(names)] for k in range(0, len(values), len(names)))
         return self._by_parameter([dict(zip(names[first:], x[first:], strict=True)) for x in each])
 
@@ -249,9 +248,8 @@ class GLM(Model):
         always = places[:0] if self._thresholds() else places[::size]
         names = self._names()
         rows = [(names[k], f"{estimates[k]:.6g}") for k in sorted([*always, *used[:SUMMARY_ROWS]])]
-        candidates = self.slopes.size - (size - 1) * bool(
-            self.parameters and not (self.l1 or self.l2)
-        )
+        has_reference = bool(self.parameters) and not (self.l1 or self.l2)
+        candidates = (size - 1) * (len(self.predictors) - has_reference)
         return summary(
             "\n".join([self._headline(), *self._facts()]),
             [("term", "coef"), *rows],

@@ -14,6 +14,7 @@ from jaxgd.glm._hessian import AFFORDABLE, SMALL, Explicit, Hessian, Iterative, 
 from jaxgd.glm._problem import Penalty, Point, Problem
 from jaxgd.glm._quadratic import Survey, minimize_model
 from jaxgd.glm._rounds import Leg
+from jaxgd.glm._threads import threads_for
 from jaxgd.glm._working_set import WorkingSet
 
 CHEAP = 2**25  # products; such a Hessian is made afresh for every step
@@ -46,7 +47,8 @@ class NewtonSolver:
     def begin(self, point: Point, penalty: Penalty, last: float = 1) -> None:
         """Turn to a new penalty, from one that was `last` times as large."""
         self._penalty, self._distance = penalty, math.inf
-        if not (penalty.l1.any() or penalty.l2.any()):
+        # With no penalty a matrix is the safer, but one for risk sets takes a pass for each column.
+        if not (penalty.l1.any() or penalty.l2.any() or self._problem.response.family.is_coupled):
             self._limit = AFFORDABLE
         # The strong rule of Tibshirani et al. (2012). After a long way it would rule nothing out.
         self._admit(point, 2 - last if 1 <= last <= 1.5 else 1)
@@ -133,7 +135,10 @@ class NewtonSolver:
             hessian.most_steps, hessian.fell_short = self._iterations, False
         guess = self._last[1] if self._last and self._last[0] is point else None
         penalty, start = Penalty(*(x[own] for x in self._penalty)), point.coefficients[own]
-        survey = minimize_model(hessian, start, gradient, penalty, problem.movable[own], guess)
+        # Conjugate gradients on sparse columns ask BLAS only for products of vectors.
+        is_light = self._set.matrix.is_sparse and not hessian.is_exact
+        with threads_for(0 if is_light else len(own) * min(len(own), hessian.rank) ** 2):
+            survey = minimize_model(hessian, start, gradient, penalty, problem.movable[own], guess)
         self._last = point, survey.step
         if isinstance(hessian, Iterative) and hessian.fell_short:  # badly conditioned
             self._limit, self._iterations = AFFORDABLE, min(2 * self._iterations, MOST_ITERATIONS)

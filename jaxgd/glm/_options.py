@@ -1,17 +1,19 @@
 """Read and check what `fit`, `path` and `cross_validate` are all given."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxgd._core import checks
+from jaxgd._core import checks, precision
 from jaxgd._design.design import Design
 from jaxgd._design.reading import read_table
 from jaxgd._design.table import Table
 from jaxgd._model.observations import Observations, read_observations, refuse_transformation
 from jaxgd.families import Family, _names
+from jaxgd.glm._threads import threads_for
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,6 +27,18 @@ class Task:
     standardize: bool
     penalty_factor: dict[str, float]
     max_rounds: int
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Float64, and no warnings of numbers that are not finite: a fit looks for those."""
+        rows, terms = len(self.table), len(self.table.design.terms)
+        width = terms * (len(self.family.parameters(self.observed.classes)) or 1)
+        with (
+            precision.scope(True),
+            np.errstate(all="ignore"),
+            threads_for(rows * width * min(rows, width)),
+        ):
+            yield
 
     def weighted(self, uses: np.ndarray) -> "Task":
         """The same, with each row used so many times."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgd._core import checks, precision
+from jaxgd._core import checks
 from jaxgd._core.status import Cause, ConvergenceWarning, Interrupted
 from jaxgd._engine.driver import Driver
 from jaxgd._model.summary import table
@@ -110,7 +110,7 @@ class Path:
 
 def _still_fits(model: GLM, task: Task) -> bool:
     """Whether the caller's X, which the task shares, still gives the model's deviance."""
-    with precision.scope(True), np.errstate(all="ignore"):
+    with task.scope():
         response, rows = (
             Response(task.family, task.observed),
             task.table.referenced_by(task.observed.weights),
@@ -167,11 +167,7 @@ def path(
     given = {"weights": weights, "offset": offset, "strata": strata, "intercept": intercept}
     given |= {"standardize": standardize, "penalty_factor": penalty_factor}
     task = read_task("glm.path", X, y, family=family, max_rounds=max_rounds, **given)
-    with (
-        precision.scope(True),
-        np.errstate(all="ignore"),
-        Driver(grid.length, progress, unit="fit") as driver,
-    ):
+    with task.scope(), Driver(grid.length, progress, unit="fit") as driver:
         result, found = whole_path(task, grid, driver)
     warn(found)
     if result is None or len(result.models) < grid.length:
@@ -211,7 +207,7 @@ def read_grid(l1_ratio: Any, penalties: Any, min_ratio: Any) -> Grid:
 
 
 class Tracer:
-    """Follows a task down its penalties. Needs the float64 scope."""
+    """Follows a task down its penalties. Needs the task's `scope`."""
 
     def __init__(self, task: Task, l1_ratio: float) -> None:
         self.regression = Regression(task, l1_ratio, 1 - l1_ratio, for_path=True)

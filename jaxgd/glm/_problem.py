@@ -141,7 +141,7 @@ class Problem:
         """From all the rows, and with no penalty. It is `None` if it would be too large."""
         by_predictor = self.movable.reshape(-1, self.matrix.shape[1])
         used = by_predictor.any(axis=0)
-        used |= 2 * np.count_nonzero(used) >= len(used)  # which saves a copy
+        used |= 2 * np.count_nonzero(used) + 1 >= len(used)  # all, if that saves a copy
         hessian = hessian_of(self.matrix.columns(np.flatnonzero(used)), curvature, AFFORDABLE)
         metric = hessian.metric(by_predictor[:, used].ravel())
         return metric and metric.among(np.tile(used, len(by_predictor)))

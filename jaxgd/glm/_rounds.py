@@ -104,7 +104,9 @@ class Descent:
             if done and self._on_path:
                 self.coefficients = point.coefficients + survey.step
                 self.value -= survey.fall
-                self._records.append((steps + 1, self.value, min(survey.distance, goal)))
+                self._records.append(
+                    (steps + 1, self.value, 0 if survey.is_final else survey.distance)
+                )
             if done:
                 return Cause.OPTIMAL
             if stalled or not rounds_left:

@@ -63,5 +63,6 @@ class WorkingSet:
 
     def _take(self, chosen: np.ndarray) -> None:
         self._inside, self.is_short = chosen, self.is_short and not chosen.all()
+        del self.matrix  # so that its memory can serve the next
         self.matrix = self._problem.matrix.columns(np.flatnonzero(chosen))
         self.places = np.flatnonzero(np.tile(chosen, len(self._problem.movable) // self._width))

@@ -195,6 +195,19 @@ def test_an_ill_conditioned_polynomial_keeps_the_digits_of_its_errors():
     )
 
 
+def test_edges_of_the_likelihood_and_of_the_names():
+    X, y = data()
+    y = np.exp(X[:, 0] + 1e-3 * y)
+    model = glm.fit(X, y, family="gamma")
+    density = stats.gamma(1 / model.dispersion, scale=model.predict(X) * model.dispersion)
+    assert_allclose(model.log_likelihood, density.logpdf(y).sum(), rtol=1e-8)
+    assert np.isnan(errors(glm.fit(X[:, :1] * 0, (y, y > 0), family="cox"))).all()
+    with pytest.raises(ValueError, match=r"2 columns are called '\(intercept\)'"):
+        errors(glm.fit({"(intercept)": X[:, 0]}, y))
+    with pytest.raises(ValueError, match="pass the proportion of successes"):
+        glm.fit(X, np.ones((300, 2)), family="binomial")
+
+
 def test_terms_that_were_left_out_are_marked():
     X, y = data("poisson")
     frame = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "g": np.array([*"uvw"])[np.arange(300) % 3]})

@@ -3,12 +3,14 @@
 import gc
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.linear_model import Ridge
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from jaxgd import glm
 from tests.glm.problems import coefficients, data, kkt_violation
@@ -112,3 +114,21 @@ def test_a_tall_lasso_sees_columns_that_differ_only_in_rows_that_its_samples_mis
     assert model.result.converged and used[[0, 1, 3]].all()
     assert_allclose(pull[used], 1e-3 * np.sign(model.slopes[used]), rtol=1e-4)
     assert np.all(abs(pull[~used]) <= 1e-3)
+
+
+def test_fits_in_several_threads_leave_blas_as_it_was():
+    X, y = data("binomial")
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(4) as pool:
+        before = threadpool_info()
+        paths = list(pool.map(lambda _: glm.path(X, y, family="binomial", penalties=5), range(8)))
+        assert threadpool_info() == before
+    assert_allclose([path.slopes for path in paths], [paths[0].slopes] * 8)
+
+
+def test_the_common_families_compile_nothing(compilations):
+    X, y = data("binomial", rows=77)
+    with compilations() as seen:
+        for family in ("gaussian", "binomial", "poisson", "multinomial", "ordinal", "cox"):
+            offset = None if family == "multinomial" else X[:, 0] ** 2
+            glm.fit(X, (np.arange(77), y) if family == "cox" else y, family=family, offset=offset)
+    assert not seen

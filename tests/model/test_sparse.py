@@ -10,6 +10,7 @@ import scipy.sparse as sp
 from numpy.testing import assert_allclose
 
 from jaxgd import boosting, glm
+from jaxgd._design.reading import read_table
 from jaxgd.estimators import GLMClassifier
 from tests.glm.problems import response
 
@@ -168,6 +169,18 @@ def test_boosting_is_the_dense_one(options):
     curves = (boosting.aic(sparse, x, y, weights).values for x in (sp.csr_array(X), X))
     with pytest.warns(match="lowest at"):
         assert_allclose(*curves)
+
+
+@pytest.mark.parametrize("fit", [glm.fit, boosting.fit])
+def test_a_frame_may_mix_sparse_columns_with_others(fit):
+    X, y = factors(1500, 100)
+    mixed, dense = (
+        pd.get_dummies(X, columns=["g"], drop_first=True, sparse=x) for x in (True, False)
+    )
+    assert read_table(mixed).sparse.entries == 1485
+    model, expected = fit(mixed, y), fit(dense, y)
+    assert model.coef == pytest.approx(expected.coef, abs=1e-9)
+    assert_allclose(model.predict(mixed.iloc[:, ::-1]), expected.predict(dense))
 
 
 def test_memory_follows_the_entries():
