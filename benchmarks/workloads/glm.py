@@ -134,11 +134,15 @@ def sparse_logistic(rows, columns, per_row=30):
 @workload("28", "glm.fit: ridge logistic, sparse 100,000 x 50,000 with 3 million entries")
 def sparse_ridge(options):
     (X, y), l2 = sparse_logistic(100_000, 50_000), 1e-5
-    theirs = _scikit_learn(X, y, l2=l2, solver="lbfgs", tol=GRADIENT, max_iter=10_000)
+    common = {"l2": l2, "tol": 1e-5, "max_iter": 1000}
+    peers = [
+        Peer(f"scikit-learn {solver}", _scikit_learn(X, y, solver=solver, **common), target)
+        for solver, target in (("lbfgs", 1), ("newton-cg", None))
+    ]
     return race(
         options,
         lambda: fit_logistic(X, y, l2=l2),
-        [Peer("scikit-learn lbfgs", theirs, 1)],
+        peers,
         lambda ours, theirs: np.linalg.norm(ours - theirs) < 0.02 * np.linalg.norm(ours),
     )
 
