@@ -3,6 +3,7 @@ import functools
 import gc
 import os
 import pickle
+import re
 import signal
 from pathlib import Path
 
@@ -283,7 +284,7 @@ def test_damaged_and_newer_files_are_refused(additive, tmp_path):
         (whole[:-9], "damaged"),
         (whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:], "checksum"),
         (pickle.dumps(additive), "not saved by jaxgd"),
-        (whole.replace(b'"version":"3"', b'"version":"9"'), "version 9.*Upgrade"),
+        (re.sub(rb'("version": ?)"3"', rb'\1"9"', whole), "version 9.*Upgrade"),
     ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):
