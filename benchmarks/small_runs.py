@@ -1,6 +1,7 @@
 """A small call of each kind, whose answer is a flat array, to try on a device."""
 
 import warnings
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -30,6 +31,11 @@ def _least_squares():
     return jaxgd.least_squares(lambda p: p[0] * jnp.exp(-p[1] * t) - y, [1.0, 1.0]).params
 
 
+@mock.patch("jaxgd._model.device.SMALLEST_TO_MOVE", 0)  # or an X this small would stay on the host
+def _glm():
+    return jaxgd.glm.fit(X, Y, family="binomial", l2=1e-3).predict(X[:20])
+
+
 def _boosting():
     learners = {"x0": jaxgd.boosting.spline()}
     return jaxgd.boosting.fit(X, Y, family="binomial", learners=learners, steps=50).predict(X[:20])
@@ -44,6 +50,6 @@ RUNS = {
     "sweep": _sweep,
     "minimize": lambda: jaxgd.minimize(problems.logistic_loss, np.zeros(8), args=((X, Y),)).params,
     "least_squares": _least_squares,
-    "glm": lambda: jaxgd.glm.fit(X, Y, family="binomial", l2=1e-3).predict(X[:20]),
+    "glm": _glm,
     "boosting": _boosting,
 }

@@ -58,7 +58,8 @@ class SparseRows:
     def pack(self, indices: np.ndarray, sizes: np.ndarray, slots: int) -> np.ndarray:
         """Slot i gets the first `sizes[i]` of the rows `indices[i]`, within as many of its own."""
         count, width = indices.shape
-        lengths = np.where(np.arange(width) < sizes[:, None], self._lengths[indices], 0)
+        is_taken = np.arange(width) < sizes[:, None]
+        lengths = self._lengths[indices] * is_taken
         totals, depth = lengths.sum(axis=1), self.shape[1]
         while (totals > sizes * depth).any():  # rare, and costs a compilation
             depth *= 2

@@ -96,7 +96,8 @@ class GramLoop:
 
     def _fill_lines(self, winner: int) -> None:
         lines = slice(self._ends[1])
-        wanted = np.where(self._known[lines], -1, np.abs(np.asarray(self._state.z)[lines]))
+        known, sizes = self._known[lines], abs(np.asarray(self._state.z))[lines]
+        wanted = np.where(known, -1, sizes)
         wanted[winner] = np.inf
         chosen = np.argsort(-wanted)[:BATCH]
         self._gram = self._launch(

@@ -129,7 +129,8 @@ class BoostingPath:
             if not number:
                 intercept += sums[0]
             elif not block:
-                intercept -= sums[0] * self.centres[own[0]]
+                slope, centre = sums[0], self.centres[own[0]]
+                intercept -= slope * centre
                 add(number - 1, sums)
             elif design.skipped(name := block.columns[0]):
                 intercept += sums[0]

@@ -62,7 +62,8 @@ def _dense(term: Term, gram: np.ndarray) -> Smoother:
     penalty *= np.trace(gram) / (np.trace(penalty) or 1)
     share, directions = _generalised_eigh(gram, gram + penalty)
     seen = share > _UNSEEN
-    odds = np.maximum((1 - share[seen]) / share[seen], 1e-16)
+    shares = share[seen]
+    odds = ((1 - shares) / shares).clip(1e-16)
     # Rounding gives the unpenalised directions a little. Those of an absent level are not there.
     free = min(term.free * term.copies, int(np.count_nonzero(odds < 1e-6)))
     odds[len(odds) - free :] = 0

@@ -38,9 +38,9 @@ def centred_basis(table: Table, source: Split, share: np.ndarray, ones: bool) ->
     constant = np.flatnonzero(level(rows, centre))
     for own in dense.chunks():
         if constant.size:
-            constant = constant[
-                level(dense.block(own)[:, constant][share[own] > 0], centre[constant])
-            ]
+            counted = share[own] > 0
+            values, centres = dense.block(own)[:, constant][counted], centre[constant]
+            constant = constant[level(values, centres)]
     varies = np.append(np.ones(len(centre), bool), source.sparse.counts(share > 0) > 0)
     varies[constant] = False
     centre = np.append(centre, np.zeros(source.sparse.shape[1]))
