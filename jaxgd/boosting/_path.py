@@ -86,9 +86,9 @@ class BoostingPath:
         return self.increments[self._firsts[step] : self._firsts[step + 1]]
 
     def _increments(self, number: int, steps: np.ndarray) -> np.ndarray:
-        return self.increments[
-            self._firsts[steps, None] + np.arange(self.candidates.widths[number])
-        ]
+        firsts, offsets = self._firsts[steps, None], np.arange(self.candidates.widths[number])
+        places = firsts + offsets
+        return self.increments[places]
 
     def last_predictors(self) -> tuple[Predictor, ...]:
         """Those of the model at the end of the path."""
