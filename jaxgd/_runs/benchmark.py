@@ -9,14 +9,14 @@ from typing import Any
 from jaxgd._core import checks, precision
 from jaxgd._core.status import Interrupted
 from jaxgd._engine.driver import Driver
-from jaxgd._runs.study.checkpoint import Checkpoint, folder_name, locked, plain_program
+from jaxgd._runs.study.checkpoint import StudyCheckpoint, folder_name, locked, plain_program
 from jaxgd._runs.study.conduct import conduct
 from jaxgd._runs.study.plan import plan_of
 from jaxgd._runs.study.report import Report
 from jaxgd._runs.study.search import DEFAULT_TRIALS, searches_of
 from jaxgd._runs.study.starts import TEST_SEEDS, seeds_of
 from jaxgd._runs.study.study import Study
-from jaxgd._runs.study.task import task_of
+from jaxgd._runs.study.workload import workload_of
 from jaxgd.problems import Problem, suite
 
 
@@ -62,13 +62,15 @@ def benchmark(
     with locked(checkpoint) as folder:
         for name, problem in _by_name(suite() if problems is None else problems).items():
             with _naming(name):
-                task = task_of(problem.objective, problem.budget, problem.data, problem.options)
-                plan = plan_of(task, problem.start, searches, seeds, test_seeds, problem.target)
+                workload = workload_of(
+                    problem.objective, problem.budget, problem.data, problem.options
+                )
+                plan = plan_of(workload, problem.start, searches, seeds, test_seeds, problem.target)
                 with plan.scope():
                     # A problem that cannot run is refused now, and not blamed on every rule.
                     plain, plans[name] = plain_program(plan), plan
                     if folder is not None:
-                        checkpoints[name] = Checkpoint(folder / folder_name(name), plan, plain)
+                        checkpoints[name] = StudyCheckpoint(folder / folder_name(name), plan, plain)
         with Driver(sum(plan.runs for plan in plans.values()), progress, unit="run") as driver:
             for name, plan in plans.items():
                 done = sum(plans[finished].runs for finished in studies)

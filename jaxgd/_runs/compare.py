@@ -9,13 +9,13 @@ from jaxgd._core import checks, precision
 from jaxgd._core.status import Interrupted, warn_short
 from jaxgd._core.trees import PyTree
 from jaxgd._engine.driver import Driver
-from jaxgd._runs.study.checkpoint import Checkpoint, locked, plain_program
+from jaxgd._runs.study.checkpoint import StudyCheckpoint, locked, plain_program
 from jaxgd._runs.study.conduct import conduct
-from jaxgd._runs.study.plan import Plan, plan_of
+from jaxgd._runs.study.plan import StudyPlan, plan_of
 from jaxgd._runs.study.search import name_of, searches_of
 from jaxgd._runs.study.starts import TEST_SEEDS, seeds_of
 from jaxgd._runs.study.study import Study
-from jaxgd._runs.study.task import task_of
+from jaxgd._runs.study.workload import workload_of
 
 
 def sweep(
@@ -125,22 +125,22 @@ def _plan(
     target: Any,
     options: dict[str, Any],
     compares: bool,
-) -> Plan:
+) -> StudyPlan:
     checks.host_only(**{"a study": precision.under_transformation()})
-    task, seeds = task_of(fun, steps, data, options), seeds_of(seeds)
+    workload, seeds = workload_of(fun, steps, data, options), seeds_of(seeds)
     searches = searches_of(rules, trials, len(seeds))
     if test_seeds is None:
         draws = trials is not None or any(search.is_drawn for search in searches)
         test_seeds = TEST_SEEDS if draws or (compares and len(seeds) > 1) else 0
-    return plan_of(task, x0, searches, seeds, test_seeds, target)
+    return plan_of(workload, x0, searches, seeds, test_seeds, target)
 
 
-def _study(plan: Plan, checkpoint: Any, runs_at_once: Any, progress: bool | None) -> Study:
+def _study(plan: StudyPlan, checkpoint: Any, runs_at_once: Any, progress: bool | None) -> Study:
     plan = dataclasses.replace(
         plan, runs_at_once=checks.optional_count("runs_at_once", runs_at_once)
     )
     with locked(checkpoint) as folder, plan.scope():
-        saved = None if folder is None else Checkpoint(folder, plan, plain_program(plan))
+        saved = None if folder is None else StudyCheckpoint(folder, plan, plain_program(plan))
         with Driver(plan.runs, progress, unit="run") as driver:
             study = conduct(plan, driver, 0, saved, forgiving=False)
     if driver.interrupted:

@@ -12,7 +12,7 @@ from scipy import stats
 
 import jaxgd
 from jaxgd import plot
-from jaxgd._runs.study.scores import Score
+from jaxgd._runs.study.scores import HeldOutScore
 from tests.study.problems import (
     X,
     Y,
@@ -30,7 +30,7 @@ pytestmark = any_winner
 
 def score_of(values):
     runs = [types.SimpleNamespace(score=lambda _, x=x: x, rounding=0.0) for x in values]
-    return Score(runs, None)
+    return HeldOutScore(runs, None)
 
 
 @pytest.mark.parametrize("seeds", [6, 9, 10, 25, 200])

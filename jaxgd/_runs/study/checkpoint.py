@@ -22,8 +22,8 @@ from jaxgd._engine.checkpoint_folder import CheckpointFolder
 from jaxgd._engine.stochastic.digest import Digest
 from jaxgd._runs.study.arrays import pack, unpack
 from jaxgd._runs.study.groups import Group
-from jaxgd._runs.study.plan import Plan
-from jaxgd._runs.study.program import Program, programs_of
+from jaxgd._runs.study.plan import StudyPlan
+from jaxgd._runs.study.program import StudyProgram, programs_of
 from jaxgd._runs.study.search import Search
 from jaxgd._runs.study.settings import describe
 
@@ -31,12 +31,12 @@ KIND = "study checkpoint"
 VERSION = 1
 
 
-def plain_program(plan: Plan) -> Program:
+def plain_program(plan: StudyPlan) -> StudyProgram:
     """The problem under a rule that never changes. It raises if the problem cannot be run."""
     # Only `minimize`'s own method takes every penalty.
-    rule = optax.scale(-1.0) if plan.task.options.get("penalty") is None else None
+    rule = optax.scale(-1.0) if plan.workload.options.get("penalty") is None else None
     search = Search("plain descent", lambda: rule, [{}])
-    return programs_of(plan.task, search, plan.families[:1])[0]
+    return programs_of(plan.workload, search, plan.families[:1])[0]
 
 
 @contextlib.contextmanager
@@ -53,13 +53,13 @@ def folder_name(name: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40].strip('-')}_{_hash(name)}"
 
 
-class Checkpoint:
+class StudyCheckpoint:
     """Opening it refuses a folder that holds another problem's runs. Lock the folder first."""
 
-    def __init__(self, path: Path, plan: Plan, plain: Program) -> None:
-        self._path, self._tables = path, plan.task.tables
+    def __init__(self, path: Path, plan: StudyPlan, plain: StudyProgram) -> None:
+        self._path, self._tables = path, plan.workload.tables
         self._checksums: dict[int, tuple[Any, int]] = {}
-        self._digests: dict[int, tuple[Program, str]] = {}
+        self._digests: dict[int, tuple[StudyProgram, str]] = {}
         self._warned = False
         mine = {"facts": self._facts(plan), "traced_by": _traced_by()}
         mine |= {"start": self._start(plan), "digest": self._digest(plain)}
@@ -76,7 +76,9 @@ class Checkpoint:
                 "Choose another folder, or empty this one."
             )
 
-    def groups(self, search: Search, programs: list[Program]) -> Iterator[tuple[Program, Group]]:
+    def groups(
+        self, search: Search, programs: list[StudyProgram]
+    ) -> Iterator[tuple[StudyProgram, Group]]:
         """A rule's saved groups, each with its program. A rule that has changed is refused."""
         folder, settings = self._path / folder_name(search.name), _settings(search)
         for file in sorted(folder.glob("group-*.safetensors")):
@@ -97,7 +99,7 @@ class Checkpoint:
                 places = {(point, seed): (i, j) for point, seed, i, j in saved["places"]}
                 yield program, Group(places, results, saved["seconds"], saved["compile_seconds"])
 
-    def add(self, search: Search, program: Program, group: Group) -> None:
+    def add(self, search: Search, program: StudyProgram, group: Group) -> None:
         arrays: dict[str, np.ndarray] = {}
         description = {
             "rule": search.name,
@@ -113,16 +115,16 @@ class Checkpoint:
         file = folder / f"group-{_hash(list(group.places))}.safetensors"
         storage.write(file, KIND, VERSION, description, arrays)
 
-    def _facts(self, plan: Plan) -> dict[str, Any]:
+    def _facts(self, plan: StudyPlan) -> dict[str, Any]:
         """What can be compared whichever libraries traced the problem."""
-        task = plan.task
-        facts: dict[str, Any] = {"steps": task.budget, "seeds": plan.seeds}
-        facts["validate_every"] = task.validation_stride
-        facts["batch_size"] = task.batch_size
-        trees = task.tables | {"args": task.options["args"]}
+        workload = plan.workload
+        facts: dict[str, Any] = {"steps": workload.budget, "seeds": plan.seeds}
+        facts["validate_every"] = workload.validation_stride
+        facts["batch_size"] = workload.batch_size
+        trees = workload.tables | {"args": workload.options["args"]}
         return facts | {name: {"checksums": self._sums(tree)} for name, tree in trees.items()}
 
-    def _start(self, plan: Plan) -> list[Any]:
+    def _start(self, plan: StudyPlan) -> list[Any]:
         starts = {s: p for x in plan.families for s, p in zip(x.seeds, x.params, strict=True)}
         return [self._sums(starts[seed]) for seed in plan.distinct_seeds]
 
@@ -155,7 +157,7 @@ class Checkpoint:
             )
         return comparable
 
-    def _digest(self, program: Program) -> str:
+    def _digest(self, program: StudyProgram) -> str:
         """Of a whole run, so it covers the objective, every option and the rule."""
         if id(program) not in self._digests:
             numbers = {key: x[0] for key, x in program.numbers.items()}

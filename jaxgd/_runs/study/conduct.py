@@ -10,12 +10,12 @@ from jaxgd._core import checks
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import total_bytes
 from jaxgd._engine.driver import Driver
-from jaxgd._runs.study.checkpoint import Checkpoint
+from jaxgd._runs.study.checkpoint import StudyCheckpoint
 from jaxgd._runs.study.groups import Cell, Group, run_groups, shape_of
-from jaxgd._runs.study.plan import Plan
-from jaxgd._runs.study.program import Program, programs_of
-from jaxgd._runs.study.runs import Candidate, Run, ranked
-from jaxgd._runs.study.scores import Score
+from jaxgd._runs.study.plan import StudyPlan
+from jaxgd._runs.study.program import StudyProgram, programs_of
+from jaxgd._runs.study.runs import Candidate, StudyRun, ranked
+from jaxgd._runs.study.scores import HeldOutScore
 from jaxgd._runs.study.search import Search
 from jaxgd._runs.study.study import Study
 
@@ -23,7 +23,7 @@ _FEWEST_FOR_A_TREND = 8
 
 
 def conduct(
-    plan: Plan, driver: Driver, done: int, checkpoint: Checkpoint | None, forgiving: bool
+    plan: StudyPlan, driver: Driver, done: int, checkpoint: StudyCheckpoint | None, forgiving: bool
 ) -> Study:
     """Make the study, or as much as is finished when the driver is interrupted.
 
@@ -51,7 +51,7 @@ def conduct(
     tests = {x.search.name: score for x in tunings if (score := x.score())}
     return Study(
         [each for tuning in tunings for each in tuning.candidates().values()],
-        plan.task.scored_on,
+        plan.workload.scored_on,
         plan.target,
         dict(sorted(tests.items(), key=lambda pair: pair[1].median)),
         {x.search.name: x.error for x in tunings if x.error},
@@ -63,13 +63,13 @@ class _Tuning:
     """One rule's part of a study."""
 
     def __init__(
-        self, plan: Plan, search: Search, checkpoint: Checkpoint | None, forgiving: bool
+        self, plan: StudyPlan, search: Search, checkpoint: StudyCheckpoint | None, forgiving: bool
     ) -> None:
         self.search, self._plan = search, plan
-        self.runs: dict[Cell, Run] = {}
+        self.runs: dict[Cell, StudyRun] = {}
         self.error: str | None = None
         self._checkpoint, self._forgiving = checkpoint, forgiving
-        self._programs: list[Program] = []
+        self._programs: list[StudyProgram] = []
         self._tracing_seconds = 0.0
         self._winner: int | None = None
 
@@ -78,7 +78,7 @@ class _Tuning:
         began = time.perf_counter()
         with self._attempt():
             self.search.check_rules()
-            self._programs = programs_of(self._plan.task, self.search, self._plan.families)
+            self._programs = programs_of(self._plan.workload, self.search, self._plan.families)
         self._tracing_seconds = time.perf_counter() - began
         if self._checkpoint and self._programs:
             for program, group in self._checkpoint.groups(self.search, self._programs):
@@ -119,12 +119,12 @@ class _Tuning:
             found[i] = dataclasses.replace(found[i], edges=texts)
         return found
 
-    def score(self) -> Score | None:
+    def score(self) -> HeldOutScore | None:
         runs = [run for (i, _), run in self.runs.items() if i == self._winner]
         by_seed = {run.seed: run for run in runs}
         if self.error or not runs or not by_seed.keys() >= set(self._plan.test_seeds):
             return None
-        return Score([by_seed[seed] for seed in self._plan.test_seeds], self._plan.target)
+        return HeldOutScore([by_seed[seed] for seed in self._plan.test_seeds], self._plan.target)
 
     def _edges(self, found: dict[int, Candidate]) -> dict[int, dict[str, str]]:
         """Of scattered points, the best is often extreme by chance, so the second must lean too."""
@@ -138,7 +138,7 @@ class _Tuning:
         return {best: {k: x for k, x in search.edges(best).items() if search.leans(second, k, x)}}
 
     def _run(self, points: list[int], seeds: list[int]) -> Iterator[None]:
-        plan, tables = self._plan, self._plan.task.tables
+        plan, tables = self._plan, self._plan.workload.tables
         for program in self._programs:
             own = set(program.starts.seeds)
             its_points = sorted(set(points) & set(program.points))
@@ -164,10 +164,10 @@ class _Tuning:
             return group
         return None
 
-    def _enter(self, program: Program, group: Group) -> None:
+    def _enter(self, program: StudyProgram, group: Group) -> None:
         seconds, layout = (group.seconds, group.compile_seconds), program.starts.layout
         for cell, place in group.places.items():
-            self.runs.setdefault(cell, Run(cell[1], *seconds, group.results, place, layout))
+            self.runs.setdefault(cell, StudyRun(cell[1], *seconds, group.results, place, layout))
 
     @contextlib.contextmanager
     def _attempt(self) -> Iterator[None]:

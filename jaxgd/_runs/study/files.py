@@ -18,8 +18,8 @@ from jaxgd._core.layout import Layout
 from jaxgd._core.result import History, Result
 from jaxgd._core.trees import PyTree, is_array
 from jaxgd._runs.study.arrays import pack, unpack
-from jaxgd._runs.study.runs import Candidate, Run
-from jaxgd._runs.study.scores import Score
+from jaxgd._runs.study.runs import Candidate, StudyRun
+from jaxgd._runs.study.scores import HeldOutScore
 from jaxgd._runs.study.settings import describe, is_number
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def _describe_study(study: "Study", arrays: _Arrays) -> dict[str, Any]:
     groups: dict[int, tuple[int, Result]] = {}
     starts: dict[int, tuple[int, Layout]] = {}
 
-    def of_runs(runs: list[Run]) -> list[dict[str, Any]]:
+    def of_runs(runs: list[StudyRun]) -> list[dict[str, Any]]:
         return [
             {
                 "seed": run.seed,
@@ -78,9 +78,9 @@ def fields_of(description: dict[str, Any], arrays: _Arrays) -> dict[str, Any]:
     groups = [_result(x, arrays) for x in description["groups"]]
     starts = [_layout(x, arrays) for x in description["starts"]]
 
-    def run_of(x: dict[str, Any]) -> Run:
+    def run_of(x: dict[str, Any]) -> StudyRun:
         (row, column), seconds = x["place"], (x["seconds"], x["compile_seconds"])
-        return Run(x["seed"], *seconds, groups[x["group"]], (row, column), starts[x["start"]])
+        return StudyRun(x["seed"], *seconds, groups[x["group"]], (row, column), starts[x["start"]])
 
     def candidate_of(x: dict[str, Any]) -> Candidate:
         settings = {key: _tree(value, arrays) for key, value in x["settings"].items()}
@@ -89,7 +89,9 @@ def fields_of(description: dict[str, Any], arrays: _Arrays) -> dict[str, Any]:
     target, tests = description["target"], description["tests"]
     return {
         "candidates": list(map(candidate_of, description["candidates"])),
-        "tests": {name: Score(list(map(run_of, runs)), target) for name, runs in tests.items()},
+        "tests": {
+            name: HeldOutScore(list(map(run_of, runs)), target) for name, runs in tests.items()
+        },
         **{name: description[name] for name in ("scored_on", "target", "errors", "is_random")},
     }
 

@@ -17,7 +17,7 @@ from jaxgd._core.launch import on_cpu, prepare
 from jaxgd._core.result import Result
 from jaxgd._core.staging import Staged
 from jaxgd._core.trees import PyTree, to_numpy
-from jaxgd._runs.study.program import Program
+from jaxgd._runs.study.program import StudyProgram
 
 # By `_footprint`, which counts every intermediate array as if it were kept. On a CPU larger groups
 # are no faster, and they would make the progress bar and Ctrl-C wait.
@@ -50,7 +50,7 @@ class Group:
 
 
 def shape_of(
-    program: Program, tables: PyTree, seeds: int, test_seeds: int, runs_at_once: int | None
+    program: StudyProgram, tables: PyTree, seeds: int, test_seeds: int, runs_at_once: int | None
 ) -> Shape:
     """The shape in which to run all of a program's points on `seeds`, and one on `test_seeds`."""
     jaxpr, points = program.run.program.jaxpr, len(program.points)
@@ -77,7 +77,7 @@ def shape_of(
 
 
 def run_groups(
-    program: Program,
+    program: StudyProgram,
     tables: PyTree,
     shape: Shape,
     points: list[int],
@@ -131,7 +131,7 @@ def _run_group(run: Staged, tables: PyTree, *own: PyTree, width: int, mesh: Mesh
     return jax.tree.map(lambda x: x[:, None], results)
 
 
-def _free_devices(program: Program, tables: PyTree) -> list[Any]:
+def _free_devices(program: StudyProgram, tables: PyTree) -> list[Any]:
     """Every local device, unless the caller has said where the work is to be done."""
     arrays = [x for x in jax.tree.leaves((program.run, tables)) if isinstance(x, jax.Array)]
     devices = jax.local_devices()

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxgd._runs.study.runs import Candidate, Run
+from jaxgd._runs.study.runs import Candidate, StudyRun
 
 if TYPE_CHECKING:
     from jaxgd._runs.study.study import Study
@@ -102,7 +102,7 @@ def count(cost: float) -> str:
     return f"{cost:,.0f}" if np.isfinite(cost) else "never"
 
 
-def _median(runs: list[Run], name: str) -> float:
+def _median(runs: list[StudyRun], name: str) -> float:
     return float(np.median([getattr(run, name) for run in runs]))
 
 

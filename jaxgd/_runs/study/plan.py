@@ -8,12 +8,12 @@ import numpy as np
 from jaxgd._core import checks, precision
 from jaxgd._runs.study.search import Search
 from jaxgd._runs.study.starts import Starts, starts_of, takes_key, unused_seeds
-from jaxgd._runs.study.task import Task
+from jaxgd._runs.study.workload import Workload
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    task: Task
+class StudyPlan:
+    workload: Workload
     searches: list[Search]
     families: list[Starts]
     seeds: list[int]
@@ -39,20 +39,20 @@ class Plan:
 
 
 def plan_of(
-    task: Task,
+    workload: Workload,
     x0: Any,
     searches: list[Search],
     seeds: list[int],
     test_seeds: Any,
     target: Any,
-) -> Plan:
+) -> StudyPlan:
     if target is not None:
         target = checks.number_between("target", target, -np.inf, np.inf)
-    is_random = takes_key(x0) or bool(task.tables)
+    is_random = takes_key(x0) or bool(workload.tables)
     tested = unused_seeds(test_seeds, seeds) * is_random
     drawn = seeds + tested if is_random else seeds[:1]
-    families = starts_of(x0, drawn, task.options.get("trainable"))
+    families = starts_of(x0, drawn, workload.options.get("trainable"))
     with precision.scope(families[0].layout.float64):
-        task = task.on_device()
-    searches = [search.for_budget(task.budget) for search in searches]
-    return Plan(task, searches, families, seeds, tested, is_random, target)
+        workload = workload.on_device()
+    searches = [search.for_budget(workload.budget) for search in searches]
+    return StudyPlan(workload, searches, families, seeds, tested, is_random, target)

@@ -17,13 +17,13 @@ from jaxgd._runs.study.search import Search
 from jaxgd._runs.study.settings import Settings, columns, identity, is_number
 from jaxgd._runs.study.starts import Starts
 from jaxgd._runs.study.swept import Swept
-from jaxgd._runs.study.task import Task
+from jaxgd._runs.study.workload import Workload
 
 _LARGEST_WHOLE = 2**24  # float32 holds every whole number up to here
 
 
 @dataclasses.dataclass(frozen=True)
-class Program:
+class StudyProgram:
     """`run(params, seed, numbers, tables)` serves these points of a search and these starts."""
 
     run: Staged
@@ -32,26 +32,26 @@ class Program:
     starts: Starts
 
 
-def programs_of(task: Task, search: Search, families: list[Starts]) -> list[Program]:
+def programs_of(workload: Workload, search: Search, families: list[Starts]) -> list[StudyProgram]:
     """Programs that cover the search's points from every start."""
     points = search.points
     # Whole numbers are mapped as floats too: with a JAX integer, `10**-k` is 0 and `2**k` wraps.
     dtype = jax.dtypes.canonicalize_dtype(float)
     mapped = [key for key, values in columns(points).items() if _is_mapped(values)]
 
-    def trace(members: list[int], keys: list[str], starts: Starts) -> Program:
+    def trace(members: list[int], keys: list[str], starts: Starts) -> StudyProgram:
         exact = {key: np.array([points[i][key] for i in members], float) for key in keys}
         numbers = {key: x.astype(dtype) for key, x in exact.items()}
         settings = points[members[0]]
         tested = {key: x for key, x in exact.items() if _is_tested(search, settings, key)}
-        run = functools.partial(_run, task, search, settings, tested, starts)
+        run = functools.partial(_run, workload, search, settings, tested, starts)
         examples = starts.params[0], np.uint32(0), {key: x[0] for key, x in numbers.items()}
-        staged = stage(run, *examples, task.tables)
+        staged = stage(run, *examples, workload.tables)
         first = len(jax.tree.leaves(examples[:2]))
         if not _uses(staged.program.jaxpr, slice(first, first + len(keys))):
             # As after `isinstance(decay, float)`. The plain number may well be used.
             raise TypeError(f"the rule passes over a traced value among {keys}")
-        return Program(staged, members, numbers, starts)
+        return StudyProgram(staged, members, numbers, starts)
 
     def can_trace(members: list[int], key: str, starts: Starts) -> bool:
         try:
@@ -60,7 +60,7 @@ def programs_of(task: Task, search: Search, families: list[Starts]) -> list[Prog
             return False
         return True
 
-    def cover(members: list[int], keys: list[str], starts: Starts) -> Iterator[Program]:
+    def cover(members: list[int], keys: list[str], starts: Starts) -> Iterator[StudyProgram]:
         for part in _split(points, members, keys):
             settings = points[part[0]]
             varied = [key for key in keys if is_number(settings.get(key))]
@@ -77,7 +77,7 @@ def programs_of(task: Task, search: Search, families: list[Starts]) -> list[Prog
             alone = [key for key in varied if len(varied) > 1 and can_trace(part, key, starts)]
             yield from cover(part, [] if alone == varied else alone, starts)
 
-    programs: list[Program] = []
+    programs: list[StudyProgram] = []
     for starts in families:
         for program in cover(list(range(len(points))), mapped, starts):
             programs.append(_sharing_arrays(program, programs[-1]) if programs else program)
@@ -86,7 +86,7 @@ def programs_of(task: Task, search: Search, families: list[Starts]) -> list[Prog
 
 
 def _run(
-    task: Task,
+    workload: Workload,
     search: Search,
     settings: Settings,
     tested: dict[str, np.ndarray],
@@ -99,7 +99,7 @@ def _run(
     # Weakly typed, like the Python numbers that they stand for, so that they widen no parameter.
     weak = {key: jax.lax.full_like(0.0, x) for key, x in numbers.items()}
     swept = {key: Swept(weak[key], values) for key, values in tested.items()}
-    return task.run(search.make(**settings | weak | swept), starts.layout, params, seed, tables)
+    return workload.run(search.make(**settings | weak | swept), starts.layout, params, seed, tables)
 
 
 def _is_tested(search: Search, settings: Settings, key: str) -> bool:
@@ -115,7 +115,7 @@ def _is_tested(search: Search, settings: Settings, key: str) -> bool:
     return False
 
 
-def _sharing_arrays(program: Program, other: Program) -> Program:
+def _sharing_arrays(program: StudyProgram, other: StudyProgram) -> StudyProgram:
     """Each trace copies the arrays that the objective captures, and one copy is enough."""
     mine, theirs = program.run.constants, other.run.constants
 
@@ -128,7 +128,7 @@ def _sharing_arrays(program: Program, other: Program) -> Program:
     return dataclasses.replace(program, run=run)
 
 
-def _warn_of_loops(search: Search, mapped: list[str], programs: list[Program]) -> None:
+def _warn_of_loops(search: Search, mapped: list[str], programs: list[StudyProgram]) -> None:
     """Whole numbers often set shapes, but a fraction that is looped over comes as a surprise."""
     for key in mapped:
         points = (search.points[i] for x in programs if key not in x.numbers for i in x.points)

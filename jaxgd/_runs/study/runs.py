@@ -19,7 +19,7 @@ TIE_ROUNDINGS = 4  # machine epsilons of error allowed in a value, and in the pa
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Run:
+class StudyRun:
     """One setting with one seed. The seconds are its share of those of its group."""
 
     seed: int
@@ -129,7 +129,7 @@ class Candidate:
     name: str
     settings: Settings
     labels: dict[str, str]  # each setting's value in short
-    runs: list[Run]
+    runs: list[StudyRun]
     edges: list[str]  # words for each setting beyond which the search should have gone on
 
     @property
@@ -163,7 +163,7 @@ class Candidate:
         return self._median_run.result
 
     @property
-    def _median_run(self) -> Run:
+    def _median_run(self) -> StudyRun:
         return sorted(self.runs, key=lambda run: (run.failed, run.value))[(len(self.runs) - 1) // 2]
 
     def __repr__(self) -> str:

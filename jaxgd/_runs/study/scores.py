@@ -9,17 +9,17 @@ import functools
 
 import numpy as np
 
-from jaxgd._runs.study.runs import Run
+from jaxgd._runs.study.runs import StudyRun
 
 LEVEL = 0.95
 FEWEST_TEST_SEEDS = 6  # all on one side of the median by a chance of 2 / 2**6, which is under 5%
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Score:
+class HeldOutScore:
     """The runs of one setting on seeds that did not choose it."""
 
-    runs: list[Run]
+    runs: list[StudyRun]
     target: float | None
 
     @functools.cached_property
@@ -37,7 +37,7 @@ class Score:
         ordered, dropped = np.sort(self.values), max(0, _most_exceptions(len(self.runs)))
         return float(ordered[dropped]), float(ordered[-1 - dropped])
 
-    def beats(self, other: "Score") -> bool:
+    def beats(self, other: "HeldOutScore") -> bool:
         """Whether it is ahead on nearly every seed, and by more than the seeds vary."""
         slack = [0.0 if self.target is not None else run.rounding for run in self.runs]
         wins = np.count_nonzero(self.values + slack < other.values)
@@ -47,7 +47,7 @@ class Score:
 
     def __repr__(self) -> str:
         low, high = self.interval
-        return f"Score(median={self.median:.6g}, interval=({low:.6g}, {high:.6g}))"
+        return f"HeldOutScore(median={self.median:.6g}, interval=({low:.6g}, {high:.6g}))"
 
 
 def _most_exceptions(tosses: int) -> int:

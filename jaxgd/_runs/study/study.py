@@ -10,7 +10,7 @@ from jaxgd._core import checks
 from jaxgd._core.status import Status
 from jaxgd._runs.study import files, leaderboard
 from jaxgd._runs.study.runs import Candidate, ranked
-from jaxgd._runs.study.scores import Score
+from jaxgd._runs.study.scores import HeldOutScore
 from jaxgd._runs.study.table import Columns, Row, table_of
 
 _VALUE_NAMES = {None: "final value", "data": "loss on all data", "validation": "validation loss"}
@@ -24,7 +24,7 @@ class Study:
         candidates: Each rule with each choice of settings, in the order given.
         scored_on: "data" or "validation" for stochastic runs, and `None` for batch runs.
         target: The value that the runs raced to, if they did.
-        tests: By name and best first, the `Score` of each rule's best setting on the test seeds.
+        tests: By name and best first, the score of each rule's best setting on the test seeds.
         errors: By name, what each rule raised that could not run in a benchmark.
         is_random: Whether the runs depend on their seeds.
     """
@@ -32,7 +32,7 @@ class Study:
     candidates: list[Candidate]
     scored_on: str | None
     target: float | None = None
-    tests: dict[str, Score] = dataclasses.field(default_factory=dict)
+    tests: dict[str, HeldOutScore] = dataclasses.field(default_factory=dict)
     errors: dict[str, str] = dataclasses.field(default_factory=dict)
     is_random: bool = False
 

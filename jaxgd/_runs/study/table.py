@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgd._runs.study.runs import COSTS, Run
+from jaxgd._runs.study.runs import COSTS, StudyRun
 from jaxgd._runs.study.settings import Settings, is_number, labels
 
 Columns = dict[str, np.ndarray]
@@ -18,7 +18,7 @@ _TAKEN = ("problem", "name", *_RUN_COLUMNS, *(f"{cost}_to_target" for cost in CO
 class Row(NamedTuple):
     name: str
     settings: Settings
-    run: Run | None  # `None` if the rule raised
+    run: StudyRun | None  # `None` if the rule raised
     target: float | None
     is_race: bool  # a run that diverged is then out, whatever it had reached
 

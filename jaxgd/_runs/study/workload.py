@@ -27,7 +27,7 @@ _FEWEST_VALIDATIONS, _MOST_VALIDATIONS = 10, 50
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class Workload:
     """`options` go to `minimize`, or to `train` if there are `tables`."""
 
     fun: Callable[..., Any]
@@ -53,8 +53,8 @@ class Task:
         drops = self.options.get("drop_last") and self.options.get("sampling") != "replace"
         return checks.count("epochs", self.options["epochs"]) * self._batches("data", drops)
 
-    def on_device(self) -> "Task":
-        """The task with its arrays checked and moved, once for all runs. Call it in the scope."""
+    def on_device(self) -> "Workload":
+        """A copy with its arrays checked and moved, once for all runs. Call it in the scope."""
         tables = {}
         for name, given in self.tables.items():
             table = table_of(given, name)
@@ -125,7 +125,7 @@ class Task:
         return (1 - share) * mean + share * loss(jax.tree.map(lambda x: x[-left_over:], table))
 
 
-def task_of(fun: Any, steps: Any, data: Any, options: dict[str, Any]) -> Task:
+def workload_of(fun: Any, steps: Any, data: Any, options: dict[str, Any]) -> Workload:
     checks.function("fun", fun)
     _check_names(options, stochastic=data is not None)
     if steps is None and options.get("epochs") is None:
@@ -149,7 +149,9 @@ def task_of(fun: Any, steps: Any, data: Any, options: dict[str, Any]) -> Task:
                 f"{name} must be a pytree of arrays, so that every run sees the same batches; "
                 f"got {type(table).__name__}"
             )
-    return Task(fun, checks.optional_count("steps", steps), options, tables, validation_loss, every)
+    return Workload(
+        fun, checks.optional_count("steps", steps), options, tables, validation_loss, every
+    )
 
 
 def _check_names(options: dict[str, Any], stochastic: bool) -> None:
