@@ -53,18 +53,13 @@ def study(
     canvas = Canvas(axes_or_new(ax, SIZE), band, floor, is_gap)
     if against in COSTS:
         _draw_curves(canvas, study, against)
-        exact = study.value_name.removeprefix("final ")
-        names = COSTS[against], "minibatch loss" if _is_noisy(study) else exact
+        names = COSTS[against], study.curve_name
     else:
         draw_scores(canvas, study, against)
         names = against, study.score_name
     label_axes(canvas.ax, names[0], names[1] + " − minimum" * canvas.is_gap)
     legend(canvas.ax, canvas.lines, canvas.names)
     return canvas.ax
-
-
-def _is_noisy(study: Study) -> bool:
-    return study.candidates[0].runs[0].is_noisy
 
 
 def _draw_curves(canvas: Canvas, study: Study, against: str) -> None:
@@ -91,7 +86,7 @@ def _draw_curves(canvas: Canvas, study: Study, against: str) -> None:
         canvas.ax.locator_params("x", nbins=6)
     else:
         count_axis(canvas.ax)
-    canvas.frame(start_of(study), [] if _is_noisy(study) else focus)
+    canvas.frame(start_of(study), [] if study.is_noisy else focus)
 
 
 def _names(study: Study, shown: list[Candidate]) -> list[str]:

@@ -35,7 +35,7 @@ def draw_scores(canvas: Canvas, study: Study, key: str) -> None:
     rows: list[_Row] = []
     for name, leader in study.leaders.items():
         style = colour_of(study, name)
-        if key not in leader.settings:
+        if not any(key in each.settings for each in study.of(name)):
             flat = np.repeat(_scores([leader], study.target), 2, axis=1)
             name += " (diverged)" * bool(leader.failures)
             focus += list(canvas.add(name, ends, flat, linestyle="--", **style).get_ydata())
@@ -58,8 +58,9 @@ def draw_scores(canvas: Canvas, study: Study, key: str) -> None:
         # A line shows by itself that it runs out of the picture.
         lone = ~failed & (is_scattered or study.target is not None)
         rows.append(_Row(level, colour, bool(failed.any()), x[lone], heights[lone]))
-        place = places[identity(leader.settings[key])]
-        ax.plot(place, canvas.heights(leader.score(study.target)), "*", markersize=13, color=colour)
+        if key in leader.settings:
+            place, score = places[identity(leader.settings[key])], leader.score(study.target)
+            ax.plot(place, canvas.heights(score), "*", markersize=13, color=colour)
     ax.update_datalim([(low, 1), (high, 1)], updatey=False)  # an end may hold only marks
     ax.autoscale_view(scaley=False)
     if study.target is None:

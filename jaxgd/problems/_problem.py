@@ -16,8 +16,8 @@ class Problem:
         start: The start, or a function that makes one from a PRNG key.
         data: A pytree of arrays, which makes the runs stochastic.
         budget: The steps of each run.
-        target: The value to reach. With `data` it is a loss over all of `validation`, or else
-            over all of `data`.
+        target: The value to reach. With `data` it is a loss over all of `validation`; with only
+            `validate_every`, over all of `data`; and with neither, the trend of the minibatches'.
         name: For tables and checkpoints. The default is the objective's own.
         **options: For every run, as in `jaxgd.compare`: `batch_size`, `validation` and so on.
 

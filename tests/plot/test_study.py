@@ -90,3 +90,11 @@ def test_bad_input_is_named(study):
         plot.study(study, band=(25, 75))
     with pytest.raises(TypeError, match="must be a jaxgd.Study, got dict"):
         plot.study(study.table())
+
+
+@any_winner
+def test_a_setting_that_the_winner_lacks_is_still_drawn():
+    settings = [rates(1.5), rates(0.01) | {"momentum": [0.1, 0.5]}]
+    study = jaxgd.sweep(bowl, np.ones(3), optax.sgd, settings, steps=20)
+    drawn = plot.study(study, "momentum").lines[0].get_xydata()
+    assert_allclose(drawn.T, [[0.1, 0.5], [each.value for each in study.candidates[1:]]])

@@ -1,5 +1,6 @@
 """Races over several problems, against descent on a bowl in closed form, and the suite."""
 
+import dataclasses
 import signal
 
 import jax
@@ -81,6 +82,13 @@ def test_a_rule_ties_with_itself_and_one_that_never_arrives_scores_0(report):
     assert report.ties == ["tuned", "twin"]
     assert report.scores["idle"] == 0
     assert jaxgd.benchmark({"idle": RULES["idle"]}, PROBLEMS[1]).scores == {"idle": 0}
+
+
+def test_a_report_without_test_seeds_gives_no_verdict(report):
+    untested = {name: dataclasses.replace(x, tests={}) for name, x in report.studies.items()}
+    text = str(jaxgd.Report(untested))
+    assert "may be noise" in text and "behind" not in text and "interval" not in text
+    assert "behind" in str(report) and jaxgd.Report({}).ratios() == {}
 
 
 def test_a_rule_that_raises_or_diverges_fails_there_and_the_rest_is_kept(report):

@@ -118,6 +118,30 @@ def test_changed_data_is_refused_and_keys_in_a_rules_state_resume(tmp_path, grou
         study(Y + (np.arange(53) == 30))
 
 
+def test_a_changed_start_of_a_test_seed_is_refused(whole):
+    def start(key):
+        return saved.start(jax.random.key(99) if jax.random.key_data(key)[-1] == 7 else key)
+
+    with pytest.raises(ValueError, match="it ran from another start"):
+        saved.study(checkpoint=whole[1], x0=start)
+
+
+def test_a_change_inside_a_callback_is_refused(tmp_path, groups_run):
+    def study(rate):
+        def update(grad, _):
+            return jax.pure_callback(lambda x: -rate * x, grad, grad, vmap_method="broadcast_all")
+
+        rules = {"host": optax.stateless(update)}
+        return jaxgd.compare(bowl, np.ones(3, np.float32), rules, steps=3, checkpoint=tmp_path)
+
+    first = study(0.5)
+    with pytest.warns(RuntimeWarning, match="cannot see the Python in the callbacks"):
+        assert_same_study(study(0.5), first)
+        with pytest.raises(ValueError, match="now gives other values"):
+            study(0.45)
+    assert len(groups_run) == 1
+
+
 def test_a_damaged_group_is_run_again(whole, groups_run, tmp_path):
     folder = shutil.copytree(whole[1], tmp_path / "copy")
     file = next(folder.glob("sgd*/group-*"))
@@ -172,6 +196,19 @@ def test_classes_schedules_and_rare_dtypes_are_saved_as_plain_data(tmp_path):
     assert params["a"].dtype == jnp.bfloat16 and list(params["a"]) == [0.25, 0.25]
 
 
+def test_settings_that_hold_numpys_numbers_or_lists_come_back(tmp_path):
+    def make(learning_rate, pair, sizes):
+        return optax.sgd(learning_rate)
+
+    grid = rates(0.5, 1) | {"pair": [(np.float64(1 / 3), np.int64(2))], "sizes": [[1, 2]]}
+    study = jaxgd.sweep(bowl, np.ones(3), make, grid, steps=30)
+    study.save(tmp_path / "study")
+    loaded = jaxgd.load(tmp_path / "study")
+    assert loaded.best.settings == {"learning_rate": 1, "pair": (1 / 3, 2), "sizes": [1, 2]}
+    assert loaded.best.settings_text == "learning_rate=1, pair=(0.333, 2), sizes=[1, 2]"
+    assert_same_study(loaded, study)
+
+
 def test_files_of_format_1_open_and_resume(groups_run, tmp_path):
     folder = shutil.copytree(STORED / "folder", tmp_path / "copy")
     with pytest.warns(RuntimeWarning, match="was saved by jaxgd 0.1.0.* no check"):
@@ -179,6 +216,12 @@ def test_files_of_format_1_open_and_resume(groups_run, tmp_path):
     assert not groups_run
     with pytest.raises(ValueError, match="steps is 21, but was 20"):
         saved.study(checkpoint=folder, steps=21)
+    for change in (
+        {"rules": {"heavy": optax.sgd(0.1, momentum=0.55)}},
+        {"fun": lambda p: bowl(p["x"] - 0.01)},
+    ):
+        with pytest.warns(RuntimeWarning), pytest.raises(ValueError, match="gives other values"):
+            saved.study(checkpoint=folder, **change)
     report = jaxgd.load(STORED / "benchmark.safetensors")
     for study in (resumed, jaxgd.load(STORED / "study.safetensors"), report.studies["bowl"]):
         assert (study.best.name, study.best.settings) == ("sgd", {"learning_rate": 1.5})

@@ -1,5 +1,6 @@
 """The winners on seeds that did not choose them, and the time to a target."""
 
+import dataclasses
 import types
 
 import jax
@@ -86,6 +87,22 @@ def test_without_test_seeds_no_lead_is_claimed():
     assert "may be noise" in str(jaxgd.compare(bowl, random_start, rules, steps=30))
     rules = {"a": optax.sgd(0.5), "b": optax.sgd(0.5)}
     assert jaxgd.compare(bowl, np.ones(3), rules, steps=30, seeds=3).ties == ["a", "b"]
+
+
+def test_a_rule_that_lands_on_zero_ties_with_one_that_stops_a_rounding_error_away():
+    centre = np.float32([0.1, 0.7, 1.3])
+    rules = {"exact": optax.sgd(1.0), "near": optax.sgd(0.3), "far": optax.sgd(0.01)}
+    call = lambda x: jnp.sum((x - centre) ** 2) / 2, lambda key: jax.random.normal(key, (3,)), rules
+    study = jaxgd.compare(*call, steps=200, seeds=2)
+    assert study.tests["exact"].median == 0 < study.tests["near"].interval[0]
+    assert study.ties == dataclasses.replace(study, tests={}).ties == ["exact", "near"]
+
+
+def test_a_target_is_named_truly_and_missing_it_is_no_tie():
+    rules = {"a": optax.sgd(0.1), "b": optax.sgd(0.01)}
+    text = str(jaxgd.compare(squared_error, np.zeros(3), rules, data=(X, Y), steps=2, target=-1))
+    assert text.startswith("Ranked by evaluations to a minibatch loss of -1.")
+    assert text.endswith("No setting reached the target.")
 
 
 def test_validation_curves_are_trains_and_decide_the_time_to_a_target():

@@ -7,7 +7,7 @@ import os
 import re
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,12 @@ import numpy as np
 import optax
 
 from jaxgd._core import storage
-from jaxgd._core.trees import PyTree, host_array, is_array, named_leaves
+from jaxgd._core.trees import PyTree, host_array, in_half_precision, is_array, named_leaves
 from jaxgd._data.lockstep import Lockstep
 from jaxgd._engine.checkpoint_folder import CheckpointFolder
 from jaxgd._engine.stochastic.digest import Digest
 from jaxgd._runs.study.arrays import pack, unpack
-from jaxgd._runs.study.groups import Group
+from jaxgd._runs.study.groups import Group, Shape, run_groups
 from jaxgd._runs.study.plan import StudyPlan
 from jaxgd._runs.study.program import StudyProgram, programs_of
 from jaxgd._runs.study.search import Search
@@ -29,6 +29,7 @@ from jaxgd._runs.study.settings import describe
 
 KIND = "study checkpoint"
 VERSION = 1
+_REPLAYED_STEPS = 10
 
 
 def plain_program(plan: StudyPlan) -> StudyProgram:
@@ -59,10 +60,10 @@ class StudyCheckpoint:
     def __init__(self, path: Path, plan: StudyPlan, plain: StudyProgram) -> None:
         self._path, self._tables = path, plan.workload.tables
         self._checksums: dict[int, tuple[Any, int]] = {}
-        self._digests: dict[int, tuple[StudyProgram, str]] = {}
-        self._warned = False
+        self._digests: dict[int, tuple[StudyProgram, Digest]] = {}
+        self._warned: set[str] = set()
         mine = {"facts": self._facts(plan), "traced_by": _traced_by()}
-        mine |= {"start": self._start(plan), "digest": self._digest(plain)}
+        mine |= {"start": self._start(plan), "digest": self._digest(plain).text}
         path.mkdir(exist_ok=True)
         for leftover in path.glob("*/.group-*.partial"):
             leftover.unlink()
@@ -80,24 +81,23 @@ class StudyCheckpoint:
         self, search: Search, programs: list[StudyProgram]
     ) -> Iterator[tuple[StudyProgram, Group]]:
         """A rule's saved groups, each with its program. A rule that has changed is refused."""
-        folder, settings = self._path / folder_name(search.name), _settings(search)
-        for file in sorted(folder.glob("group-*.safetensors")):
-            try:
-                _, saved, arrays = storage.read(file, {KIND: VERSION})
-            except storage.DamagedFileError as error:
-                warnings.warn(f"{error}. Its runs are made again.", RuntimeWarning, stacklevel=2)
-                continue
+        settings = _settings(search)
+        in_doubt: dict[int, list[Group]] = {}  # by program, those for which no digest can vouch
+        for saved, arrays in self._read(search):
             if saved["settings"] != settings:
-                raise _changed_rule(search, folder, "its settings or its trials differ")
+                raise self._refusal(search, "its settings or its trials differ")
             point, seed = saved["places"][0][:2]
-            # The group of a test seed that is no longer asked for may have no program.
-            for program in (x for x in programs if point in x.points and seed in x.starts.seeds):
-                if self._is_comparable(saved) and saved["digest"] != self._digest(program):
-                    raise _changed_rule(search, folder, "it has other code or constants")
-                if (results := _refilled(program.run.out_shape, saved["results"], arrays)) is None:
-                    raise _changed_rule(search, folder, "its results have another layout")
-                places = {(point, seed): (i, j) for point, seed, i, j in saved["places"]}
-                yield program, Group(places, results, saved["seconds"], saved["compile_seconds"])
+            for i, program in enumerate(programs):
+                # The group of a test seed that is no longer asked for may have no program.
+                if point in program.points and seed in program.starts.seeds:
+                    is_proven = self._check_code(search, program, saved)
+                    group = self._group(search, program, saved, arrays)
+                    if not is_proven:
+                        in_doubt.setdefault(i, []).append(group)
+                    yield program, group
+        for i, groups in in_doubt.items():
+            if not _begins_alike(programs[i], self._tables, groups):
+                raise self._refusal(search, "it or the problem now gives other values")
 
     def add(self, search: Search, program: StudyProgram, group: Group) -> None:
         arrays: dict[str, np.ndarray] = {}
@@ -105,15 +105,58 @@ class StudyCheckpoint:
             "rule": search.name,
             "settings": _settings(search),
             "traced_by": _traced_by(),
-            "digest": self._digest(program),
+            "digest": self._digest(program).text,
+            "starts": self._starts(program, (seed for _, seed in group.places)),
             "places": [[*cell, *place] for cell, place in group.places.items()],
             "seconds": group.seconds,
             "compile_seconds": group.compile_seconds,
             "results": {path: pack(x, arrays) for path, x in named_leaves(group.results, "")},
         }
-        (folder := self._path / folder_name(search.name)).mkdir(exist_ok=True)
+        (folder := self._folder(search)).mkdir(exist_ok=True)
         file = folder / f"group-{_hash(list(group.places))}.safetensors"
         storage.write(file, KIND, VERSION, description, arrays)
+
+    def _read(self, search: Search) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
+        for file in sorted(self._folder(search).glob("group-*.safetensors")):
+            try:
+                yield storage.read(file, {KIND: VERSION})[1:]
+            except storage.DamagedFileError as error:
+                warnings.warn(f"{error}. Its runs are made again.", RuntimeWarning, stacklevel=2)
+                file.replace(file.with_suffix(".damaged"))
+
+    def _check_code(self, search: Search, program: StudyProgram, saved: dict[str, Any]) -> bool:
+        """Refuse a group that other code or starts made. False if that cannot be ruled out."""
+        if not self._is_comparable(saved):
+            return False
+        digest, starts = self._digest(program), self._starts(program, map(int, saved["starts"]))
+        if saved["digest"] != digest.text:
+            raise self._refusal(search, "it has other code or constants")
+        if not starts.items() <= saved["starts"].items():
+            raise self._refusal(search, "it ran from another start")
+        if digest.calls_host:
+            self._warn(f"cannot see the Python in the callbacks of {search.name!r} or its problem")
+        return not digest.calls_host
+
+    def _group(
+        self,
+        search: Search,
+        program: StudyProgram,
+        saved: dict[str, Any],
+        arrays: dict[str, np.ndarray],
+    ) -> Group:
+        if (results := _refilled(program.run.out_shape, saved["results"], arrays)) is None:
+            raise self._refusal(search, "its results have another layout")
+        places = {(point, seed): (i, j) for point, seed, i, j in saved["places"]}
+        return Group(places, results, saved["seconds"], saved["compile_seconds"])
+
+    def _folder(self, search: Search) -> Path:
+        return self._path / folder_name(search.name)
+
+    def _refusal(self, search: Search, how: str) -> ValueError:
+        return ValueError(
+            f"the rule {search.name!r} is not the one in the checkpoint: {how}. "
+            f"Give it a new name, or delete {self._folder(search)} to run it again."
+        )
 
     def _facts(self, plan: StudyPlan) -> dict[str, Any]:
         """What can be compared whichever libraries traced the problem."""
@@ -127,6 +170,11 @@ class StudyCheckpoint:
     def _start(self, plan: StudyPlan) -> list[Any]:
         starts = {s: p for x in plan.families for s, p in zip(x.seeds, x.params, strict=True)}
         return [self._sums(starts[seed]) for seed in plan.distinct_seeds]
+
+    def _starts(self, program: StudyProgram, seeds: Iterable[int]) -> dict[str, list[int]]:
+        """The checksums of the starts of those seeds that the program serves."""
+        wanted, pairs = set(seeds), zip(program.starts.seeds, program.starts.params, strict=True)
+        return {str(seed): self._sums(params) for seed, params in pairs if seed in wanted}
 
     def _changes(self, mine: dict[str, Any], saved: dict[str, Any]) -> list[str]:
         now, then = mine["facts"], saved["facts"]
@@ -147,23 +195,27 @@ class StudyCheckpoint:
     def _is_comparable(self, saved: dict[str, Any]) -> bool:
         """Another JAX traces the same code differently, and another device rounds a start."""
         comparable = bool(saved["traced_by"] == _traced_by())
-        if not comparable and not self._warned:
-            self._warned = True
+        if not comparable:
+            self._warn(f"was saved by {saved['traced_by']}")
+        return comparable
+
+    def _warn(self, cause: str) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
             warnings.warn(
-                f"checkpoint {self._path} was saved by {saved['traced_by']}, so it resumes with "
-                "no check that the start, the objective and the rules' code are the same.",
+                f"checkpoint {self._path} {cause}. It resumes with no check of the code but that "
+                f"a saved run of each rule takes the same first {_REPLAYED_STEPS} steps again.",
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return comparable
 
-    def _digest(self, program: StudyProgram) -> str:
+    def _digest(self, program: StudyProgram) -> Digest:
         """Of a whole run, so it covers the objective, every option and the rule."""
         if id(program) not in self._digests:
             numbers = {key: x[0] for key, x in program.numbers.items()}
             examples = program.starts.params[0], np.uint32(0), numbers, self._tables
-            text = Digest(program.run, *examples, checksum=self._checksum).text
-            self._digests[id(program)] = program, text
+            digest = Digest(program.run, *examples, checksum=self._checksum)
+            self._digests[id(program)] = program, digest
         return self._digests[id(program)][1]
 
     def _sums(self, tree: PyTree) -> list[int]:
@@ -177,11 +229,17 @@ class StudyCheckpoint:
         return self._checksums[id(x)][1]
 
 
-def _changed_rule(search: Search, folder: Path, how: str) -> ValueError:
-    return ValueError(
-        f"the rule {search.name!r} is not the one in the checkpoint: {how}. "
-        f"Give it a new name, or delete {folder} to run it again."
-    )
+def _begins_alike(program: StudyProgram, tables: PyTree, groups: list[Group]) -> bool:
+    """Run the best saved cell again. Only its first steps count, since rounding errors grow."""
+    seeds, layout = set(program.starts.seeds), program.starts.layout
+    runs = {cell: run for x in groups for cell, run in x.runs(layout).items() if cell[1] in seeds}
+    point, seed = cell = min(runs, key=lambda cell: runs[cell].score(None))
+    (again,) = run_groups(program, tables, Shape(1, 1, None), [point], [seed], ())
+    then, now = runs[cell].result.history, again.runs(layout)[cell].result.history
+    early = slice(max(2, np.count_nonzero(np.asarray(then.step) <= _REPLAYED_STEPS)))
+    old, new = (np.asarray(x.value, float)[early] for x in (then, now))
+    slack = 0.05 if in_half_precision(program.starts.params[0]) else 1e-3
+    return bool(np.allclose(new, old, rtol=slack, atol=slack * abs(old[0]), equal_nan=True))
 
 
 def _refilled(shapes: PyTree, saved: dict[str, Any], arrays: dict[str, np.ndarray]) -> PyTree:

@@ -165,9 +165,8 @@ class _Tuning:
         return None
 
     def _enter(self, program: StudyProgram, group: Group) -> None:
-        seconds, layout = (group.seconds, group.compile_seconds), program.starts.layout
-        for cell, place in group.places.items():
-            self.runs.setdefault(cell, StudyRun(cell[1], *seconds, group.results, place, layout))
+        for cell, run in group.runs(program.starts.layout).items():
+            self.runs.setdefault(cell, run)
 
     @contextlib.contextmanager
     def _attempt(self) -> Iterator[None]:

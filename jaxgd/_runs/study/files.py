@@ -20,7 +20,7 @@ from jaxgd._core.trees import PyTree, is_array
 from jaxgd._runs.study.arrays import pack, unpack
 from jaxgd._runs.study.runs import Candidate, StudyRun
 from jaxgd._runs.study.scores import HeldOutScore
-from jaxgd._runs.study.settings import describe, is_number
+from jaxgd._runs.study.settings import describe, is_number, plain
 
 if TYPE_CHECKING:
     from jaxgd._runs.study.study import Study
@@ -100,9 +100,9 @@ def _setting(value: Any, label: str) -> Any:
     """A schedule, like any other object, is kept as its label."""
 
     def is_plain(x: Any) -> bool:
-        return all(map(is_plain, x)) if type(x) in (tuple, list) else _is_scalar(x)
+        return all(map(is_plain, x)) if type(x) in (tuple, list) else _is_scalar(plain(x))
 
-    return _describe_tree(value, {}) if is_plain(value) else label
+    return _describe_tree(jax.tree.map(plain, value), {}) if is_plain(value) else label
 
 
 def _describe_result(result: Any, arrays: _Arrays) -> dict[str, Any]:

@@ -14,10 +14,12 @@ from jax.extend.core import Literal, jaxprs_in_params
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxgd._core.launch import on_cpu, prepare
+from jaxgd._core.layout import Layout
 from jaxgd._core.result import Result
 from jaxgd._core.staging import Staged
 from jaxgd._core.trees import PyTree, to_numpy
 from jaxgd._runs.study.program import StudyProgram
+from jaxgd._runs.study.runs import StudyRun
 
 # By `_footprint`, which counts every intermediate array as if it were kept. On a CPU larger groups
 # are no faster, and they would make the progress bar and Ctrl-C wait.
@@ -47,6 +49,12 @@ class Group:
     results: Result
     seconds: float  # of one device, for each run
     compile_seconds: float
+
+    def runs(self, layout: Layout) -> dict[Cell, StudyRun]:
+        return {
+            cell: StudyRun(cell[1], self.seconds, self.compile_seconds, self.results, place, layout)
+            for cell, place in self.places.items()
+        }
 
 
 def shape_of(

@@ -9,6 +9,7 @@ from jaxgd._runs.study.runs import Candidate, StudyRun
 if TYPE_CHECKING:
     from jaxgd._runs.study.study import Study
 
+UNTESTED = "These differences may be noise. Pass test_seeds=10 to find out."
 _LEADERS = 10
 
 
@@ -31,7 +32,7 @@ def _tuning(study: "Study") -> list[str]:
     spent = [_median(each.runs, "evaluations") for each in shown if not each.failures]
     # Rules with a line search get more evaluations out of a step, so level them too.
     uneven = spent and max(spent) > 1.05 * min(spent)
-    least = int(min(spent)) if uneven and study.target is None and not runs[0].is_noisy else None
+    least = int(min(spent)) if uneven and study.target is None and not study.is_noisy else None
     return [heading, *aligned([_row(study, each, least) for each in shown])]
 
 
@@ -62,10 +63,12 @@ def _verdict(study: "Study") -> list[str]:
         seeds = len(next(iter(study.tests.values())).runs)
         lines = ["", f"Each rule's best, on {seeds} test seeds that did not choose it:"]
         lines += aligned([_test_row(study, name, ties) for name in study.tests])
+    elif study.best and np.isinf(study.best.score(study.target)):
+        lines = ["No setting reached the target."]
     elif len(ties) > 1:
-        lines = [f"A tie, to rounding: {', '.join(ties)}."]
+        lines = [f"A tie{', to rounding' * (study.target is None)}: {', '.join(ties)}."]
     elif study.is_random and len(study.trials) > 1:
-        lines = ["These differences may be noise. Pass test_seeds=10 to find out."]
+        lines = [UNTESTED]
     return lines + unequal_budgets(study.trials)
 
 

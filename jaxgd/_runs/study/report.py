@@ -9,7 +9,7 @@ import numpy as np
 from jaxgd._core import checks
 from jaxgd._core.status import Status
 from jaxgd._runs.study import files
-from jaxgd._runs.study.leaderboard import aligned, count, unequal_budgets, verdict
+from jaxgd._runs.study.leaderboard import UNTESTED, aligned, count, unequal_budgets, verdict
 from jaxgd._runs.study.runs import COSTS
 from jaxgd._runs.study.scores import LEVEL
 from jaxgd._runs.study.study import Study
@@ -88,14 +88,16 @@ class Report:
         costs, ties, intervals = self.costs(), self.ties, self.intervals
         studies = self.studies.values()
         trials = {name: max(x.trials.get(name, 0) for x in studies) for name in self.scores}
+        # The seeds that chose a setting say nothing of its luck.
+        is_tested = all(x.tests or not x.is_random or x.best is None for x in studies)
         standings = [
             {
                 "rule": name,
                 "trials": f"{trials[name]:,}",
                 "score": f"{score:.3f}",
-                "95% interval": "{:.3f} to {:.3f}".format(*intervals[name]),
+                "95% interval": "{:.3f} to {:.3f}".format(*intervals[name]) * is_tested,
                 "reached": f"{np.isfinite(list(costs[name].values())).sum()} of {len(studies)}",
-                "verdict": verdict(name, ties) * (len(trials) > 1),
+                "verdict": verdict(name, ties) * (is_tested and len(trials) > 1),
             }
             for name, score in self.scores.items()
         ]
@@ -119,8 +121,9 @@ class Report:
             [
                 *aligned(standings),
                 "",
-                "Gradient evaluations to each target, median over the test seeds:",
+                f"Gradient evaluations to each target, median over the {'test ' * is_tested}seeds:",
                 *aligned(races),
+                *([] if is_tested else [UNTESTED]),
                 *unequal_budgets(trials),
                 *notes,
             ]
@@ -164,7 +167,7 @@ class Report:
 
 def _ratios(costs: np.ndarray) -> np.ndarray:
     """The last axis is that of the rules. Where the start meets the target, all costs are 0."""
-    least = costs.min(-1, keepdims=True)
+    least = costs.min(-1, keepdims=True, initial=np.inf)
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(np.isinf(costs), np.inf, np.where(costs == least, 1.0, costs / least))
 

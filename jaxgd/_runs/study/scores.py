@@ -39,7 +39,8 @@ class HeldOutScore:
 
     def beats(self, other: "HeldOutScore") -> bool:
         """Whether it is ahead on nearly every seed, and by more than the seeds vary."""
-        slack = [0.0 if self.target is not None else run.rounding for run in self.runs]
+        pairs = zip(self.runs, other.runs, strict=True)
+        slack = [max(a.rounding, b.rounding) if self.target is None else 0.0 for a, b in pairs]
         wins = np.count_nonzero(self.values + slack < other.values)
         losses = np.count_nonzero(other.values + slack < self.values)
         apart = self.interval[1] < other.median or self.median < other.interval[0]

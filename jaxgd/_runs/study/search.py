@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._runs.study.settings import Settings, columns, describe, is_number, labelled
+from jaxgd._runs.study.settings import Settings, columns, describe, is_number, labelled, plain
 
 MAX_RUNS = 100_000
 DEFAULT_TRIALS = 20
@@ -163,7 +163,7 @@ def _axis(words: str, given: Any) -> list[Any] | _Distribution:
         given = np.asarray(given)
     elif is_array or isinstance(given, str | Mapping) or not isinstance(given, Iterable):
         given = [given]
-    values = list(map(_plain, itertools.islice(given, MAX_RUNS + 1)))
+    values = list(map(plain, itertools.islice(given, MAX_RUNS + 1)))
     if not values:
         raise ValueError(f"setting {words} is empty; expected at least one value")
     if any(is_number(x) and np.isnan(x) for x in values):
@@ -191,12 +191,6 @@ def _distribution(words: str, given: Any) -> _Distribution:
         )
     family = getattr(given, "dist", None)
     return _Distribution(quantile, hasattr(family, "pmf") and float(median).is_integer())
-
-
-def _plain(value: Any) -> Any:
-    dtype = getattr(value, "dtype", None)
-    is_scalar = isinstance(dtype, np.dtype) and getattr(value, "shape", None) == ()
-    return value.item() if is_scalar else value
 
 
 def _size(space: _Space) -> float:

@@ -5,6 +5,8 @@ import math
 import numbers
 from typing import Any
 
+import numpy as np
+
 Settings = dict[str, Any]
 
 _FEWEST_DIGITS, _MOST_DIGITS = 3, 17
@@ -14,10 +16,17 @@ def is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
+def plain(value: Any) -> Any:
+    """A scalar of NumPy or JAX as one of Python. Anything else is kept."""
+    dtype = getattr(value, "dtype", None)
+    is_scalar = isinstance(dtype, np.dtype) and getattr(value, "shape", None) == ()
+    return value.item() if is_scalar else value
+
+
 def identity(value: Any) -> Any:
     """Equal for two values of a setting only if they are the same."""
-    if type(value) is tuple:
-        return tuple(map(identity, value))
+    if type(value) in (tuple, list):
+        return type(value), *map(identity, value)
     return (type(value), value) if isinstance(value, numbers.Real | str) else id(value)
 
 
@@ -28,6 +37,9 @@ def describe(value: Any, digits: int = _FEWEST_DIGITS) -> str:
         return f"{float(f'{value:.{digits + nines}g}'):.{max(6, digits + nines)}g}"
     if isinstance(value, str):
         return value
+    if type(value) in (tuple, list):
+        items = ", ".join(describe(x, digits) for x in value)
+        return f"[{items}]" if type(value) is list else f"({items}{',' * (len(value) == 1)})"
     text = getattr(value, "__name__", None) or " ".join(str(value).split())
     return type(value).__name__ if " at 0x" in text else text
 

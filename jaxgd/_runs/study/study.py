@@ -69,10 +69,12 @@ class Study:
             return [name for name, score in self.tests.items() if not first.beats(score)]
         if (best := self.best) is None:
             return []
-        slack = 0.0 if self.target is not None else max(run.rounding for run in best.runs)
-        level = best.score(self.target) + slack
-        sound = {name: each for name, each in self.leaders.items() if not each.failures}
-        return [name for name, each in sound.items() if each.score(self.target) <= level]
+
+        def is_level(other: Candidate) -> bool:
+            slack = max(x.rounding for x in best.runs + other.runs) if self.target is None else 0.0
+            return other.score(self.target) <= best.score(self.target) + slack
+
+        return [name for name, each in self.leaders.items() if not each.failures and is_level(each)]
 
     @property
     def value_name(self) -> str:
@@ -80,11 +82,21 @@ class Study:
         return _VALUE_NAMES[self.scored_on]
 
     @property
+    def is_noisy(self) -> bool:
+        """Whether its curves, and so its target, are of minibatch losses."""
+        return any(each.runs[0].is_noisy for each in self.candidates[:1])
+
+    @property
+    def curve_name(self) -> str:
+        """Words for what a run's curve shows."""
+        return "minibatch loss" if self.is_noisy else self.value_name.removeprefix("final ")
+
+    @property
     def score_name(self) -> str:
         """Words for what is ranked."""
         if self.target is None:
             return self.value_name
-        return f"evaluations to a {self.value_name.removeprefix('final ')} of {self.target:g}"
+        return f"evaluations to a {self.curve_name} of {self.target:g}"
 
     def of(self, name: str) -> list[Candidate]:
         """The candidates of one rule."""
