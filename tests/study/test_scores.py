@@ -102,7 +102,7 @@ def test_a_target_is_named_truly_and_missing_it_is_no_tie():
     rules = {"a": optax.sgd(0.1), "b": optax.sgd(0.01)}
     text = str(jaxgd.compare(squared_error, np.zeros(3), rules, data=(X, Y), steps=2, target=-1))
     assert text.startswith("Ranked by evaluations to a minibatch loss of -1.")
-    assert text.endswith("No setting reached the target.")
+    assert text.endswith("No setting reached the target on most of its seeds.")
 
 
 def test_validation_curves_are_trains_and_decide_the_time_to_a_target():

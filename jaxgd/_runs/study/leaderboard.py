@@ -64,7 +64,7 @@ def _verdict(study: "Study") -> list[str]:
         lines = ["", f"Each rule's best, on {seeds} test seeds that did not choose it:"]
         lines += aligned([_test_row(study, name, ties) for name in study.tests])
     elif study.best and np.isinf(study.best.score(study.target)):
-        lines = ["No setting reached the target."]
+        lines = ["No setting reached the target on most of its seeds."]
     elif len(ties) > 1:
         lines = [f"A tie{', to rounding' * (study.target is None)}: {', '.join(ties)}."]
     elif study.is_random and len(study.trials) > 1:
