@@ -1,14 +1,34 @@
-"""Pass on a block once every process is known to have read its share of the same batches."""
+"""Check that all processes make the same call, and read their shares of the same batches."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 from zlib import crc32
 
+import jax
+
+from jaxgd._core.trees import PyTree, is_inexact
 from jaxgd._data.block import Block
+from jaxgd._data.checksums import Checksum
 from jaxgd._data.lockstep import Lockstep
+from jaxgd._data.shards import is_split_among_processes
 
 _Ballot = tuple[Block | Exception | None, Any]  # `None` follows the last block
+
+
+def check_alike(lockstep: Lockstep, options: dict[str, Any], arrays: dict[str, PyTree]) -> None:
+    """Other options would leave processes waiting, and other copies of an array drift apart."""
+
+    def checksum(tree: PyTree) -> int:
+        leaves = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) or is_inexact(x))
+        copies = (x for x in leaves if not is_split_among_processes(x))
+        return functools.reduce(Checksum.add, copies, Checksum()).whole
+
+    given = options | {name: checksum(tree) for name, tree in arrays.items()}
+    votes = lockstep.vote(*(crc32(repr(x).encode()) % 2**31 for x in given.values()))
+    if names := [name for name, x in zip(given, votes.T, strict=True) if (x != x[0]).any()]:
+        raise ValueError(f"the processes differ in {'; '.join(names)}. Give each the same.")
 
 
 def agreed(lockstep: Lockstep, blocks: Iterable[Block | None]) -> Iterator[Any]:

@@ -28,8 +28,8 @@ def evened(batches: Iterator[Table]) -> Iterator[Table]:
     held: list[Table] = []  # a full batch, and then perhaps a tiny one
     for table in batches:
         held.append(table.copy())
-        if not all(isinstance(x, np.ndarray) for x in table.leaves):
-            break
+        if any(table.schema.sparse) or not all(isinstance(x, np.ndarray) for x in table.leaves):
+            break  # packed sparse rows cannot be cut
         if len(held) == 1:
             continue
         if len(held) > 2 or _kinds(held[0]) != _kinds(table):

@@ -17,6 +17,7 @@ from jaxgd._core.recording import check_history_fits
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause, Interrupted, warn_short
 from jaxgd._core.trees import PyTree, is_array, total_bytes
+from jaxgd._data.consensus import check_alike
 from jaxgd._data.order import SAMPLINGS, seed_key, seed_words
 from jaxgd._data.placement import Placement, placement_of
 from jaxgd._data.prefetch import alongside
@@ -153,6 +154,8 @@ def train(
         if traced:
             checks.host_only(patience=patience, checkpoint=checkpoint, devices=devices)
             checks.host_only(log=log, callback=callback, progress=progress)
+        if placement.lockstep.vote(log is not None).any():  # a log changes the compiled step
+            log = log or (lambda step, scalars: None)
 
         settings = Settings(
             steps=checks.optional_count("steps", steps) or MAX_STEPS,
@@ -191,6 +194,8 @@ def train(
             )
             if traced:
                 return _train_traced(step, start, inputs, settings)
+            if placement.spans_processes:
+                _check_same_call(step, start, inputs, settings, checkpoint)
             with np.errstate(all="ignore"):  # a run that goes wrong says so in its own words
                 result, warnings = _train(step, placement.put(start), inputs, settings, checkpoint)
             if warnings:
@@ -229,6 +234,25 @@ def _as_input(name: str, tree: PyTree) -> PyTree:
         if not (is_array(leaf) or isinstance(leaf, int | float | complex)):
             raise TypeError(f"{name} must hold only arrays and numbers, got {leaf!r}")
     return jax.tree.map(lambda x: precision.to_device(name, x), tree)
+
+
+def _check_same_call(
+    step: TrainStep, start: Any, inputs: Inputs, settings: Settings, checkpoint: Any
+) -> None:
+    arrays = {"x0": step.view.leaves, "state or rule_state": start[1:], "args": step.view.args}
+    names = "steps", "epochs", "validate_every", "patience", "record_every", "record_params"
+    options = {name: getattr(settings, name) for name in names} | {
+        "seed": np.asarray(inputs.seed_words).tolist(),
+        "batch_size, sampling or drop_last": (
+            inputs.batch_size,
+            inputs.sampling,
+            settings.last_batch,
+        ),
+        "microbatch or average": (step.microbatch, step.averaging),
+        "the use of validation": inputs.validation is None,
+        "the use of checkpoint": checkpoint is None,
+    }
+    check_alike(step.view.placement.lockstep, options, arrays)
 
 
 def _on_devices(placement: Placement, traced: bool) -> contextlib.ExitStack:
@@ -278,6 +302,7 @@ def _train(
         if checkpoint is not None:
             identity = identify(settings, stepper, source, validator, start, inputs.seed_words)
             saver, stepper.while_compiling = Saver(folder, settings, identity, sources), identity
+            stack.callback(setattr, stepper, "while_compiling", None)  # a cycle would hold arrays
         if saver and saved:
             run, saved = saver.resume(saved, stepper, (step.layout.leaves, start[1:])), None
         else:

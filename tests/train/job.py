@@ -148,10 +148,12 @@ def failures_of_one(folder, rank):
     x, y = DATA
     holed = x, np.where(np.arange(103) == 57, np.nan, y)  # in the second half of its batch
 
-    def failure(data=DATA, **options):
+    def failure(data=DATA, x0=None, **options):
         options = {"batch_size": 10, "sampling": "sequential", "devices": jax.devices(), **options}
         try:
-            jaxgd.train(squared_error, np.zeros(3), data, optax.sgd(0.05), **options)
+            jaxgd.train(
+                squared_error, np.zeros(3) if x0 is None else x0, data, optax.sgd(0.05), **options
+            )
         except Exception as error:
             steps = error.result.steps if hasattr(error, "result") else None
             return type(error).__name__, str(error), steps
@@ -173,6 +175,9 @@ def failures_of_one(folder, rank):
             "later": failure(iter([(x[:10], y[:10] + rank * (i == 4)) for i in range(6)])),
             "parts": failure((x[50 * rank :][:50], y[50 * rank :][:50])),
         }
+        found["seed"] = failure(seed=rank)
+        found["x0"] = failure(x0=np.full(3, float(rank)))
+        found["checkpoint"] = failure(checkpoint=None if rank else folder / "alone")
         with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left")):
             found["disk"] = failure(checkpoint=folder / "disk", checkpoint_every=7)
         with contextlib.nullcontext() if rank else filelock.FileLock(folder / ".lock"):

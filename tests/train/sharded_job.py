@@ -46,6 +46,7 @@ def score(p, batch, state, **where):
 def fit(x0, data=DATA, loss=loss, score=score, **options):
     """A run with every option that holds or moves a copy of the model."""
     options = {"steps": 12, "sampling": "sequential", "validation": HELD_OUT, **options}
+    options.setdefault("log", lambda step, scalars: None)
     return jaxgd.train(
         loss,
         x0,
@@ -59,7 +60,6 @@ def fit(x0, data=DATA, loss=loss, score=score, **options):
         validation_loss=score,
         validate_every=4,
         patience=9,
-        log=lambda step, scalars: None,
         **options,
     )
 
@@ -139,7 +139,8 @@ def four_devices(folder):
         return loss(p, (-same(batch[0]), batch[1]), state)
 
     def typed(fun):
-        return lambda *args, state: fun(*args, state, out_sharding=jax.P("data"))
+        captured = {"frozen": on_explicit["frozen"]}
+        return lambda p, batch, state: fun(p | captured, batch, state, out_sharding=jax.P("data"))
 
     whole = tuple(joined(NamedSharding(explicit, jax.P("data")), x) for x in DATA)
     fit(split, steps=6, checkpoint=folder)
@@ -187,6 +188,10 @@ def resumed(folder, port, rank):
         "global arrays": fit(x0, whole),
         "from four devices": fit(x0, checkpoint=Path(folder, "../four")),
     }
+    with mock.patch("jaxgd._engine.stochastic.stepper._REPLAYED_BYTES", 0):
+        watchers = {"log": None} if rank == "1" else {"callback": (seen := []).append}
+        results["watched by one"] = fit(x0, **watchers)
+    assert rank == "1" or not any(x.is_deleted() for x in jax.tree.leaves(seen[0].params))
     fit(x0, whole, steps=6, checkpoint=Path(folder, "../arrays"))
     best = jaxgd.restore(folder, x0, state=0.0, which="best")
     try:

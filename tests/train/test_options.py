@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
+from jaxgd._engine.stochastic import stepper
 from tests.train.problems import assert_same_bits, batches_of, plain_sgd, regression, squared_error
 
 X, Y = DATA = regression()
@@ -44,6 +45,19 @@ def test_each_microbatch_has_its_own_key_and_hands_on_the_state():
 
     result = run(loss, steps=1, microbatch=4, keyed=True, state=0, has_aux=True)
     assert result.state == (4 / 2 + 4) / 2 + 2 and len(set(result.aux.tolist())) == 10
+
+
+def test_an_aux_that_microbatches_cannot_join_is_refused():
+    with pytest.raises(ValueError, match=r"one axis of rows, got \(10, 10\)"):
+        run(lambda w, batch: (w @ w, batch[0] @ batch[0].T), has_aux=True, microbatch=4)
+
+
+def test_a_callback_keeps_the_key_of_a_state_whose_buffers_are_reused(monkeypatch):
+    monkeypatch.setattr(stepper, "_REPLAYED_BYTES", 0)
+    loss = lambda w, _, state: (w @ w, jax.random.fold_in(state, 1))  # noqa: E731
+    key, seen = jax.random.key(0), []
+    run(loss, state=key, steps=2, record_every=1, callback=seen.append)
+    assert seen[0].state == jax.random.fold_in(key, 1)
 
 
 def test_a_line_search_sees_the_whole_batch():

@@ -148,3 +148,10 @@ def test_processes_with_different_batches_are_told_so(two_processes, case, taken
     for failures in two_processes[1]:
         kind, message, steps = failures[case]
         assert (kind, steps) == ("ValueError", taken) and "the processes' data differ" in message
+
+
+@pytest.mark.parametrize("name", ["seed", "x0", "checkpoint"])
+def test_processes_that_make_different_calls_are_told_so(two_processes, name):
+    for failures in two_processes[1]:
+        kind, message, _ = failures[name]
+        assert kind == "ValueError" and "the processes differ in" in message and name in message

@@ -74,3 +74,15 @@ def test_hashed_features_with_one_full_row_are_never_made_dense():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 10**8 and result.recent_loss < result.history.value[0]
+
+
+def test_a_loaders_sparse_batches_stay_whole_with_a_model_state():
+    class Loader:
+        def __iter__(self):
+            return ((rows[i : i + 10], Y[i : min(i + 10, 12)]) for i in (0, 10))
+
+    rows = scipy.sparse.csr_array(dense := np.eye(12, 40))
+    loss = lambda w, batch, state: (squared_error(w, batch), state)  # noqa: E731
+    result = jaxgd.train(loss, np.zeros(40), Loader(), optax.sgd(0.05), state=0.0)
+    path = plain_sgd((dense, Y), 0.05, np.split(np.arange(12), [10]))[0]
+    assert_allclose(result.params, path[-1], rtol=1e-12)

@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -97,3 +99,37 @@ def test_validation_under_vmap_is_the_eager_one_until_a_lane_diverges(steps, eve
     assert (
         diverged.value == diverged.history.validation[0] and not diverged.rule_state[0].trace.any()
     )
+
+
+def test_a_forced_resume_may_end_before_its_first_validation_is_due(tmp_path):
+    run(steps=2, validation=None, checkpoint=tmp_path)
+    result = run(steps=3, checkpoint=tmp_path, resume="force")
+    assert result.value == pytest.approx(held_out_loss(result.params), rel=1e-12)
+
+
+def test_a_closing_validation_that_becomes_a_regular_one_is_stored_once(tmp_path):
+    for every in (11, 5):
+        run(steps=5, validate_every=every, checkpoint=tmp_path)
+    assert_array_equal(jaxgd.restore(tmp_path, np.zeros(3)).history.validation_step, [0, 5])
+
+
+def test_validation_takes_no_more_rows_at_once_than_a_microbatch():
+    def score(w, batch):
+        assert len(batch[1]) <= 4
+        return squared_error(w, batch), {"y": batch[1].mean(), "one": 1}
+
+    result = run(steps=2, microbatch=4, validation_loss=score)
+    assert result.value == pytest.approx(held_out_loss(result.params), rel=1e-12)
+    metrics = result.history.validation_metrics
+    assert_allclose([metrics["y"][-1], metrics["one"][-1]], [HELD_OUT[1].mean(), 1], rtol=1e-6)
+
+
+def test_a_finished_run_frees_its_arrays_without_the_garbage_collector(tmp_path):
+    gc.collect()
+    gc.disable()
+    try:
+        before = len(jax.live_arrays())
+        run(steps=25, checkpoint=tmp_path)
+        assert len(jax.live_arrays()) == before
+    finally:
+        gc.enable()

@@ -1,6 +1,7 @@
 """Drive an eager run: a chunk of steps, then each observer, until something ends it."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +31,8 @@ class TrainDriver(Driver):
         shown = settings.progress if self._lockstep.rank == 0 else False
         super().__init__(None if settings.epochs else settings.steps, shown, run.progress.step)
         self._run, self._source, self._saver = run, source, saver
+        me = weakref.proxy(self)  # a cycle would hold the run's device memory after it has returned
+        self._in_a_hurry = lambda: me.interrupted
         keeps_best = bool(settings.patience or saver)
         self._validation = validator and Validation(run, validator, keeps_best, self._in_a_hurry)
         self._logger = Logger(run, settings.log) if settings.log else None
@@ -67,9 +70,6 @@ class TrainDriver(Driver):
                 "parameters. Allow more steps or more patience, or check the rate."
             )
         return found
-
-    def _in_a_hurry(self) -> bool:
-        return self.interrupted
 
     def _blocks(self) -> contextlib.AbstractContextManager[Iterator[Any]]:
         progress, steps = self._run.progress, self._run.settings.steps
@@ -111,8 +111,8 @@ class TrainDriver(Driver):
         if self._saver and not diverged:
             self._saver.save(run)
         self._saver = None  # the closing validation must not reach the checkpoint's own list
-        if progress.closing and progress.closing[0] == progress.step != validations.steps[-1]:
-            validations.add(*progress.closing)
+        if score := progress.closing_score:
+            validations.add(progress.step, score)
         if self._logger:
             self._logger.observe(run, is_over=True)
         best = validations.best_point if run.settings.patience else None

@@ -36,6 +36,11 @@ def in_pieces(
 
     def joined(like: Any, pieces: jax.Array, *last: jax.Array) -> jax.Array:
         if pieces.shape[1:] != like.shape:  # it has an entry for each row
+            if pieces.size + sum(x.size for x in last) != like.size:
+                raise ValueError(
+                    "with microbatch, an entry of aux must have a fixed shape or one axis of rows, "
+                    f"got {like.shape} for {rows} rows and {pieces.shape[1:]} for {size}"
+                )
             axis = next(i for i, n in enumerate(like.shape) if pieces.shape[1:][i : i + 1] != (n,))
             shape = *like.shape[:axis], -1, *like.shape[axis + 1 :]
             stacked = jnp.moveaxis(pieces, 0, axis).reshape(shape)

@@ -33,12 +33,8 @@ class Validation(Observer):
         self.score = lambda point: validator(point, interrupted)
 
     def observe(self, run: Run) -> Cause | None:
-        progress, validations, patience = (
-            run.progress,
-            run.progress.validations,
-            run.settings.patience,
-        )
-        step = progress.step
+        progress, patience = run.progress, run.settings.patience
+        step, validations = progress.step, progress.validations
         is_due = step % self.period == 0 if self.period else step == progress.epoch_start
         score = is_due and validations.value_at(step) is None and self.score(run.point)
         if score and validations.add(step, score, run.idle_steps) and self._keeps_best:
@@ -48,8 +44,7 @@ class Validation(Observer):
     def close(self, run: Run) -> None:
         """Validate the last point. It is kept apart, as a longer run would not have done so."""
         progress = run.progress
-        is_known = progress.closing is not None and progress.closing[0] == progress.step
-        if progress.validations.value_at(progress.step) is None and not is_known:
+        if progress.validations.value_at(progress.step) is None and not progress.closing_score:
             score: Score | None = self.score(run.point)
             progress.closing = score and (progress.step, score)
 
@@ -63,9 +58,8 @@ class Logger(Observer):
         self._validations = len(progress.validations.steps)
 
     def next_pause(self, step: int) -> int | None:
-        return (
-            MAX_RECORDS * default_stride(step + 1) if self._thins else None
-        )  # before it is thinned
+        """Before the history is thinned."""
+        return MAX_RECORDS * default_stride(step + 1) if self._thins else None
 
     def observe(self, run: Run, is_over: bool = False) -> None:
         columns, validations = run.records.columns, run.progress.validations
@@ -76,12 +70,9 @@ class Logger(Observer):
         settings = list(run.stepper.hyperparameters)
         entries = list(logging.record_scalars(columns, rows, self._metrics, settings))
         self._step = entries[-1][0] if entries else self._step
-        for step, score in zip(
-            validations.steps[self._validations :],
-            validations.scores[self._validations :],
-            strict=True,
-        ):
-            entries.append((step, logging.validation_scalars(*score)))
+        for i in range(self._validations, len(validations.steps)):
+            scalars = logging.validation_scalars(*validations.scores[i])
+            entries.append((validations.steps[i], scalars))
         self._validations = len(validations.steps)
         for step, scalars in sorted(entries, key=lambda entry: entry[0]):
             if run.stepper.placement.lockstep.rank == 0:

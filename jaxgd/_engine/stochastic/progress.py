@@ -41,6 +41,12 @@ class Progress:
         records = Records.blank(np, 2, stepper.outcome.figures, stepper.plan.gauges, kept)
         return cls(records, settings.record_every or default_stride(step), step=step)
 
+    @property
+    def closing_score(self) -> Score | None:
+        """That of `closing`, if it is of this step and no other validation is."""
+        step, score = self.closing or (None, None)
+        return score if step == self.step and self.validations.value_at(self.step) is None else None
+
 
 def pack(stepper: Stepper, leaves: Leaves, progress: Progress) -> Checkpoint:
     """The arrays are not copied, so the checkpoint must be written before the next step."""
@@ -63,14 +69,13 @@ def pack(stepper: Stepper, leaves: Leaves, progress: Progress) -> Checkpoint:
     shards, best = {name: Shards.of(x) for name, x in arrays.items()}, validations.best_point or []
     shards |= {f"best_params/{i}": x for i, x in enumerate(best[: stepper.params_count])}
     shards |= {f"best_state/{i}": x for i, x in enumerate(best[stepper.params_count :])}
-    closing = progress.closing
     description = {
         "step": progress.step,
         "epoch": progress.epoch,
         "epoch_start": progress.epoch_start,
         "stride": progress.stride,
         "best_index": validations.best_index,
-        "closing": closing[1] if closing and closing[0] == progress.step else None,
+        "closing": progress.closing_score,
         "paths": {name: paths_of(part) for name, part in state.items()},
         "metrics": metric_names(stepper.outcome.aux),
         "validation_metrics": list(scores.metrics),
@@ -115,10 +120,8 @@ def unpack_progress(
         progress.aux = [x.to_device(like, here) for x, like in zip(stored, shapes, strict=True)]
     if not any(name.startswith(("validation", "patience")) for name in differences):
         progress.validations = stored_validations(saved)
-        progress.closing = description["closing"] and (
-            progress.step,
-            Score(*description["closing"]),
-        )
+        if closing := description["closing"]:
+            progress.closing = progress.step, Score(*closing)
         params, state = (jax.tree.leaves(x) for x in (stepper.shapes.params, stepper.shapes.state))
         if best := saved.group("best_params", params):
             best += saved.group("best_state", state) or []

@@ -13,7 +13,7 @@ from jaxgd._core.checks import fits_in_memory
 from jaxgd._core.recording import default_stride
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import named_leaves
+from jaxgd._core.trees import is_key, named_leaves
 from jaxgd._data.block import Block, batch_sizes
 from jaxgd._data.shards import Shards
 from jaxgd._engine.stochastic import safeguard
@@ -34,12 +34,8 @@ class Run:
     def __init__(
         self, stepper: Stepper, settings: Settings, leaves: Leaves, progress: Progress
     ) -> None:
-        self.stepper, self.settings, self.leaves, self.progress = (
-            stepper,
-            settings,
-            leaves,
-            progress,
-        )
+        self.stepper, self.settings = stepper, settings
+        self.leaves, self.progress = leaves, progress
         self.fallback = safeguard.Fallback(stepper.origin)
         self.data_ended = self.failed = self.spoilt_state = False
         self._pending: collections.deque[tuple[Any, ...]] = collections.deque()
@@ -197,10 +193,8 @@ class Run:
 
         if self.progress.step > self._measured_at:
             self._rise = safeguard.rise_of(self.records, *self.ends, mean_losses)
-            self._measured_at, self.progress.worsened = (
-                self.progress.step,
-                bool(self._rise.worsened),
-            )
+            self._measured_at = self.progress.step
+            self.progress.worsened = bool(self._rise.worsened)
         return self._rise
 
     def result(self, cause: Cause, earlier: Leaves | None = None, value: Any = None) -> Result:
@@ -209,8 +203,9 @@ class Run:
         layout, is_running = stepper.step.layout, cause == Cause.RUNNING
 
         def exported(leaves: Leaves, shardings: list[Any]) -> Any:
-            if is_running and not (stepper.replays or layout.returns_numpy):
-                leaves = jax.device_put(leaves, may_alias=False)  # the next steps reuse these
+            if is_running and not stepper.replays:  # the next steps reuse these buffers
+                to_numpy = layout.returns_numpy  # which copies all but keys
+                leaves = [x if to_numpy and not is_key(x) else jnp.copy(x) for x in leaves]
             return layout.export(list(map(stepper.placement.export, leaves, shardings)))
 
         if is_running:

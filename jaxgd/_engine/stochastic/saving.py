@@ -130,5 +130,5 @@ class Saver(Observer):
 
 
 def _mark(progress: Progress) -> tuple[int, ...]:
-    closed = progress.closing is not None and progress.closing[0] == progress.step
+    closed = progress.closing_score is not None
     return progress.step, progress.epoch, len(progress.validations.steps), closed

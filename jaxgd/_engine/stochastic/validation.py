@@ -1,9 +1,11 @@
 """The validation loss and its metrics, their record over a run, and the best point so far."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxgd._core import checks
@@ -17,7 +19,7 @@ from jaxgd._data.shards import Shards
 from jaxgd._data.table import Schema, Table
 from jaxgd._engine.driver import Pacer
 from jaxgd._engine.stochastic.loop import score_batches
-from jaxgd._engine.stochastic.microbatch import is_metric
+from jaxgd._engine.stochastic.microbatch import in_pieces, is_metric
 from jaxgd._engine.stochastic.stepper import Leaves, Stepper
 
 _KEPT_BLOCKS_BYTES = 2**27
@@ -48,12 +50,9 @@ class Scorer:
     def on_slots(self, point: Leaves, batches: Batches, size: int, span: Any) -> Any:
         """For batches of `size` rows in the `span` of slots, a row of scalars for each slot."""
 
-        def flat_score(point: Leaves, rows: Leaves) -> Score:
-            return self.score(*stepper.unflatten_point(point), self._schema.batch(rows))
-
         stepper, batch = self._stepper, batches.shapes(size)
         if batch not in self._staged:
-            self._staged[batch] = stepper.stage(flat_score, stepper.point_shapes, list(batch))
+            self._staged[batch] = stepper.stage(self._on_rows, stepper.point_shapes, list(batch))
             names = sorted(self._staged[batch].out_shape.metrics)
             if self._names not in (None, names):
                 raise ValueError(
@@ -63,6 +62,22 @@ class Scorer:
             self._names = names
         options: Any = {"size": size, "placement": stepper.placement}
         return launch(score_batches, self._staged[batch], point, batches, span, **options)
+
+    def _on_rows(self, point: Leaves, rows: Leaves) -> Score:
+        """In microbatches, as a batch that is too large for a step may be so here too."""
+        stepper, size, most = self._stepper, len(rows[0]), self._stepper.step.microbatch
+        score = functools.partial(self.score, *stepper.unflatten_point(point))
+        if most is None or size <= most:
+            return score(self._schema.batch(rows))
+
+        def piece(_: None, first: Any, count: int) -> Any:
+            batch = stepper.placement.split_rows(self._schema.batch(rows, first, count))
+            value, metrics = score(batch)
+            return (value, (None, metrics)), None
+
+        shapes = jax.eval_shape(lambda: piece(None, 0, most)[0])
+        (value, (_, metrics)), _ = in_pieces(piece, None, None, shapes, size, most)
+        return Score(value, metrics)
 
     def named(self, scalars: Any) -> Score:
         return Score(scalars[0], dict(zip(self._names or (), scalars[1:], strict=True)))
@@ -84,7 +99,7 @@ def _is_scalar(x: Any) -> bool:
 
 def _checked(out: Any) -> Score:
     expected = "a scalar, or (value, metrics) with a dict of real scalars by name"
-    if not isinstance(out, tuple):
+    if not isinstance(out, tuple | list | Mapping):
         return Score(checks.validation_value(out), {})
     value, metrics = checks.pair("validation_loss", out, expected)
     if not isinstance(metrics, Mapping):
@@ -160,11 +175,9 @@ class Validations:
         return Score(np.array([x.value for x in self.scores], np.float64), metrics)
 
     def joined_to(self, history: History) -> History:
-        return (
-            with_validations(history, np.array(self.steps), self.columns())
-            if self.steps
-            else history
-        )
+        if not self.steps:
+            return history
+        return with_validations(history, np.array(self.steps), self.columns())
 
     @property
     def checks_since_best(self) -> int:
