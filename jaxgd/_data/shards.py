@@ -87,9 +87,12 @@ class Shards:
                 out[_from(origin, shared)] = part.read()[_from(part.corner, shared)]
         return out
 
-    def to_device(self, like: Any, sharding: Any) -> jax.Array:
-        """An array of `like`'s type, of which each device gets only its own shard."""
-        x = jax.make_array_from_callback(self.shape, sharding, self.read)
+    def to_device(self, like: Any, sharding: Any = None) -> jax.Array:
+        """An array of `like`'s type. Each device gets only its own shard, or it is uncommitted."""
+        if sharding is None:
+            x = jax.device_put(self.read())
+        else:
+            x = jax.make_array_from_callback(self.shape, sharding, self.read)
         if not jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
             return x
         return jax.random.wrap_key_data(x, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd._core import checks, hardware, precision
+from jaxgd._core import checks, precision
 from jaxgd._core.layout import Layout, layout_of
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
@@ -188,12 +188,11 @@ def _model_state(saved: Checkpoint, name: str, like: PyTree) -> PyTree:
 
 
 def _placed(stored: list[Shards], like: PyTree) -> PyTree:
-    here = jax.sharding.make_single_device_sharding(hardware.default_device())
+    """A leaf whose template is tied to no device is not tied either, and so suits any mesh."""
+
+    def place(x: Shards, y: Any) -> jax.Array:
+        sharding = getattr(y, "sharding", None) if getattr(y, "committed", True) else None
+        return x.to_device(y if hasattr(y, "dtype") else x, sharding)
+
     leaves, structure = jax.tree.flatten(like)
-    return jax.tree.unflatten(
-        structure,
-        [
-            x.to_device(y if hasattr(y, "dtype") else x, getattr(y, "sharding", None) or here)
-            for x, y in zip(stored, leaves, strict=True)
-        ],
-    )
+    return jax.tree.unflatten(structure, map(place, stored, leaves))

@@ -90,6 +90,8 @@ def test_a_schedule_free_rule_gives_its_evaluation_point(tmp_path):
     result = jaxgd.train(loss, x0, regression(), rule, state=key, checkpoint=tmp_path)
     restored = jaxgd.restore(tmp_path, jax.eval_shape(lambda: x0), state=key)
     assert isinstance(restored.params["w"], jax.Array) and restored.state == result.state
+    # Arrays tied to one device would clash with a model that is split over several.
+    assert not (restored.params["w"].committed or restored.state.committed)
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-5), restored.params, result.params)
 
 

@@ -116,8 +116,7 @@ def unpack_progress(
     progress.worsened = description["worsened"]
     shapes = jax.tree.leaves(stepper.outcome.aux)
     if stored := saved.group("aux", shapes, any_shape=True):
-        here = jax.sharding.make_single_device_sharding(stepper.placement.device)
-        progress.aux = [x.to_device(like, here) for x, like in zip(stored, shapes, strict=True)]
+        progress.aux = list(map(Shards.to_device, stored, shapes))
     if not any(name.startswith(("validation", "patience")) for name in differences):
         progress.validations = stored_validations(saved)
         if closing := description["closing"]:

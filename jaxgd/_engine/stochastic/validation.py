@@ -99,7 +99,7 @@ def _is_scalar(x: Any) -> bool:
 
 def _checked(out: Any) -> Score:
     expected = "a scalar, or (value, metrics) with a dict of real scalars by name"
-    if not isinstance(out, tuple | list | Mapping):
+    if not isinstance(out, tuple):
         return Score(checks.validation_value(out), {})
     value, metrics = checks.pair("validation_loss", out, expected)
     if not isinstance(metrics, Mapping):
