@@ -338,17 +338,17 @@ def joined(left: Matrix, right: Matrix) -> Matrix:
 
 
 def as_sparse(given: Any) -> Sparse:
-    """Any of SciPy's formats, which is left as it was. Duplicate entries add up."""
+    """Any of SciPy's formats, which is left as it was. Duplicates add up, as in its `toarray`."""
     if given.dtype.kind not in "biuf":
         raise TypeError(f"a sparse X must hold real numbers, got the type {given.dtype}")
-    values = scipy.sparse.csr_array(given).astype(np.float64, copy=False)
+    values = scipy.sparse.csr_array(given)
     if not (values.has_canonical_format and values.data.all()):
         values = values.copy()
         values.sum_duplicates()
         values.eliminate_zeros()
     narrow = np.int32 if max(values.nnz, *values.shape) < 2**31 else np.int64
     places = (x.astype(narrow, copy=False) for x in (values.indices, values.indptr))
-    return Sparse(scipy.sparse.csr_array((values.data, *places), values.shape))
+    return Sparse(scipy.sparse.csr_array((np.asarray(values.data, float), *places), values.shape))
 
 
 def in_single(values: np.ndarray) -> tuple[np.ndarray, np.float64]:
@@ -361,4 +361,4 @@ def _along_last_axis(matrix: Any, vectors: np.ndarray) -> np.ndarray:
     if vectors.ndim == 1:
         return matrix @ vectors
     flat = vectors.reshape(-1, vectors.shape[-1])
-    return np.ascontiguousarray((matrix @ flat.T).T).reshape(*vectors.shape[:-1], -1)
+    return np.ascontiguousarray((matrix @ flat.T).T).reshape(*vectors.shape[:-1], matrix.shape[0])

@@ -102,7 +102,7 @@ class Table:
             values[:, place] = self.term(term)
         return values
 
-    def split(self, counted: np.ndarray | None = None) -> Split:
+    def split(self, counted: np.ndarray | None = None, also_dense: Iterable[int] = ()) -> Split:
         """Indicators and sparse columns stay sparse, unless many `counted` rows have an entry."""
         rows, every = len(self), np.arange(len(self.design.terms))
         if self.is_small or not (self.sparse or self.design.levels):
@@ -110,6 +110,7 @@ class Table:
         counted = np.ones(rows, bool) if counted is None else counted
         entries = self.entries()
         is_dense = entries.counts(counted) >= FULL * np.count_nonzero(counted)
+        is_dense[list(also_dense)] = True
         sizes = abs(entries.values.data)
         if sizes.min(initial=1) < 1 / EXTREME or sizes.max(initial=1) > EXTREME:
             largest = entries.largest()  # only dense columns are rescaled before they are squared

@@ -10,29 +10,31 @@ from jaxgd._design.matrix import Matrix
 from jaxgd.families._curvature import Diagonal
 from jaxgd.glm._columns import Basis
 from jaxgd.glm._hessian import AFFORDABLE, Explicit, Hessian, Iterative, hessian_of
-from jaxgd.glm._metric import Metric, column_scales
+from jaxgd.glm._metric import EPS, Metric, column_scales
 
 SCREENED_AT_ONCE = 64
 EXPLAINED = 3
 FLAT = 1e-11  # what a Gram matrix can resolve, beside a unit diagonal
 PART = 1e-5  # the least share of a combination that is no rounding error
+MOST_MADE_DENSE = 64
 
 
 class Collinear(NamedTuple):
     """Terms that were left out, and for some of them, the terms that they are made of.
 
-    `unresolved` terms are collinear too, but among so many that none was singled out.
+    `unresolved` terms are collinear too, but among so many that none was singled out. `doubtful`
+    ones are sparse, and so nearly collinear that only their rows can tell, not a Gram matrix.
     """
 
     terms: list[int]
     partners: dict[int, list[int]]
     unresolved: list[int]
+    doubtful: tuple[int, ...] = ()
 
     def joined(self, other: "Collinear") -> "Collinear":
         partners = dict(sorted((self.partners | other.partners).items())[:EXPLAINED])
-        return Collinear(
-            sorted(self.terms + other.terms), partners, self.unresolved + other.unresolved
-        )
+        terms, unresolved = sorted(self.terms + other.terms), self.unresolved + other.unresolved
+        return Collinear(terms, partners, unresolved, self.doubtful + other.doubtful)
 
 
 NONE_COLLINEAR = Collinear([], {}, [])
@@ -79,7 +81,10 @@ def by_gram(basis: Basis, dtype: np.dtype, strata: np.ndarray | None) -> Colline
         int(term): sorted(int(x) for x in terms[abs(recipe) > PART] if 0 <= x != term)
         for term, recipe in zip(terms[dropped][::-1], recipes, strict=False)
     }
-    return Collinear(sorted(terms[dropped].tolist()), partners, [])
+    involved = terms[(abs(directions).max(axis=0) > PART) & (order >= basis.dense_width)]
+    is_exact = moved <= np.finfo(dtype).eps + 100 * EPS * metric.inflation**0.5
+    doubtful = () if is_exact or len(involved) > MOST_MADE_DENSE else tuple(involved.tolist())
+    return Collinear(sorted(terms[dropped].tolist()), partners, [], doubtful)
 
 
 def _within(

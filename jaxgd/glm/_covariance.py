@@ -59,7 +59,7 @@ class Covariance:
         fits = root[..., :1] + rows.times(root[..., 1 + terms])
         return np.concatenate([fits, self.root[count:, :, None].repeat(rows.shape[0], axis=2)])
 
-    def own_variance(self, rows: Matrix, terms: np.ndarray) -> np.ndarray:
+    def own_variance(self, rows: Matrix, terms: np.ndarray, predictors: int) -> np.ndarray:
         """What `loadings` leave out. It is infinite for a level that had no row in the fit."""
 
         def squares(weights: np.ndarray) -> Any:
@@ -67,7 +67,8 @@ class Covariance:
             pairs = zip(rows.parts, each, strict=False)
             return sum(part.transposed().squares(own) for part, own in pairs if own.any())
 
-        unseen = (self.marks == Mark.UNSEEN) & (self.marks[0] != Mark.UNSEEN)
+        marks = self.marks[: predictors * (1 + len(terms))].reshape(predictors, -1)
+        unseen = (marks == Mark.UNSEEN).all(axis=0)  # a class with no rows has that mark throughout
         return np.where(squares(1.0 * unseen) > 0, np.inf, squares(self.variance))
 
 

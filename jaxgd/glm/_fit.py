@@ -61,6 +61,7 @@ def fit(
         offset: A known term for each row, on the link scale, such as log exposure.
         strata: For `"cox"`, a label for each row. Each stratum has its own baseline hazard.
         method: `"batch"`, or `"stochastic"`, which makes no copy of an array or a memory map.
+            Columns that stay sparse need no such copy, so with any of those it is `"batch"`.
         seed: Fixes the order of the rows for `"stochastic"`.
         max_rounds: The most rounds of descent; for `"batch"`, Newton steps. A few usually do.
 

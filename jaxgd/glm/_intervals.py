@@ -26,7 +26,7 @@ def errors_of_fit(
         else:
             loadings = np.einsum("kci,kri->cri", slopes[..., own], loadings)
         variance = np.einsum("kri,kri->ki", loadings, loadings)
-        found.append(np.sqrt(variance + covariance.own_variance(rows, split.terms)))
+        found.append(np.sqrt(variance + covariance.own_variance(rows, split.terms, predictors)))
     return np.hstack(found) if found else np.zeros(f.shape if slopes is None else slopes.shape[1:])
 
 

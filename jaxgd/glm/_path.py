@@ -16,7 +16,6 @@ from jaxgd.glm._model import GLM
 from jaxgd.glm._newton import NewtonSolver
 from jaxgd.glm._options import Task, not_negative, read_task
 from jaxgd.glm._regression import Regression, Solution
-from jaxgd.glm._response import Response
 from jaxgd.glm._rounds import Descent
 from jaxgd.glm._warnings import warn
 
@@ -40,6 +39,7 @@ class Path:
     models: tuple[GLM, ...]
     spreads: np.ndarray
     _task: Task | None
+    _checksums: np.ndarray
 
     @property
     def terms(self) -> tuple[str, ...]:
@@ -77,7 +77,7 @@ class Path:
         nearest = int(np.argmin(abs(self.penalties - penalty)))
         if abs(self.penalties[nearest] - penalty) <= 1e-12 * penalty:
             return self.models[nearest]
-        if self._task is None or not _still_fits(self.models[nearest], self._task):
+        if self._task is None or self._has_changed(self._task):
             cause = "X has changed since" if self._task else "a copy of a path holds no rows"
             raise ValueError(
                 f"the path has no fit for the penalty {penalty:g}, and {cause}; the nearest that "
@@ -88,6 +88,11 @@ class Path:
         if model.result.cause == Cause.CTRL_C:
             raise Interrupted(model)
         return model
+
+    def _has_changed(self, task: Task) -> bool:
+        with task.scope():
+            now = _checksums(Regression(task, self.l1_ratio, 1 - self.l1_ratio, for_path=True))
+        return not np.allclose(now, self._checksums, rtol=1e-9, atol=0)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_task": None}
@@ -108,22 +113,10 @@ class Path:
         return "\n".join([headline, *table([("", "penalty", "slopes", "deviance"), *rows])])
 
 
-def _still_fits(model: GLM, task: Task) -> bool:
-    """Whether the caller's X, which the task shares, still gives the model's deviance."""
-    with task.scope():
-        response, rows = (
-            Response(task.family, task.observed),
-            task.table.referenced_by(task.observed.weights),
-        )
-        f = model._link(dataclasses.replace(rows, design=model.design)) + response.offset
-        f = np.where(response.share > 0, f, 0)
-        deviance = 2 * response.total * response.at(f, model.nuisance, refit=False).risk
-        at_zero = (
-            2
-            * response.total
-            * response.at(response.offset + 0 * f, model.nuisance, refit=False).risk
-        )
-    return bool(np.isclose(deviance, model.deviance, rtol=1e-4, atol=1e-9 * abs(at_zero)))
+def _checksums(regression: Regression) -> np.ndarray:
+    """One for each term. They tell if the caller has changed X, which the task shares."""
+    matrix = regression.source.matrix
+    return matrix.transposed_times(np.random.default_rng(0).random(matrix.shape[0]))
 
 
 def path(
@@ -288,5 +281,6 @@ def whole_path(task: Task, grid: Grid, driver: Driver) -> tuple[Path | None, lis
     if not models:
         return None, tracer.warnings
     spreads = own.coding.reported_spreads(own.moments[1], own.response.share)
-    result = Path(penalties[: len(models)], grid.l1_ratio, tuple(models), spreads, task)
+    finished = penalties[: len(models)]
+    result = Path(finished, grid.l1_ratio, tuple(models), spreads, task, _checksums(own))
     return result, tracer.warnings

@@ -78,6 +78,10 @@ class Regression:
         strengths, ridge = self._weights_by_term()
         self._spared = (l1 * strengths == 0) & (l2 * ridge == 0)
         basis, self.collinear = self._independent(basis)
+        if self.collinear.doubtful:
+            self.source = table.split(share > 0, also_dense=self.collinear.doubtful)
+            basis = centred_basis(table, self.source, share, ones)
+            basis, self.collinear = self._independent(basis)
         if self.is_penalised and not (l1 or for_path):
             basis, more = conditioned_basis(
                 table, basis, l2 * basis.of_terms(ridge) / null.curvature

@@ -301,3 +301,11 @@ def test_it_is_all_saved(family, options, tmp_path):
         assert_array_equal(copy.predict(X), model.predict(X))
         if not options:
             assert_array_equal(copy.interval(X), model.interval(X))
+
+
+def test_an_unseen_level_is_unbounded_even_if_the_first_class_has_no_rows():
+    X, y = {"g": ["z", *"aabb" * 5]}, [0, *[1, 2] * 10]
+    model = glm.fit(X, y, family="multinomial", weights=[0, *[1] * 20])
+    lower, upper = model.interval({"g": ["z", "a"]})
+    assert (lower[0] == 0).all() and (upper[0] == 1).all()
+    assert_allclose(lower[1, 1:], 1 / (1 + np.exp(1.959964 * 0.4**0.5)), rtol=1e-6)

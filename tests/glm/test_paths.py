@@ -122,6 +122,16 @@ def test_a_penalty_between_two_is_fitted_and_a_copy_holds_no_rows():
         path.at(0.02)
 
 
+@pytest.mark.parametrize("change", [np.flipud, lambda x: x + 1, lambda x: x * (x < x.max())])
+def test_a_change_is_noticed_in_a_column_that_no_fit_uses(change):
+    X, y = data("gaussian")
+    path = glm.path(X, y, penalties=[100, 10])
+    assert not path.slopes.any() and path.at(0.01).slopes.any()
+    X[:, 1] = change(X[:, 1])
+    with pytest.raises(ValueError, match="X has changed"):
+        path.at(0.01)
+
+
 def test_standardising_makes_units_and_offsets_irrelevant():
     X, y = data("poisson")
     units = np.array([1e-8, 1e8, 1, 1, 1])

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose
+from scipy import stats
 
 from jaxgd import boosting, glm
 from jaxgd._design.reading import read_table
@@ -94,9 +95,17 @@ def test_collinear_columns_are_the_same_ones():
         found.append((model, str(caught[0].message)))
     assert found[0][0].collinear == ("x20", "x50", "x70") and found[0][1] == found[1][1]
     assert_same(found[0][0], found[1][0], X)
-    X[:, 20] = np.round(X[:, 20], 6)  # which is beneath what sparse products can resolve
+    X[:, 20] = np.round(X[:, 20], 6)  # which is beneath what a Gram matrix can resolve
     with pytest.warns(glm.CollinearityWarning):
-        assert glm.fit(sp.csr_array(X), f).collinear == ("x20", "x50", "x70")
+        sparse, dense = (glm.fit(x, y_of("gaussian", f)) for x in (sp.csr_array(X), X))
+    assert sparse.collinear == dense.collinear == ("x50", "x70")
+    assert_allclose(sparse.slopes, dense.slopes, rtol=1e-6)
+    assert_allclose(sparse.covariance.diagonal(), dense.covariance.diagonal(), rtol=1e-6)
+
+
+def test_a_boolean_entry_that_is_stored_twice_is_still_one():
+    words = sp.csr_array((np.ones(4, bool), [1, 0, 1, 0], [0, 3, 4]), (2, 2))
+    assert read_table(words).dense().tolist() == [[1, 1], [1, 0]] and words.nnz == 4
 
 
 def factors(rows, levels, seed=0):
@@ -118,6 +127,14 @@ def test_a_large_factor_is_its_indicators(penalty):
         if not penalty:
             assert_allclose(model.covariance, models[2].covariance, atol=1e-9)
             assert_allclose(model.interval(x), models[2].interval(dense), rtol=1e-7)
+
+
+def test_a_large_factor_alone_has_the_intervals_of_its_means():
+    X, y = factors(1500, 300)
+    lower, upper = glm.fit(X[["g"]], y, intercept=False).interval(X)
+    means = pd.Series(y).groupby(X.g, observed=True).transform("mean")
+    reach = stats.t.ppf(0.975, 1200) * np.sqrt(np.sum((y - means) ** 2) / 1200 / 5)
+    assert_allclose([lower, upper], [means - reach, means + reach])
 
 
 def test_a_large_factor_names_what_it_makes_collinear_or_separated():
