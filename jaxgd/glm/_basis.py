@@ -38,8 +38,7 @@ def centred_basis(table: Table, source: Split, share: np.ndarray, ones: bool) ->
     constant = np.flatnonzero(level(rows, centre))
     for own in dense.chunks():
         if constant.size:
-            counted = share[own] > 0
-            values, centres = dense.block(own)[:, constant][counted], centre[constant]
+            values, centres = dense.block(own)[:, constant][share[own] > 0], centre[constant]
             constant = constant[level(values, centres)]
     varies = np.append(np.ones(len(centre), bool), source.sparse.counts(share > 0) > 0)
     varies[constant] = False

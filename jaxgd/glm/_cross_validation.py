@@ -12,9 +12,9 @@ from jaxgd._model.folds import Folds, naming, read_folds
 from jaxgd._model.observations import weighted_rows
 from jaxgd._model.summary import table
 from jaxgd.glm._model import GLM
-from jaxgd.glm._options import Task, read_task
+from jaxgd.glm._options import FitInputs, read_task
 from jaxgd.glm._path import Path, Tracer, path, read_grid, whole_path
-from jaxgd.glm._regression import Solution
+from jaxgd.glm._regression import Estimate
 from jaxgd.glm._response import Response
 from jaxgd.glm._warnings import warn
 
@@ -143,7 +143,7 @@ def cross_validate(
 
 
 def _score_folds(
-    task: Task, whole: Path, folds: Folds, driver: Driver, found: list[Warning]
+    task: FitInputs, whole: Path, folds: Folds, driver: Driver, found: list[Warning]
 ) -> CrossValidation | None:
     """As many as finish before Ctrl-C. A kind of warning that is new is added to `found`."""
     risks, weights, count = [], [], len(whole.penalties)
@@ -173,7 +173,7 @@ class _Scorer:
     Fits can only be compared under one loss, so where that has an estimated shape it is `shape`.
     """
 
-    def __init__(self, task: Task, tracer: Tracer, held: np.ndarray, shape: Any) -> None:
+    def __init__(self, task: FitInputs, tracer: Tracer, held: np.ndarray, shape: Any) -> None:
         self._family, self._shape, own = task.family, shape, tracer.regression
         observed, self._trained = task.observed.rows(held), own.response.total
         self.weight, rows = float(observed.weights.sum()), own.coding.reported_table
@@ -183,7 +183,7 @@ class _Scorer:
         self._rows = (rows if task.family.is_coupled else rows.rows(held)).split()
         self._response = Response(task.family, observed)
 
-    def risk(self, solution: Solution) -> float:
+    def risk(self, solution: Estimate) -> float:
         response, rows = self._response, self._rows
         fits = [
             own.intercept + rows.matrix.times(own.slopes[rows.terms]) for own in solution.predictors

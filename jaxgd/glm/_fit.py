@@ -11,9 +11,9 @@ from jaxgd._model.model import fitted_on, with_baseline_hazard
 from jaxgd.glm._inference import infer
 from jaxgd.glm._model import GLM
 from jaxgd.glm._newton import NewtonSolver
-from jaxgd.glm._options import Task, not_negative, read_task, smooth_family
-from jaxgd.glm._regression import TOLERANCE, Regression, Solution
-from jaxgd.glm._rounds import Descent, Solver
+from jaxgd.glm._options import FitInputs, not_negative, read_task, smooth_family
+from jaxgd.glm._regression import TOLERANCE, Estimate, Regression
+from jaxgd.glm._rounds import Rounds, RoundSolver
 from jaxgd.glm._stochastic import StochasticSolver
 from jaxgd.glm._warnings import warn
 
@@ -92,7 +92,7 @@ def fit(
 
 
 def fit_task(
-    task: Task, l1: float, l2: float, seed: int | None = None
+    task: FitInputs, l1: float, l2: float, seed: int | None = None
 ) -> tuple[GLM, list[Warning]]:
     """The model, and what to warn of. A `seed` asks for the stochastic method."""
     with task.scope():
@@ -106,10 +106,10 @@ def fit_task(
     return model, regression.warnings
 
 
-def _descend(regression: Regression, seed: int | None) -> tuple[Descent, Result]:
+def _descend(regression: Regression, seed: int | None) -> tuple[Rounds, Result]:
     task, problem, penalty = regression.task, regression.problem, regression.penalty
     tolerance = TOLERANCE[problem.dtype.name]
-    solver: Solver
+    solver: RoundSolver
     try:
         point = regression.start_with_spared() if regression.is_penalised else regression.start()
         if seed is None or regression.is_stored:
@@ -121,14 +121,14 @@ def _descend(regression: Regression, seed: int | None) -> tuple[Descent, Result]
             solver = StochasticSolver(problem, regression.basis, penalty, seed)
             tolerance = max(10 * tolerance, 1e-6)
     except Interrupted as interruption:
-        descent = Descent(problem, penalty, interruption.result, tolerance)
+        descent = Rounds(problem, penalty, interruption.result, tolerance)
         return descent, descent.result(Cause.CTRL_C)
     may_separate = task.family.separation is not None and not regression.is_penalised
-    descent = Descent(problem, penalty, point, tolerance, may_separate)
+    descent = Rounds(problem, penalty, point, tolerance, may_separate)
     return descent, descent.run(solver, task.max_rounds)
 
 
-def model_of(regression: Regression, descent: Descent, solution: Solution, scale: float = 1) -> GLM:
+def model_of(regression: Regression, descent: Rounds, solution: Estimate, scale: float = 1) -> GLM:
     """The model of a fit whose penalty was `scale` times that of `regression`."""
     task, coding = regression.task, regression.coding
     table, terms = coding.reported_table, coding.table.design.terms

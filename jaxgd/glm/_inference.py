@@ -9,8 +9,8 @@ from jaxgd.glm._covariance import Covariance, Inference, Mark
 from jaxgd.glm._hessian import AFFORDABLE
 from jaxgd.glm._metric import Metric
 from jaxgd.glm._problem import Point
-from jaxgd.glm._regression import Regression, Solution
-from jaxgd.glm._rounds import Descent
+from jaxgd.glm._regression import Estimate, Regression
+from jaxgd.glm._rounds import Rounds
 
 GROWTH = 1.1  # of a standard error in one more Newton step; on a separated tail it is over 1.6
 
@@ -23,7 +23,7 @@ TOO_MANY = (
 )
 
 
-def infer(regression: Regression, descent: Descent, solution: Solution) -> Inference:
+def infer(regression: Regression, descent: Rounds, solution: Estimate) -> Inference:
     response, problem, family = regression.response, regression.problem, regression.task.family
     total, point = response.total, descent.point
     risk = max(solution.risk, 0) if family.has_dispersion else solution.risk
@@ -73,7 +73,7 @@ def _expected(regression: Regression, f: np.ndarray, rows: Derivatives) -> Curva
 
 
 def _covariance(
-    regression: Regression, descent: Descent, is_sandwich: bool, unit: float
+    regression: Regression, descent: Rounds, is_sandwich: bool, unit: float
 ) -> Covariance | str:
     point, curvature = descent.point, _expected(regression, descent.point.f, descent.point.rows)
     if is_sandwich and descent.escape is not None:
@@ -152,7 +152,7 @@ def _marks(regression: Regression, count: int) -> np.ndarray:
 
 
 def _runs_off(
-    regression: Regression, descent: Descent, metric: Metric, curvature: Curvature
+    regression: Regression, descent: Rounds, metric: Metric, curvature: Curvature
 ) -> np.ndarray:
     """The parameters whose standard error grows with every further step, or is beyond measure."""
 

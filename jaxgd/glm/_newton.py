@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from jaxgd.glm._hessian import AFFORDABLE, SMALL, Explicit, Hessian, Iterative, hessian_of
-from jaxgd.glm._problem import Penalty, Point, Problem
-from jaxgd.glm._quadratic import Survey, minimize_model
-from jaxgd.glm._rounds import Leg
+from jaxgd.glm._problem import Penalty, Point, WorkingProblem
+from jaxgd.glm._quadratic import Proposal, minimize_model
+from jaxgd.glm._rounds import Round
 from jaxgd.glm._threads import threads_for
 from jaxgd.glm._working_set import WorkingSet
 
@@ -30,7 +30,7 @@ MOST_ITERATIONS = 16_000
 class NewtonSolver:
     patience = 3
 
-    def __init__(self, problem: Problem, penalties: int = 1) -> None:
+    def __init__(self, problem: WorkingProblem, penalties: int = 1) -> None:
         """It will be used for so many `penalties`, each from where the last one ended."""
         self._problem, (rows, width) = problem, problem.matrix.shape
         self._is_quadratic = problem.response.family.is_least_squares
@@ -61,28 +61,31 @@ class NewtonSolver:
             self._hessian, self._last, self._distance = None, None, math.inf
         return changed
 
-    def survey(self, point: Point, goal: float) -> Survey:
+    def propose(self, point: Point, goal: float) -> Proposal:
         gradient = self._set.gradient(point)
         if self._hessian is None:
             self._memory: dict[Any, Any] = {}
             self._renew(point, gradient, sampled=not self._by_gram)
         elif point is not self._point:
             self._carry_over(point, gradient)
-        survey = self._minimize(point, gradient, goal)
-        if not self._is_fresh and self._is_worth_renewing(survey.distance, goal):
-            far = survey.distance > FAR * self._problem.null.distance and self._full_step
+        proposal = self._minimize(point, gradient, goal)
+        if not self._is_fresh and self._is_worth_renewing(proposal.distance, goal):
+            far = proposal.distance > FAR * self._problem.null.distance and self._full_step
             self._renew(point, gradient, sampled=far and not self._is_quadratic)
-            survey = self._minimize(point, gradient, goal)
-        return survey
+            proposal = self._minimize(point, gradient, goal)
+        return proposal
 
-    def advance(self, point: Point, survey: Survey) -> Leg:
-        moves = self._problem.moves(self._set.matrix, survey.step[self._set.places])
-        after, length = self._problem.towards(point, self._penalty, survey.step, moves, survey.fall)
-        self._distance, self._full_step = survey.distance, length > 0.1
+    def advance(self, point: Point, proposal: Proposal) -> Round:
+        problem, step = self._problem, proposal.step
+        moves = problem.moves(self._set.matrix, step[self._set.places])
+        after, length = self._problem.towards(
+            point, self._penalty, proposal.step, moves, proposal.fall
+        )
+        self._distance, self._full_step = proposal.distance, length > 0.1
         self._caution = np.clip(self._caution * (0.25 if length == 1 else 2), LEAST_CAUTION, 1)
         if self._set.is_short:
             self._admit(after)
-        return Leg(after, steps=1, evaluations=1 - int(math.log2(length or 1)))
+        return Round(after, steps=1, evaluations=1 - int(math.log2(length or 1)))
 
     def _renew(self, point: Point, gradient: np.ndarray, sampled: bool) -> None:
         matrix, size, (l1, l2) = self._set.matrix, len(gradient), self._penalty
@@ -127,7 +130,7 @@ class NewtonSolver:
         price = 2 + len(self._set.places) / COLUMNS_PER_STEP
         return bool(rate > SLOW or self._debt + np.log(goal / distance) / np.log(rate) > price + 2)
 
-    def _minimize(self, point: Point, gradient: np.ndarray, goal: float) -> Survey:
+    def _minimize(self, point: Point, gradient: np.ndarray, goal: float) -> Proposal:
         hessian, own, problem = self._hessian, self._set.places, self._problem
         assert hessian is not None
         if isinstance(hessian, Iterative):
@@ -137,14 +140,15 @@ class NewtonSolver:
         penalty, start = Penalty(*(x[own] for x in self._penalty)), point.coefficients[own]
         # Conjugate gradients on sparse columns ask BLAS only for products of vectors.
         is_light = self._set.matrix.is_sparse and not hessian.is_exact
+        movable = problem.movable[own]
         with threads_for(0 if is_light else len(own) * min(len(own), hessian.rank) ** 2):
-            survey = minimize_model(hessian, start, gradient, penalty, problem.movable[own], guess)
-        self._last = point, survey.step
+            proposal = minimize_model(hessian, start, gradient, penalty, movable, guess)
+        self._last = point, proposal.step
         if isinstance(hessian, Iterative) and hessian.fell_short:  # badly conditioned
             self._limit, self._iterations = AFFORDABLE, min(2 * self._iterations, MOST_ITERATIONS)
-            self._hessian, survey = None, survey._replace(whole=False)
+            self._hessian, proposal = None, proposal._replace(whole=False)
         step = np.zeros(len(point.coefficients))
-        step[own] = survey.step
+        step[own] = proposal.step
         most = UNSEEN_ERROR / np.finfo(problem.dtype).eps
         trusted = isinstance(hessian, Explicit) and hessian.inflation < most
-        return survey._replace(step=step, is_final=self._by_gram and trusted)
+        return proposal._replace(step=step, is_final=self._by_gram and trusted)

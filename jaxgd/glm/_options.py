@@ -17,7 +17,7 @@ from jaxgd.glm._threads import threads_for
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Task:
+class FitInputs:
     """Data and options, for any penalty. `penalty_factor` has the columns whose factor is not 1."""
 
     table: Table
@@ -40,7 +40,7 @@ class Task:
         ):
             yield
 
-    def weighted(self, uses: np.ndarray) -> "Task":
+    def weighted(self, uses: np.ndarray) -> "FitInputs":
         """The same, with each row used so many times."""
         observed = dataclasses.replace(self.observed, weights=self.observed.weights * uses)
         return dataclasses.replace(self, observed=observed)
@@ -59,13 +59,13 @@ def read_task(
     offset: Any,
     strata: Any,
     max_rounds: Any,
-) -> Task:
+) -> FitInputs:
     family, max_rounds = smooth_family(caller, family), checks.count("max_rounds", max_rounds)
     switches = _switch("intercept", intercept), _switch("standardize", standardize)
     refuse_transformation(caller)
     table = read_table(X, check_finite=False)
     observed = read_observations(table, family, y, weights, offset, strata=strata)
-    return Task(
+    return FitInputs(
         table, observed, family, *switches, _factors(penalty_factor, table.design), max_rounds
     )
 

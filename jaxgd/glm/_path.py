@@ -14,9 +14,9 @@ from jaxgd._model.summary import table
 from jaxgd.glm._fit import fit_task, model_of
 from jaxgd.glm._model import GLM
 from jaxgd.glm._newton import NewtonSolver
-from jaxgd.glm._options import Task, not_negative, read_task
-from jaxgd.glm._regression import Regression, Solution
-from jaxgd.glm._rounds import Descent
+from jaxgd.glm._options import FitInputs, not_negative, read_task
+from jaxgd.glm._regression import Estimate, Regression
+from jaxgd.glm._rounds import Rounds
 from jaxgd.glm._warnings import warn
 
 # Before the last step, which leaves far less; unless a nuisance has yet to follow that step.
@@ -38,7 +38,7 @@ class Path:
     l1_ratio: float
     models: tuple[GLM, ...]
     spreads: np.ndarray
-    _task: Task | None
+    _task: FitInputs | None
     _checksums: np.ndarray
 
     @property
@@ -89,7 +89,7 @@ class Path:
             raise Interrupted(model)
         return model
 
-    def _has_changed(self, task: Task) -> bool:
+    def _has_changed(self, task: FitInputs) -> bool:
         with task.scope():
             now = _checksums(Regression(task, self.l1_ratio, 1 - self.l1_ratio, for_path=True))
         return not np.allclose(now, self._checksums, rtol=1e-9, atol=0)
@@ -202,7 +202,7 @@ def read_grid(l1_ratio: Any, penalties: Any, min_ratio: Any) -> Grid:
 class Tracer:
     """Follows a task down its penalties. Needs the task's `scope`."""
 
-    def __init__(self, task: Task, l1_ratio: float) -> None:
+    def __init__(self, task: FitInputs, l1_ratio: float) -> None:
         self.regression = Regression(task, l1_ratio, 1 - l1_ratio, for_path=True)
         self.warnings = self.regression.warnings
         self._start = self.regression.start_with_spared()
@@ -219,7 +219,7 @@ class Tracer:
 
     def follow(
         self, penalties: np.ndarray, driver: Driver, done: int = 0
-    ) -> Iterator[tuple[Solution, Any]]:
+    ) -> Iterator[tuple[Estimate, Any]]:
         """Each fit, and a function that makes its model. Ctrl-C ends it early."""
         own, point, last, short = self.regression, self._start, np.inf, []
         solver, task = NewtonSolver(own.problem, len(penalties)), own.task
@@ -232,13 +232,13 @@ class Tracer:
             if scale:
                 penalty = own.penalty.times(scale)
                 point = own.approach(solver, point, scale, last)
-                descent = Descent(own.problem, penalty, point, tolerance, on_path=True)
+                descent = Rounds(own.problem, penalty, point, tolerance, on_path=True)
                 solution = own.solution(descent, penalty, descent.run(solver, task.max_rounds))
                 make: Any = functools.partial(model_of, own, descent, solution, scale)
                 point, last = descent.point, scale
             else:  # its terms may be collinear or separated, which only a plain fit looks for
                 model, found = fit_task(task, 0, 0)
-                solution = Solution(
+                solution = Estimate(
                     model.predictors, model.nuisance, float(model.result.value), model.result
                 )
                 make = functools.partial(dataclasses.replace, model)
@@ -259,7 +259,7 @@ class Tracer:
             )
 
 
-def whole_path(task: Task, grid: Grid, driver: Driver) -> tuple[Path | None, list[Warning]]:
+def whole_path(task: FitInputs, grid: Grid, driver: Driver) -> tuple[Path | None, list[Warning]]:
     """As far as it gets before Ctrl-C, and what to warn of."""
     checks.fits_in_memory(
         f"a path of {grid.length:,} penalties for {task.table.describe_size()}",

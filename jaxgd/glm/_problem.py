@@ -100,7 +100,7 @@ class NullFit(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Problem:
+class WorkingProblem:
     """`dtype` is the precision of X. A coefficient that is not `movable` keeps its start."""
 
     matrix: Matrix

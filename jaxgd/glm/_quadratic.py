@@ -17,7 +17,7 @@ TIE = 1e-11  # a gradient this close to the lasso's weight is not above it
 INEXACT_CHANGES = 6  # of the active set, where each costs many passes over X
 
 
-class Survey(NamedTuple):
+class Proposal(NamedTuple):
     """The `step` to the model's minimum, and its length where the Hessian is the identity.
 
     `fall` is what the model loses by it. Unless it is `whole`, the minimum lies further on.
@@ -46,14 +46,14 @@ def minimize_model(
     penalty: Penalty,
     movable: np.ndarray,
     guess: np.ndarray | None = None,
-) -> Survey:
+) -> Proposal:
     """`gradient` is that of the risk at `start`. `guess` is a step to begin from."""
     (l1, l2), kinked = penalty, penalty.l1 > 0
     gradient = gradient + l2 * start
     if not kinked.any():
         step = hessian.solve(movable, l2, -gradient)
         square = abs(float(gradient @ step))
-        return Survey(step, square**0.5, square / 2)
+        return Proposal(step, square**0.5, square / 2)
 
     def moved(step: np.ndarray) -> _Move:
         bent = hessian.times(step) + l2 * step
@@ -98,4 +98,4 @@ def minimize_model(
             if length == ordered[0] or after.value < sure:
                 break
         now, signs[stopped] = after, 0
-    return Survey(now.step, abs(float(now.step @ now.bent)) ** 0.5, -now.value, whole)
+    return Proposal(now.step, abs(float(now.step @ now.bent)) ** 0.5, -now.value, whole)

@@ -23,10 +23,10 @@ from jaxgd.glm._factors import Coding
 from jaxgd.glm._hessian import refuse_large_square
 from jaxgd.glm._metric import EPS
 from jaxgd.glm._newton import NewtonSolver
-from jaxgd.glm._options import Task
-from jaxgd.glm._problem import NullFit, Penalty, Point, Problem
+from jaxgd.glm._options import FitInputs
+from jaxgd.glm._problem import NullFit, Penalty, Point, WorkingProblem
 from jaxgd.glm._response import Response
-from jaxgd.glm._rounds import Descent
+from jaxgd.glm._rounds import Rounds
 
 # Of a typical residual: how far Newton's step may still be from nothing.
 TOLERANCE = {"float64": 1e-10, "float32": 1e-6}
@@ -34,7 +34,7 @@ ROUGHLY = 0.01
 STAGE = 0.25  # of the last penalty, on the way down to a small lasso
 
 
-class Solution(NamedTuple):
+class Estimate(NamedTuple):
     """A fit in the terms of X, with half its mean deviance."""
 
     predictors: tuple[Predictor, ...]
@@ -56,7 +56,7 @@ class Regression:
     """
 
     def __init__(
-        self, task: Task, l1: float, l2: float, for_path: bool = False, stored: bool = True
+        self, task: FitInputs, l1: float, l2: float, for_path: bool = False, stored: bool = True
     ) -> None:
         self.task, self.l1, self.l2, weights = task, l1, l2, task.observed.weights
         self.separated, table = False, task.table.referenced_by(weights)
@@ -97,7 +97,7 @@ class Regression:
         self.penalty = Penalty(l1 * self._strengths, np.tile(ridge, len(self.present)))
         matrix = self.basis.matrix(table.dtype if self.is_stored else None, by_column=bool(l1))
         matrix = placed(matrix) if self.is_stored else matrix
-        self.problem = Problem(matrix, table.dtype, self.response, null, self._movable())
+        self.problem = WorkingProblem(matrix, table.dtype, self.response, null, self._movable())
 
     def _independent(self, basis: Basis) -> tuple[Basis, Collinear]:
         """Only the columns that have no penalty can be too many."""
@@ -180,7 +180,7 @@ class Regression:
             return point
         problem, nothing = dataclasses.replace(self.problem, movable=movable), self.penalty.times(0)
         may_separate = self.task.family.separation is not None
-        descent = Descent(problem, nothing, point, TOLERANCE[problem.dtype.name], may_separate)
+        descent = Rounds(problem, nothing, point, TOLERANCE[problem.dtype.name], may_separate)
         solver = NewtonSolver(problem)
         solver.begin(point, nothing)
         if descent.run(solver, self.task.max_rounds).cause == Cause.CTRL_C:
@@ -207,20 +207,20 @@ class Regression:
                 last *= STAGE
                 penalty = Penalty(last * self.penalty.l1, scale * self.penalty.l2)
                 solver.begin(point, penalty)
-                descent = Descent(self.problem, penalty, point, ROUGHLY, on_path=True)
+                descent = Rounds(self.problem, penalty, point, ROUGHLY, on_path=True)
                 if descent.run(solver, max_rounds=10).cause == Cause.CTRL_C:
                     raise Interrupted(descent.point)
                 point = descent.point
         solver.begin(point, self.penalty.times(scale), last / scale)
         return point
 
-    def note_escape(self, descent: Descent) -> None:
+    def note_escape(self, descent: Rounds) -> None:
         if descent.escape is not None:
             terms, self.separated = self.coding.table.design.terms, True
             names = [terms[x] for x in self.basis.terms_in(descent.escape)]
             self.warnings.append(_warnings.of_separation(self.task.family, names))
 
-    def solution(self, descent: Descent, penalty: Penalty, result: Result) -> Solution:
+    def solution(self, descent: Rounds, penalty: Penalty, result: Result) -> Estimate:
         family, nuisance = self.task.family, descent.point.rows.nuisance
         intercepts, slopes = self.basis.original(
             descent.coefficients.reshape(len(self.present), -1)
@@ -241,10 +241,10 @@ class Regression:
         if self.separated and result.converged:
             result = dataclasses.replace(result, cause=np.int32(Cause.SEPARATED))
         risk = descent.value - penalty.of(descent.coefficients)
-        return Solution(tuple(Predictor(a - shift, b) for a, b in each), nuisance, risk, result)
+        return Estimate(tuple(Predictor(a - shift, b) for a, b in each), nuisance, risk, result)
 
     def _refined(
-        self, descent: Descent, intercepts: np.ndarray, slopes: np.ndarray
+        self, descent: Rounds, intercepts: np.ndarray, slopes: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """One more step for a small least-squares fit, from residuals in extended precision.
 

@@ -8,15 +8,15 @@ import numpy as np
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause
 from jaxgd.glm._metric import EPS, Metric
-from jaxgd.glm._problem import Penalty, Point, Problem
-from jaxgd.glm._quadratic import Survey
+from jaxgd.glm._problem import Penalty, Point, WorkingProblem
+from jaxgd.glm._quadratic import Proposal
 
 # Distances, as shares of a typical residual.
 NEARLY_LEVEL = 1e-6  # close enough to tell a minimum from an endless slope
 AS_GOOD_AS_IT_GETS = {"float64": 1e-7, "float32": 1e-4}  # for a fit that rounding has stalled
 
 
-class Leg(NamedTuple):
+class Round(NamedTuple):
     """What a round did."""
 
     point: Point
@@ -24,18 +24,18 @@ class Leg(NamedTuple):
     evaluations: int
 
 
-class Solver(Protocol):
+class RoundSolver(Protocol):
     patience: int  # rounds without progress
 
-    def survey(self, point: Point, goal: float) -> Survey: ...
+    def propose(self, point: Point, goal: float) -> Proposal: ...
 
-    def advance(self, point: Point, survey: Survey) -> Leg: ...
+    def advance(self, point: Point, proposal: Proposal) -> Round: ...
 
     def widen(self, point: Point) -> bool:
-        """Look at the columns that surveys have left out. Whether any of them matter."""
+        """Look at the columns that proposals have left out. Whether any of them matter."""
 
 
-class Descent:
+class Rounds:
     """Runs the rounds, and keeps the last whole one.
 
     The goal is `tolerance` times a typical residual of the null fit. With `on_path` it is that of
@@ -49,7 +49,7 @@ class Descent:
 
     def __init__(
         self,
-        problem: Problem,
+        problem: WorkingProblem,
         penalty: Penalty,
         point: Point,
         tolerance: float,
@@ -66,7 +66,7 @@ class Descent:
         self._last_value = self._nearest = np.inf
         self.metric = functools.lru_cache(1)(problem.metric)
 
-    def run(self, solver: Solver, max_rounds: int) -> Result:
+    def run(self, solver: RoundSolver, max_rounds: int) -> Result:
         try:
             cause = self._rounds(solver, max_rounds)
         except KeyboardInterrupt:
@@ -86,36 +86,36 @@ class Descent:
             rule_state=None,
         )
 
-    def _rounds(self, solver: Solver, rounds_left: int) -> Cause:
+    def _rounds(self, solver: RoundSolver, rounds_left: int) -> Cause:
         while True:
             point, steps, goal = self.point, self._records[-1][0], self._goal(stalled=False)
-            survey = solver.survey(point, goal)
-            self._records[-1] = steps, self.value, survey.distance
-            if stalled := self._count_idle_rounds(survey.distance) >= solver.patience:
+            proposal = solver.propose(point, goal)
+            self._records[-1] = steps, self.value, proposal.distance
+            if stalled := self._count_idle_rounds(proposal.distance) >= solver.patience:
                 goal = self._goal(stalled)
-            done = survey.whole and (survey.is_final or self._is_near(survey.distance, goal))
-            if self._may_separate and (done or self._is_creeping(survey.distance)):
-                self.escape = self._escape(survey)
+            done = proposal.whole and (proposal.is_final or self._is_near(proposal.distance, goal))
+            if self._may_separate and (done or self._is_creeping(proposal.distance)):
+                self.escape = self._escape(proposal)
             if self.escape is not None:
                 return Cause.SEPARATED
             if (done or stalled) and solver.widen(point):
                 self._idle_rounds, self._nearest = 0, np.inf
                 continue
             if done and self._on_path:
-                self.coefficients = point.coefficients + survey.step
-                self.value -= survey.fall
+                self.coefficients = point.coefficients + proposal.step
+                self.value -= proposal.fall
                 self._records.append(
-                    (steps + 1, self.value, 0 if survey.is_final else survey.distance)
+                    (steps + 1, self.value, 0 if proposal.is_final else proposal.distance)
                 )
             if done:
                 return Cause.OPTIMAL
             if stalled or not rounds_left:
                 return Cause.FIT_STALLED if stalled else Cause.OUT_OF_ROUNDS
-            leg, rounds_left = solver.advance(point, survey), rounds_left - 1
-            value = leg.point.value(self._penalty)
-            self.point, self.coefficients, self.value = leg.point, leg.point.coefficients, value
-            self._records.append((steps + leg.steps, value, np.inf))
-            self._evaluations += leg.evaluations
+            taken, rounds_left = solver.advance(point, proposal), rounds_left - 1
+            value = taken.point.value(self._penalty)
+            self.point, self.coefficients, self.value = taken.point, taken.point.coefficients, value
+            self._records.append((steps + taken.steps, value, np.inf))
+            self._evaluations += taken.evaluations
 
     def _unit(self) -> float:
         # Without an intercept, a fit can be far worse than the best constant.
@@ -150,7 +150,7 @@ class Descent:
     def _is_creeping(self, distance: float) -> bool:
         return bool(self._rate(distance) > 0.2 and distance <= NEARLY_LEVEL * self._unit())
 
-    def _escape(self, survey: Survey) -> np.ndarray | None:
+    def _escape(self, proposal: Proposal) -> np.ndarray | None:
         """Where the value has levelled out, yet Newton's step still moves some row a long way.
 
         Near a minimum the step vanishes with the gradient. On the exponential tail of a separated
@@ -160,7 +160,7 @@ class Descent:
         metric: Metric | None = self.metric(point.rows.curvature)
         if metric and metric.flat.size:
             return metric.flat @ np.linalg.lstsq(metric.flat, point.coefficients)[0]
-        step = metric.newton_step(point.gradient) if metric else survey.step
+        step = metric.newton_step(point.gradient) if metric else proposal.step
         moves = abs(problem.moves(problem.matrix, step))[point.rows.curvature.diagonal > 0]
         size = max(abs(point.f).mean(), problem.response.least_size)
         return step if moves.max(initial=0) > 0.1 * problem.null.residual + 1e-6 * size else None

@@ -23,10 +23,10 @@ from jaxgd.families._base import Sample
 from jaxgd.glm._columns import Basis
 from jaxgd.glm._hessian import Explicit, refuse_large_square
 from jaxgd.glm._metric import Metric
-from jaxgd.glm._problem import Penalty, Point, Problem
-from jaxgd.glm._quadratic import Survey, minimize_model
+from jaxgd.glm._problem import Penalty, Point, WorkingProblem
+from jaxgd.glm._quadratic import Proposal, minimize_model
 from jaxgd.glm._response import risk_of
-from jaxgd.glm._rounds import Leg
+from jaxgd.glm._rounds import Round
 
 BATCH_SIZE = 256
 MIN_STEPS, MAX_STEPS = 256, 8192  # in a round, before rounding up to whole epochs
@@ -39,7 +39,7 @@ IN_BLOCKS_BYTES = 2**30  # a larger X is read in runs of rows, as it may not be 
 class StochasticSolver:
     patience = 8
 
-    def __init__(self, problem: Problem, basis: Basis, penalty: Penalty, seed: int) -> None:
+    def __init__(self, problem: WorkingProblem, basis: Basis, penalty: Penalty, seed: int) -> None:
         refuse_large_square(basis.width)
         self._problem, self._basis, self._penalty = problem, basis, penalty
         # `train` may copy an ordinary array for speed, but never a memory map.
@@ -49,7 +49,7 @@ class StochasticSolver:
         self._seeds = np.random.default_rng(seed)
         self._caution, self._distance = 1.0, np.inf
 
-    def survey(self, point: Point, goal: float) -> Survey:
+    def propose(self, point: Point, goal: float) -> Proposal:
         problem, penalty, rows = self._problem, self._penalty, len(point.f)
         self._hessian = point.rows.curvature.gram(problem.matrix, self._samples)
         if not np.isfinite(self._hessian).all():
@@ -62,15 +62,15 @@ class StochasticSolver:
     def widen(self, point: Point) -> bool:
         return False
 
-    def advance(self, point: Point, survey: Survey) -> Leg:
-        if survey.distance > self._distance:
+    def advance(self, point: Point, proposal: Proposal) -> Round:
+        if proposal.distance > self._distance:
             self._caution /= 2
         hessian, l1 = self._hessian + np.diag(self._penalty.l2), self._penalty.l1
-        is_slow, self._distance = survey.distance > SLOW * self._distance, survey.distance
+        is_slow, self._distance = proposal.distance > SLOW * self._distance, proposal.distance
         if not l1.any():
             return self._descend(point, Metric.of(hessian).frame)
         self._samples *= 4 if is_slow else 1
-        point = self._towards(point, survey.step, survey.fall)[0]
+        point = self._towards(point, proposal.step, proposal.fall)[0]
         # The frame of the slopes that are not 0 is widened with zeros, to share one program.
         used, frame = (point.coefficients != 0) | (l1 == 0), np.zeros_like(hessian)
         # A lasso keeps collinear columns, along which SGD would follow rounding error.
@@ -82,7 +82,7 @@ class StochasticSolver:
         moves = self._problem.matrix.times(step)
         return self._problem.towards(point, self._penalty, step, moves, fall)
 
-    def _descend(self, point: Point, frame: np.ndarray) -> Leg:
+    def _descend(self, point: Point, frame: np.ndarray) -> Round:
         """A run of SGD on `z`, where the coefficients move by `frame @ z`."""
         problem, rows = self._problem, len(point.f)
         epoch_steps = -(-rows // self._batch_size)
@@ -111,7 +111,7 @@ class StochasticSolver:
         after, length = self._towards(point, step, abs(gradient @ step) / 2)
         healthy = length == 1 and run.steps == epochs * epoch_steps
         self._caution = min(1.0, self._caution * (1.2 if healthy else 0.25))
-        return Leg(after, max(int(run.steps), 1), int(run.steps) + 1)
+        return Round(after, max(int(run.steps), 1), int(run.steps) + 1)
 
     def _slope(self, point: Point) -> np.ndarray:
         """The objective's gradient in the coefficients that are not 0."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxgd.glm._problem import Penalty, Point, Problem
+from jaxgd.glm._problem import Penalty, Point, WorkingProblem
 from jaxgd.glm._quadratic import TIE
 
 NEWCOMERS = 100  # columns that may always join at once
@@ -16,7 +16,7 @@ class WorkingSet:
     `is_short` means that some columns which wanted to join had to wait.
     """
 
-    def __init__(self, problem: Problem, whole: bool) -> None:
+    def __init__(self, problem: WorkingProblem, whole: bool) -> None:
         self._problem, self.is_short = problem, False
         self._rows, self._width = problem.matrix.shape
         self._inside = np.zeros(self._width, bool)
