@@ -23,8 +23,13 @@ TIE = 1e-12  # scores this close are equal, so that rounding cannot separate ide
 _SMALL_STACK = 2**16
 
 # For loops that pass over the rows.
-# XLA would hand each weighted sum to YNNPACK, which takes three times as long on one vector.
-PASS_OPTIONS = (("xla_cpu_experimental_ynn_fusion_type", ""),)
+PASS_OPTIONS = (
+    # XLA would hand each weighted sum to YNNPACK or sum it as a tree. Either takes thrice as long.
+    ("xla_cpu_experimental_ynn_fusion_type", ""),
+    ("xla_disable_hlo_passes", "tree_reduction_rewriter"),
+    # XLA leaves AVX-512 unused otherwise. With it an exponential takes less than half the time.
+    ("xla_cpu_prefer_vector_width", 512),
+)
 
 
 class Part:
