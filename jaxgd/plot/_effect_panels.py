@@ -17,7 +17,10 @@ POINTS = {1: 200, 2: 60}  # along each axis of a curve, and of a map
 
 
 class Panel:
-    """What the terms of the columns `key` add to the predictor at `place`."""
+    """What the terms of the columns `key` add to the predictor at `place`.
+
+    With `by` a factor, a panel shows curves for every level but the first, or a map for `level`.
+    """
 
     def __init__(
         self,
@@ -26,9 +29,11 @@ class Panel:
         table: Table | None,
         place: int,
         key: tuple[str, ...],
+        level: str | None = None,
     ) -> None:
         self.model, self._bands, self._table, self._place = model, bands, table, place
         self.parameter = model.parameters[place] if model.parameters else None
+        self._level = level
         for name in key:
             model.design.place(name)
         curves = model.predictors[place].curves_of(key)
@@ -40,6 +45,14 @@ class Panel:
         self.grids = list(map(self._grid, self._columns))
         #: Whether the vertical axis is in the units of the predictor.
         self.shows_effect = len(self._columns) == 1 and self._by in (None, *model.design.levels)
+
+    def separated(self) -> list["Panel"]:
+        """Curves can share a panel, but maps need one for each level of `by`."""
+        levels = self.model.design.levels.get(self._by or "", ())
+        if len(self._columns) == 1 or not levels:
+            return [self]
+        given = self.model, self._bands, self._table, self._place, self.key
+        return [Panel(*given, level) for level in levels[1:]]
 
     def _grid(self, name: str) -> Any:
         if name in self.model.design.levels:
@@ -61,8 +74,10 @@ class Panel:
         label = "partial effect"
         if self._by:
             label = f"against {self._by} = {levels[0]}" if levels else f"coefficient of {self._by}"
+        if self._level is not None:
+            return self._map(ax, (self._level,), f"{self._by} = {self._level} against {levels[0]}")
         if len(self._columns) == 2:
-            return self._map(ax, settings, label)
+            return self._map(ax, settings[0], label)
         name, shown = self._columns[0], settings[:MOST_LINES]
         draw = self._levels if name in self.model.design.levels else self._curve
         handles = [draw(ax, by) for by in shown]
@@ -118,14 +133,9 @@ class Panel:
         ax.set_xlim(-0.5, len(grid) - 0.5)
         return dots
 
-    def _map(self, ax: Axes, settings: list[tuple[Any, ...]], label: str) -> None:
-        if len(settings) > 1:
-            raise ValueError(
-                f"{self.key!r} is a surface for each of {len(settings)} levels, which one panel "
-                "cannot show; leave it out of columns=, and draw model.effect for each level"
-            )
+    def _map(self, ax: Axes, by: tuple[Any, ...], label: str) -> None:
         across, up = self.grids
-        effect, ends = self._effect(across, up[:, None], *settings[0])
+        effect, ends = self._effect(across, up[:, None], *by)
         norm = CenteredNorm(halfrange=float(np.abs(effect).max()) or 1)
         image = ax.pcolormesh(across, up, effect, cmap="RdBu_r", norm=norm, rasterized=True)
         if ends and (unsure := (ends[0] <= 0) & (ends[1] >= 0)).any():

@@ -50,7 +50,14 @@ def effects(
     table = None if X is None else read_table(X, model.design)
     places = range(len(model.predictors)) if parameter is None else [model._place(parameter)]
     keys = _default_keys(model, places, table) if columns is None else _read_keys(model, columns)
-    rows = [[Panel(model, bands, table, place, key) for key in keys] for place in places]
+    rows = [
+        [own for key in keys for own in Panel(model, bands, table, place, key).separated()]
+        for place in places
+    ]
+    if ax is None and columns is None and len(rows[0]) > MOST_PANELS:
+        raise ValueError(
+            f"the model's effects need {len(rows[0]):,} panels; name some with columns="
+        )
     panels = [panel for row in rows for panel in row]
     if isinstance(ax, Axes) and len(panels) > 1:
         return _overlay(panels, ax)

@@ -33,6 +33,15 @@ def test_maps_varying_coefficients_and_random_effects():
         plot.effects(model, X, "u")
 
 
+def test_a_surface_by_a_factor_has_a_map_for_each_level():
+    frame = {name: X[name] for name in ("u", "v", "site")}
+    learners = {("u", "v"): surface(1, df=9, by="site"), "site": []}
+    model = boosting.fit(frame, Y, learners=learners, steps=5)
+    for level, ax in zip("bc", plot.effects(model), strict=True):
+        corner = model.effect(("u", "v", "site"), (X["u"].max(), X["v"].min(), level))
+        assert ax.collections[0].get_array()[0, -1] == pytest.approx(corner)
+
+
 def test_a_row_of_panels_with_bands_for_each_predictor():
     frame = {name: X[name] for name in "xu"}
     bands = boosting.bands(frame, Y, 10, family="normal", learners={"x": spline()})
