@@ -171,9 +171,8 @@ def make_candidates(
     design = table.design
     for name in mandatory:
         design.place(name, " to make mandatory")
-    each = [
-        _resolve(table, own, mandatory, as_in_mboost) for own in _by_predictor(learners, parameters)
-    ]
+    by_predictor = _by_predictor(learners, parameters, design.names)
+    each = [_resolve(table, own, mandatory, as_in_mboost) for own in by_predictor]
     without_lines = frozenset.intersection(*(unlined for _, unlined in each))
     # Once centred, the indicators of two levels are the same learner.
     several = {name for name, levels in design.levels.items() if len(levels) > 2}
@@ -193,9 +192,15 @@ def make_candidates(
     return dataclasses.replace(candidates, barred=barred)
 
 
-def _by_predictor(learners: dict[Any, Requests], parameters: tuple[Any, ...]) -> list[Requests]:
+def _by_predictor(
+    learners: dict[Any, Requests], parameters: tuple[Any, ...], columns: tuple[str, ...]
+) -> list[Requests]:
     if list(learners) == [None]:
-        return [learners[None]]
+        # With no inner dict, as in {"mu": spline(), "sigma": []}, only the keys tell what they are.
+        shared, keys = learners[None], [(str(name),) for name in parameters]
+        if shared and all(key in keys and key[0] not in columns for key in shared):
+            return [{(): shared[key]} if key in shared else {} for key in keys]
+        return [shared]
     if unknown := [name for name in learners if name not in parameters]:
         known = (
             f"those are {first_few(parameters, 10)}" if parameters else "it has just one predictor"

@@ -58,7 +58,7 @@ def fit(
             several predictors, a dict of them on the link scale.
         learners: By column name, a learner such as `spline()`, or a list of learners that compete.
             Other columns are linear. Without the dict, they go to every column that they suit.
-            A dict of such dicts gives each of the family's parameters its own.
+            A dict by the family's parameters gives each of them its own.
         mandatory: Columns that do not compete. Their slopes are refitted in full at every step.
         progress: Whether to show a bar. `None` shows one after two seconds in a terminal.
 

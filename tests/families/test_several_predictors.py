@@ -159,6 +159,9 @@ def test_each_parameter_can_have_its_own_learners(tmp_path):
     both = {"mu": {"x0": boosting.spline()}, "sigma": {"x0": boosting.spline(df=3)}}
     names = boosting.fit(X, SPREAD, family="normal", steps=0, learners=both).importance()
     assert list(names) == ["mu: x0", "mu: x1", "sigma: x0", "sigma: x1"]
+    plain = {"mu": boosting.spline(), "sigma": []}
+    names = boosting.fit(X, SPREAD, family="normal", steps=0, learners=plain).importance()
+    assert list(names) == ["mu: x0", "mu: x1"]
     bend = np.abs(X[:, 1] - (X[:, 1].min() + X[:, 1].max()) / 2)
 
     def risk(p):
