@@ -69,8 +69,13 @@ class Term:
         """Whether a row meets one function and the penalty is a ridge, so no matrix is needed."""
         return False
 
+    @property
+    def has_baseline(self) -> bool:
+        """Whether that ridge acts on the first coefficient and on the contrasts with it."""
+        return False
+
     def penalty(self) -> np.ndarray:
-        """The matrix of the quadratic penalty, unless `is_diagonal`."""
+        """The matrix of the quadratic penalty, unless it is a plain ridge."""
         raise NotImplementedError
 
     @property

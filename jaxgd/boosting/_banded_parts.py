@@ -63,7 +63,7 @@ class Banded:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Blocks(Smoothed):
-    """Penalised terms. `rotation` holds a matrix for each, or just its diagonal."""
+    """Penalised terms."""
 
     rows: Banded
     rotation: jax.Array
@@ -76,8 +76,43 @@ class Blocks(Smoothed):
         return _turned(self.rows.transposed_times_by_cell(weighted, cell, cells), self.rotation)
 
     def curve(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
-        own = self.rotation[j]
-        return self.rows.times(j, own * coefficients if own.ndim == 1 else dot(own, coefficients))
+        return self.rows.times(j, dot(self.rotation[j], coefficients))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Factors(Part):
+    """Diagonal terms in their own coefficients, with the `own` and `common` of a `LevelRidge`."""
+
+    rows: Banded
+    sizes: jax.Array
+    own: jax.Array
+    common: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.sizes.shape[0], self.sizes.shape[1]
+
+    def correlate(self, weighted: jax.Array) -> jax.Array:
+        return self.rows.transposed_times(weighted)
+
+    def correlate_by_cell(self, weighted: jax.Array, cell: jax.Array, cells: int) -> jax.Array:
+        return self.rows.transposed_times_by_cell(weighted, cell, cells)
+
+    def scores(self, z: jax.Array) -> jax.Array:
+        return _scores_of_fits(self, z)
+
+    def shrunk(self, j: jax.Array, z: jax.Array) -> jax.Array:
+        return self.own[j] * z + self.common[j] * dot(self.common[j], z)
+
+    def square(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
+        return dot(self.sizes[j] * coefficients, coefficients)
+
+    def curve(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
+        return self.rows.times(j, coefficients)
+
+    def in_units_of_x(self, j: int, coefficients: np.ndarray) -> np.ndarray:
+        return coefficients
 
 
 @jax.tree_util.register_dataclass
@@ -105,11 +140,7 @@ class Cones(Part):
         return _turned(self.rows.transposed_times_by_cell(weighted, cell, cells), self.cone)
 
     def scores(self, z: jax.Array) -> jax.Array:
-        def fall(j: jax.Array) -> jax.Array:
-            coefficients = self.shrunk(j, z[j])
-            return 2 * dot(coefficients, z[j]) - self.square(j, coefficients)
-
-        return jnp.sqrt(jnp.maximum(lax.map(fall, jnp.arange(len(z))), 0))
+        return _scores_of_fits(self, z)
 
     def shrunk(self, j: jax.Array, z: jax.Array) -> jax.Array:
         return _least_within_cone(self.system[j], z)
@@ -124,9 +155,17 @@ class Cones(Part):
         return coefficients @ np.asarray(self.cone)[j].T
 
 
+def _scores_of_fits(part: Part, z: jax.Array) -> jax.Array:
+    def fall(j: jax.Array) -> jax.Array:
+        coefficients = part.shrunk(j, z[j])
+        return 2 * dot(coefficients, z[j]) - part.square(j, coefficients)
+
+    return jnp.sqrt(jnp.maximum(lax.map(fall, jnp.arange(len(z))), 0))
+
+
 def _turned(sums: jax.Array, matrices: jax.Array) -> jax.Array:
-    """Each term's sums, in the last two axes, times its matrix or its diagonal."""
-    return sums * matrices if matrices.ndim == 2 else jax.vmap(dot, (-2, 0), -2)(sums, matrices)
+    """Each term's sums, in the last two axes, times its matrix."""
+    return jax.vmap(dot, (-2, 0), -2)(sums, matrices)
 
 
 def _least_within_cone(system: jax.Array, z: jax.Array) -> jax.Array:

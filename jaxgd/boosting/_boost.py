@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgd._design.matrix import as_sparse
 from jaxgd._engine.driver import Driver
 from jaxgd.boosting import _gram_loop, _log, _mandatory
 from jaxgd.boosting._gradient_loop import GradientLoop
@@ -34,14 +35,11 @@ def boost(
     sample = spec.family.sample(y, np.pad(weights, (0, padding)))
     family, parts = spec.family.traced(sample), store.parts(sample.share)
     start = family.best_constant(sample, offset) if spec.start is None else spec.start
-    basis, to_slopes, spreads = None, np.zeros((0, 0)), np.zeros(0)
+    mandatory, to_slopes = None, None
     if spec.candidates.mandatory:
-        columns = spec.candidates.mandatory_columns(spec.table)
-        basis, to_slopes, spreads = _mandatory.orthonormal(
-            columns, sample.share, not family.is_coupled
-        )
+        mandatory, to_slopes = _mandatory.read(spec.table, spec.candidates.mandatory, sample.share)
     loop: GramLoop | GradientLoop
-    if family.is_least_squares and basis is None and _gram_loop.suits(parts):
+    if family.is_least_squares and mandatory is None and _gram_loop.suits(parts):
         loop = GramLoop(sample.share, parts, y - offset - start, spec.rate, store.cpu_options)
     else:
         f = family.fit_at(start, offset)
@@ -50,7 +48,7 @@ def boost(
             None if spec.candidates.barred is None else spec.candidates.barred[:, store.numbers]
         )
         loop = GradientLoop(
-            family, sample, parts, f, rule, spec.rate, basis, barred, store.cpu_options
+            family, sample, parts, f, rule, spec.rate, mandatory, barred, store.cpu_options
         )
     if not np.isfinite(loop.first_risk):
         raise ValueError(
@@ -61,7 +59,7 @@ def boost(
     logs, step = [np.zeros((0, carried_from + len(loop.first_carried)))], 0
     seen: set[tuple[float, ...]] = set()
     while step < steps and not driver.interrupted and len(seen) < (distinct or np.inf):
-        count = min(steps - step, driver.start_chunk(), _log.length(parts))
+        count = min(steps - step, driver.start_chunk(), _log.length(parts, len(loop.first_carried)))
         log = loop.advance(min(count, 32 + step // 2) if distinct else count)
         if not (finite := np.isfinite(log).all(axis=1)).all():
             raise ValueError(
@@ -87,9 +85,22 @@ def boost(
         falls=log[:, _log.FALL].copy(),
         risk=np.append(loop.first_risk, log[:, _log.RISK]) + family.constant(sample),
         nuisance=nuisance.reshape(len(carried), *loop.nuisance_shape).copy(),
-        mandatory=fitted.reshape(len(carried), np.size(start), len(to_slopes)) @ to_slopes,
-        mandatory_spreads=spreads,
+        **_mandatory_slopes(spec, sample, fitted, to_slopes),
     )
+
+
+def _mandatory_slopes(
+    spec: Specification, sample: Sample, fitted: np.ndarray, to_slopes: Any
+) -> dict[str, Any]:
+    shape = len(fitted), len(spec.parameters) or 1
+    if to_slopes is None:
+        return {"mandatory": np.zeros((*shape, 0)), "mandatory_spreads": np.zeros(0)}
+    slopes = (fitted.reshape(-1, to_slopes.shape[0]) @ to_slopes).reshape(*shape, -1)
+    terms = as_sparse(spec.candidates.mandatory_columns(spec.table)[1:].T)
+    means, variances = terms.moments(sample.share[: len(spec.table)])
+    if spec.family.is_coupled:  # the loss ignores a constant, so the fit is centred
+        slopes[..., 0] = -slopes[..., 1:] @ means
+    return {"mandatory": np.ascontiguousarray(slopes), "mandatory_spreads": np.sqrt(variances)}
 
 
 def _step_rule(spec: Specification, family: Family, sample: Sample, f: np.ndarray) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from jaxgd._design.columns import first_few
 from jaxgd._design.design import Design
@@ -114,11 +115,18 @@ class Candidates:
         values = table.term(number - 1) if number else np.ones(len(table))
         return np.subtract(values, centre, dtype=float)[:, None]
 
-    def mandatory_columns(self, table: Table) -> np.ndarray:
+    def mandatory_columns(self, table: Table) -> scipy.sparse.csr_array:
         """Ones and the mandatory terms, by rows."""
-        table = dataclasses.replace(table, design=self.design)
-        terms = map(table.term, self.terms_of(self.mandatory).tolist())
-        return np.array([np.ones(len(table)), *terms], float)
+        rows = np.arange(len(table))
+        columns = [scipy.sparse.csr_array(np.ones((1, len(rows))))]
+        for name in self.mandatory:
+            if name in self.design.levels:
+                entries = np.ones(len(rows)), (table.column(name), rows)
+                shape = len(self.design.levels[name]), len(rows)
+                columns.append(scipy.sparse.csr_array(entries, shape)[1:])
+            else:
+                columns.append(scipy.sparse.csr_array(table.column(name)[None].astype(float)))
+        return scipy.sparse.vstack(columns, "csr")
 
 
 def read_learners(learners: Any) -> dict[Any, Requests]:

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxgd._core.launch import launch
 from jaxgd.boosting import _log, _mandatory
+from jaxgd.boosting._mandatory import Mandatory
 from jaxgd.boosting._parts import PASS_OPTIONS, Part
 from jaxgd.boosting._shortlist import Bound, Shortlist
 from jaxgd.boosting._step import best_fit, joint_step, step_along
@@ -32,7 +33,7 @@ class GradientLoop:
         f: np.ndarray,
         rule: Any,
         rate: float,
-        mandatory: np.ndarray | None,
+        mandatory: Mandatory | None,
         barred: np.ndarray | None,
         cpu_options: Any,
     ) -> None:
@@ -103,7 +104,7 @@ def _steps(
     bound: Bound | None,
     fresh: jax.Array,
     barred: jax.Array | None,
-    mandatory: jax.Array | None,
+    mandatory: Mandatory | None,
     fitted: jax.Array,
     rule: Any,
     rate: jax.Array,

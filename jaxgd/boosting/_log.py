@@ -16,13 +16,13 @@ WINNER, PREDICTOR, RATE, RISK, FALL, COEFFICIENTS = range(6)
 _MOST_STEPS, _MOST_ENTRIES = 1024, 2**18
 
 
-def length(parts: Sequence[Part]) -> int:
+def length(parts: Sequence[Part], carried: int) -> int:
     """The steps for each launch, so that no program depends on the number of steps."""
-    return max(1, min(_MOST_STEPS, _MOST_ENTRIES // widest(parts)))
+    return max(1, min(_MOST_STEPS, _MOST_ENTRIES // max(widest(parts), carried)))
 
 
 def empty(parts: Sequence[Part], carried: int) -> jax.Array:
-    return jnp.zeros((length(parts), COEFFICIENTS + widest(parts) + carried))
+    return jnp.zeros((length(parts, carried), COEFFICIENTS + widest(parts) + carried))
 
 
 def entry(figures: Sequence[Any], change: jax.Array, carried: jax.Array) -> jax.Array:

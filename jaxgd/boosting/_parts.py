@@ -90,8 +90,7 @@ class Smoothed(Part):
         return self.shrink[j] * z
 
     def in_units_of_x(self, j: int, coefficients: np.ndarray) -> np.ndarray:
-        rotation = np.asarray(self.rotation)[j]
-        return coefficients * rotation if rotation.ndim == 1 else coefficients @ rotation.T
+        return coefficients @ np.asarray(self.rotation)[j].T
 
 
 @jax.tree_util.register_dataclass

@@ -166,7 +166,6 @@ class BoostingPath:
                 row += before
             f = fits[-1].copy()
             if mandatory is not None:
-                fits += (
-                    self.mandatory[np.minimum(first + 1 + np.arange(length), len(self))] @ mandatory
-                )
+                own = self.mandatory[np.minimum(first + 1 + np.arange(length), len(self))]
+                fits += (own.reshape(-1, own.shape[2]) @ mandatory).reshape(fits.shape)
             yield fits.reshape(length, *start.shape)

@@ -19,16 +19,23 @@ _UNSEEN = 1e-11  # a direction of which the data hold a smaller share than this 
 class Smoother(NamedTuple):
     """Each column of `rotation` is a direction's coefficients. Unused ones are zero.
 
-    For a diagonal term it is just the diagonal. `penalty` is λK, at the strength that gives df.
+    `penalty` is λK, at the strength that gives df.
     """
 
     rotation: np.ndarray
     shrink: np.ndarray
     penalty: Any = None
 
-    @property
-    def matrix(self) -> np.ndarray:
-        return np.diag(self.rotation) if self.rotation.ndim == 1 else self.rotation
+
+class LevelRidge(NamedTuple):
+    """For a diagonal term, (XᵀWX + λK)⁻¹ is diag(`own`) + `common`·`common`ᵀ."""
+
+    own: np.ndarray
+    common: np.ndarray
+
+    def solve(self, sums: np.ndarray) -> np.ndarray:
+        solved = self.own[:, None] * sums
+        return solved + np.outer(self.common, self.common @ sums) if self.common.any() else solved
 
 
 def gram_of(columns: Any, share: np.ndarray) -> Any:
@@ -38,8 +45,9 @@ def gram_of(columns: Any, share: np.ndarray) -> Any:
 
 def smoother(term: Term, gram: Any) -> Smoother:
     """The directions of a term whose columns have the weighted products `gram`, dense or sparse."""
-    if term.is_diagonal:
-        found = _diagonal(term, gram.diagonal())
+    if term.is_diagonal and not term.has_baseline:
+        sizes = gram.diagonal()
+        found = Smoother(np.diag(_inverse_root(sizes, sizes > 0)), _level_shrink(term, sizes))
     else:
         found = _dense(term, gram.toarray() if scipy.sparse.issparse(gram) else gram)
     # On a constant column the block could only split the intercept.
@@ -47,10 +55,34 @@ def smoother(term: Term, gram: Any) -> Smoother:
     return found._replace(shrink=found.shrink * useful)
 
 
-def _diagonal(term: Term, sizes: np.ndarray) -> Smoother:
+def level_ridge(term: Term, sizes: np.ndarray) -> LevelRidge:
+    """The same fit as `smoother`'s, for a diagonal term whose columns have these mean squares."""
+    useful = term.by is not None or np.count_nonzero(sizes) > 1
+    if not (useful and term.has_baseline and term.df is not None):
+        own = useful * _level_shrink(term, sizes) / np.where(sizes > 0, sizes, 1)
+        return LevelRidge(own, np.zeros(len(sizes)))
+
+    def at(log_strength: float) -> LevelRidge:
+        # The system is an arrowhead, so the first level is eliminated last.
+        strength = np.exp(log_strength)
+        own = np.append(0, 1 / (sizes[1:] + strength))
+        common = np.append(1, strength * own[1:])
+        return LevelRidge(own * (sizes > 0), common / np.sqrt(sizes @ common + strength))
+
+    def excess(log_strength: float) -> float:
+        own, common = at(log_strength)
+        diagonal, rank_one = sizes * own, sizes * common**2
+        square = diagonal @ (diagonal + 2 * rank_one) + rank_one.sum() ** 2
+        return 2 * (diagonal + rank_one).sum() - square - term.df
+
+    weakest = np.log(1e-12 * sizes[sizes > 0].min())
+    return at(brentq(excess, weakest, 200, xtol=1e-14) if excess(weakest) > 0 else weakest)
+
+
+def _level_shrink(term: Term, sizes: np.ndarray) -> np.ndarray:
     seen, shrink = sizes > 0, np.zeros(len(sizes))
     shrink[seen] = _shrink_to(term.df, sizes.max() / sizes[seen])[0]
-    return Smoother(_inverse_root(sizes, seen), shrink)
+    return shrink
 
 
 def _dense(term: Term, gram: np.ndarray) -> Smoother:

@@ -44,7 +44,9 @@ class Specification(Dataset):
     def check_steps(self, steps: Any, paths: int = 0) -> int:
         """`steps`, if a path of that length fits in memory beside `paths` curves of risk."""
         steps = checks.count("steps", steps, 0)
-        numbers = 3 * (_log.COEFFICIENTS + int(self.candidates.widths.max())) + paths
+        mandatory = len(self.candidates.terms_of(self.candidates.mandatory))
+        carried = mandatory * (len(self.parameters) or 1)
+        numbers = 3 * (_log.COEFFICIENTS + int(self.candidates.widths.max()) + carried) + paths
         checks.fits_in_memory(f"A path of {steps:,} steps", 8 * numbers * steps, "take fewer steps")
         return steps
 

@@ -13,9 +13,9 @@ from jaxgd._design.table import Table
 from jaxgd._model.device import Entries
 from jaxgd._model.padding import next_size, pad, zeros_around
 from jaxgd._model.term import Term
-from jaxgd.boosting._banded_parts import Banded, Blocks, Cones
+from jaxgd.boosting._banded_parts import Banded, Blocks, Cones, Factors
 from jaxgd.boosting._parts import Indicators, Part, SparseLines, Splines
-from jaxgd.boosting._smoothing import gram_of, smoother
+from jaxgd.boosting._smoothing import gram_of, level_ridge, smoother
 
 #: A factor with more levels than this is kept as codes, and never gets a matrix of its own.
 MANY_LEVELS = 256
@@ -116,7 +116,7 @@ class SplineStack(LearnerStack):
         cell, along = np.asarray(self._cell), np.asarray(self._along)
         for j, (term, basis) in enumerate(zip(self._terms, self._bases, strict=True)):
             own, found = slice(term.width), smoother(term, basis.gram(cell[j], along[j], share))
-            rotation[j, own, own], shrink[j, own] = found.matrix, found.shrink
+            rotation[j, own, own], shrink[j, own] = found.rotation, found.shrink
         rotations, shrinks = jax.device_put((rotation, shrink))
         return Splines(self._cell, self._along, rotations, shrinks, self._bases[0].degree)
 
@@ -149,6 +149,13 @@ class BlockStack(LearnerStack):
         return Blocks(self._rows, *jax.device_put(stacked))
 
 
+class FactorStack(BlockStack):
+    def part(self, share: np.ndarray) -> Part:
+        sizes = [(term, gram.diagonal()) for term, gram in self._grams(share)]
+        each = [(own, *level_ridge(term, own)) for term, own in sizes]
+        return Factors(self._rows, *jax.device_put(tuple(map(np.stack, zip(*each, strict=True)))))
+
+
 class ConeStack(BlockStack):
     def part(self, share: np.ndarray) -> Part:
         each = []
@@ -172,11 +179,7 @@ def stacks_of(table: Table, blocks: dict[int, Term], rows: int) -> list[LearnerS
 
 def stack_bytes(term: Term, rows: int) -> int:
     """About the most memory that a term takes, with the matrices that its smoother needs."""
-    matrices = (
-        0
-        if _likeness(term)[0] is BlockStack and term.is_diagonal
-        else 48 * _padded_width(term) ** 2
-    )
+    matrices = 0 if _likeness(term)[0] is FactorStack else 48 * _padded_width(term) ** 2
     return matrices + rows * (12 if _is_plain(term) else 40 * len(term.offsets))
 
 
@@ -189,7 +192,7 @@ def _likeness(term: Term) -> tuple[Hashable, ...]:
         return ConeStack, term.width, term.offsets
     if _is_plain(term):
         return SplineStack, _padded_width(term), term.offsets
-    return BlockStack, term.width, term.offsets, term.is_diagonal
+    return FactorStack if term.is_diagonal else BlockStack, term.width, term.offsets
 
 
 def _padded_width(term: Term) -> int:

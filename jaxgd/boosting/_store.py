@@ -62,11 +62,7 @@ class Store:
         lines = round_up(len(linear), ROUND_COLUMNS if small else 1)
         size = self.rows * lines * table.dtype.itemsize
         size += sum(stack_bytes(block, self.rows) for block in candidates.blocks.values())
-        size += (
-            40
-            * (self.rows + len(mandatory := candidates.terms_of(candidates.mandatory)))
-            * len(mandatory)
-        )
+        size += 40 * self.rows * len(candidates.mandatory)
         tiny = self.rows == ROUND_ROWS and size <= TINY_BYTES
         self.cpu_options = _LIGHTLY_OPTIMISED if tiny else ()
         checks.fits_in_memory(

@@ -1,4 +1,4 @@
-"""Newton's method inside compiled code, for a few parameters that are fitted in full."""
+"""Newton's method inside compiled code, for parameters that are fitted in full."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,13 +10,19 @@ from jax import lax
 MAX_ROUNDS, MAX_HALVINGS = 100, 60
 
 
-def minimum(fun: Callable[[jax.Array], jax.Array], start: jax.Array) -> jax.Array:
-    """A local minimum of a smooth function of a vector. Flat directions stay as they start."""
+def minimum(
+    fun: Callable[[jax.Array], jax.Array],
+    start: jax.Array,
+    direction: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
+) -> jax.Array:
+    """A local minimum of a smooth function of a vector. Flat directions stay as they start.
+
+    `direction(x, value)` gives Newton's step, for a Hessian that is too large to form.
+    """
 
     def improve(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         x, value, rounds, _ = carry
-        slope, bend = jax.linearize(jax.grad(fun), x)
-        step = _newton_step(slope, jax.vmap(bend)(jnp.eye(len(x))))
+        step = direction(x, value) if direction else _newton_step(fun, x)
         rounding = 1e-14 * jnp.abs(value)
 
         def too_long(trial: tuple[Any, ...]) -> jax.Array:
@@ -33,8 +39,10 @@ def minimum(fun: Callable[[jax.Array], jax.Array], start: jax.Array) -> jax.Arra
     return lax.while_loop(lambda carry: carry[3] & (carry[2] < MAX_ROUNDS), improve, first)[0]
 
 
-def _newton_step(slope: jax.Array, hessian: jax.Array) -> jax.Array:
+def _newton_step(fun: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
     """It goes downhill where the curvature is negative too, and does not depend on units."""
+    slope, bend = jax.linearize(jax.grad(fun), x)
+    hessian = jax.vmap(bend)(jnp.eye(len(x)))
     diagonal = jnp.abs(jnp.diag(hessian))
     unit = jnp.where(diagonal > 0, lax.rsqrt(diagonal), 0)
     sizes, axes = jnp.linalg.eigh(hessian * unit * unit[:, None])

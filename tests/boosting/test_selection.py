@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import boosting, families
-from jaxgd.boosting import _fit, categorical, spline
+from jaxgd.boosting import _degrees_of_freedom, _fit, categorical, spline
 
 RNG = np.random.default_rng(1)
 X = RNG.normal(size=(90, 12))
@@ -36,7 +36,7 @@ def numerical_trace(frame, y, model, **options):
         ("binomial", "newton"),
     ],
 )
-def test_df_is_the_true_trace(family, step_length):
+def test_df_is_the_true_trace(monkeypatch, family, step_length):
     frame = np.column_stack([X[:24, :2], np.arange(24) % 3, X[:24, 4]])
     y = 0.5 + COUNTS[:24] + (frame[:, 2] == 1) + np.exp(frame[:, 0] / 2)
     y = y / (y + 6) if family == "binomial" else y
@@ -45,6 +45,8 @@ def test_df_is_the_true_trace(family, step_length):
     model = boosting.fit(frame, y, steps=40, **options)
     assert {"x0", "x1", "x2"} <= set(model.selected)
     places, expected = numerical_trace(frame, y, model, **options)
+    assert_allclose(boosting.aic(model, frame, y).df[places], expected, rtol=1e-6)
+    monkeypatch.setattr(_degrees_of_freedom, "NARROW", 1)
     assert_allclose(boosting.aic(model, frame, y).df[places], expected, rtol=1e-6)
 
 
@@ -108,9 +110,10 @@ def test_a_ripple_short_of_the_cap_is_no_optimum(best):
 
 
 @pytest.mark.parametrize(("columns", "cause"), [(300, "learners for 90 rows"), (2, "separates")])
-def test_aic_does_not_choose_a_fit_that_memorises_y_in_silence(columns, cause):
+def test_aic_does_not_choose_a_fit_that_memorises_y_in_silence(monkeypatch, columns, cause):
     frame = np.random.default_rng(0).normal(size=(90, columns))
     y = frame[:, 0] + (columns > 2) * Y > 0
+    monkeypatch.setattr(_fit, "SEARCHED_STEPS", (1000,))
     with pytest.warns(jaxgd.ConvergenceWarning) as caught:
         model = boosting.fit(frame, y, family="binomial", steps="aic")
         boosting.aic(model, frame, y)

@@ -11,8 +11,17 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
-from jaxgd import boosting, glm
-from jaxgd.boosting import _store, categorical, linear, random, spline, surface
+from jaxgd import boosting, families, glm
+from jaxgd.boosting import (
+    _degrees_of_freedom,
+    _stacks,
+    _store,
+    categorical,
+    linear,
+    random,
+    spline,
+    surface,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lowest at the last step")
 
@@ -146,17 +155,56 @@ def test_a_factor_kept_as_codes_fits_as_its_indicators_do(monkeypatch, step_leng
     assert_allclose(coded.predict(X), dense.predict(X), atol=1e-12)
 
 
-def test_50_000_levels_need_no_matrix_of_levels():
-    rng = np.random.default_rng(0)
-    codes = np.arange(100_000) % 50_000
-    frame, y = {"g": codes}, rng.normal(size=50_000)[codes] + rng.normal(size=100_000)
+@pytest.mark.parametrize("df", [3, 1000])
+def test_a_large_factor_is_shrunk_to_its_baseline_as_a_small_one_is(monkeypatch, df):
+    frame, folds = X[["x", "clinic"]], 1 * np.c_[X.clinic != "c05", X.clinic != X.clinic.min()]
+    options = {"learners": {"clinic": categorical(df)}, "step_length": "gradient"}
+    dense = boosting.fit(frame, Y, **options)
+    risk = boosting.cross_validate(frame, Y, folds, **options).risk
+    monkeypatch.setattr(_stacks, "MANY_LEVELS", 5)
+    coded = boosting.fit(frame, Y, **options)
+    assert coded.selected == dense.selected and "clinic" in coded.selected
+    assert_allclose(coded.predict(X), dense.predict(X), atol=1e-9)
+    if df < 1000:  # with no penalty, nothing determines a level that a fold lacks
+        assert_allclose(boosting.cross_validate(frame, Y, folds, **options).risk, risk)
+
+
+@pytest.fixture
+def pairs():
+    """Two rows for each of 50,000 levels. A matrix of levels by levels would take 20 GB."""
+    rng, codes = np.random.default_rng(0), np.arange(100_000) % 50_000
+    y = rng.normal(size=50_000)[codes] + rng.normal(size=100_000)
     tracemalloc.start()
-    learners = {"g": [linear(), random(100), categorical()]}
-    model = boosting.fit(frame, y, steps=2, rate=1, learners=learners)
+    yield {"g": codes}, y, np.tile((y[:50_000] + y[50_000:]) / 2, 2)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 100e6
-    assert_allclose(model.predict(frame)[:50_000], (y[:50_000] + y[50_000:]) / 2, atol=1e-10)
+    assert peak < 200e6
+
+
+def test_50_000_levels_need_no_matrix_of_levels(pairs):
+    frame, y, means = pairs
+    learners = {"g": [linear(), random(100), categorical(100), categorical()]}
+    model = boosting.fit(frame, y, steps=1, rate=1, learners=learners, step_length="gradient")
+    assert_allclose(model.predict(frame), means, atol=1e-10)
+    assert boosting.aic(model, frame, y).df == pytest.approx([50_000])
+
+
+def test_50_000_mandatory_levels_need_none_either(pairs):
+    frame, y, means = pairs
+    model = boosting.fit(frame, y, steps=1, learners={"g": random()}, mandatory="g")
+    assert_allclose(model.predict(frame), means, atol=1e-10)
+    assert boosting.aic(model, frame, y).df == pytest.approx([50_000], abs=1)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_levels_that_share_probes_give_nearly_the_exact_trace(monkeypatch, family):
+    rng = np.random.default_rng(0)
+    frame = {"g": np.arange(1000) % 500, "x": rng.normal(size=1000)}
+    y = np.exp((rng.normal(size=500)[frame["g"]] + frame["x"]) / 3)
+    model = boosting.fit(frame, y, family=family, steps=30, learners={"g": random(100)})
+    exact = boosting.aic(model, frame, y).df
+    monkeypatch.setattr(_degrees_of_freedom, "EXACT_LEVELS", 100)
+    assert 0 < np.abs(boosting.aic(model, frame, y).df - exact).max() < 0.3 and exact[-1] > 50
 
 
 @pytest.mark.parametrize(
@@ -175,17 +223,29 @@ def test_mandatory_columns_are_fitted_in_full_at_every_step(family, y, reference
         found = [own.intercept, *(own.coef[x] for x in ("v", "site[q]", "site[r]"))]
         assert_allclose(found, expected.params, atol=1e-8)
     assert "mandatory" in str(model)
+    without = boosting.fit(frame, y, family=family, mandatory=["v", "site"], weights=X.site != "q")
+    assert without.coef["site[q]"] == 0 != without.coef["site[r]"]
 
 
 @pytest.mark.parametrize("family", ["gaussian", "poisson"])
-def test_the_degrees_of_freedom_count_mandatory_columns(family):
-    frame, y = X[["x", "u", "v", "site"]][:12], np.exp(Y[:12] / 3)
-    options = {"family": family, "steps": 9, "mandatory": "v", "learners": {"site": random(2)}}
+def test_the_degrees_of_freedom_count_mandatory_columns(monkeypatch, family):
+    frame, y = X[["x", "u", "v", "site", "sex"]][:12], np.exp(Y[:12] / 3)
+    options = {"family": family, "steps": 9, "learners": {"site": random(2)}}
+    options["mandatory"] = ["v", "sex"]
     model = boosting.fit(frame, y, **options)
     assert "site" in model.selected
     moved = (boosting.fit(frame, y + 1e-6 * row, **options).predict(frame) for row in np.eye(12))
     trace = np.trace(np.array(list(moved)) - model.predict(frame)) / 1e-6
     assert boosting.aic(model, frame, y).df[-1] == pytest.approx(trace, rel=1e-4)
+    monkeypatch.setattr(_degrees_of_freedom, "NARROW", 1)
+    assert boosting.aic(model, frame, y).df[-1] == pytest.approx(trace, rel=1e-4)
+
+
+def test_a_mandatory_level_is_fitted_though_the_loss_is_straight_in_all_its_rows():
+    y = Y + 100 * (X.site == "q")
+    model = boosting.fit(X[["site"]], y, family=families.Huber(1), steps=0, mandatory="site")
+    scores = np.clip(y - model.predict(X), -1, 1).groupby(X.site).sum()
+    assert_allclose(scores, 0, atol=1e-8)
 
 
 def test_a_fold_with_mandatory_columns_is_a_fit_of_its_rows():

@@ -53,8 +53,8 @@ class Categorical(Levels):
         return dataclasses.replace(self, baseline=self.df is not None)
 
     @property
-    def is_diagonal(self) -> bool:
-        return not self.baseline
+    def has_baseline(self) -> bool:
+        return self.baseline
 
     def penalty(self) -> np.ndarray:
         contrasts = np.eye(self.size)
