@@ -32,7 +32,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog="\n".join(f"  {name:14}{WORKLOADS[name].title}" for name in names),
+        epilog="\n".join(f"  {name:19}{WORKLOADS[name].title}" for name in names),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(

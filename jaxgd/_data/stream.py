@@ -28,7 +28,7 @@ class Position(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class StreamOptions:
     """How a run reads its stream.
 
     Attributes:
@@ -51,7 +51,7 @@ class Reading:
 
 class StreamSource:
     def __init__(
-        self, batches: Any, name: str, placement: Placement, allow_nan: bool, reading: Reading
+        self, batches: Any, name: str, placement: Placement, allow_nan: bool, reading: StreamOptions
     ) -> None:
         self._batches, self._name, self._reading = batches, name, reading
         self._placement, self._allow_nan = placement, allow_nan

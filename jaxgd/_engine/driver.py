@@ -49,7 +49,8 @@ class Driver:
         self, total: int | None, progress: bool | None, first_step: int = 0, unit: str = "step"
     ) -> None:
         self.interrupted = False
-        self._bar_options = {"total": total, "unit": unit}
+        # Without `miniters`, tqdm would draw nothing new until another step is taken.
+        self._bar_options = {"total": total, "unit": unit, "miniters": 0}
         self._bar_delay = _bar_delay(progress)
         self._bar: Any = None
         self._step = first_step

@@ -15,7 +15,7 @@ SMALL_FALL = 1e-5  # of the value
 CAUTIOUS_MOVE = 0.1  # of the parameters' size; a longer one can land on a plateau or beyond a pole
 
 
-class Candidate(NamedTuple):
+class TestedPoint(NamedTuple):
     """A point to be tested. `value` includes the penalty, and `grad` does not."""
 
     x: Vector
@@ -46,7 +46,7 @@ def model_at(
 class NewtonStep:
     """The quadratic model's account of a candidate: `step` would lower the value by `fall`."""
 
-    def __init__(self, flat: Flat, candidate: Candidate, closely: bool = False) -> None:
+    def __init__(self, flat: Flat, candidate: TestedPoint, closely: bool = False) -> None:
         self.flat, self.candidate, self.x = flat, candidate, candidate.x
         self.value = value = candidate.value.astype(flat.dtype)
         x, grad, tol = candidate.x, candidate.grad, flat.tol

@@ -33,7 +33,7 @@ from jaxgd._methods import probes
 from jaxgd._methods.base import first_that_holds
 from jaxgd._methods.flat import Flat, Vector, inner, or_one
 from jaxgd._methods.lanes import when
-from jaxgd._methods.newton import Candidate, NewtonStep, Standard
+from jaxgd._methods.newton import NewtonStep, Standard, TestedPoint
 
 NOISE_MARGIN = 4  # times the largest of a few samples of rounding error
 CANCELLATION = 3e-4  # the most that rounding may cost, of the value and of what the parameters fit
@@ -69,12 +69,12 @@ def is_strict_minimum(newton: NewtonStep, stationary: jax.Array) -> tuple[jax.Ar
     return when(stationary, check, (jnp.array(False), jnp.int32(0)))
 
 
-def look_closely(flat: Flat, candidate: Candidate, standard: Standard) -> Verdict:
+def look_closely(flat: Flat, candidate: TestedPoint, standard: Standard) -> Verdict:
     # These two are limits of the run's own arithmetic, so they are measured in it.
     scatter = probes.scatter_around(flat, candidate)
     lost_slope = probes.underflowed_slope(flat, candidate.x)
 
-    def judge(point: Candidate) -> Verdict:
+    def judge(point: TestedPoint) -> Verdict:
         return _Evidence(NewtonStep(flat, point, closely=True), standard, scatter).verdict(
             lost_slope
         )

@@ -12,7 +12,7 @@ from jaxgd._core.rewriting import Rewriter
 from jaxgd._core.trees import all_finite, max_abs, select
 from jaxgd._methods.curvature import Weakest, noise
 from jaxgd._methods.flat import Flat, Vector, or_one
-from jaxgd._methods.newton import Candidate, NewtonStep
+from jaxgd._methods.newton import NewtonStep, TestedPoint
 
 SCATTER_SAMPLES = 6
 TRIAL_LENGTHS = 14  # each is half of the one before
@@ -38,7 +38,7 @@ class Scatter(NamedTuple):
     meets_nan: jax.Array  # whether the value or the gradient is not finite a little further off
 
 
-def scatter_around(flat: Flat, candidate: Candidate) -> Scatter:
+def scatter_around(flat: Flat, candidate: TestedPoint) -> Scatter:
     x, eps = candidate.x, flat.tol.eps
 
     def sample(index: jax.Array) -> tuple[jax.Array, Vector, jax.Array]:

@@ -15,7 +15,7 @@ from jaxgd._core.trees import PyTree, max_abs
 from jaxgd._methods import optimality
 from jaxgd._methods.base import LOOK_CLOSELY, CompositeProblem, Iterate, first_that_holds
 from jaxgd._methods.flat import Flat
-from jaxgd._methods.newton import Candidate, NewtonStep, Standard
+from jaxgd._methods.newton import NewtonStep, Standard, TestedPoint
 from jaxgd._methods.optax_rule import states_named
 
 IDLE_BEFORE_TEST = 5
@@ -111,9 +111,9 @@ def look_closely(
     return monitor._replace(stall_cause=stall_cause.astype(jnp.int32)), iterate
 
 
-def _candidate(flat: Flat, monitor: RuleMonitor, iterate: Iterate, grad: PyTree) -> Candidate:
+def _candidate(flat: Flat, monitor: RuleMonitor, iterate: Iterate, grad: PyTree) -> TestedPoint:
     x, start = flat.ravel(iterate.params), flat.ravel(monitor.start)
     extent, budget = jnp.maximum(abs(x), abs(start)), 500 + iterate.evaluations
-    return Candidate(
+    return TestedPoint(
         x, iterate.value, flat.ravel_grad(grad), start, monitor.start_value, extent, budget
     )

@@ -15,7 +15,7 @@ from jaxgd._methods import optimality, probes
 from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, Goal, Iterate, first_that_holds
 from jaxgd._methods.flat import DENSE_LIMIT, Flat, Vector
 from jaxgd._methods.lanes import when
-from jaxgd._methods.newton import SMALL_FALL, Candidate, NewtonStep, Standard
+from jaxgd._methods.newton import SMALL_FALL, NewtonStep, Standard, TestedPoint
 
 FRUITLESS_LOOKS = 4
 # A look counts as this much of a fruitless one if the gradient leads on where the value is blind.
@@ -219,9 +219,9 @@ _ENDINGS = {
 }
 
 
-def _candidate(flat: Flat, monitor: Monitor, iterate: Iterate, grad: Vector) -> Candidate:
+def _candidate(flat: Flat, monitor: Monitor, iterate: Iterate, grad: Vector) -> TestedPoint:
     x, budget = flat.ravel(iterate.params), 100 + iterate.evaluations
-    return Candidate(
+    return TestedPoint(
         x, iterate.value, grad, monitor.start, monitor.start_value, monitor.extent, budget
     )
 

@@ -12,7 +12,7 @@ from jaxgd._data.arrays import ArraySource, in_order
 from jaxgd._data.order import Order
 from jaxgd._data.placement import Placement
 from jaxgd._data.resident import Use
-from jaxgd._data.stream import Reading, StreamSource
+from jaxgd._data.stream import StreamOptions, StreamSource
 from jaxgd._data.table import Table, is_stream, no_data, table_of
 from jaxgd._engine.checkpoint_files import Checkpoint
 from jaxgd._engine.stochastic.settings import Settings
@@ -39,7 +39,7 @@ class Inputs:
         if saved and "drop" not in (settings.last_batch, begun := saved.description["last_batch"]):
             settings = dataclasses.replace(settings, last_batch=begun)  # a run keeps its batches
         if is_stream(self.data):
-            reading = Reading(settings.epochs, settings.last_batch, is_saved)
+            reading = StreamOptions(settings.epochs, settings.last_batch, is_saved)
             if saved and saved.loaders:
                 reading = _resumed(reading, saved, placement, settings.resume)
             return self._open_stream(settings, placement, reading), settings
@@ -52,7 +52,9 @@ class Inputs:
     def open_validation(self, placement: Placement) -> ArraySource | StreamSource:
         if is_stream(self.validation):
             _must_repeat("validation", self.validation)
-            return StreamSource(self.validation, "validation", placement, self.allow_nan, Reading())
+            return StreamSource(
+                self.validation, "validation", placement, self.allow_nan, StreamOptions()
+            )
         table = table_of(self.validation, "validation", self.batch_size)
         return in_order(table, self.batch_size, placement, self.allow_nan)
 
@@ -94,7 +96,7 @@ class Inputs:
         return table, order, dataclasses.replace(settings, steps=steps, epochs=None)
 
     def _open_stream(
-        self, settings: Settings, placement: Placement, reading: Reading
+        self, settings: Settings, placement: Placement, reading: StreamOptions
     ) -> StreamSource:
         if self.sampling not in ("shuffle", "sequential"):
             raise ValueError(f"sampling={self.sampling!r} needs arrays, but data is an iterable")
@@ -105,7 +107,9 @@ class Inputs:
         return StreamSource(self.data, "data", placement, self.allow_nan, reading)
 
 
-def _resumed(reading: Reading, saved: Checkpoint, placement: Placement, resume: str) -> Reading:
+def _resumed(
+    reading: StreamOptions, saved: Checkpoint, placement: Placement, resume: str
+) -> StreamOptions:
     """From this process's saved loader state."""
     description, loaders, lockstep = saved.description, saved.loaders, placement.lockstep
     loader = loaders[lockstep.rank % len(loaders)]

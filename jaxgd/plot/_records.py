@@ -38,7 +38,7 @@ def divergence_note(result: Result) -> str | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Path:
+class Trajectory:
     """The recorded parameters of a run, each record flattened to a row of `points`."""
 
     step: np.ndarray
@@ -78,7 +78,7 @@ def _at_each(fun: Staged, rows: jax.Array) -> jax.Array:
     return jax.lax.map(fun, rows, batch_size=min(POINTS_AT_ONCE, len(rows)))
 
 
-def path_of(result: Result, names: Sequence[object] | None = None) -> Path:
+def path_of(result: Result, names: Sequence[object] | None = None) -> Trajectory:
     """Flatten `result.history.params`. A complex leaf gives its real, then its imaginary parts."""
     step = recorded_steps(result)
     if result.history.params is None:
@@ -104,7 +104,7 @@ def path_of(result: Result, names: Sequence[object] | None = None) -> Path:
             raise ValueError(f"names must hold {len(labels)} labels, one a number; got {names!r}")
         labels = list(map(str, names))
     table = np.concatenate([column.astype(float) for column in columns], axis=1)
-    return Path(step, table[:-1], labels, table[-1], result.params, recorded)
+    return Trajectory(step, table[:-1], labels, table[-1], result.params, recorded)
 
 
 def leaf_name(key: Any, otherwise: str) -> str:

@@ -11,7 +11,7 @@ from matplotlib.colors import BoundaryNorm
 from jaxgd._core import checks
 from jaxgd._core.result import Result
 from jaxgd.plot._axes import axes_or_new, label_axes, legend
-from jaxgd.plot._records import Path, divergence_note, path_of
+from jaxgd.plot._records import Trajectory, divergence_note, path_of
 from jaxgd.plot._thinning import FEW, drawable, early_heavy
 
 GRID = 120  # points along each side
@@ -177,7 +177,12 @@ def _checked(limits: Limits) -> np.ndarray:
 
 
 def _heights(
-    path: Path, fun: Callable[..., Any], args: Any, pair: list[int], xs: np.ndarray, ys: np.ndarray
+    path: Trajectory,
+    fun: Callable[..., Any],
+    args: Any,
+    pair: list[int],
+    xs: np.ndarray,
+    ys: np.ndarray,
 ) -> np.ndarray:
     def value(*inputs: Any) -> Any:
         output = fun(*inputs)

@@ -108,10 +108,6 @@ def run_eagerly(
 
 
 class _Driver(Driver):
-    def __init__(self, total: int, progress: bool | None) -> None:
-        super().__init__(total, progress)
-        self._bar_options["miniters"] = 0  # or tqdm would draw nothing until another step is taken
-
     def show_test(self, step: int, carry: SolverState, calls: int) -> bool:
         """Keep the bar alive during an optimality test, and say whether Ctrl-C has come."""
         self.end_chunk(step, value=float(carry.iterate.value), testing=calls)

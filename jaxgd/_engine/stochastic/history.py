@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxgd._core.result import History
 from jaxgd._core.trees import PyTree
-from jaxgd._engine.stochastic.loop import Report
+from jaxgd._engine.stochastic.loop import BlockReport
 from jaxgd._engine.stochastic.microbatch import is_metric
 
 RECENT_STEPS = 32
@@ -56,7 +56,7 @@ class Records(NamedTuple):
         return np if isinstance(self.epoch_sums, np.ndarray) else jnp
 
     def add(
-        self, first: Any, taken: Any, rows: Any, report: Report, stride: int, epoch_start: Any
+        self, first: Any, taken: Any, rows: Any, report: BlockReport, stride: int, epoch_start: Any
     ) -> "Records":
         """Take in `taken` steps from `first` on. `rows` and `report` may go on past those.
 

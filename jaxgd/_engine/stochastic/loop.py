@@ -59,7 +59,7 @@ class Plan:
         return 1 if self.logged is None else 2 + len(self.logged)
 
 
-class Report(NamedTuple):
+class BlockReport(NamedTuple):
     """What the loop saw.
 
     Attributes:
@@ -96,7 +96,7 @@ def take_steps(
     aux: Any = None,
     *,
     plan: Plan,
-) -> tuple[list[jax.Array], Report]:
+) -> tuple[list[jax.Array], BlockReport]:
     """Take the steps in the slots from `span[0]` up to `span[1]`. Slot 0 is step `span[2]`."""
     lo, hi, first, epoch_steps, stride = span
     slots, outcome = batches.slots, steps.by_size[0].out_shape[1]
@@ -186,7 +186,7 @@ def take_steps(
     else:
         carry = segments(batches, 0, hi, (lo, carry))[1]
     failed = _first_failure(carry, len(outcome.grad), hi, plan.tolerant)
-    report = Report(carry.rows, carry.kept, carry.aux, failed, carry.spoilt)
+    report = BlockReport(carry.rows, carry.kept, carry.aux, failed, carry.spoilt)
     return constrain(carry.state, list(plan.shardings)), constrain(report)
 
 

@@ -18,7 +18,7 @@ from jaxgd._data.block import Block, batch_sizes
 from jaxgd._data.shards import Shards
 from jaxgd._engine.stochastic import safeguard
 from jaxgd._engine.stochastic.history import Records
-from jaxgd._engine.stochastic.loop import Report
+from jaxgd._engine.stochastic.loop import BlockReport
 from jaxgd._engine.stochastic.progress import Progress
 from jaxgd._engine.stochastic.report import result_of
 from jaxgd._engine.stochastic.settings import Settings
@@ -120,7 +120,9 @@ class Run:
         fits_in_memory("record_params", size, "raise record_every")
         return min(stop, step + self.stepper.plan.kept * progress.stride)
 
-    def _absorb(self, before: Leaves, block: Block, start: int, stop: int, report: Report) -> None:
+    def _absorb(
+        self, before: Leaves, block: Block, start: int, stop: int, report: BlockReport
+    ) -> None:
         """Take a launch's report into the progress, up to the step that failed if any did."""
         if self.failed:
             return
@@ -157,7 +159,7 @@ class Run:
             local = [x.addressable_data(0) for x in aux]
             progress.aux = stepper.unpadded(local, block.batches.shapes(int(sizes[-1])))
 
-    def _check_start(self, report: Report) -> None:
+    def _check_start(self, report: BlockReport) -> None:
         """A run's first launch is one step, so its gauges are there."""
         width = self.stepper.outcome.figures.size
         seen: Any = {"loss": report.rows[0, 0], "gradient of the loss": report.rows[0, width]}

@@ -139,7 +139,7 @@ class Stepper:
 
     def advance(
         self, leaves: Leaves, block: Block, start: int, stop: int, stride: int
-    ) -> tuple[Leaves, loop.Report]:
+    ) -> tuple[Leaves, loop.BlockReport]:
         """Queue the run's steps from `start` up to `stop`, which is in `reach`, and do not wait."""
         batches, placement = block.batches, self.placement
         full = self._step_for(batches.shapes(block.size))

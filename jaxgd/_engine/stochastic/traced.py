@@ -29,7 +29,7 @@ _BLOCK_BYTES = 2**17
 _BLOCK_STEPS = 1024
 
 
-class _Carry(NamedTuple):
+class _Scanned(NamedTuple):
     leaves: Leaves
     aux: Leaves
     records: Records
@@ -62,7 +62,7 @@ class TracedRun:
         stepper, total, records = self._stepper, self._total, -(-self._total // self._stride) + 1
         start, origin, figures = stepper.start(), stepper.origin(), stepper.outcome.figures
         kept = origin[: stepper.params_count] if stepper.plan.kept else []
-        carry = _Carry(
+        carry = _Scanned(
             start,
             loop.zeros(jax.tree.leaves(stepper.outcome.aux)),
             Records.blank(jnp, records + self._plan.kept, figures, 1, kept),
@@ -103,10 +103,12 @@ class TracedRun:
             worsened=worsened & ~diverged,
         )
 
-    def _take_period(self, validate: Any, carry: _Carry, first: jax.Array) -> tuple[_Carry, Any]:
+    def _take_period(
+        self, validate: Any, carry: _Scanned, first: jax.Array
+    ) -> tuple[_Scanned, Any]:
         stop = first + jnp.minimum(self._period, self._total - first)
 
-        def take_block(carry: _Carry, first: jax.Array) -> tuple[_Carry, None]:
+        def take_block(carry: _Scanned, first: jax.Array) -> tuple[_Scanned, None]:
             firsts = first + jnp.arange(0, self._length, self._stretch, dtype=jnp.int32)
             indices = self._indices(first, self._length).reshape(len(firsts), self._stretch, -1)
             is_small = self._length <= self._fitting
@@ -118,7 +120,7 @@ class TracedRun:
         carry, _ = lax.scan(take_block, carry, firsts)
         return carry, validate and validate(self._stepper.point(carry.leaves))
 
-    def _take_stretch(self, stop: jax.Array, carry: _Carry, inputs: Any) -> tuple[_Carry, None]:
+    def _take_stretch(self, stop: jax.Array, carry: _Scanned, inputs: Any) -> tuple[_Scanned, None]:
         """A few steps, whose losses judge the point that they start from."""
         (first, indices, rows), stepper, order = inputs, self._stepper, self._order
         batches = Batches(self._table.leaves, indices) if rows is None else Batches(rows)
@@ -136,7 +138,7 @@ class TracedRun:
         fallback, loss = select(is_fair & (loss < carry.fallback_loss), offered, held)
         failed_at = jnp.where(report.failed < taken, first + report.failed + 1, carry.failed_at)
         failed_at = jnp.minimum(failed_at, carry.failed_at)
-        return _Carry(leaves, report.aux, records, fallback, loss, failed_at), None
+        return _Scanned(leaves, report.aux, records, fallback, loss, failed_at), None
 
     def _verdict(self, records: Records, origin: Leaves, end: Leaves, failed: Any) -> Any:
         """The cause, and whether the run has worsened."""
