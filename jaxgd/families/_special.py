@@ -5,9 +5,12 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import lax
+from numpy.polynomial import Chebyshev, Polynomial
 
-# log(1 + t) = 2 atanh z with z = t / (2 + t). For t up to 1, these terms reach rounding error.
-_ATANH_SERIES = tuple(2 / (2 * k + 1) for k in reversed(range(16)))
+# log(1 + t) = 2 atanh z with z = t / (2 + t). For t up to 1, z² is at most 1/9. There ten terms of
+# the series in Chebyshev's polynomials reach rounding error, where Taylor's needs sixteen.
+_ATANH = Polynomial([2 / (2 * k + 1) for k in range(20)]).convert([0, 1 / 9], Chebyshev)
+_ATANH_SERIES = tuple(_ATANH.truncate(10).convert(kind=Polynomial).coef[::-1].tolist())
 _DIGAMMA_SERIES = (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12)
 _STIRLING_SERIES = (1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
 _SERIES_FROM = 9
