@@ -68,12 +68,12 @@ def _linear_fit(options, family, effects, target):
 
 @workload("8", "boosting.fit: Gaussian, 20,000 x 500, 20 true effects, 1,000 steps")
 def gaussian(options):
-    return _linear_fit(options, "gaussian", 20, 50)
+    return _linear_fit(options, "gaussian", 20, 150)
 
 
 @workload("9", "boosting.fit: binomial, 20,000 x 500, 20 true effects, 1,000 steps")
 def binomial(options):
-    return _linear_fit(options, "binomial", 20, 50)
+    return _linear_fit(options, "binomial", 20, 100)
 
 
 @workload("9-newton", "boosting.fit: workload 9 with Newton steps, beside gradient steps")
