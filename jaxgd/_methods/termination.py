@@ -196,7 +196,8 @@ def look_closely(
     advice = first_that_holds(
         (optimal, REST),
         (found_lower & (verdict.cause == Cause.SHALLOW), POLISH),
-        (verdict.gain > verdict.value_noise, JUMP),
+        # Two programs round differently, so `x` itself may seem lower than it is.
+        ((verdict.gain > verdict.value_noise) & jnp.any(verdict.lowest != candidate.x), JUMP),
         otherwise=NEWTON,
     )
     monitor = monitor._replace(

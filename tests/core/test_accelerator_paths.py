@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxgd import boosting
-from jaxgd._core import hardware, launch
+from jaxgd._core import hardware, launch, trees
 from jaxgd._core.products import sum_by_cell
 from jaxgd._core.trees import max_abs
 
@@ -40,6 +40,8 @@ def test_a_loop_in_groups_stops_at_its_own_turn(turns):
 
 @pytest.mark.parametrize("extreme", [-7.0, np.nan])
 def test_the_largest_entry_is_found_in_any_leaf(extreme):
+    if np.isnan(extreme) and trees._MAX_SKIPS_NAN and jax.default_backend() == "cpu":
+        pytest.skip("this JAX's CPU cannot stand in for an accelerator, as its maximum skips NaN")
     shapes, largest = [(), (0,), (5,), (5,), (300, 40), (2, 9000, 3), (20_000,)], jax.jit(max_abs)
     for place in (0, *range(2, len(shapes))):
         tree = [np.ones(shape, np.float32) for shape in shapes]

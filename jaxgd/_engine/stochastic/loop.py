@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,8 @@ from jaxgd._core.trees import PyTree, at_least_float32, max_abs
 from jaxgd._data.block import Batches
 from jaxgd._data.placement import Placement
 from jaxgd._engine.kernel import as_one_kernel, as_one_step
+
+_FOLDS, _FOLDED_UP_TO = 16, 2**18
 
 
 class Steps(NamedTuple):
@@ -107,7 +109,7 @@ def take_steps(
     edges = [*itertools.accumulate((count for _, count in plan.tail[::-1]), initial=0)][::-1]
 
     def gauges(state: list[jax.Array], grad: list[jax.Array]) -> jax.Array:
-        found = [max_abs(lax.stop_gradient(grad))]
+        found = [_largest(grad, plan.placement)]
         if plan.logged is not None:
             squares = (jnp.sum(at_least_float32(abs(x)) ** 2) for x in grad)
             found += [jnp.sqrt(sum(squares)), *(state[i] for i in plan.logged)]
@@ -188,6 +190,21 @@ def take_steps(
     failed = _first_failure(carry, len(outcome.grad), hi, plan.tolerant)
     report = BlockReport(carry.rows, carry.kept, carry.aux, failed, carry.spoilt)
     return constrain(carry.state, list(plan.shardings)), constrain(report)
+
+
+def _largest(leaves: list[jax.Array], placement: Placement) -> jax.Array:
+    """A CPU compares far quicker than it reduces, which is worth a tenth of a small MLP's step."""
+
+    def folded(x: jax.Array) -> jax.Array:
+        if x.size > _FOLDED_UP_TO:
+            return max_abs(x)
+        parts = jnp.split(x.ravel(), _FOLDS if x.size % _FOLDS**2 == 0 and x.size else 1)
+        return reduce(jnp.maximum, map(abs, parts))
+
+    leaves = lax.stop_gradient(leaves)
+    if placement.hardware.is_host and placement.mesh is None and 1 < len(leaves) <= _FOLDS:
+        leaves = [jnp.concatenate(list(map(folded, leaves)), axis=None)]
+    return max_abs(leaves)
 
 
 def _first_failure(carry: _Carry, params: int, hi: Any, tolerant: bool) -> jax.Array:
