@@ -104,7 +104,7 @@ def timed(run: Callable[..., Any], /, *args: Any, **options: Any) -> Timed:
 
 
 def _turn(run: Callable[[], Any]) -> Timed:
-    time.sleep(0.1)  # BLAS and OpenMP threads of the previous contender spin for a while
+    time.sleep(0.3)  # BLAS and OpenMP threads of the previous contender spin for a while
     call = timed(lambda: jax.block_until_ready(run()))
     return call.answer if isinstance(call.answer, Timed) else call
 

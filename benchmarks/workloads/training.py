@@ -91,8 +91,8 @@ def mlp(options):
     data, start = problems.classes_data(2**16, 64), problems.mlp_start([64, 128, 128, 10])
     on_device, loss, rule = jax.device_put(data), problems.mlp_loss, optax.adam(1e-3)
     peers = [
-        Peer("Python loop", python_loop(loss, rule, start, data, 128, epochs=10), 1.25),
-        Peer("optax scan", shuffled_scan(loss, rule, start, on_device, 128, epochs=10), 0.97),
+        Peer("Python loop", python_loop(loss, rule, start, data, 128, epochs=10), 1),
+        Peer("optax scan", shuffled_scan(loss, rule, start, on_device, 128, epochs=10), 1),
     ]
 
     def ours():

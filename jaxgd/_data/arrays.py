@@ -160,13 +160,13 @@ class ArraySource:
 
     def _take(self, first: int, indices: np.ndarray, slots: int, at: slice) -> list[np.ndarray]:
         """The rows `at` of each step's batch."""
+        (count, width), chosen = indices[:, at].shape, indices[:, at].astype(np.intp).ravel()
         taken = []
         for path, x in zip(self.table.paths, self.table.leaves, strict=True):
             if isinstance(x, SparseRows):
                 sizes = blocks.batch_sizes(self.order, first, len(indices))
                 taken.append(x.pack(indices, sizes, slots)[:, at])
                 continue
-            (count, width), chosen = indices[:, at].shape, indices[:, at].astype(np.intp).ravel()
             taken.append(empty_aligned((slots, width, *x.shape[1:]), run_dtype(x)))
             out = taken[-1][:count].reshape(len(chosen), *x.shape[1:])
             copy = functools.partial(self._copy, path, x, chosen, out)

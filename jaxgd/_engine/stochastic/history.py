@@ -65,7 +65,6 @@ class Records(NamedTuple):
         xp, columns, slots = self.xp, self.columns, len(rows)
         figures, gauges = xp.split(report.rows, [columns.sums.shape[1] - 1], 1)
         rows = xp.asarray(rows, self.epoch_sums.dtype)
-        weighted = [rows, *(x * rows for x in figures.T)]
         width, most = min(stride, slots), records_touched(slots, stride)
         head = xp.minimum(stride - first % stride, slots)
         edges = xp.clip(head + width * xp.arange(-1, most, dtype=np.int32), 0, taken)
@@ -79,7 +78,7 @@ class Records(NamedTuple):
         columns = jax.tree.map(
             lambda x, row: _put(x, 0, xp.asarray(row)[None], self.used == 0), columns, start
         )
-        sums = _take(columns.sums, at, most) + _sums(weighted, head, width, most)
+        sums = _take(columns.sums, at, most) + _sums(rows, figures, head, width, most)
         kept = [x[1 : 1 + most] for x in report.kept]
         new = Columns(first + ends, sums, gauges[ends - 1], kept)
         columns = jax.tree.map(lambda x, rows: _put(x, at, rows, is_made), columns, new)
@@ -87,12 +86,13 @@ class Records(NamedTuple):
         since = xp.clip(epoch_start - first, 0, slots)
         earlier = xp.where((epoch_start < first) | (taken == 0), self.epoch_sums, 0)
         places = taken + xp.arange(-RECENT_STEPS, 0)
-        latest = xp.stack([x[xp.maximum(places, 0)] for x in weighted[:2]], 1)
+        sizes, losses = (x[xp.maximum(places, 0)] for x in (rows, figures[:, 0]))
+        latest = xp.stack([sizes, sizes * losses], 1)
         older = self.last_batches[xp.minimum(places, -1)]
         return Records(
             columns,
             xp.maximum(self.used, at + is_made.sum(dtype=np.int32)),
-            earlier + _sums(weighted[:2], since, slots, 2)[1],
+            earlier + _sums(rows, figures[:, :1], since, slots, 2)[1],
             xp.where(places[:, None] < 0, older, latest),
         )
 
@@ -144,17 +144,23 @@ def records_touched(steps: int, stride: int) -> int:
     return (steps + stride - 2) // stride + 1
 
 
-def _sums(columns: list[Any], head: Any, width: int, count: int) -> Any:
-    """A row of sums for the first `head` entries, and one for each `width` more, up to `count`."""
-    if isinstance(columns[0], np.ndarray):
-        begins = np.maximum(head + width * np.arange(-1, count - 1), 0)
-        is_filled = begins < np.minimum(head + width * np.arange(count), len(columns[0]))
-        sums = np.zeros((count, len(columns)))
-        sums[is_filled] = np.transpose([np.add.reduceat(x, begins[is_filled]) for x in columns])
+def _sums(rows: Any, figures: Any, head: Any, width: int, count: int) -> Any:
+    """The rows, then each figure times them: over the first `head` steps, and each `width` more."""
+    if isinstance(rows, np.ndarray):
+        edges = np.clip(head + width * np.arange(-1, count), 0, len(rows))
+        is_filled, sums = edges[:-1] < edges[1:], np.zeros((count, 1 + figures.shape[1]))
+        begins = edges[:-1][is_filled]
+        if rows.strides == (0,):  # equal batches are weighted afterwards, in far fewer products
+            plain = [np.add.reduceat(x, begins, dtype=float) for x in figures.T]
+            sums[is_filled] = np.transpose([np.diff(edges)[is_filled], *plain]) * rows[0]
+        else:
+            terms = (rows, *(x * rows for x in figures.T))
+            sums[is_filled] = np.transpose([np.add.reduceat(x, begins) for x in terms])
         return sums
     # A scatter would be shorter, but adds in no fixed order on a GPU.
-    room = jnp.zeros(((count + 1) * width, len(columns)), columns[0].dtype)
-    shifted = lax.dynamic_update_slice_in_dim(room, jnp.stack(columns, 1), width - head, 0)
+    weighted = jnp.column_stack([rows, figures * rows[:, None]])
+    room = jnp.zeros(((count + 1) * width, weighted.shape[1]), weighted.dtype)
+    shifted = lax.dynamic_update_slice_in_dim(room, weighted, width - head, 0)
     return shifted.reshape(count + 1, width, -1).sum(1)[:count]
 
 
