@@ -89,7 +89,8 @@ def _covariance(
         marks[(marks == Mark.NONE) & _runs_off(regression, descent, metric, curvature)] = (
             Mark.SEPARATED
         )
-    return Covariance(unit * root, unit**2 * variance, marks)
+    # In the order that a file gives back, so that a loaded model rounds as this one does.
+    return Covariance(np.ascontiguousarray(unit * root), unit**2 * variance, marks)
 
 
 def _sandwich(regression: Regression, rows: Derivatives) -> Metric | None:

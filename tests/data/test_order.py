@@ -36,7 +36,7 @@ def test_an_epoch_holds_each_row_once(rows, batch_size, sampling, seed, number):
     sampling=st.sampled_from(["shuffle", "blocks", "sequential"]),
 )
 def test_an_evened_epoch_holds_the_same_rows_in_no_tiny_batch(rows, batch_size, sampling):
-    order = Order(rows, batch_size, sampling, evens_out=True)
+    order = Order(rows, batch_size, sampling, last_batch="even")
     sizes = [order.size] * (order.epoch_steps - len(order.tail)) + list(order.tail)
     steps = order.indices(seed_words(3), order.epoch_steps, order.epoch_steps)
     seen = np.concatenate([step[:size] for step, size in zip(steps, sizes, strict=True)])
