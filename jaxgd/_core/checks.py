@@ -110,9 +110,10 @@ def pair(name: str, value: Any, expected: str) -> tuple[Any, Any]:
 
 
 def finite(name: str, tree: PyTree) -> None:
-    """Refuse NaN and infinity in a tree of concrete arrays."""
+    """Refuse NaN and infinity in a tree of concrete arrays. A sharded one is not gathered."""
     for path, leaf in named_leaves(tree, name):
-        if is_inexact(leaf) and (bad := np.count_nonzero(~np.isfinite(np.asarray(leaf)))):
+        xp: Any = jnp if isinstance(leaf, jax.Array) and len(leaf.devices()) > 1 else np
+        if is_inexact(leaf) and (bad := int(xp.count_nonzero(~xp.isfinite(xp.asarray(leaf))))):
             raise ValueError(
                 f"{path} is not finite: {bad:,} of {leaf.size:,} entries are NaN or inf"
             )

@@ -126,11 +126,10 @@ class Order:
             draws = _mix(_mix(keys) + _mix(xp.arange(self.rows, dtype=u32) + key))
             table = xp.argsort(draws, axis=1)
             return table[epochs - epochs[:1], places].astype(np.int32)
-        shuffle = self._in_blocks if self.sampling == "blocks" else self._all_rows
-        return shuffle(xp, places, _mix(epochs + key) ^ salt).astype(np.int32)
-
-    def _all_rows(self, xp: Any, places: Any, key: Any) -> Any:
-        return _permute(xp, places, self.rows, key)
+        key = _mix(epochs + key) ^ salt
+        if self.sampling == "blocks":
+            return self._in_blocks(xp, places, key).astype(np.int32)
+        return _permute(xp, places, self.rows, key).astype(np.int32)
 
     def _in_blocks(self, xp: Any, places: Any, key: Any) -> Any:
         run = max(1, min(_RUN_NUMBERS // max(1, self.row_numbers), self.rows // 1024))

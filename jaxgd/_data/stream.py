@@ -193,7 +193,7 @@ class StreamSource:
         self.schema, self._full_rows = self.schema or table.schema, self._full_rows or table.rows
         if table.schema != self.schema:
             raise ValueError(
-                f"batch {number} of {self._name} has the structure {table.structure}, "
+                f"batch {number} of {self._name} has the structure {table.schema.structure}, "
                 f"but the first had {self.schema.structure}"
             )
         table.check_values(self._allow_nan)

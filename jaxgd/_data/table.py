@@ -43,10 +43,6 @@ class Table:
     state: Any = None  # of the loader, after it gave this batch
 
     @property
-    def structure(self) -> Any:
-        return self.schema.structure
-
-    @property
     def rows(self) -> int:
         return self.leaves[0].shape[0]
 

@@ -152,6 +152,13 @@ def test_a_long_log_has_every_record_once_and_goes_on_after_a_resume(tmp_path):
     assert_same_bits(result.params, run(steps=20_003, log=lambda *_: None).params)
 
 
+def test_a_finished_run_that_is_repeated_logs_nothing_again(tmp_path):
+    options = {"validation": DATA, "validate_every": 5, "checkpoint": tmp_path}
+    lines = [logged(steps=steps, **options)[1] for steps in (7, 7, 11)]
+    validated = [[step for step, x in each if "validation" in x] for each in lines]
+    assert lines[1] == [] and validated == [[0, 5, 7], [], [10, 11]]
+
+
 def test_hyperparameters_of_two_rules_keep_apart():
     rules = {
         name: optax.inject_hyperparams(optax.sgd)(rate) for name, rate in (("a", 1), ("b", 0.5))

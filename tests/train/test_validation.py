@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
+from jaxgd._engine.driver import Pacer
 from tests.train.problems import batches_of, plain_sgd, regression, squared_error
 
 DATA, HELD_OUT = regression(), regression(47, seed=1)
@@ -29,6 +30,14 @@ def test_validation_is_the_mean_over_all_rows_at_each_check(every, steps):
     assert_array_equal(result.history.validation_step, steps)
     assert_allclose(result.history.validation, held_out_loss(path[steps]), rtol=1e-12)
     assert result.value == pytest.approx(held_out_loss(result.params), rel=1e-12)
+
+
+@pytest.mark.parametrize("rows", [10, 20, 30])
+def test_no_bit_of_a_validation_depends_on_where_the_clock_parts_it(monkeypatch, rows):
+    monkeypatch.setattr(Pacer, "start_chunk", lambda _: 1000)
+    whole = run(steps=25, validate_every=1)
+    monkeypatch.setattr(Pacer, "start_chunk", lambda _: rows)
+    assert_array_equal(run(steps=25, validate_every=1).history.validation, whole.history.validation)
 
 
 def test_the_averaged_point_is_what_is_validated():

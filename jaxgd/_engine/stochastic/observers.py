@@ -1,5 +1,6 @@
 """What looks at a run between its chunks of steps."""
 
+import bisect
 from collections.abc import Callable
 
 from jaxgd._core.recording import MAX_RECORDS, default_stride
@@ -55,7 +56,9 @@ class Logger(Observer):
         self._metrics = logging.metric_names(run.stepper.outcome.aux)
         progress = run.progress
         self._step = progress.step if progress.records.used else -1
-        self._validations = len(progress.validations.steps)
+        # What an earlier call has logged is not logged again.
+        self._validated = max(progress.validations.steps, default=-1)
+        self._validated = progress.step if progress.closing_score else self._validated
 
     def next_pause(self, step: int) -> int | None:
         """Before the history is thinned."""
@@ -70,10 +73,9 @@ class Logger(Observer):
         settings = list(run.stepper.hyperparameters)
         entries = list(logging.record_scalars(columns, rows, self._metrics, settings))
         self._step = entries[-1][0] if entries else self._step
-        for i in range(self._validations, len(validations.steps)):
-            scalars = logging.validation_scalars(*validations.scores[i])
-            entries.append((validations.steps[i], scalars))
-        self._validations = len(validations.steps)
+        for i in range(bisect.bisect(validations.steps, self._validated), len(validations.steps)):
+            self._validated = validations.steps[i]
+            entries.append((self._validated, logging.validation_scalars(*validations.scores[i])))
         for step, scalars in sorted(entries, key=lambda entry: entry[0]):
             if run.stepper.placement.lockstep.rank == 0:
                 self._log(step, scalars)

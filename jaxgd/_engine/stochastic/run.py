@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core.checks import fits_in_memory
+from jaxgd._core import checks
 from jaxgd._core.recording import default_stride
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import is_key, named_leaves
+from jaxgd._core.trees import is_key
 from jaxgd._data.block import Block, batch_sizes
 from jaxgd._data.shards import Shards
 from jaxgd._engine.stochastic import safeguard
@@ -117,7 +117,7 @@ class Run:
         if not settings.record_params:
             return stop
         size = (step // progress.stride + 2) * self.stepper.params_bytes
-        fits_in_memory("record_params", size, "raise record_every")
+        checks.fits_in_memory("record_params", size, "raise record_every")
         return min(stop, step + self.stepper.plan.kept * progress.stride)
 
     def _absorb(
@@ -165,11 +165,7 @@ class Run:
         seen: Any = {"loss": report.rows[0, 0], "gradient of the loss": report.rows[0, width]}
         if report.failed > 0 and np.isfinite(list(seen.values())).all():
             return
-        for path, x in named_leaves(self.stepper.unflatten_point(self.stepper.origin())[0], "x0"):
-            if bad := int(jnp.sum(~jnp.isfinite(x))):
-                raise ValueError(
-                    f"{path} is not finite: {bad:,} of {x.size:,} entries are NaN or inf"
-                )
+        checks.finite("x0", self.stepper.unflatten_point(self.stepper.origin())[0])
         for name, number in seen.items():
             if not (self.stepper.plan.tolerant or np.isfinite(number)):
                 raise ValueError(f"the {name} at x0 is not finite on the first batch: got {number}")

@@ -123,7 +123,7 @@ class Validator:
 
     def __call__(self, point: Leaves, interrupted: Callable[[], bool]) -> Score | None:
         """`None` if the run is interrupted first."""
-        total, rows, seen, seen_bytes = np.zeros(1), 0, [], 0
+        weighted, rows, seen, seen_bytes = [], 0, [], 0
         is_alone = self._lockstep.size == 1
         for block in self._blocks or agreed(self._lockstep, self.source.one_pass()):
             seen_bytes += block.batches.own_bytes
@@ -136,14 +136,15 @@ class Validator:
                 hi = min(block.count, lo + max(1, self._pacer.start_chunk() // block.size))
                 hi = hi if is_alone else block.count
                 scores = self.scorer.on_slots(point, block.batches, block.size, np.int32([lo, hi]))
-                total = total + np.asarray(scores)[lo:hi].sum(0, np.float64) * block.size
+                weighted.append(np.asarray(scores, np.float64)[lo:hi] * block.size)
                 self._pacer.end_chunk((hi - lo) * block.size)
                 rows, lo = rows + (hi - lo) * block.size, hi
         if not rows:
             raise ValueError("validation gave no batch this time; it must be able to start again")
         if seen_bytes <= _KEPT_BLOCKS_BYTES:
             self._blocks = seen
-        return self.scorer.named((total / rows).tolist())
+        # One sum at the end, as the clock decides where chunks part, and must not change a bit.
+        return self.scorer.named((np.concatenate(weighted).sum(0) / rows).tolist())
 
 
 @dataclasses.dataclass

@@ -61,7 +61,7 @@ class Workload:
             remedy = "study a sample of its rows"
             checks.fits_in_memory(f"a copy of {name}", total_bytes(table.leaves), remedy)
             table.check_values(self.options.get("allow_nan", False))
-            tables[name] = table.structure.unflatten(table.on_device().leaves)
+            tables[name] = table.schema.structure.unflatten(table.on_device().leaves)
         options = self.options | {"args": prepare_args(self.options.get("args", ()))}
         return dataclasses.replace(self, options=options, tables=tables)
 
