@@ -3,6 +3,7 @@
 Nothing runs on a GPU, so this shows kernels, waits, memory and compile time, and no speed.
 """
 
+import functools
 import sys
 
 import jax
@@ -16,6 +17,7 @@ from benchmarks import training_problems as problems
 from benchmarks.by_hand import epoch_function, step_function
 from benchmarks.harness import print_table
 from benchmarks.transformer import Transformer
+from jaxgd._core import hardware
 from jaxgd._core.layout import Layout
 from jaxgd._data.block import Batches, Block
 from jaxgd._data.placement import Placement
@@ -130,7 +132,7 @@ def _placed(shape, dtype, sharding):
 
 
 def other_runs():
-    for name in ("minimize", "glm", "boosting"):
+    for name in ("minimize", "glm"):
         programs = h100.programs_of(small_runs.RUNS[name])
         yield {
             "call": name,
@@ -140,12 +142,37 @@ def other_runs():
         }
 
 
+def boosting_steps():
+    """The host is asked once for each group of steps, by the one open-ended loop around it."""
+    X, y = small_runs.X, small_runs.Y
+    spline = {"learners": {"x0": jaxgd.boosting.spline()}}
+    for family, response, options in (
+        ("gaussian", y, spline),
+        ("binomial", y, spline),
+        ("multinomial", y + (X[:, 0] > 0), {}),
+        ("cox", (X[:, 0], y), {}),
+    ):
+        fit = functools.partial(jaxgd.boosting.fit, X, response, family=family, **options)
+        programs = h100.programs_of(fit, until=lambda x: x.name == "_steps")
+        program = programs[-1].program
+        step = program.group(hardware.ACCELERATOR.steps_in_group)
+        waits = program.open_loops - bool(step) + program.conditionals
+        yield {
+            "family": family,
+            "kernels a step": step and step.kernels,
+            "waits for the host in a step": waits,
+            "seconds to compile": sum(x.seconds for x in programs),
+            "missed": waits > 0,
+        }
+
+
 def main():
     h100.compiled(lambda x: jnp.sin(x @ x).sum(), (jnp.ones((8, 8)),))  # loads the compiler
     parts = {
         "19: train, compiled for one H100": lambda: [*workload_19(), *a_sweep()],
         "20: train, compiled for eight H100s": workload_20,
         "Other calls, compiled for one H100": other_runs,
+        "Other calls: boosting, compiled for one H100": boosting_steps,
     }
     missed = False
     for title, rows in parts.items():

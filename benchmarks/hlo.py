@@ -23,12 +23,19 @@ class Program:
         self._lines = {name: lines.splitlines() for name, lines in blocks}
         self.loops = [line for line in text.splitlines() if _operation(line) == "while"]
         self.open_loops = sum(map(_is_open, self.loops))
+        self.conditionals = sum(_operation(line) == "conditional" for line in text.splitlines())
 
     def step(self):
         """The largest loop body that takes a gradient, and all open-ended loops in such bodies."""
         bodies = [self._body(_CALLED.search(line)[1]) for line in self.loops]
         steps = [body for body in bodies if body.has_gradient]
         return Body(max(x.kernels for x in steps), sum(x.open_loops for x in steps), True)
+
+    def group(self, turns):
+        """A turn of the largest loop that is known to take so many, or `None`."""
+        loops = (line for line in self.loops if f'"known_trip_count":{{"n":"{turns}"}}' in line)
+        bodies = (self._body(_CALLED.search(line)[1]) for line in loops)
+        return max(bodies, key=lambda body: body.kernels, default=None)
 
     def _body(self, name):
         parts = []

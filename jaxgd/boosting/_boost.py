@@ -9,11 +9,12 @@ from jaxgd._engine.driver import Driver
 from jaxgd.boosting import _gram_loop, _log, _mandatory
 from jaxgd.boosting._gradient_loop import GradientLoop
 from jaxgd.boosting._gram_loop import GramLoop
-from jaxgd.boosting._kinked_steps import ScaledGradientStep, SearchedStep, is_straight
+from jaxgd.boosting._kinked_steps import ScaledGradientLength, SearchedLength, is_straight
 from jaxgd.boosting._parts import Indicators, Lines, SparseLines, widest
 from jaxgd.boosting._path import BoostingPath
+from jaxgd.boosting._residuals import outlying
 from jaxgd.boosting._specification import Specification
-from jaxgd.boosting._step_length import GradientStep, NewtonStep, outlying
+from jaxgd.boosting._step_length import GradientLength, NewtonLength, StepLength
 from jaxgd.families._base import Family, Sample
 
 
@@ -103,7 +104,7 @@ def _mandatory_slopes(
     return {"mandatory": np.ascontiguousarray(slopes), "mandatory_spreads": np.sqrt(variances)}
 
 
-def _step_rule(spec: Specification, family: Family, sample: Sample, f: np.ndarray) -> Any:
+def _step_rule(spec: Specification, family: Family, sample: Sample, f: np.ndarray) -> StepLength:
     # The Gaussian Newton step is the gradient step.
     plain = spec.step_length == "gradient" or family.is_least_squares
     straight = family.is_kinked
@@ -115,10 +116,10 @@ def _step_rule(spec: Specification, family: Family, sample: Sample, f: np.ndarra
             "curvature; use a smooth one, such as Huber or Expectile"
         )
     if plain:
-        return ScaledGradientStep(outlying(sample, f)) if family.is_kinked else GradientStep()
+        return ScaledGradientLength(outlying(sample, f)) if family.is_kinked else GradientLength()
     if straight:
-        return SearchedStep.at(sample, f)
-    return NewtonStep(outlying(sample, f) if family.can_be_straight else None)
+        return SearchedLength.at(sample, f)
+    return NewtonLength(outlying(sample, f) if family.can_be_straight else None)
 
 
 def _repeat_last(values: np.ndarray, times: int) -> np.ndarray:

@@ -6,20 +6,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 
-from jaxgd._core.launch import launch
+from jaxgd._core import hardware
+from jaxgd._core.launch import launch, on_cpu
+from jaxgd._core.trees import total_bytes
 from jaxgd.boosting import _log, _mandatory
+from jaxgd.boosting._backtracking import once_done
 from jaxgd.boosting._mandatory import Mandatory
 from jaxgd.boosting._parts import PASS_OPTIONS, Part
 from jaxgd.boosting._shortlist import Bound, Shortlist
+from jaxgd.boosting._state import Search, State
 from jaxgd.boosting._step import best_fit, joint_step, step_along
-from jaxgd.boosting._step_length import State
+from jaxgd.boosting._step_length import StepLength
 from jaxgd.families._base import Family, Sample
 
 SHORTLIST = 32
 SHORTLIST_GROWTH = 4
 SHORTEST_RUN = 5  # steps; a bound that lasts no longer calls for a full pass
 SMALLEST_TO_SKIP = 2**17  # entries of X; below this a full pass costs less than a launch
+BRIEF_BYTES = 2**29  # an accelerator reads these in the time of a few waits for the host
 
 
 class GradientLoop:
@@ -31,7 +37,7 @@ class GradientLoop:
         sample: Sample,
         parts: tuple[Any, ...],
         f: np.ndarray,
-        rule: Any,
+        rule: StepLength,
         rate: float,
         mandatory: Mandatory | None,
         barred: np.ndarray | None,
@@ -50,6 +56,7 @@ class GradientLoop:
         self._columns = len(parts[0].values)
         worthwhile = parts[0].values.size >= SMALLEST_TO_SKIP and self._columns >= 2 * SHORTLIST
         worthwhile &= f.ndim == 1  # the bound follows one gradient
+        worthwhile &= not _is_brief(parts)
         self._size = SHORTLIST
         self._step, self._listed_at, self._plain_until = 0, 0, 0 if worthwhile else np.inf
         self._shortlist = Shortlist(parts[0], self._sample.share, cpu_options)
@@ -96,6 +103,18 @@ def _blocks(parts: tuple[Part, ...]) -> int:
     return sum(part.shape[0] for part in parts[1:])
 
 
+def _is_brief(parts: tuple[Part, ...]) -> bool:
+    """Whether a pass over these is so quick that a wait for the host would add much to it."""
+    return not on_cpu(()) and total_bytes(parts) <= BRIEF_BYTES
+
+
+def _has_open_loop(jaxpr: Any) -> bool:
+    return any(
+        x.primitive.name == "while" or any(map(_has_open_loop, jaxprs_in_params(x.params)))
+        for x in jaxpr.eqns
+    )
+
+
 def _steps(
     family: Family,
     sample: Sample,
@@ -106,13 +125,16 @@ def _steps(
     barred: jax.Array | None,
     mandatory: Mandatory | None,
     fitted: jax.Array,
-    rule: Any,
+    rule: StepLength,
     rate: jax.Array,
     count: jax.Array,
 ) -> tuple[State, jax.Array, jax.Array, jax.Array]:
-    """Take `count` steps, or stop where the bound fails. A `fresh` shortlist holds the winner."""
+    """Take `count` steps, or stop where the bound fails. A `fresh` shortlist holds the winner.
 
-    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+    Brief turns run in groups, and each tries one length. A step that is halved takes several.
+    """
+
+    def turn(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         state, fitted, log, taken, _ = carry
         certain = jnp.array(True)
         if state.f.ndim > 1:
@@ -123,7 +145,7 @@ def _steps(
                 left_out = bound.highest_left_out(state.descent, sample.share * state.descent)
                 certain = (fit.score > left_out) | (fresh & (taken == 0))
             made = step_along(family, sample, state, fit, rule, jnp.where(certain, rate, 0))
-        after = made.state
+        after, ended = once_done(state, made.state)
         if mandatory is not None:
             after, moved = _mandatory.refit(family, sample, mandatory, after)
             fitted += moved
@@ -134,8 +156,16 @@ def _steps(
         figures = made.winner, made.predictor, made.rate, after.risk, state.risk - reached
         entry = _log.entry(figures, made.change, jnp.append(after.nuisance, fitted))
         log = lax.dynamic_update_index_in_dim(log, entry, taken, 0)
-        return after, fitted, log, taken + certain, certain
+        return after, fitted, log, taken + (certain & ended), certain
+
+    def unfinished(carry: tuple[Any, ...]) -> jax.Array:
+        return carry[4] & (carry[3] < count)
 
     log = _log.empty(parts, state.nuisance.size + fitted.size)
-    start = state, fitted, log, jnp.zeros_like(count), jnp.array(True)
-    return lax.while_loop(lambda carry: carry[4] & (carry[3] < count), step, start)[:4]
+    rest = fitted, log, jnp.zeros_like(count), jnp.array(True)
+    if _is_brief(parts) and mandatory is None:
+        start = state._replace(search=Search.unbegun(state.f.shape[:-1])), *rest
+        if not _has_open_loop(jax.make_jaxpr(turn)(start)):  # as one that estimates a shape has
+            state, fitted, log, taken, _ = hardware.while_loop(unfinished, turn, start)
+            return state._replace(search=None), fitted, log, taken
+    return lax.while_loop(unfinished, turn, (state, *rest))[:4]

@@ -137,7 +137,7 @@ def _steps(
     count: jax.Array,
 ) -> tuple[GramState, jax.Array, jax.Array]:
     """Take `count` steps. Stop below the `floor` of risk, or log a winner that has no rows."""
-    ends = _gram_rows.ends(parts)
+    ends, is_brief = _gram_rows.ends(parts), _gram_rows.with_rows(parts) == len(parts)
 
     def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         state, log, taken, _ = carry
@@ -163,7 +163,7 @@ def _steps(
             )
             return after, widened(parts, change), known[first]
 
-        after, change, moved = with_winner(parts, winner, move)
+        after, change, moved = with_winner(parts, winner, move, is_brief)
         entry = _log.entry(
             [winner, 0, rate, after.risk, state.risk - after.risk], change, jnp.ones(1)
         )
@@ -174,4 +174,4 @@ def _steps(
         return moved & (taken < count) & (state.risk >= floor)
 
     start = (state, _log.empty(parts, 1), jnp.zeros_like(count), jnp.array(True))
-    return hardware.while_loop(unfinished, step, start)[:3]
+    return (hardware if is_brief else lax).while_loop(unfinished, step, start)[:3]

@@ -1,33 +1,26 @@
-"""How far a step goes on a loss with a kink, whose gradient has no units and no curvature.
+"""How far a step goes on a loss with a kink, whose gradient has no units and no curvature."""
 
-These rules have the methods of those in `_step_length`.
-"""
-
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd.boosting._step_length import (
-    MAX_HALVINGS,
-    Along,
-    Move,
-    State,
-    median_residual,
-    outlying,
-    refitted,
-    untied,
-    usual_residual,
-)
+from jaxgd.boosting._backtracking import MAX_HALVINGS
+from jaxgd.boosting._residuals import median_residual, outlying, untied, usual_residual
+from jaxgd.boosting._state import Along, State, refitted
+from jaxgd.boosting._step_length import Move, StepLength
 from jaxgd.families._base import Family, Sample
 
 WIDTH = 2.0  # of the rounding, in typical residuals, if the winner fits the gradient exactly
 LOWEST_POWER, POWERS, BISECTIONS = -16, 64, 13  # of 2; the search ends within 0.3%
 
 
-class SearchedStep(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class SearchedLength(StepLength):
     """Newton's step on the loss with its kinks rounded off, from a search along h.
 
     A search on the loss itself would stick wherever rows lie on a kink. So the loss is averaged
@@ -39,7 +32,7 @@ class SearchedStep(NamedTuple):
     first_width: Any
 
     @classmethod
-    def at(cls, sample: Sample, f: np.ndarray) -> "SearchedStep":
+    def at(cls, sample: Sample, f: np.ndarray) -> "SearchedLength":
         # A width that reaches far past the residuals on one side would push the fit off them.
         limit = outlying(sample, f)
         nearer = min(median_residual(sample, f, side) or np.inf for side in (-1, 1))
@@ -90,7 +83,9 @@ def _is_straight(family: Family, sample: Sample, rows: Sample, f: jax.Array) -> 
     return rows.mean(jnp.abs(change)) < 0.05 * rows.mean(jnp.abs(descent))
 
 
-class ScaledGradientStep(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class ScaledGradientLength(StepLength):
     """mboost's step times the mean absolute residual, which one outlier can make absurd.
 
     It is halved while it passes the minimum, but not below the size that the other rows give it:
@@ -98,9 +93,6 @@ class ScaledGradientStep(NamedTuple):
     """
 
     outlying: Any
-
-    def start(self, family: Family, sample: Sample, f: jax.Array) -> State:
-        return refitted(family, sample, f, jnp.ones(()))
 
     def move(self, family: Family, sample: Sample, state: State, along: Along, rate: Any) -> Move:
         h, usual = along.h, usual_residual(sample, state.f, self.outlying) / state.nuisance

@@ -17,7 +17,7 @@ from jaxgd._core.trees import static
 from jaxgd._design.table import Table
 from jaxgd._methods.iterative_model import conjugate_gradients
 from jaxgd._model.padding import pad
-from jaxgd.boosting._step_length import State, refitted
+from jaxgd.boosting._state import State, refitted
 from jaxgd.families._base import Family, Sample
 from jaxgd.families._newton import minimum
 

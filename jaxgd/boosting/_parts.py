@@ -6,6 +6,7 @@ square of its score. A new kind of part implements `Part`.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgd._core.launch import on_cpu
 from jaxgd._core.products import dot, sum_by_cell
 from jaxgd._core.trees import static
 from jaxgd._design.splines import pieces
@@ -255,11 +257,20 @@ def choose(
     return first_best(scores if barred is None else jnp.where(barred, -1, scores))
 
 
-def with_winner(parts: Sequence[Part], winner: jax.Array, act: Callable[[int, Any], Any]) -> Any:
-    """`act(k, j)`, where the winner is learner j of part k."""
-    firsts = [sum(part.shape[0] for part in parts[:k]) for k in range(len(parts))]
-    branches = [lambda k=k, first=first: act(k, winner - first) for k, first in enumerate(firsts)]
-    return lax.switch(jnp.sum(winner >= jnp.array(firsts)) - 1, branches)
+def with_winner(
+    parts: Sequence[Part], winner: jax.Array, act: Callable[[int, Any], Any], is_brief: bool = True
+) -> Any:
+    """`act(k, j)`, where the winner is learner j of part k.
+
+    An accelerator would ask the host which branch to take, so if they are brief it takes them all.
+    """
+    places = range(len(parts))
+    firsts = [sum(part.shape[0] for part in parts[:k]) for k in places]
+    which = jnp.sum(winner >= jnp.array(firsts), dtype=jnp.int32) - 1
+    branches = [lambda k=k: act(k, jnp.where(which == k, winner - firsts[k], 0)) for k in places]
+    if on_cpu(()) or not is_brief:
+        return lax.switch(which, branches)
+    return jax.tree.map(functools.partial(lax.select_n, which), *(own() for own in branches))
 
 
 def widest(parts: Sequence[Part]) -> int:

@@ -9,7 +9,8 @@ from jax import lax
 
 from jaxgd._core.products import dot
 from jaxgd.boosting._parts import Part, choose, widened, with_winner
-from jaxgd.boosting._step_length import Along, State, state_at
+from jaxgd.boosting._state import Along, State, state_at
+from jaxgd.boosting._step_length import StepLength
 from jaxgd.families._base import Family, Sample
 
 
@@ -50,7 +51,7 @@ def best_fit(
 
 
 def step_along(
-    family: Family, sample: Sample, state: State, fit: Fit, rule: Any, rate: Any
+    family: Family, sample: Sample, state: State, fit: Fit, rule: StepLength, rate: Any
 ) -> Step:
     after, length, used = rule.move(family, sample, state, fit.along, rate)
     return Step(after, fit.winner, 0, used, length * fit.coefficients)
@@ -62,7 +63,7 @@ def joint_step(
     parts: tuple[Part, ...],
     barred: Any,
     state: State,
-    rule: Any,
+    rule: StepLength,
     rate: Any,
 ) -> Step:
     """Try each predictor's winner, and keep the step that lowers the risk most.
@@ -71,7 +72,8 @@ def joint_step(
     """
 
     def attempt(place: jax.Array) -> tuple[Step, jax.Array]:
-        own = state._replace(f=state.f[place], descent=state.descent[place])
+        search = jax.tree.map(lambda x: x[place], state.search)
+        own = state._replace(f=state.f[place], descent=state.descent[place], search=search)
         fit = best_fit(parts, sample, own.descent, None if barred is None else barred[place])
         after, length, used = rule.move(
             OnePredictor(family, state.f, place), sample, own, fit.along, rate
@@ -84,7 +86,8 @@ def joint_step(
     steps, gains = lax.map(attempt, jnp.arange(len(state.f)))
     best = jax.tree.map(lambda x: x[jnp.argmax(gains)], steps)
     f = state.f.at[best.predictor].set(best.state.f)
-    return best._replace(state=state_at(family, sample, f, state.nuisance))
+    after = state_at(family, sample, f, state.nuisance)
+    return best._replace(state=after._replace(search=steps.state.search))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

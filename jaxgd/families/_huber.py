@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgd._core import hardware
 from jaxgd._core.checks import number_between
 from jaxgd.families._base import (
     Family,
@@ -103,7 +104,7 @@ def _median(size: jax.Array, sample: Sample) -> jax.Array:
         enough = share_up_to(middle) >= 0.5 - rounding
         return jnp.where(enough, low, middle + 1), jnp.where(enough, middle, high)
 
-    found, _ = lax.while_loop(lambda ends: ends[0] < ends[1], narrow, (bits.min(), bits.max()))
+    found, _ = hardware.while_loop(lambda ends: ends[0] < ends[1], narrow, (bits.min(), bits.max()))
     lower = lax.bitcast_convert_type(found, size.dtype)
     upper = jnp.min(jnp.where((size > lower) & (sample.share > 0), size, jnp.inf))
     return jnp.where(share_up_to(found) > 0.5 + rounding, lower, (lower + upper) / 2)
