@@ -89,7 +89,8 @@ class Matrix:
 class Blockwise(Matrix):
     """A dense matrix that is made a few rows at a time."""
 
-    def block(self, chosen: Chosen) -> np.ndarray:
+    def block(self, chosen: Chosen, out: np.ndarray | None = None) -> np.ndarray:
+        """These rows. If they have to be computed, that may be done in `out`."""
         raise NotImplementedError
 
     def times(self, coefficients: np.ndarray) -> np.ndarray:
@@ -103,8 +104,13 @@ class Blockwise(Matrix):
 
     def gram(self, weights: np.ndarray) -> np.ndarray:
         width, roots = self.shape[1], np.sqrt(weights)[:, None]
-        blocks = (self.block(own) * roots[own] for own in self.chunks(min(width, 2048)))
-        return functools.reduce(np.add, (block.T @ block for block in blocks))
+        total, block = np.zeros((width, width)), roots[:0]
+        for own in self.chunks(min(width, 2048)):
+            # Each block takes the place of the last, since fresh memory is slow to touch.
+            out = block if len(block) == len(roots[own]) else None
+            block = np.multiply(self.block(own, out), roots[own], out=out)
+            total += block.T @ block
+        return total
 
     def squares(self, weights: np.ndarray) -> np.ndarray:
         total = np.zeros((*weights.shape[:-1], self.shape[1]))
@@ -138,7 +144,7 @@ class Dense(Blockwise):
         self.values, self._single = values, single
         self.shape, self.entries = (values.shape[0], values.shape[1]), values.size
 
-    def block(self, chosen: Chosen) -> np.ndarray:
+    def block(self, chosen: Chosen, out: np.ndarray | None = None) -> np.ndarray:
         return self.values[chosen]
 
     def times(self, coefficients: np.ndarray) -> np.ndarray:

@@ -8,9 +8,12 @@ import numpy as np
 from jaxgd._core.checks import fits_in_memory
 from jaxgd._design.matrix import Blockwise, Chosen, Dense, Matrix, joined
 from jaxgd._design.table import Split
+from jaxgd.families._curvature import draw_rows
 
 NARROW = 32  # BLAS is slow on many rows that are shorter than this
 TILE_ROWS = 256
+LARGE_ENTRIES = 2**22  # a copy of more gets fresh memory, which can cost as much as the fit
+NEAR_ZERO = 16  # in a column's typical distances from its centre
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,6 +79,20 @@ class Basis:
             sparse = sparse.scaled(1.0 * (self.share > 0))
         return joined(dense if dtype is None else dense.stored(dtype, by_column), sparse)
 
+    def in_place(self) -> Matrix | None:
+        """The columns with no copy, if X is large and that costs neither speed nor digits."""
+        values, rows = self.source.dense.values, len(self.share)
+        is_plain = self.mix is None and len(self.kept) == values.shape[1] == len(self.source.terms)
+        suits_blas = values.flags.fnc or (values.flags.c_contiguous and self.width >= NARROW)
+        suits_blas &= values.dtype == float and values.flags.aligned
+        is_large = values.size > LARGE_ENTRIES and rows > self.width
+        if not (is_plain and suits_blas and is_large and self.share.all()):
+            return None
+        # Centring afterwards costs digits where a column lies far from 0 beside its spread.
+        gaps = abs(values[draw_rows(self.share, min(rows, 255))] - self.centre)
+        is_fine = NEAR_ZERO * gaps >= abs(self.centre)
+        return InPlace(self) if (2 * is_fine.sum(axis=0) > (gaps > 0).sum(axis=0)).all() else None
+
     def terms_in(self, direction: np.ndarray) -> np.ndarray:
         """The terms of X that have a real part in a move of the coefficients, largest first."""
         reach = dataclasses.replace(self, mix=None).matrix().largest()
@@ -95,9 +112,12 @@ class Centred(Blockwise):
         self.entries = self.shape[0] * self.shape[1]
 
     def block(self, chosen: Chosen, out: np.ndarray | None = None) -> np.ndarray:
-        basis = self._basis
-        rows, direct = basis.source.dense.block(chosen), out is not None and basis.mix is None
-        plain = out if out is not None and direct else np.empty((len(rows), basis.dense_width))
+        basis, out = self._basis, out if self._among is None else None
+        rows = basis.source.dense.block(chosen)
+        if out is not None and basis.mix is None:
+            plain = out
+        else:
+            plain = np.empty_like(rows, float, subok=False, shape=(len(rows), basis.dense_width))
         plain[:, : basis.ones] = 1
         rows = rows if len(self._kept) == rows.shape[1] else rows[:, self._kept]
         np.subtract(rows, self._centre, out=plain[:, basis.ones :])
@@ -127,3 +147,23 @@ class Centred(Blockwise):
             for own in self.chunks(at_least=64):
                 self.block(own, out=values[own])
         return Dense(values, single=dtype == np.float32)
+
+
+class InPlace(Centred):
+    """Its products with vectors are those of X itself, and are centred afterwards."""
+
+    def times(self, coefficients: np.ndarray) -> np.ndarray:
+        constant, slopes = np.split(coefficients, [self._basis.ones], axis=-1)
+        f = self._basis.source.dense.times(slopes)
+        f += (constant.sum(axis=-1) - slopes @ self._centre)[..., None]
+        return f
+
+    def transposed_times(self, values: np.ndarray) -> np.ndarray:
+        total = values.sum(axis=-1, keepdims=True)
+        products = self._basis.source.dense.transposed_times(values) - total * self._centre
+        return np.concatenate([total[..., : self._basis.ones], products], axis=-1)
+
+    def columns(self, chosen: np.ndarray) -> Matrix:
+        if (some := super().columns(chosen)) is self:
+            return self
+        return Dense(np.vstack([some.rows(own).dense() for own in self.chunks()]))

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxgd._core.launch import on_cpu
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause, Interrupted
+from jaxgd._design.matrix import Matrix
 from jaxgd._model.device import placed
 from jaxgd._model.predictor import Predictor
 from jaxgd.glm import _warnings
@@ -95,9 +97,16 @@ class Regression:
         self.basis, ridge = with_diagonal_ridge(basis, l2 * basis.of_terms(ridge))
         self._strengths = np.tile(basis.of_terms(strengths), len(self.present))
         self.penalty = Penalty(l1 * self._strengths, np.tile(ridge, len(self.present)))
-        matrix = self.basis.matrix(table.dtype if self.is_stored else None, by_column=bool(l1))
-        matrix = placed(matrix) if self.is_stored else matrix
+        matrix = self._matrix(for_path)
         self.problem = WorkingProblem(matrix, table.dtype, self.response, null, self._movable())
+
+    def _matrix(self, for_path: bool) -> Matrix:
+        if not self.is_stored:
+            return self.basis.matrix()
+        # A copy pays where there are many passes, or passes over some of the columns.
+        needs_copy = for_path or self.l1 or self.task.family.is_coupled or not on_cpu(())
+        in_place = None if needs_copy else self.basis.in_place()
+        return in_place or placed(self.basis.matrix(self.coding.table.dtype, bool(self.l1)))
 
     def _independent(self, basis: Basis) -> tuple[Basis, Collinear]:
         """Only the columns that have no penalty can be too many."""

@@ -1,6 +1,7 @@
 """Tall, wide and narrow-typed X, and what many fits cost."""
 
 import gc
+import tracemalloc
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from sklearn.linear_model import Ridge
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from jaxgd import glm
-from tests.glm.problems import coefficients, data, kkt_violation
+from tests.glm.problems import classes, coefficients, data, kkt_violation
 
 
 def test_a_tall_fit_sees_the_rows_that_its_samples_miss():
@@ -27,6 +28,47 @@ def test_a_tall_fit_sees_the_rows_that_its_samples_miss():
     y[7] = 1
     with pytest.warns(glm.SeparationWarning, match="separated by 'x0',  *so"):
         glm.fit(X, y, family="binomial")
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"family": "gaussian", "intercept": False},
+        {"family": "multinomial", "l2": 0.01, "penalty_factor": {"x3": 0}},
+        {"family": "ordinal"},
+    ],
+    ids=str,
+)
+def test_a_large_x_that_is_read_in_place_gives_the_fit_of_a_copy(monkeypatch, options, order):
+    X, y = classes(rows=600, count=3, columns=40)
+    X = np.array(X + 5, order=order)
+    X[:, 1] = X[:, 1] > 4
+    copied = glm.fit(X, y, **options)
+    monkeypatch.setattr("jaxgd.glm._columns.LARGE_ENTRIES", 0)
+    monkeypatch.setattr("jaxgd.glm._columns.Centred.stored", None)
+    model = glm.fit(X, y, **options)
+    assert_allclose(model.slopes, copied.slopes, atol=1e-12)
+    assert_allclose(model.predict(X), copied.predict(X), atol=1e-12)
+    if "l2" not in options:
+        assert_allclose(model.covariance, copied.covariance, atol=1e-12)
+
+
+def test_a_large_x_is_copied_only_if_a_column_lies_far_from_zero():
+    def peak(X):
+        tracemalloc.start()
+        model, most = glm.fit(X, y, l2=1e-3), tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return model.slopes, most / X.nbytes
+
+    X, y = data(rows=66_000, columns=64)
+    X[:, 0] = np.round(X[:, 0])
+    near, share = peak(X)
+    assert share < 0.5
+    X[:, 0] += 1e12
+    far, share = peak(X)
+    assert share > 1
+    assert_allclose(far, near, atol=1e-10)
 
 
 def test_a_missing_value_that_no_sample_holds_is_still_named():
