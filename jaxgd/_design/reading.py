@@ -13,7 +13,7 @@ from jaxgd._design.columns import Column, Factor
 from jaxgd._design.design import Design, refuse_duplicates, suggestion
 from jaxgd._design.false_factors import refuse_false_factor
 from jaxgd._design.matrix import as_sparse
-from jaxgd._design.table import Index, Table, column_label
+from jaxgd._design.table import FeatureTable, Index, column_label
 
 
 def read_table(
@@ -22,11 +22,11 @@ def read_table(
     *,
     factors: Collection[str] = (),
     check_finite: bool = True,
-) -> Table:
+) -> FeatureTable:
     """Read X to fit a model, or, given a model's `design`, to match that model's columns.
 
     `factors` names columns to treat as factors whatever their type. With `check_finite=False`
-    an array is not touched, and the caller must call `Table.check_finite` or notice by itself.
+    an array is not touched, and the caller must call `check_finite` on it or notice by itself.
     """
     source = _Source(X)
     if design is None:
@@ -45,7 +45,7 @@ def read_table(
         }
         return _from_columns(read, source, design, factors)
     design = design or Design(names, {}, source.named)
-    table = Table(design, array, _precision([array]), source.index)
+    table = FeatureTable(design, array, _precision([array]), source.index)
     if check_finite:
         table.check_finite()
     return table
@@ -152,13 +152,15 @@ def _match(source: _Source, design: Design) -> tuple[str, ...]:
 
 def _from_sparse(
     source: _Source, wanted: dict[str, str], design: Design | None, factors: Collection[str]
-) -> Table:
+) -> FeatureTable:
     """Only the columns that are not sparse, or are to be factors, get vectors of their own."""
     names, sparse = tuple(wanted), as_sparse(source.sparse)
     if tuple(wanted.values()) != tuple(source.keys):
         places = {key: place for place, key in enumerate(source.keys)}
         sparse = as_sparse(sparse.values[:, [places[key] for key in wanted.values()]])
-    plain = Table(Design(names, {}, source.named), {}, _precision([source.sparse]), None, sparse)
+    plain = FeatureTable(
+        Design(names, {}, source.named), {}, _precision([source.sparse]), None, sparse
+    )
     plain.check_finite()
     read = {
         name: columns.read_column(column_label(name), source.column(key))
@@ -170,12 +172,12 @@ def _from_sparse(
     others = _from_columns(read, source, design, factors)
     design = design or Design(names, others.design.levels, source.named)
     dtype = np.dtype(float) if source.apart else plain.dtype
-    return Table(design, others.data, dtype, source.index, sparse)
+    return FeatureTable(design, others.data, dtype, source.index, sparse)
 
 
 def _from_columns(
     read: dict[str, Column], source: _Source, design: Design | None, factors: Collection[str]
-) -> Table:
+) -> FeatureTable:
     empty = np.ones(source.length, bool)
     for column in read.values():
         empty &= columns.missing_rows(column)
@@ -196,7 +198,7 @@ def _from_columns(
             numeric.append(columns.as_numbers(label, column))
             data[name] = numeric[-1]
     design = design or Design(tuple(read), levels, source.named)
-    return Table(design, data, _precision(numeric), source.index)
+    return FeatureTable(design, data, _precision(numeric), source.index)
 
 
 def _precision(arrays: list[np.ndarray]) -> np.dtype:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import scipy.sparse
@@ -38,7 +38,7 @@ class Split(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Table:
+class FeatureTable:
     """`data` is the caller's own 2-D array, or vectors by column, with codes for factors.
 
     The columns that have no vector are in `sparse`. `dtype` is the precision to compute in, and
@@ -78,10 +78,12 @@ class Table:
             return self.column(name) == which + self.design.skipped(name)
         return self.column(name)
 
-    def rows(self, chosen: np.ndarray | slice) -> "Table":
+    def rows(self, chosen: np.ndarray | slice) -> "FeatureTable":
         data = self.data
         data = {k: x[chosen] for k, x in data.items()} if isinstance(data, dict) else data[chosen]
-        return Table(self.design, data, self.dtype, None, self.sparse and self.sparse.rows(chosen))
+        return FeatureTable(
+            self.design, data, self.dtype, None, self.sparse and self.sparse.rows(chosen)
+        )
 
     def row_chunks(self, width: int) -> Iterator[slice]:
         """Runs of rows that take a few megabytes at `width` numbers a row."""
@@ -181,7 +183,12 @@ class Table:
             place = int(np.argmin(finite))
             refuse_missing(column_label(names[place], empty, len(names)), data[:, place])
 
-    def referenced_by(self, weights: np.ndarray) -> "Table":
+    def refuse_to_square(self, name: str) -> NoReturn:
+        """For a column whose moments overflow or underflow, unless a missing value is the cause."""
+        self.check_finite()
+        raise ValueError(f"{column_label(name)} is too large or small to square; rescale it")
+
+    def referenced_by(self, weights: np.ndarray) -> "FeatureTable":
         """The same table, with each factor's reference being its first level that has weight."""
         if not self.design.levels or weights.all():
             return self
@@ -198,7 +205,7 @@ class Table:
         """Which of a factor's levels have a row with weight."""
         return np.bincount(self.column(name), weights > 0, len(self.design.levels[name])) > 0
 
-    def completed(self, names: Iterable[str]) -> "Table":
+    def completed(self, names: Iterable[str]) -> "FeatureTable":
         """The same table, with a term for every level of these factors."""
         return dataclasses.replace(self, design=self.design.completed(names))
 

@@ -10,7 +10,7 @@ from jaxgd._core import checks, storage
 from jaxgd._design import columns
 from jaxgd._design.design import Design
 from jaxgd._design.reading import read_table, shared_index
-from jaxgd._design.table import Table
+from jaxgd._design.table import FeatureTable
 from jaxgd._model.observations import Observations, read_numbers, read_per_row
 from jaxgd._model.predictor import Predictor, read_values
 from jaxgd.families import Family, _names
@@ -122,7 +122,7 @@ class Model:
         place = self._place(parameter)
         return self.family.parameter(f, place) if scale == "response" else f[place]
 
-    def _read_rows(self, caller: str, X: Any, offset: Any) -> tuple[Table, np.ndarray]:
+    def _read_rows(self, caller: str, X: Any, offset: Any) -> tuple[FeatureTable, np.ndarray]:
         """New rows, and their fit on the link scale."""
         if self.has_offset and offset is None:
             raise ValueError(f"the model was fitted with an offset, so {caller} needs offset= too")
@@ -135,7 +135,7 @@ class Model:
             np.atleast_2d(f)[0] += read_numbers("offset", offset, table)
         return table, f
 
-    def _link(self, table: Table) -> np.ndarray:
+    def _link(self, table: FeatureTable) -> np.ndarray:
         fits = [own.at(table) for own in self.predictors]
         return np.stack(fits) if self.parameters else fits[0]
 
@@ -196,7 +196,7 @@ class Model:
         with np.errstate(over="ignore"):
             return np.exp(-np.exp(f[:, None] + baselines[which]))
 
-    def _read_strata(self, strata: Any, table: Table) -> np.ndarray:
+    def _read_strata(self, strata: Any, table: FeatureTable) -> np.ndarray:
         if self.strata is None:
             if strata is not None:
                 raise ValueError("the model was fitted with no strata, so leave out strata=")
@@ -250,25 +250,25 @@ class Model:
         raise NotImplementedError
 
 
-def fitted_on(family: Family, table: Table, observed: Observations) -> dict[str, Any]:
+def fitted_on(family: Family, table: FeatureTable, observations: Observations) -> dict[str, Any]:
     """The fields of `Model` that come from the input of a fit."""
     return {
         "family": family,
         "design": table.design,
-        "classes": observed.classes,
-        "strata": observed.strata,
-        "has_weights": observed.has_weights,
-        "has_offset": observed.has_offset,
-        "rows": int(np.count_nonzero(observed.weights)),
+        "classes": observations.classes,
+        "strata": observations.strata,
+        "has_weights": observations.has_weights,
+        "has_offset": observations.has_offset,
+        "rows": int(np.count_nonzero(observations.weights)),
     }
 
 
-def with_baseline_hazard(model: M, table: Table, observed: Observations) -> M:
+def with_baseline_hazard(model: M, table: FeatureTable, observations: Observations) -> M:
     """The model with what its survival curves need, if its family has them."""
     if not model.family.is_coupled:
         return model
-    f = model._link(table) + observed.offset
-    hazard = model.family.baseline_hazard(observed.y, observed.weights, f)
+    f = model._link(table) + observations.offset
+    hazard = model.family.baseline_hazard(observations.y, observations.weights, f)
     return dataclasses.replace(model, baseline_hazard=hazard)
 
 

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd._core import precision
 from jaxgd._design import columns
 from jaxgd._design.reading import shared_index
-from jaxgd._design.table import Index, Table
+from jaxgd._design.table import FeatureTable, Index
 from jaxgd.families import Family
 
 
@@ -40,27 +39,22 @@ class Observations:
 class Dataset:
     """What is fitted. Rows of weight zero are gone; `kept` marks the others in `whole`."""
 
-    table: Table
+    table: FeatureTable
     observations: Observations
     family: Family
-    whole: Table
+    whole: FeatureTable
     kept: np.ndarray
 
 
-def weighted_rows(whole: Table, observations: Observations, family: Family) -> Dataset:
+def weighted_rows(whole: FeatureTable, observations: Observations, family: Family) -> Dataset:
     table, kept = whole.referenced_by(observations.weights), observations.weights > 0
     if not kept.all():
         table, observations = table.rows(kept), observations.rows(kept)
     return Dataset(table, observations, family, whole, kept)
 
 
-def refuse_transformation(name: str) -> None:
-    if precision.under_transformation():
-        raise TypeError(f"{name} needs the host, so it cannot be used under jit, vmap or grad")
-
-
 def read_observations(
-    table: Table,
+    table: FeatureTable,
     family: Family,
     y: Any,
     weights: Any = None,
@@ -104,7 +98,7 @@ def _as_labels(strata: Any) -> Any:
     return strata
 
 
-def read_per_row(label: str, values: Any, table: Table) -> columns.Column:
+def read_per_row(label: str, values: Any, table: FeatureTable) -> columns.Column:
     """Numbers or labels, one for each row of `table` and none missing."""
     column = columns.read_column(label, values)
     length = len(column.codes if isinstance(column, columns.Factor) else column)
@@ -116,11 +110,11 @@ def read_per_row(label: str, values: Any, table: Table) -> columns.Column:
     return column
 
 
-def read_numbers(label: str, values: Any, table: Table) -> np.ndarray:
+def read_numbers(label: str, values: Any, table: FeatureTable) -> np.ndarray:
     return columns.as_numbers(label, read_per_row(label, values, table)).astype(np.float64)
 
 
-def _read_weights(table: Table, values: Any) -> np.ndarray:
+def _read_weights(table: FeatureTable, values: Any) -> np.ndarray:
     weights = read_numbers("weights", values, table)
     if (negative := weights < 0).any():
         raise ValueError(

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgd._design import columns
 from jaxgd._design.design import Design
-from jaxgd._design.table import Table
+from jaxgd._design.table import FeatureTable
 from jaxgd._model.term import Curve
 
 
@@ -25,7 +25,7 @@ class Predictor:
         for array in (self.slopes, *(curve.coefficients for curve in self.curves)):
             array.setflags(write=False)
 
-    def at(self, table: Table) -> np.ndarray:
+    def at(self, table: FeatureTable) -> np.ndarray:
         f = table.times(self.slopes) + self.intercept
         for term, coefficients in self.curves:
             f += term.predict(coefficients, term.values_in(table))

@@ -12,7 +12,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxgd._design.splines import BSplines
-from jaxgd._design.table import Table
+from jaxgd._design.table import FeatureTable
 
 T = TypeVar("T")
 _KINDS: dict[str, type["Term"]] = {}
@@ -109,7 +109,7 @@ class Term:
         """The term for `step_length="gradient"`, where that differs."""
         return self
 
-    def on(self, table: Table, columns: tuple[str, ...]) -> Self:
+    def on(self, table: FeatureTable, columns: tuple[str, ...]) -> Self:
         """The term for these columns of the rows that are fitted."""
         design = table.design
         if len(columns) != self.arity or len(set(columns)) < self.arity:
@@ -153,7 +153,7 @@ class Term:
         """How many coefficients the term has."""
         return self.size * self.copies
 
-    def values_in(self, table: Table) -> list[np.ndarray]:
+    def values_in(self, table: FeatureTable) -> list[np.ndarray]:
         return [table.column(name) for name in self.inputs]
 
     def rows(self, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -216,7 +216,7 @@ def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
-def _extent(table: Table, name: str) -> tuple[float, float]:
+def _extent(table: FeatureTable, name: str) -> tuple[float, float]:
     if name in table.design.levels:
         return 0, len(table.design.levels[name])
     lower, upper = float(table.column(name).min()), float(table.column(name).max())

@@ -8,8 +8,9 @@ import numpy as np
 from jaxgd._core import checks, precision
 from jaxgd._core.status import warn_short
 from jaxgd._design.reading import read_table
-from jaxgd._design.table import Table
-from jaxgd._model.observations import Observations, read_observations, refuse_transformation
+from jaxgd._design.table import FeatureTable
+from jaxgd._model.observations import Observations, read_observations
+from jaxgd._model.options import refuse_transformation
 from jaxgd.boosting._candidates import Candidates
 from jaxgd.boosting._degrees_of_freedom import degrees_of_freedom
 from jaxgd.boosting._model import BoostedModel
@@ -117,7 +118,7 @@ def read_method(family: Family, candidates: Candidates, method: Any) -> str:
 
 
 def criterion(
-    model: BoostedModel, table: Table, observations: Observations, method: str
+    model: BoostedModel, table: FeatureTable, observations: Observations, method: str
 ) -> Criterion:
     df = degrees_of_freedom(model.path, model.family, table, observations)
     rows, risk = observations.weights.sum(), model.risk[1:]
@@ -140,7 +141,7 @@ def criterion(
     return Criterion(method, values, df)
 
 
-def _check_same_data(model: BoostedModel, table: Table, observations: Observations) -> None:
+def _check_same_data(model: BoostedModel, table: FeatureTable, observations: Observations) -> None:
     """Other rows would give a wrong curve in silence, but they also give another risk."""
     sample = model.family.sample(observations.y, observations.weights)
     family, f = model.family.traced(sample), model._link(table) + observations.offset

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd.boosting._state import Along, Search, State, refitted, state_at
-from jaxgd.families._base import Family, Sample
+from jaxgd.families._base import Family
+from jaxgd.families._sample import Sample
 
 MAX_HALVINGS = 200
 

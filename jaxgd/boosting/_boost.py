@@ -10,12 +10,14 @@ from jaxgd.boosting import _gram_loop, _log, _mandatory
 from jaxgd.boosting._gradient_loop import GradientLoop
 from jaxgd.boosting._gram_loop import GramLoop
 from jaxgd.boosting._kinked_steps import ScaledGradientLength, SearchedLength, is_straight
-from jaxgd.boosting._parts import Indicators, Lines, SparseLines, widest
+from jaxgd.boosting._parts import Standardised
 from jaxgd.boosting._path import BoostingPath
 from jaxgd.boosting._residuals import outlying
 from jaxgd.boosting._specification import Specification
 from jaxgd.boosting._step_length import GradientLength, NewtonLength, StepLength
-from jaxgd.families._base import Family, Sample
+from jaxgd.boosting._winner import widest
+from jaxgd.families._base import Family
+from jaxgd.families._sample import Sample
 
 
 def boost(
@@ -135,7 +137,7 @@ def _in_units_of_x(spec: Specification, parts: tuple[Any, ...], log: np.ndarray)
         count, width = part.shape
         steps = np.flatnonzero((places >= first) & (places < first + count))
         own, first = places[steps] - first, first + count
-        if isinstance(part, Lines | Indicators | SparseLines):
+        if isinstance(part, Standardised):
             scales = np.asarray(part.scale)[own]
             coefficients[steps, 0] *= scales
             spreads[steps] = 1 / scales

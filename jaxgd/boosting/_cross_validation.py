@@ -17,7 +17,8 @@ from jaxgd.boosting._boost import boost
 from jaxgd.boosting._optimum import first_minimum, warn_if_last
 from jaxgd.boosting._path import BoostingPath
 from jaxgd.boosting._specification import Specification, read_specification
-from jaxgd.families._base import Family, Sample
+from jaxgd.families._base import Family
+from jaxgd.families._sample import Sample
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

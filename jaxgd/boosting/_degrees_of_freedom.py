@@ -14,7 +14,7 @@ import scipy.sparse
 import scipy.sparse.linalg
 
 from jaxgd._core import checks
-from jaxgd._design.table import Table
+from jaxgd._design.table import FeatureTable
 from jaxgd._model.observations import Observations
 from jaxgd.boosting import _mandatory
 from jaxgd.boosting._path import BoostingPath
@@ -35,7 +35,7 @@ class Directions:
     the probe `probe[j]`, and is 0 in the others.
     """
 
-    def __init__(self, path: BoostingPath, table: Table, share: np.ndarray) -> None:
+    def __init__(self, path: BoostingPath, table: FeatureTable, share: np.ndarray) -> None:
         candidates = path.candidates
         centres = dict(zip(path.winners.tolist(), path.centres.tolist(), strict=True))
         lines = [number for number in centres if number not in candidates.blocks]
@@ -136,7 +136,7 @@ def _inverse(gram: Any) -> Solver:
 
 
 def degrees_of_freedom(
-    path: BoostingPath, family: Family, table: Table, observations: Observations
+    path: BoostingPath, family: Family, table: FeatureTable, observations: Observations
 ) -> np.ndarray:
     """The trace after each of steps 1 to the last. The start counts only if it is refitted."""
     share = observations.weights / observations.weights.sum()

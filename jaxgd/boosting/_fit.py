@@ -13,8 +13,8 @@ from jaxgd._model.folds import read_folds
 from jaxgd._model.model import fitted_on, with_baseline_hazard
 from jaxgd.boosting import _aic, _cross_validation
 from jaxgd.boosting._boost import boost
-from jaxgd.boosting._candidates import Learners
 from jaxgd.boosting._model import BoostedModel
+from jaxgd.boosting._requests import Learners
 from jaxgd.boosting._specification import Specification, read_specification
 from jaxgd.families import Family
 

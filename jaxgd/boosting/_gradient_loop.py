@@ -14,12 +14,14 @@ from jaxgd._core.trees import total_bytes
 from jaxgd.boosting import _log, _mandatory
 from jaxgd.boosting._backtracking import once_done
 from jaxgd.boosting._mandatory import Mandatory
-from jaxgd.boosting._parts import PASS_OPTIONS, Part
+from jaxgd.boosting._parts import Part
 from jaxgd.boosting._shortlist import Bound, Shortlist
 from jaxgd.boosting._state import Search, State
 from jaxgd.boosting._step import best_fit, joint_step, step_along
 from jaxgd.boosting._step_length import StepLength
-from jaxgd.families._base import Family, Sample
+from jaxgd.boosting._xla_options import PASS_OPTIONS
+from jaxgd.families._base import Family
+from jaxgd.families._sample import Sample
 
 SHORTLIST = 32
 SHORTLIST_GROWTH = 4

@@ -19,7 +19,9 @@ from jaxgd._core.launch import launch
 from jaxgd._core.products import dot
 from jaxgd._core.trees import total_bytes
 from jaxgd.boosting import _gram_rows, _log
-from jaxgd.boosting._parts import PASS_OPTIONS, Part, choose, widened, with_winner
+from jaxgd.boosting._parts import Part
+from jaxgd.boosting._winner import choose, widened, with_winner
+from jaxgd.boosting._xla_options import PASS_OPTIONS
 
 BATCH = 48
 SPARE_BYTES = 2**25  # the matrix may take this much more than the learners themselves

@@ -10,7 +10,7 @@ from jax import lax
 from jaxgd._core.products import dot, sum_by_cell
 from jaxgd.boosting._parts import Part, Splines
 
-_WHOLE_ROWS, _STRETCH_ENTRIES = 2**15, 2**18
+_STRETCH_ROWS, _STRETCH_ENTRIES = 2**15, 2**18
 
 
 def ends(parts: tuple[Any, ...]) -> list[int]:
@@ -28,26 +28,22 @@ def for_lines(
 ) -> jax.Array:
     """`gram` with the rows of the `chosen` linear learners filled in."""
     lines, rows = parts[0], len(share)
-
-    def sums_over(values: jax.Array, share: jax.Array) -> jax.Array:
-        curves = (values[chosen] - lines.centre[chosen, None]) * lines.scale[chosen, None]
-        return dot((share * curves).astype(values.dtype), values.T).astype(share.dtype)
+    # A stretch of rows at a time, so that no temporary grows with X.
+    length = min(rows, _STRETCH_ROWS, max(512, _STRETCH_ENTRIES // len(lines.values)))
 
     def add_stretch(i: jax.Array, sums: jax.Array) -> jax.Array:
         first = jnp.minimum(i * length, rows - length)  # the last stretch overlaps the one before
         new = first + jnp.arange(length) >= i * length
         values = lax.dynamic_slice_in_dim(lines.values, first, length, axis=1)
-        return sums + sums_over(values, new * lax.dynamic_slice_in_dim(share, first, length))
+        curves = (values[chosen] - lines.centre[chosen, None]) * lines.scale[chosen, None]
+        weighted = new * lax.dynamic_slice_in_dim(share, first, length) * curves
+        return sums + dot(weighted.astype(values.dtype), values.T)
 
     def with_blocks(part: Part) -> jax.Array:
         return lax.map(lambda i: part.correlate(share * lines.curve(i, jnp.ones(1))), chosen)
 
-    if rows <= _WHOLE_ROWS:
-        sums = sums_over(lines.values, share)
-    else:  # a stretch of rows at a time, so that no temporary grows with X
-        length = min(_WHOLE_ROWS, max(512, _STRETCH_ENTRIES // len(lines.values)))
-        zero = jnp.zeros((len(chosen), len(lines.values)))
-        sums = lax.fori_loop(0, -(-rows // length), add_stretch, zero)
+    zero = jnp.zeros((len(chosen), len(lines.values)))
+    sums = lax.fori_loop(0, -(-rows // length), add_stretch, zero)
     products = [(sums - lines.centre * sums[:, :1]) * lines.scale, *map(with_blocks, parts[1:])]
     joined = jnp.hstack([x.reshape(len(chosen), -1) for x in products])
     return gram.at[chosen].set(joined.astype(gram.dtype))

@@ -12,7 +12,8 @@ from jaxgd.boosting._backtracking import MAX_HALVINGS
 from jaxgd.boosting._residuals import median_residual, outlying, untied, usual_residual
 from jaxgd.boosting._state import Along, State, refitted
 from jaxgd.boosting._step_length import Move, StepLength
-from jaxgd.families._base import Family, Sample
+from jaxgd.families._base import Family
+from jaxgd.families._sample import Sample
 
 WIDTH = 2.0  # of the rounding, in typical residuals, if the winner fits the gradient exactly
 LOWEST_POWER, POWERS, BISECTIONS = -16, 64, 13  # of 2; the search ends within 0.3%

@@ -14,12 +14,13 @@ from jax import lax
 
 from jaxgd._core.products import dot, sum_by_cell
 from jaxgd._core.trees import static
-from jaxgd._design.table import Table
+from jaxgd._design.table import FeatureTable
 from jaxgd._methods.iterative_model import conjugate_gradients
 from jaxgd._model.padding import pad
 from jaxgd.boosting._state import State, refitted
-from jaxgd.families._base import Family, Sample
+from jaxgd.families._base import Family
 from jaxgd.families._newton import minimum
+from jaxgd.families._sample import Sample
 
 MAX_ALTERNATIONS, MAX_PRODUCTS = 100, 500
 
@@ -57,7 +58,7 @@ class Mandatory:
         return scipy.sparse.hstack([indicators, self.numeric.T], "csr")
 
 
-def read(table: Table, names: tuple[str, ...], share: np.ndarray) -> tuple[Mandatory, Any]:
+def read(table: FeatureTable, names: tuple[str, ...], share: np.ndarray) -> tuple[Mandatory, Any]:
     """The columns, and the sparse matrix that turns their coefficients into intercept and slopes.
 
     `share` may have rows of padding. The factors with the most levels come first.

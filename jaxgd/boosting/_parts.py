@@ -6,32 +6,18 @@ square of its score. A new kind of part implements `Part`.
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd._core.launch import on_cpu
 from jaxgd._core.products import dot, sum_by_cell
 from jaxgd._core.trees import static
 from jaxgd._design.splines import pieces
 from jaxgd._model.device import Entries
 
-TIE = 1e-12  # scores this close are equal, so that rounding cannot separate identical columns
 _SMALL_STACK = 2**16
-
-# For loops that pass over the rows.
-PASS_OPTIONS = (
-    # XLA would hand each weighted sum to YNNPACK or sum it as a tree. Either takes thrice as long.
-    ("xla_cpu_experimental_ynn_fusion_type", ""),
-    ("xla_disable_hlo_passes", "tree_reduction_rewriter"),
-    # XLA leaves AVX-512 unused otherwise. With it an exponential takes less than half the time.
-    ("xla_cpu_prefer_vector_width", 512),
-)
 
 
 class Part:
@@ -75,6 +61,17 @@ class Part:
         raise NotImplementedError
 
 
+class Standardised(Part):
+    """Linear learners: columns less their `centre`, times their `scale`."""
+
+    centre: jax.Array
+    scale: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.scale), 1
+
+
 class Smoothed(Part):
     """Blocks with the `rotation` and `shrink` of their smoothers."""
 
@@ -97,16 +94,12 @@ class Smoothed(Part):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Lines(Part):
+class Lines(Standardised):
     """Linear learners. Learner j is `(values[j] - centre[j]) * scale[j]`, and row 0 is ones."""
 
     values: jax.Array
     centre: jax.Array
     scale: jax.Array
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.values), 1
 
     def correlate(self, weighted: jax.Array) -> jax.Array:
         if self.values.dtype == weighted.dtype:
@@ -126,16 +119,12 @@ class Lines(Part):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Indicators(Part):
+class Indicators(Standardised):
     """The lines of a large factor. Learner j is `((code == j) - centre[j]) * scale[j]`."""
 
     code: jax.Array
     centre: jax.Array
     scale: jax.Array
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.scale), 1
 
     def correlate(self, weighted: jax.Array) -> jax.Array:
         sums = sum_by_cell(weighted, self.code, len(self.scale))
@@ -157,7 +146,7 @@ class Indicators(Part):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class SparseLines(Part):
+class SparseLines(Standardised):
     """Sparse columns, centred and scaled like `Lines`. Column j's entries begin at `starts[j]`."""
 
     entries: Entries
@@ -165,10 +154,6 @@ class SparseLines(Part):
     centre: jax.Array
     scale: jax.Array
     longest: int = static()
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.scale), 1
 
     def correlate(self, weighted: jax.Array) -> jax.Array:
         sums = self.entries.transposed_times(weighted)
@@ -240,42 +225,3 @@ class Splines(Smoothed):
         for by_cell in dot(jnp.asarray(pieces(self.degree)), windows)[::-1]:
             value = value * self.along[j] + by_cell.at[self.cell[j]].get(mode="promise_in_bounds")
         return value
-
-
-def first_best(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The place of the best score, the earliest on ties, and that score."""
-    best = jnp.max(scores)
-    places = jnp.where(scores >= best * (1 - TIE), jnp.arange(len(scores)), len(scores) - 1)
-    return jnp.min(places), best
-
-
-def choose(
-    parts: Sequence[Part], z: Sequence[jax.Array], barred: jax.Array | None = None
-) -> tuple[jax.Array, jax.Array]:
-    """The winner, counted through all the parts, and its score."""
-    scores = jnp.concatenate([p.scores(own) for p, own in zip(parts, z, strict=True)])
-    return first_best(scores if barred is None else jnp.where(barred, -1, scores))
-
-
-def with_winner(
-    parts: Sequence[Part], winner: jax.Array, act: Callable[[int, Any], Any], is_brief: bool = True
-) -> Any:
-    """`act(k, j)`, where the winner is learner j of part k.
-
-    An accelerator would ask the host which branch to take, so if they are brief it takes them all.
-    """
-    places = range(len(parts))
-    firsts = [sum(part.shape[0] for part in parts[:k]) for k in places]
-    which = jnp.sum(winner >= jnp.array(firsts), dtype=jnp.int32) - 1
-    branches = [lambda k=k: act(k, jnp.where(which == k, winner - firsts[k], 0)) for k in places]
-    if on_cpu(()) or not is_brief:
-        return lax.switch(which, branches)
-    return jax.tree.map(functools.partial(lax.select_n, which), *(own() for own in branches))
-
-
-def widest(parts: Sequence[Part]) -> int:
-    return max(part.shape[1] for part in parts)
-
-
-def widened(parts: Sequence[Part], coefficients: jax.Array) -> jax.Array:
-    return jnp.pad(coefficients, (0, widest(parts) - len(coefficients)))

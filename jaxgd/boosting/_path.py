@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd._design.table import Table
+from jaxgd._design.table import FeatureTable
 from jaxgd._model.predictor import Predictor
 from jaxgd._model.term import Curve
 from jaxgd.boosting._candidates import Candidates
@@ -139,7 +139,7 @@ class BoostingPath:
                 add(design.span(name).start, sums)
         return intercept, slopes
 
-    def fits(self, table: Table, start: np.ndarray, length: int) -> Iterator[np.ndarray]:
+    def fits(self, table: FeatureTable, start: np.ndarray, length: int) -> Iterator[np.ndarray]:
         """The fit at steps 0 to the end, in arrays of `length` steps. `start` includes any offset.
 
         The last array is filled up by repeating the final fit.

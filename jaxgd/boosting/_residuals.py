@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.families._base import Sample, weighted_quantile
+from jaxgd.families._sample import Sample, weighted_quantile
 
 
 def untied(sample: Sample, f: np.ndarray) -> Sample:

@@ -17,7 +17,8 @@ from jax import lax
 
 from jaxgd._core.launch import launch
 from jaxgd._core.products import dot
-from jaxgd.boosting._parts import TIE, Lines, first_best
+from jaxgd.boosting._parts import Lines
+from jaxgd.boosting._winner import TIE, first_best
 
 PASSES_KEPT = 8
 

@@ -9,20 +9,11 @@ import numpy as np
 from jaxgd._core import checks
 from jaxgd._design.columns import first_few
 from jaxgd._design.reading import read_table
-from jaxgd._model.observations import (
-    Dataset,
-    read_observations,
-    refuse_transformation,
-    weighted_rows,
-)
+from jaxgd._model.observations import Dataset, read_observations, weighted_rows
+from jaxgd._model.options import refuse_transformation, refuse_unknown, up_to_one
 from jaxgd.boosting import _log
-from jaxgd.boosting._candidates import (
-    Candidates,
-    factors_among,
-    make_candidates,
-    read_learners,
-    read_mandatory,
-)
+from jaxgd.boosting._candidates import Candidates
+from jaxgd.boosting._requests import factors_among, make_candidates, read_learners, read_mandatory
 from jaxgd.boosting._store import Store
 from jaxgd.families import _names
 
@@ -68,11 +59,9 @@ def read_specification(
 ) -> Specification:
     """The options are those of `fit`. Needs the float64 scope."""
     refuse_transformation("boosting")
-    if unknown:
-        raise TypeError(f"{next(iter(unknown))!r} is not an option of this function or of fit")
+    refuse_unknown(unknown, "fit")
     family, learners = _names.resolve(family), read_learners(learners)
-    if (rate := checks.number_between("rate", rate, 0, np.inf)) > 1:
-        raise ValueError(f"rate must be above 0 and at most 1, got {rate:g}")
+    rate = up_to_one("rate", rate, 0)
     checks.choice("step_length", step_length, ("newton", "gradient"))
     mandatory, factors = read_mandatory(mandatory), factors_among(learners)
     # Where every entry reaches a linear learner, its variance shows a missing value for free.

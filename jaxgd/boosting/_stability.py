@@ -9,6 +9,7 @@ from jaxgd._core import checks, precision
 from jaxgd._core.status import Interrupted, warn_short
 from jaxgd._engine.driver import Driver
 from jaxgd._model.folds import halves, naming
+from jaxgd._model.options import up_to_one
 from jaxgd._model.summary import SUMMARY_ROWS, summary
 from jaxgd.boosting._boost import boost
 from jaxgd.boosting._model import every_learner
@@ -82,8 +83,7 @@ def stability(
         checks.count("pairs", pairs),
         checks.count("seed", seed, 0),
     )
-    if (cutoff := checks.number_between("cutoff", cutoff, 0.5, np.inf)) > 1:
-        raise ValueError(f"cutoff must be above 0.5 and at most 1, got {cutoff:g}")
+    cutoff = up_to_one("cutoff", cutoff, 0.5)
     checks.choice("assumption", assumption, ("unimodal", "none"))
     with precision.scope(True):
         spec = read_specification(X, y, **fit_options)

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxgd._design.matrix import as_sparse
-from jaxgd._design.table import Table
+from jaxgd._design.table import FeatureTable
 from jaxgd._model.device import Entries
 from jaxgd._model.padding import next_size, pad, zeros_around
 from jaxgd._model.term import Term
@@ -38,7 +38,7 @@ class LearnerStack:
 class IndicatorStack(LearnerStack):
     """The lines of one factor. `numbers` are in the order of ties, and `first` is the lowest."""
 
-    def __init__(self, table: Table, name: str, numbers: np.ndarray, rows: int) -> None:
+    def __init__(self, table: FeatureTable, name: str, numbers: np.ndarray, rows: int) -> None:
         self._skipped = table.design.skipped(name)
         # A first level that does not compete takes the last place, where it gets no scale.
         self.numbers = np.append(numbers, np.zeros(self._skipped, int))
@@ -57,7 +57,7 @@ class IndicatorStack(LearnerStack):
 class SparseStack(LearnerStack):
     """The lines of a sparse X. Only a column with an entry in most rows can need a shift."""
 
-    def __init__(self, table: Table, numbers: np.ndarray, rows: int) -> None:
+    def __init__(self, table: FeatureTable, numbers: np.ndarray, rows: int) -> None:
         self._table, self.numbers, self._shift = table, numbers, np.zeros(len(numbers))
         matrix = table.entries().columns(numbers - 1)
         full = np.flatnonzero(2 * np.diff(matrix.by_column.indptr) > len(table))
@@ -83,14 +83,16 @@ class SparseStack(LearnerStack):
 
 
 def line_scales(
-    table: Table, numbers: np.ndarray, shift: np.ndarray, centre: np.ndarray, variance: np.ndarray
+    table: FeatureTable,
+    numbers: np.ndarray,
+    shift: np.ndarray,
+    centre: np.ndarray,
+    variance: np.ndarray,
 ) -> np.ndarray:
     """What gives each line a variance of 1, from its moments once `shift` is taken away."""
     underflows = (variance < 1e-290) & (centre != 0) & (np.abs(centre) < 1e-145)
     if (unusable := underflows | ~np.isfinite(variance)).any():
-        table.check_finite()
-        name = table.design.terms[numbers[np.argmax(unusable)] - 1]
-        raise ValueError(f"column {name!r} of X is too large or small to square; rescale it")
+        table.refuse_to_square(table.design.terms[numbers[np.argmax(unusable)] - 1])
     # A column that differs from a constant only by rounding gets no scale, so it never wins.
     rounding, spread = np.finfo(table.dtype).eps * np.abs(shift + centre), np.sqrt(variance)
     return 1 / np.where(spread > rounding + 1e-12 * np.abs(centre), spread, np.inf)
@@ -99,7 +101,7 @@ def line_scales(
 class SplineStack(LearnerStack):
     """Plain B-splines, as the cell of each row and how far along it the row lies."""
 
-    def __init__(self, table: Table, terms: dict[int, Term], rows: int) -> None:
+    def __init__(self, table: FeatureTable, terms: dict[int, Term], rows: int) -> None:
         self.numbers, self._terms, self._bases = list(terms), list(terms.values()), []
         corner, shape = (len(terms), len(table)), (len(terms), rows)
         cell, along = (zeros_around(corner, shape, np.dtype(x)) for x in (np.int32, table.dtype))
@@ -124,7 +126,7 @@ class SplineStack(LearnerStack):
 class BlockStack(LearnerStack):
     """Any terms of one shape."""
 
-    def __init__(self, table: Table, terms: dict[int, Term], rows: int) -> None:
+    def __init__(self, table: FeatureTable, terms: dict[int, Term], rows: int) -> None:
         self.numbers, self._terms = list(terms), list(terms.values())
         offsets, width = self._terms[0].offsets, self._terms[0].width
         first = np.zeros((len(terms), rows), np.int32)
@@ -132,9 +134,7 @@ class BlockStack(LearnerStack):
         for j, term in enumerate(self._terms):
             first[j, : len(table)], values[j, : len(table)] = term.rows(term.values_in(table))
             if term.by and (size := np.abs(values[j]).max()) and not 1e-140 < size < 1e140:
-                raise ValueError(
-                    f"column {term.by!r} of X is too large or small to square; rescale it"
-                )
+                table.refuse_to_square(term.by)
         self._rows = Banded(jax.device_put(first), jax.device_put(values), offsets, width)
 
     def _grams(self, share: np.ndarray) -> list[tuple[Term, Any]]:
@@ -168,7 +168,7 @@ class ConeStack(BlockStack):
         return Cones(self._rows, *jax.device_put(tuple(map(np.stack, zip(*each, strict=True)))))
 
 
-def stacks_of(table: Table, blocks: dict[int, Term], rows: int) -> list[LearnerStack]:
+def stacks_of(table: FeatureTable, blocks: dict[int, Term], rows: int) -> list[LearnerStack]:
     """Those of plain splines come first, as the Gram matrix needs."""
     alike: dict[tuple[Any, ...], dict[int, Term]] = collections.defaultdict(dict)
     for number, term in blocks.items():

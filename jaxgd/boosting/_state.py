@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxgd.families._base import Family, Sample
+from jaxgd.families._base import Family
+from jaxgd.families._sample import Sample
 
 
 class Search(NamedTuple):

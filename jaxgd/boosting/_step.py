@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd._core.products import dot
-from jaxgd.boosting._parts import Part, choose, widened, with_winner
+from jaxgd.boosting._parts import Part
 from jaxgd.boosting._state import Along, State, state_at
 from jaxgd.boosting._step_length import StepLength
-from jaxgd.families._base import Family, Sample
+from jaxgd.boosting._winner import choose, widened, with_winner
+from jaxgd.families._base import Family
+from jaxgd.families._sample import Sample
 
 
 class Fit(NamedTuple):

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxgd.boosting._backtracking import backtrack
 from jaxgd.boosting._residuals import usual_residual
 from jaxgd.boosting._state import Along, State, refitted
-from jaxgd.families._base import Family, Sample
+from jaxgd.families._base import Family
+from jaxgd.families._sample import Sample
 
 # The share of the fall that the gradient predicts which a step at rate 1 may lose to curvature.
 # A parabola loses half. Merely not rising would still oscillate.

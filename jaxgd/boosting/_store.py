@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core import checks
-from jaxgd._core.launch import QUICK_TO_COMPILE, launch
+from jaxgd._core.launch import launch
 from jaxgd._core.products import dot
-from jaxgd._design.table import Table
+from jaxgd._design.table import FeatureTable
 from jaxgd._model.padding import pad, round_up, zeros_around
 from jaxgd.boosting._candidates import Candidates
 from jaxgd.boosting._parts import Lines
@@ -26,15 +26,13 @@ from jaxgd.boosting._stacks import (
     stack_bytes,
     stacks_of,
 )
+from jaxgd.boosting._xla_options import LIGHTLY_OPTIMISED
 
 # Small tables are padded to round sizes with rows of no weight, so that they share programs.
 SMALL_ROWS, SMALL_COLUMNS = 4096, 1024
 ROUND_ROWS, ROUND_COLUMNS = 264, 16  # rows a power of two apart would collide in the cache
 _TILE_COLUMNS, _TILE_ENTRIES = 256, 2**16
-
-# On a tiny table this compiles sooner and runs about as fast. Level 0 would make a step slow.
 TINY_BYTES = 2**18
-_LIGHTLY_OPTIMISED = tuple((dict(QUICK_TO_COMPILE) | {"xla_backend_optimization_level": 1}).items())
 
 
 class Store:
@@ -46,7 +44,7 @@ class Store:
     `cpu_options` are for the programs that read this table.
     """
 
-    def __init__(self, table: Table, candidates: Candidates) -> None:
+    def __init__(self, table: FeatureTable, candidates: Candidates) -> None:
         table = dataclasses.replace(table, design=candidates.design)
         self._table = table
         linear = _in_order_of_ties(table, candidates.linear)
@@ -64,7 +62,7 @@ class Store:
         size += sum(stack_bytes(block, self.rows) for block in candidates.blocks.values())
         size += 40 * self.rows * len(candidates.mandatory)
         tiny = self.rows == ROUND_ROWS and size <= TINY_BYTES
-        self.cpu_options = _LIGHTLY_OPTIMISED if tiny else ()
+        self.cpu_options = LIGHTLY_OPTIMISED if tiny else ()
         checks.fits_in_memory(
             table.describe_size(), size, "use fewer rows, columns, levels or knots"
         )
@@ -119,7 +117,7 @@ class Store:
         return lines, *(stack.part(share) for stack in self._stacks)
 
 
-def _in_order_of_ties(table: Table, numbers: np.ndarray) -> np.ndarray:
+def _in_order_of_ties(table: FeatureTable, numbers: np.ndarray) -> np.ndarray:
     """The earliest learner wins a tie. Among levels, that is to be the one met first in X."""
     order = np.arange(1 + len(table.design.terms))
     for name in table.design.complete:

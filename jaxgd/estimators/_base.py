@@ -1,6 +1,7 @@
 """scikit-learn's conventions around a `fit` function of jaxgd's."""
 
-from typing import Any, Self
+import dataclasses
+from typing import Any, Self, TypeVar, dataclass_transform
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -14,9 +15,17 @@ from jaxgd._design import columns
 from jaxgd._model.model import Model
 from jaxgd.families import Binomial, Family, Multinomial, Ordinal, _names
 
+T = TypeVar("T")
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False)
+def parameters(cls: type[T]) -> type[T]:
+    """Give a class the `__init__` that scikit-learn expects, which only stores its arguments."""
+    return dataclasses.dataclass(kw_only=True, eq=False, repr=False)(cls)
+
 
 class Estimator(BaseEstimator):
-    """A subclass names a `fit` function, whose options are the parameters of its `__init__`."""
+    """A subclass names a `fit` function, whose options are its `parameters`."""
 
     _fit_model: Any
     family: Any

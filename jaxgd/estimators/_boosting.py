@@ -4,10 +4,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxgd import boosting
-from jaxgd.estimators._base import Classifier, Regressor
+from jaxgd.estimators._base import Classifier, Estimator, Regressor, parameters
 
 
-class BoostingRegressor(Regressor):
+@parameters
+class _Boosting(Estimator):
+    _fit_model = staticmethod(boosting.fit)
+
+    family: Any = "gaussian"
+    steps: int | str = 100
+    rate: float = 0.1
+    step_length: str = "newton"
+    start: Any = None
+    learners: Any = None
+    mandatory: Sequence[str] = ()
+
+
+class BoostingRegressor(_Boosting, Regressor):
     """Componentwise boosting. The parameters are the options of `jaxgd.boosting.fit`.
 
     Attributes:
@@ -18,29 +31,9 @@ class BoostingRegressor(Regressor):
         model_: The `jaxgd.boosting.BoostedModel`, with its path.
     """
 
-    _fit_model = staticmethod(boosting.fit)
 
-    def __init__(
-        self,
-        *,
-        family: Any = "gaussian",
-        steps: int | str = 100,
-        rate: float = 0.1,
-        step_length: str = "newton",
-        start: Any = None,
-        learners: Any = None,
-        mandatory: Sequence[str] = (),
-    ) -> None:
-        self.family = family
-        self.steps = steps
-        self.rate = rate
-        self.step_length = step_length
-        self.start = start
-        self.learners = learners
-        self.mandatory = mandatory
-
-
-class BoostingClassifier(Classifier):
+@parameters
+class BoostingClassifier(_Boosting, Classifier):
     """Componentwise boosting for any number of classes, with the options of `jaxgd.boosting.fit`.
 
     `family` is "auto", which is binomial for two classes and multinomial for more, or one of those,
@@ -56,23 +49,4 @@ class BoostingClassifier(Classifier):
         model_: The `jaxgd.boosting.BoostedModel`, with its path.
     """
 
-    _fit_model = staticmethod(boosting.fit)
-
-    def __init__(
-        self,
-        *,
-        family: Any = "auto",
-        steps: int | str = 100,
-        rate: float = 0.1,
-        step_length: str = "newton",
-        start: Any = None,
-        learners: Any = None,
-        mandatory: Sequence[str] = (),
-    ) -> None:
-        self.family = family
-        self.steps = steps
-        self.rate = rate
-        self.step_length = step_length
-        self.start = start
-        self.learners = learners
-        self.mandatory = mandatory
+    family: Any = "auto"

@@ -10,10 +10,25 @@ from sklearn.model_selection import check_cv
 
 from jaxgd import glm
 from jaxgd._core import checks
-from jaxgd.estimators._base import Classifier, Estimator, Regressor
+from jaxgd.estimators._base import Classifier, Estimator, Regressor, parameters
 
 
-class GLMRegressor(Regressor):
+@parameters
+class _GLM(Estimator):
+    _fit_model = staticmethod(glm.fit)
+
+    family: Any = "gaussian"
+    l1: float = 0.0
+    l2: float = 0.0
+    standardize: bool = False
+    penalty_factor: Any = None
+    intercept: bool = True
+    method: str = "batch"
+    seed: int = 0
+    max_rounds: int = 200
+
+
+class GLMRegressor(_GLM, Regressor):
     """A generalised linear model. The parameters are the options of `jaxgd.glm.fit`.
 
     Attributes:
@@ -23,33 +38,9 @@ class GLMRegressor(Regressor):
         model_: The `jaxgd.glm.GLM`, with its `result` and `summary`.
     """
 
-    _fit_model = staticmethod(glm.fit)
 
-    def __init__(
-        self,
-        *,
-        family: Any = "gaussian",
-        l1: float = 0.0,
-        l2: float = 0.0,
-        standardize: bool = False,
-        penalty_factor: Any = None,
-        intercept: bool = True,
-        method: str = "batch",
-        seed: int = 0,
-        max_rounds: int = 200,
-    ) -> None:
-        self.family = family
-        self.l1 = l1
-        self.l2 = l2
-        self.standardize = standardize
-        self.penalty_factor = penalty_factor
-        self.intercept = intercept
-        self.method = method
-        self.seed = seed
-        self.max_rounds = max_rounds
-
-
-class GLMClassifier(Classifier):
+@parameters
+class GLMClassifier(_GLM, Classifier):
     """Logistic regression for any number of classes, with the options of `jaxgd.glm.fit`.
 
     Unlike `LogisticRegression`, it has no penalty unless it is given one. `family` is "auto", which
@@ -64,33 +55,23 @@ class GLMClassifier(Classifier):
         model_: The `jaxgd.glm.GLM`, with its `result` and `summary`.
     """
 
-    _fit_model = staticmethod(glm.fit)
-
-    def __init__(
-        self,
-        *,
-        family: Any = "auto",
-        l1: float = 0.0,
-        l2: float = 0.0,
-        standardize: bool = False,
-        penalty_factor: Any = None,
-        intercept: bool = True,
-        method: str = "batch",
-        seed: int = 0,
-        max_rounds: int = 200,
-    ) -> None:
-        self.family = family
-        self.l1 = l1
-        self.l2 = l2
-        self.standardize = standardize
-        self.penalty_factor = penalty_factor
-        self.intercept = intercept
-        self.method = method
-        self.seed = seed
-        self.max_rounds = max_rounds
+    family: Any = "auto"
 
 
+@parameters
 class _CrossValidated(Estimator):
+    family: Any = "gaussian"
+    l1_ratio: float = 1.0
+    penalties: Any = 100
+    min_ratio: float | None = None
+    standardize: bool = True
+    penalty_factor: Any = None
+    intercept: bool = True
+    cv: Any = 10
+    rule: str = "best"
+    seed: int = 0
+    max_rounds: int = 200
+
     def _fit_model(self, X: Any, y: Any, *, cv: Any, rule: str, **options: Any) -> glm.GLM:
         checks.choice("rule", rule, ("best", "one_standard_error"))
         if not isinstance(cv, numbers.Integral):
@@ -118,60 +99,9 @@ class GLMRegressorCV(_CrossValidated, Regressor):
         coef_, intercept_, terms_, model_: As for `GLMRegressor`, at `penalty_`.
     """
 
-    def __init__(
-        self,
-        *,
-        family: Any = "gaussian",
-        l1_ratio: float = 1.0,
-        penalties: Any = 100,
-        min_ratio: float | None = None,
-        standardize: bool = True,
-        penalty_factor: Any = None,
-        intercept: bool = True,
-        cv: Any = 10,
-        rule: str = "best",
-        seed: int = 0,
-        max_rounds: int = 200,
-    ) -> None:
-        self.family = family
-        self.l1_ratio = l1_ratio
-        self.penalties = penalties
-        self.min_ratio = min_ratio
-        self.standardize = standardize
-        self.penalty_factor = penalty_factor
-        self.intercept = intercept
-        self.cv = cv
-        self.rule = rule
-        self.seed = seed
-        self.max_rounds = max_rounds
 
-
+@parameters
 class GLMClassifierCV(_CrossValidated, Classifier):
     """`GLMClassifier` with the parameters and the further attributes of `GLMRegressorCV`."""
 
-    def __init__(
-        self,
-        *,
-        family: Any = "auto",
-        l1_ratio: float = 1.0,
-        penalties: Any = 100,
-        min_ratio: float | None = None,
-        standardize: bool = True,
-        penalty_factor: Any = None,
-        intercept: bool = True,
-        cv: Any = 10,
-        rule: str = "best",
-        seed: int = 0,
-        max_rounds: int = 200,
-    ) -> None:
-        self.family = family
-        self.l1_ratio = l1_ratio
-        self.penalties = penalties
-        self.min_ratio = min_ratio
-        self.standardize = standardize
-        self.penalty_factor = penalty_factor
-        self.intercept = intercept
-        self.cv = cv
-        self.rule = rule
-        self.seed = seed
-        self.max_rounds = max_rounds
+    family: Any = "auto"

@@ -1,4 +1,4 @@
-"""What a family provides, and the search for its best constant."""
+"""What a family provides."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,36 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core.checks import fits_in_memory
-from jaxgd._core.launch import QUICK_TO_COMPILE, launch
-from jaxgd._core.trees import PyTree
 from jaxgd._design import columns
+from jaxgd.families._best_constant import search_constant
 from jaxgd.families._curvature import Derivatives
+from jaxgd.families._sample import Sample, mean, weighted_quantile
 
 T = TypeVar("T")
-FEW_ROWS = 512
 
 Classes = tuple[Any, ...] | None
 #: `read(label, values)` gives a column with one value for each row of X, and none missing.
 Reader = Callable[[str, Any], columns.Column]
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Sample:
-    """A response with weights: `share` sums to 1, and `total` is what the weights summed to."""
-
-    y: PyTree
-    share: Any
-    total: Any
-
-    def mean(self, values: jax.Array) -> jax.Array:
-        return jnp.dot(self.share, values, precision="highest")
-
-    def launch(self, fun: Callable[..., PyTree], *args: PyTree, **static: Any) -> PyTree:
-        """Run a program that makes a few passes over these rows. If few, it is not optimised."""
-        options = QUICK_TO_COMPILE if len(self.share) <= FEW_ROWS else ()
-        return launch(fun, *args, cpu_options=options, **static)
 
 
 @dataclass_transform(frozen_default=True)
@@ -246,85 +226,6 @@ class Family:
 
 def numbers(label: str, values: Any, read: Reader) -> np.ndarray:
     return columns.as_numbers(label, read(label, values)).astype(np.float64)
-
-
-def class_codes(column: columns.Column, classes: Classes) -> tuple[np.ndarray, tuple[Any, ...]]:
-    """Each row's place among the classes, which are the column's own unless they are given."""
-    factor = columns.as_factor(column)
-    if classes is not None:
-        return columns.codes_in("y", factor, tuple(map(columns.level_name, classes))), classes
-    plain = (x.item() if isinstance(x, np.generic) else x for x in factor.values)
-    return factor.codes, tuple(x if isinstance(x, int | float | str) else str(x) for x in plain)
-
-
-def class_indicators(
-    family: Family, column: columns.Column, classes: Classes
-) -> tuple[np.ndarray, Classes]:
-    """Rows by classes, with 1 at each row's own."""
-    codes, classes = class_codes(column, classes)
-    if len(classes) < 2:
-        raise ValueError(
-            f"y must hold at least two classes for the {family.name} family, got only one class: "
-            f"{classes[0]!r}"
-        )
-    if isinstance(column, np.ndarray) and len(classes) > max(20, len(codes) / 2):
-        raise ValueError(
-            f"y must hold classes for the {family.name} family, but it holds {len(classes):,} "
-            f"different numbers in {len(codes):,} rows"
-        )
-    size = 8 * len(codes) * len(classes)
-    fits_in_memory(f"y, with {len(classes):,} classes,", 6 * size, "merge some classes")
-    return 1.0 * (codes[:, None] == np.arange(len(classes))), classes
-
-
-def mean(sample: Sample, values: np.ndarray) -> float:
-    """A weighted mean on the host. It avoids BLAS, whose idle threads would compete with XLA's."""
-    return float(np.sum(sample.share * values))
-
-
-def weighted_quantile(values: np.ndarray, share: np.ndarray, q: float) -> float:
-    """The minimiser of the pinball loss; the middle of them if there are many."""
-    values, share = values[share > 0], share[share > 0]
-    order = np.argsort(values)
-    below = np.cumsum(share[order])
-    rounding = len(values) * np.finfo(float).eps
-    ends = np.searchsorted(below[:-1], [q - rounding, q + rounding])
-    return float(np.mean(values[order[ends]]))
-
-
-def search_constant(
-    family: Family, sample: Sample, offset: np.ndarray, guess: float, stride: float
-) -> float:
-    """Walk downhill from `guess` until the slope changes sign, then find its root."""
-    from scipy.optimize import brentq
-
-    data = jax.device_put((sample, offset))
-
-    def slope(constant: float) -> float:
-        if family.has_derivatives:
-            return -float(family.derivatives(sample, offset + constant, 1.0).slope.sum())
-        return float(sample.launch(_mean_descent, family, *data, np.float64(constant)))
-
-    direction = np.sign(slope(guess))
-    if direction == 0 or stride == 0:
-        return guess
-    for _ in range(200):
-        further = guess + direction * stride
-        ahead = direction * slope(further)
-        if not np.isfinite(ahead):
-            stride /= 4
-        elif ahead > 0:
-            guess, stride = further, 2 * stride
-        else:
-            return float(brentq(slope, guess, further, xtol=1e-16 * stride, maxiter=500))
-    raise ValueError(
-        f"no constant minimises the {family.name} loss on this y, or its gradient is not finite"
-    )
-
-
-def _mean_descent(family: Family, sample: Sample, offset: jax.Array, constant: Any) -> jax.Array:
-    f = offset + constant
-    return sample.mean(family.descent(sample, f, family.fit_nuisance(sample, f, 1.0)))
 
 
 def risk_at(family: Family, sample: Sample, f: np.ndarray, nuisance: Any = 1.0) -> float:

@@ -8,17 +8,11 @@ from jax.scipy.special import xlogy
 from scipy import special
 
 from jaxgd._design import columns
-from jaxgd.families._base import (
-    Classes,
-    Family,
-    Reader,
-    Sample,
-    class_codes,
-    mean,
-    search_constant,
-    settings_only,
-)
+from jaxgd.families._base import Classes, Family, Reader, settings_only
+from jaxgd.families._best_constant import search_constant
+from jaxgd.families._classes import class_codes
 from jaxgd.families._curvature import Derivatives, Diagonal
+from jaxgd.families._sample import Sample, mean
 from jaxgd.families._special import sigmoid, softplus
 
 

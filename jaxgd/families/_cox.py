@@ -9,9 +9,10 @@ import numpy as np
 from jaxgd._core import checks
 from jaxgd._design import columns
 from jaxgd.families import _risk_sets
-from jaxgd.families._base import Classes, Reader, Sample, numbers, settings_only
+from jaxgd.families._base import Classes, Reader, numbers, settings_only
 from jaxgd.families._curvature import Derivatives
 from jaxgd.families._log_link import LogLink
+from jaxgd.families._sample import Sample
 
 
 @settings_only

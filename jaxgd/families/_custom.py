@@ -9,7 +9,9 @@ import numpy as np
 
 from jaxgd._core import checks, precision
 from jaxgd._core.staging import Staged, stage
-from jaxgd.families._base import Family, Sample, mean, risk_at, search_constant, weighted_quantile
+from jaxgd.families._base import Family, risk_at
+from jaxgd.families._best_constant import search_constant
+from jaxgd.families._sample import Sample, mean, weighted_quantile
 
 
 @dataclasses.dataclass(frozen=True, init=False)

@@ -11,9 +11,10 @@ import numpy as np
 from jaxgd._core import checks
 from jaxgd._core.staging import Staged, stage
 from jaxgd._core.trees import static
-from jaxgd.families._base import Family, Sample, mean, refuse_rows, risk_at, weighted_quantile
+from jaxgd.families._base import Family, refuse_rows, risk_at
 from jaxgd.families._custom import not_saved
 from jaxgd.families._joint import LINKS, Joint
+from jaxgd.families._sample import Sample, mean, weighted_quantile
 
 FAR = 4.0  # from a likely value, on a log or logit scale
 NEGLIGIBLE = 0.01  # of the log-likelihood for each row

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from jaxgd.families._base import Sample, refuse_rows, settings_only
+from jaxgd.families._base import refuse_rows, settings_only
 from jaxgd.families._log_link import LARGEST_SHAPE, LogLink, best_shape
+from jaxgd.families._sample import Sample
 from jaxgd.families._special import log_less_digamma, stirling_error
 
 

@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd.families._base import Family, Sample, mean, settings_only
+from jaxgd.families._base import Family, settings_only
 from jaxgd.families._curvature import Derivatives, Diagonal
+from jaxgd.families._sample import Sample, mean
 
 
 @settings_only

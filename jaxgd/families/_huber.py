@@ -10,12 +10,8 @@ from jax import lax
 
 from jaxgd._core import hardware
 from jaxgd._core.checks import number_between
-from jaxgd.families._base import (
-    Family,
-    Sample,
-    settings_only,
-    weighted_quantile,
-)
+from jaxgd.families._base import Family, settings_only
+from jaxgd.families._sample import Sample, weighted_quantile
 
 
 @settings_only

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from jaxgd.families._base import Classes, Family, Sample
+from jaxgd.families._base import Classes, Family
 from jaxgd.families._newton import minimum
+from jaxgd.families._sample import Sample
 from jaxgd.families._special import sigmoid
 
 

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.families._base import Family, Sample, weighted_quantile
+from jaxgd.families._base import Family
+from jaxgd.families._sample import Sample, weighted_quantile
 
 
 class Kinked(Family):

@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgd.families._base import Sample, settings_only
+from jaxgd.families._base import settings_only
 from jaxgd.families._kinked import Kinked
+from jaxgd.families._sample import Sample
 
 
 @settings_only

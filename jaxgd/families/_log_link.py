@@ -9,12 +9,8 @@ import numpy as np
 from jax import lax
 from scipy import special
 
-from jaxgd.families._base import (
-    Family,
-    Sample,
-    mean,
-    refuse_rows,
-)
+from jaxgd.families._base import Family, refuse_rows
+from jaxgd.families._sample import Sample, mean
 
 # The range of an estimated gamma shape or negative binomial size. At the top, rounding error hides
 # what sets the family apart from an exact fit, or from Poisson's.

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from jaxgd.families._base import Classes, Reader, Sample, class_indicators, mean, settings_only
+from jaxgd.families._base import Classes, Reader, settings_only
+from jaxgd.families._classes import class_indicators
 from jaxgd.families._curvature import Derivatives, Softmax
 from jaxgd.families._joint import Joint
+from jaxgd.families._sample import Sample, mean
 
 ABSENT = 1e-12  # the probability of a class that has no row with weight
 

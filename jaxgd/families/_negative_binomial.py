@@ -9,8 +9,10 @@ from jax.scipy.special import xlogy
 from scipy import special
 
 from jaxgd._core.checks import number_between
-from jaxgd.families._base import Family, Sample, search_constant, settings_only
+from jaxgd.families._base import Family, settings_only
+from jaxgd.families._best_constant import search_constant
 from jaxgd.families._log_link import LARGEST_SIZE, Counts, best_shape
+from jaxgd.families._sample import Sample
 from jaxgd.families._special import log_less_digamma, sigmoid, softplus, stirling_error
 
 

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.families._base import Sample, mean, settings_only
+from jaxgd.families._base import settings_only
 from jaxgd.families._joint import Joint
+from jaxgd.families._sample import Sample, mean
 
 
 @settings_only

@@ -8,9 +8,11 @@ import numpy as np
 from scipy import special
 
 from jaxgd._design import columns
-from jaxgd.families._base import Classes, Family, Reader, Sample, class_indicators, settings_only
+from jaxgd.families._base import Classes, Family, Reader, settings_only
+from jaxgd.families._classes import class_indicators
 from jaxgd.families._curvature import Derivatives, Diagonal, Profiled
 from jaxgd.families._newton import MAX_HALVINGS, MAX_ROUNDS, minimum
+from jaxgd.families._sample import Sample
 from jaxgd.families._special import softplus
 
 LONGEST_STEP = 30.0  # on the link scale; from the straight part of the loss, Newton's has no bound

@@ -8,9 +8,10 @@ import numpy as np
 from jax.scipy.special import xlogy
 from scipy import special
 
-from jaxgd.families._base import Sample, settings_only
+from jaxgd.families._base import settings_only
 from jaxgd.families._curvature import Derivatives, Diagonal
 from jaxgd.families._log_link import Counts
+from jaxgd.families._sample import Sample
 
 
 @settings_only

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._core.checks import number_between
-from jaxgd.families._base import Sample, settings_only
+from jaxgd.families._base import settings_only
 from jaxgd.families._kinked import Kinked
+from jaxgd.families._sample import Sample
 
 
 @settings_only

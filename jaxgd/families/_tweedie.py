@@ -8,8 +8,9 @@ import numpy as np
 from scipy import special
 
 from jaxgd._core.checks import number_between
-from jaxgd.families._base import Sample, mean, settings_only
+from jaxgd.families._base import settings_only
 from jaxgd.families._log_link import Counts
+from jaxgd.families._sample import Sample, mean
 
 
 @settings_only

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from jaxgd.families._base import Classes, Sample, mean, refuse_rows, settings_only
+from jaxgd.families._base import Classes, refuse_rows, settings_only
 from jaxgd.families._joint import Joint
+from jaxgd.families._sample import Sample, mean
 from jaxgd.families._special import softplus
 
 LEAST_ZERO = 0.01  # from a lower start, the gradient of `zero` would be too flat to leave it

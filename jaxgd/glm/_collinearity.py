@@ -8,7 +8,7 @@ from scipy import linalg
 
 from jaxgd._design.matrix import Matrix
 from jaxgd.families._curvature import Diagonal
-from jaxgd.glm._columns import Basis
+from jaxgd.glm._basis import Basis
 from jaxgd.glm._hessian import AFFORDABLE, Explicit, Hessian, Iterative, hessian_of
 from jaxgd.glm._metric import EPS, Metric, column_scales
 

@@ -10,10 +10,12 @@ from jaxgd._core.status import Interrupted
 from jaxgd._engine.driver import Driver
 from jaxgd._model.folds import Folds, naming, read_folds
 from jaxgd._model.observations import weighted_rows
+from jaxgd._model.options import refuse_unknown
 from jaxgd._model.summary import table
 from jaxgd.glm._model import GLM
-from jaxgd.glm._options import FitInputs, read_task
-from jaxgd.glm._path import Path, Tracer, path, read_grid, whole_path
+from jaxgd.glm._options import FitInputs, read_inputs
+from jaxgd.glm._path import Path, path, whole_path
+from jaxgd.glm._path_following import PathFollower, read_grid
 from jaxgd.glm._regression import Estimate
 from jaxgd.glm._response import Response
 from jaxgd.glm._warnings import warn
@@ -122,20 +124,19 @@ def cross_validate(
         `result` of `jaxgd.Interrupted` has the finished folds; if there are none, it is the path.
     """
     options = dict(inspect.getfullargspec(path).kwonlydefaults or {})
-    if unknown := [name for name in path_options if name not in options]:
-        raise TypeError(f"{unknown[0]!r} is not an option of this function or of path")
+    refuse_unknown((name for name in path_options if name not in options), "path")
     options = {name: path_options.get(name, x) for name, x in options.items() if name != "progress"}
     grid = read_grid(*map(options.pop, ("l1_ratio", "penalties", "min_ratio")))
-    task = read_task("glm.cross_validate", X, y, **options)
-    if not task.observed.weights.all():
-        task.table.check_finite()
-    data = weighted_rows(task.table, task.observed, task.family)
-    task = dataclasses.replace(task, table=data.table, observed=data.observations)
+    inputs = read_inputs("glm.cross_validate", X, y, **options)
+    if not inputs.observations.weights.all():
+        inputs.table.check_finite()
+    data = weighted_rows(inputs.table, inputs.observations, inputs.family)
+    inputs = dataclasses.replace(inputs, table=data.table, observations=data.observations)
     chosen = read_folds(data, folds, "kfold", seed)
     total = (1 + chosen.number) * grid.length
-    with task.scope(), Driver(total, progress, unit="fit") as driver:
-        whole, found = whole_path(task, grid, driver)
-        result = _score_folds(task, whole, chosen, driver, found) if whole else None
+    with inputs.scope(), Driver(total, progress, unit="fit") as driver:
+        whole, found = whole_path(inputs, grid, driver)
+        result = _score_folds(inputs, whole, chosen, driver, found) if whole else None
     warn(found)
     if result is None or len(result.risk) < chosen.number:
         raise Interrupted(result or whole)
@@ -143,7 +144,7 @@ def cross_validate(
 
 
 def _score_folds(
-    task: FitInputs, whole: Path, folds: Folds, driver: Driver, found: list[Warning]
+    inputs: FitInputs, whole: Path, folds: Folds, driver: Driver, found: list[Warning]
 ) -> CrossValidation | None:
     """As many as finish before Ctrl-C. A kind of warning that is new is added to `found`."""
     risks, weights, count = [], [], len(whole.penalties)
@@ -153,14 +154,14 @@ def _score_folds(
                 break
             where, held = f"fold {k + 1} of {folds.number}", folds.held_out(k)
             with naming(where):
-                tracer = Tracer(task.weighted(folds.uses(k)), whole.l1_ratio)
-                scorer = _Scorer(task, tracer, held, whole.models[0].nuisance)
-                fits = tracer.follow(whole.penalties, driver, (k + 1) * count)
-                risk = [scorer.risk(solution) for solution, _ in fits]
+                follower = PathFollower(inputs.weighted(folds.uses(k)), whole.l1_ratio)
+                scorer = _Scorer(inputs, follower, held, whole.models[0].nuisance)
+                fits = follower.follow(whole.penalties, driver, (k + 1) * count)
+                risk = [scorer.risk(estimate) for estimate, _ in fits]
             if len(risk) == count:
                 risks.append(np.where(np.isnan(risk), np.inf, risk))
                 weights.append(scorer.weight)
-            new = [x for x in tracer.warnings if type(x) not in map(type, found)]
+            new = [x for x in follower.warnings if type(x) not in map(type, found)]
             found += [type(x)(f"In {where}: {x}") for x in new]
     except KeyboardInterrupt:
         pass
@@ -173,26 +174,29 @@ class _Scorer:
     Fits can only be compared under one loss, so where that has an estimated shape it is `shape`.
     """
 
-    def __init__(self, task: FitInputs, tracer: Tracer, held: np.ndarray, shape: Any) -> None:
-        self._family, self._shape, own = task.family, shape, tracer.regression
-        observed, self._trained = task.observed.rows(held), own.response.total
-        self.weight, rows = float(observed.weights.sum()), own.coding.reported_table
-        if task.family.is_coupled:  # Verweij and van Houwelingen (1993)
-            observed = dataclasses.replace(task.observed, weights=own.task.observed.weights.copy())
-            observed.weights[held] += task.observed.weights[held]
-        self._rows = (rows if task.family.is_coupled else rows.rows(held)).split()
-        self._response = Response(task.family, observed)
+    def __init__(
+        self, inputs: FitInputs, follower: PathFollower, held: np.ndarray, shape: Any
+    ) -> None:
+        self._family, self._shape, own = inputs.family, shape, follower.regression
+        observations, self._trained = inputs.observations.rows(held), own.response.total
+        self.weight, rows = float(observations.weights.sum()), own.coding.reported_table
+        if inputs.family.is_coupled:  # Verweij and van Houwelingen (1993)
+            weights = own.inputs.observations.weights.copy()
+            weights[held] += observations.weights
+            observations = dataclasses.replace(inputs.observations, weights=weights)
+        self._rows = (rows if inputs.family.is_coupled else rows.rows(held)).split()
+        self._response = Response(inputs.family, observations)
 
-    def risk(self, solution: Estimate) -> float:
+    def risk(self, estimate: Estimate) -> float:
         response, rows = self._response, self._rows
         fits = [
-            own.intercept + rows.matrix.times(own.slopes[rows.terms]) for own in solution.predictors
+            own.intercept + rows.matrix.times(own.slopes[rows.terms]) for own in estimate.predictors
         ]
         f = (np.stack(fits) if len(fits) > 1 else fits[0]) + response.offset
         if self._family.predicts_classes:
-            chances = np.sum(response.y * self._family.predict(f, solution.nuisance), axis=1)
+            chances = np.sum(response.y * self._family.predict(f, estimate.nuisance), axis=1)
             return float(-2 * response.share @ np.log(chances))
         risk = response.at(f, self._shape, refit=False).risk
         if self._family.is_coupled:
-            return 2 * (response.total * risk - self._trained * solution.risk) / self.weight
+            return 2 * (response.total * risk - self._trained * estimate.risk) / self.weight
         return 2 * risk

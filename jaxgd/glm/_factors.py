@@ -9,14 +9,14 @@ from collections.abc import Collection
 
 import numpy as np
 
-from jaxgd._design.table import Table
+from jaxgd._design.table import FeatureTable
 
 
 class Coding:
     """`table` has the terms that are fitted, and `reported_table` those that a model reports."""
 
     def __init__(
-        self, table: Table, weights: np.ndarray, penalised: Collection[str], intercept: bool
+        self, table: FeatureTable, weights: np.ndarray, penalised: Collection[str], intercept: bool
     ) -> None:
         factors, self._intercept = list(table.design.levels), intercept
         self._seen = {name: table.seen(name, weights) for name in factors}

@@ -8,10 +8,11 @@ from jaxgd._core import checks
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause, ConvergenceWarning, Interrupted
 from jaxgd._model.model import fitted_on, with_baseline_hazard
+from jaxgd._model.options import not_negative
 from jaxgd.glm._inference import infer
 from jaxgd.glm._model import GLM
 from jaxgd.glm._newton import NewtonSolver
-from jaxgd.glm._options import FitInputs, not_negative, read_task, smooth_family
+from jaxgd.glm._options import FitInputs, read_inputs, smooth_family
 from jaxgd.glm._regression import TOLERANCE, Estimate, Regression
 from jaxgd.glm._rounds import Rounds, RoundSolver
 from jaxgd.glm._stochastic import StochasticSolver
@@ -83,31 +84,31 @@ def fit(
     l1, l2 = not_negative("l1", l1), not_negative("l2", l2)
     given = {"weights": weights, "offset": offset, "strata": strata, "intercept": intercept}
     given |= {"standardize": standardize, "penalty_factor": penalty_factor}
-    task = read_task("glm.fit", X, y, family=family, max_rounds=max_rounds, **given)
-    model, found = fit_task(task, l1, l2, seed if method == "stochastic" else None)
+    inputs = read_inputs("glm.fit", X, y, family=family, max_rounds=max_rounds, **given)
+    model, found = fit_inputs(inputs, l1, l2, seed if method == "stochastic" else None)
     warn(found)
     if model.result.cause == Cause.CTRL_C:
         raise Interrupted(model)
     return model
 
 
-def fit_task(
-    task: FitInputs, l1: float, l2: float, seed: int | None = None
+def fit_inputs(
+    inputs: FitInputs, l1: float, l2: float, seed: int | None = None
 ) -> tuple[GLM, list[Warning]]:
     """The model, and what to warn of. A `seed` asks for the stochastic method."""
-    with task.scope():
-        regression = Regression(task, l1, l2, stored=seed is None)
-        descent, result = _descend(regression, seed)
-        regression.note_escape(descent)
-        solution = regression.solution(descent, regression.penalty, result)
-        model = model_of(regression, descent, solution)
+    with inputs.scope():
+        regression = Regression(inputs, l1, l2, stored=seed is None)
+        rounds, result = _descend(regression, seed)
+        regression.note_escape(rounds)
+        estimate = regression.estimate(rounds, regression.penalty, result)
+        model = model_of(regression, rounds, estimate)
     if result.cause in (Cause.OUT_OF_ROUNDS, Cause.FIT_STALLED):
         return model, [*regression.warnings, ConvergenceWarning(result.message)]
     return model, regression.warnings
 
 
 def _descend(regression: Regression, seed: int | None) -> tuple[Rounds, Result]:
-    task, problem, penalty = regression.task, regression.problem, regression.penalty
+    inputs, problem, penalty = regression.inputs, regression.problem, regression.penalty
     tolerance = TOLERANCE[problem.dtype.name]
     solver: RoundSolver
     try:
@@ -115,33 +116,33 @@ def _descend(regression: Regression, seed: int | None) -> tuple[Rounds, Result]:
         if seed is None or regression.is_stored:
             solver = NewtonSolver(problem)
             point = regression.approach(solver, point, 1)
-            if problem.dtype == np.float64 and len(task.table) <= FEW_ROWS and not regression.l1:
+            if problem.dtype == np.float64 and len(inputs.table) <= FEW_ROWS and not regression.l1:
                 tolerance = 1e-13
         else:
             solver = StochasticSolver(problem, regression.basis, penalty, seed)
             tolerance = max(10 * tolerance, 1e-6)
     except Interrupted as interruption:
-        descent = Rounds(problem, penalty, interruption.result, tolerance)
-        return descent, descent.result(Cause.CTRL_C)
-    may_separate = task.family.separation is not None and not regression.is_penalised
-    descent = Rounds(problem, penalty, point, tolerance, may_separate)
-    return descent, descent.run(solver, task.max_rounds)
+        rounds = Rounds(problem, penalty, interruption.result, tolerance)
+        return rounds, rounds.result(Cause.CTRL_C)
+    may_separate = inputs.family.separation is not None and not regression.is_penalised
+    rounds = Rounds(problem, penalty, point, tolerance, may_separate)
+    return rounds, rounds.run(solver, inputs.max_rounds)
 
 
-def model_of(regression: Regression, descent: Rounds, solution: Estimate, scale: float = 1) -> GLM:
+def model_of(regression: Regression, rounds: Rounds, estimate: Estimate, scale: float = 1) -> GLM:
     """The model of a fit whose penalty was `scale` times that of `regression`."""
-    task, coding = regression.task, regression.coding
+    inputs, coding = regression.inputs, regression.coding
     table, terms = coding.reported_table, coding.table.design.terms
     model = GLM(
-        **fitted_on(task.family, table, task.observed),
-        predictors=solution.predictors,
-        nuisance=solution.nuisance,
+        **fitted_on(inputs.family, table, inputs.observations),
+        predictors=estimate.predictors,
+        nuisance=estimate.nuisance,
         l1=scale * regression.l1,
         l2=scale * regression.l2,
-        standardize=task.standardize,
-        penalty_factor=task.penalty_factor,
+        standardize=inputs.standardize,
+        penalty_factor=inputs.penalty_factor,
         collinear=tuple(terms[x] for x in regression.collinear.terms),
-        result=solution.result,
-        inference=infer(regression, descent, solution),
+        result=estimate.result,
+        inference=infer(regression, rounds, estimate),
     )
-    return with_baseline_hazard(model, table, task.observed)
+    return with_baseline_hazard(model, table, inputs.observations)

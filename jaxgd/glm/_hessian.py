@@ -15,6 +15,7 @@ SMALL, AFFORDABLE = 256, 4096
 SQUARE_COPIES = 6  # the matrix, its factors and their temporaries
 DAMPINGS = (0, *10.0 ** np.arange(-13, 4, 2))
 FEEBLE_RIDGE = 1e10  # the curvature of the data over its own
+OVERFLOW = "the products of the columns of X overflow; rescale X and y"
 
 
 class Hessian:
@@ -335,7 +336,7 @@ def _cholesky(
         inflation = (sizes / factor.diagonal() ** 2).max(initial=1)
         if damping or inflation < 1 / FLAT:
             return factor, inflation
-    raise ValueError("the products of the columns of X overflow; rescale X and y")
+    raise ValueError(OVERFLOW)
 
 
 def _substitute(factor: np.ndarray, target: np.ndarray) -> np.ndarray:

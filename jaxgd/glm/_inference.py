@@ -23,28 +23,28 @@ TOO_MANY = (
 )
 
 
-def infer(regression: Regression, descent: Rounds, solution: Estimate) -> Inference:
-    response, problem, family = regression.response, regression.problem, regression.task.family
-    total, point = response.total, descent.point
-    risk = max(solution.risk, 0) if family.has_dispersion else solution.risk
+def infer(regression: Regression, rounds: Rounds, estimate: Estimate) -> Inference:
+    response, problem, family = regression.response, regression.problem, regression.inputs.family
+    total, point = response.total, rounds.point
+    risk = max(estimate.risk, 0) if family.has_dispersion else estimate.risk
     deviance = 2 * total * risk
     null_deviance = None if family.estimates_its_deviance else 2 * total * problem.null.rows.risk
     if regression.is_penalised and regression.l2:
         return Inference(total, deviance, null_deviance, None, None, None, False, PENALISED, None)
     # A lasso's degrees of freedom are its slopes that are not 0 (Zou, Hastie and Tibshirani, 2007).
-    used = problem.movable & (regression.penalty.spares | (descent.coefficients != 0))
-    shapes = np.size(solution.nuisance) * (family.estimates_its_deviance or family.predicts_classes)
+    used = problem.movable & (regression.penalty.spares | (rounds.coefficients != 0))
+    shapes = np.size(estimate.nuisance) * (family.estimates_its_deviance or family.predicts_classes)
     df = int(np.count_nonzero(used) + shapes * family.has_nuisance * family.has_likelihood)
-    dispersion, weights = np.float64(1), regression.task.observed.weights
+    dispersion, weights = np.float64(1), regression.inputs.observations.weights
     if family.has_dispersion:
         pearson = 2 * risk if family.is_least_squares else _mean_pearson(regression, point)
         dispersion = np.float64(pearson / (1 - df / total) if total > df else np.nan)
-    likelihood = family.log_likelihood(response.y, weights, deviance, dispersion, solution.nuisance)
+    likelihood = family.log_likelihood(response.y, weights, deviance, dispersion, estimate.nuisance)
     is_sandwich = isinstance(point.rows.curvature, Diagonal) and not family.is_exponential
     found: Covariance | str
     if regression.is_penalised:
         found = PENALISED
-    elif solution.result.cause not in (Cause.OPTIMAL, Cause.SEPARATED):
+    elif estimate.result.cause not in (Cause.OPTIMAL, Cause.SEPARATED):
         found = "it did not converge"
     elif np.isnan(dispersion):
         found = (
@@ -52,7 +52,7 @@ def infer(regression: Regression, descent: Rounds, solution: Estimate) -> Infere
             f"which count rows, sum to {total:g}"
         )
     else:
-        found = _covariance(regression, descent, is_sandwich, (dispersion / total) ** 0.5)
+        found = _covariance(regression, rounds, is_sandwich, (dispersion / total) ** 0.5)
     lack, covariance = (found, None) if isinstance(found, str) else (None, found)
     figures = total, deviance, null_deviance, df, float(dispersion), likelihood
     return Inference(*figures, is_sandwich, lack, covariance)
@@ -65,7 +65,7 @@ def _mean_pearson(regression: Regression, point: Point) -> float:
 
 def _expected(regression: Regression, f: np.ndarray, rows: Derivatives) -> Curvature:
     """Fisher's information where that is known, and otherwise the curvature that was observed."""
-    if not (family := regression.task.family).is_exponential:
+    if not (family := regression.inputs.family).is_exponential:
         return rows.curvature
     expected = regression.response.share * family.information(f, rows.nuisance)
     same = np.allclose(expected, rows.curvature.diagonal, rtol=1e-12, atol=0)
@@ -73,20 +73,20 @@ def _expected(regression: Regression, f: np.ndarray, rows: Derivatives) -> Curva
 
 
 def _covariance(
-    regression: Regression, descent: Rounds, is_sandwich: bool, unit: float
+    regression: Regression, rounds: Rounds, is_sandwich: bool, unit: float
 ) -> Covariance | str:
-    point, curvature = descent.point, _expected(regression, descent.point.f, descent.point.rows)
-    if is_sandwich and descent.escape is not None:
+    point, curvature = rounds.point, _expected(regression, rounds.point.f, rounds.point.rows)
+    if is_sandwich and rounds.escape is not None:
         return "the data are separated"
-    metric = _sandwich(regression, point.rows) if is_sandwich else descent.metric(curvature)
+    metric = _sandwich(regression, point.rows) if is_sandwich else rounds.metric(curvature)
     if metric is None:
         return TOO_MANY
     if is_sandwich and metric.flat.size:
         return "its loss has no curvature along some combination of the columns"
     root, variance = _in_terms_of_x(regression, metric, curvature)
     marks = _marks(regression, len(root))
-    if descent.escape is not None or metric.flat.size:
-        marks[(marks == Mark.NONE) & _runs_off(regression, descent, metric, curvature)] = (
+    if rounds.escape is not None or metric.flat.size:
+        marks[(marks == Mark.NONE) & _runs_off(regression, rounds, metric, curvature)] = (
             Mark.SEPARATED
         )
     # In the order that a file gives back, so that a loaded model rounds as this one does.
@@ -123,7 +123,7 @@ def _in_terms_of_x(
 
 def _directions_in_x(regression: Regression, frame: np.ndarray, curvature: Curvature) -> np.ndarray:
     """Each column of `frame` as a change of the model's parameters."""
-    task, basis = regression.task, regression.basis
+    inputs, basis = regression.inputs, regression.basis
     stack = frame.T.reshape(frame.shape[1], len(regression.present), basis.width)
     intercepts, slopes = basis.original(stack)
     extra = np.zeros((len(stack), 0))
@@ -132,14 +132,14 @@ def _directions_in_x(regression: Regression, frame: np.ndarray, curvature: Curva
             frame.T @ curvature.following(regression.problem.matrix).T - intercepts,
             0 * intercepts,
         )
-    elif task.family.is_coupled:
-        intercepts = -slopes @ regression.moments[0] * task.intercept
+    elif inputs.family.is_coupled:
+        intercepts = -slopes @ regression.moments[0] * inputs.intercept
     each = np.concatenate([intercepts[..., None], slopes], axis=-1)
     return np.hstack([each.reshape(len(stack), each.shape[1] * each.shape[2]), extra]).T
 
 
 def _marks(regression: Regression, count: int) -> np.ndarray:
-    basis, present, family = regression.basis, regression.present, regression.task.family
+    basis, present, family = regression.basis, regression.present, regression.inputs.family
     marks = np.full((len(present), 1 + len(basis.source.terms)), Mark.CONSTANT, np.int8)
     marks[:, 1 + basis.terms] = Mark.NONE
     marks[:, 1 + np.array(regression.collinear.terms, int)] = Mark.COLLINEAR
@@ -153,7 +153,7 @@ def _marks(regression: Regression, count: int) -> np.ndarray:
 
 
 def _runs_off(
-    regression: Regression, descent: Rounds, metric: Metric, curvature: Curvature
+    regression: Regression, rounds: Rounds, metric: Metric, curvature: Curvature
 ) -> np.ndarray:
     """The parameters whose standard error grows with every further step, or is beyond measure."""
 
@@ -165,7 +165,7 @@ def _runs_off(
         )
         return whole, flat > 1e-8 * whole
 
-    problem, point = regression.problem, descent.point
+    problem, point = regression.problem, rounds.point
     f = point.f + problem.moves(problem.matrix, metric.newton_step(point.gradient))
     later = _expected(regression, f, regression.response.at(f, point.rows.nuisance, refit=False))
     if not np.isfinite(later.diagonal).all():

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd._design.table import Table
+from jaxgd._design.table import FeatureTable
 from jaxgd.families import Family
 from jaxgd.glm._covariance import Covariance
 
@@ -12,7 +12,7 @@ NUDGE = 1e-5
 
 
 def errors_of_fit(
-    covariance: Covariance, table: Table, f: np.ndarray, slopes: np.ndarray | None = None
+    covariance: Covariance, table: FeatureTable, f: np.ndarray, slopes: np.ndarray | None = None
 ) -> np.ndarray:
     """The standard error of each of `f`; or of functions of it, with `slopes` as `log_odds` has."""
     split, predictors, found = table.split(), len(np.atleast_2d(f)), []

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd.glm._hessian import AFFORDABLE, SMALL, Explicit, Hessian, Iterative, hessian_of
+from jaxgd.glm._hessian import AFFORDABLE, OVERFLOW, SMALL, Explicit, Hessian, Iterative, hessian_of
 from jaxgd.glm._problem import Penalty, Point, WorkingProblem
 from jaxgd.glm._quadratic import Proposal, minimize_model
 from jaxgd.glm._rounds import Round
@@ -102,7 +102,7 @@ class NewtonSolver:
         self._point, self._gradient, self._is_fresh, self._debt = point, gradient, not sampled, 0
         own = self._set.places
         if not np.isfinite(hessian.diagonal).all():
-            raise ValueError("the products of the columns of X overflow; rescale X and y")
+            raise ValueError(OVERFLOW)
         wanted = (point.coefficients[own] == 0) & (abs(gradient) > l1[own]) & (l2[own] == 0)
         if l1.any() and not hessian.diagonal[wanted & self._problem.movable[own]].all():
             raise ValueError("the products of the columns of X underflow; rescale X and y")

@@ -10,8 +10,9 @@ import numpy as np
 from jaxgd._core import checks, precision
 from jaxgd._design.design import Design
 from jaxgd._design.reading import read_table
-from jaxgd._design.table import Table
-from jaxgd._model.observations import Observations, read_observations, refuse_transformation
+from jaxgd._design.table import FeatureTable
+from jaxgd._model.observations import Observations, read_observations
+from jaxgd._model.options import not_negative, refuse_transformation, switch
 from jaxgd.families import Family, _names
 from jaxgd.glm._threads import threads_for
 
@@ -20,8 +21,8 @@ from jaxgd.glm._threads import threads_for
 class FitInputs:
     """Data and options, for any penalty. `penalty_factor` has the columns whose factor is not 1."""
 
-    table: Table
-    observed: Observations
+    table: FeatureTable
+    observations: Observations
     family: Family
     intercept: bool
     standardize: bool
@@ -32,7 +33,7 @@ class FitInputs:
     def scope(self) -> Iterator[None]:
         """Float64, and no warnings of numbers that are not finite: a fit looks for those."""
         rows, terms = len(self.table), len(self.table.design.terms)
-        width = terms * (len(self.family.parameters(self.observed.classes)) or 1)
+        width = terms * (len(self.family.parameters(self.observations.classes)) or 1)
         with (
             precision.scope(True),
             np.errstate(all="ignore"),
@@ -42,11 +43,13 @@ class FitInputs:
 
     def weighted(self, uses: np.ndarray) -> "FitInputs":
         """The same, with each row used so many times."""
-        observed = dataclasses.replace(self.observed, weights=self.observed.weights * uses)
-        return dataclasses.replace(self, observed=observed)
+        observations = dataclasses.replace(
+            self.observations, weights=self.observations.weights * uses
+        )
+        return dataclasses.replace(self, observations=observations)
 
 
-def read_task(
+def read_inputs(
     caller: str,
     X: Any,
     y: Any,
@@ -61,12 +64,12 @@ def read_task(
     max_rounds: Any,
 ) -> FitInputs:
     family, max_rounds = smooth_family(caller, family), checks.count("max_rounds", max_rounds)
-    switches = _switch("intercept", intercept), _switch("standardize", standardize)
+    switches = switch("intercept", intercept), switch("standardize", standardize)
     refuse_transformation(caller)
     table = read_table(X, check_finite=False)
-    observed = read_observations(table, family, y, weights, offset, strata=strata)
+    observations = read_observations(table, family, y, weights, offset, strata=strata)
     return FitInputs(
-        table, observed, family, *switches, _factors(penalty_factor, table.design), max_rounds
+        table, observations, family, *switches, _factors(penalty_factor, table.design), max_rounds
     )
 
 
@@ -80,19 +83,6 @@ def smooth_family(caller: str, given: Any) -> Family:
             "Expectile, or jaxgd.boosting.fit."
         )
     return family
-
-
-def not_negative(name: str, value: Any) -> float:
-    number = checks.number_between(name, value, -np.inf, np.inf)
-    if number < 0:
-        raise ValueError(f"{name} must not be negative, got {number:g}")
-    return number
-
-
-def _switch(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
-    return bool(value)
 
 
 def _factors(given: Any, design: Design) -> dict[str, float]:

@@ -2,26 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._core.status import Cause, ConvergenceWarning, Interrupted
+from jaxgd._core.status import Cause, Interrupted
 from jaxgd._engine.driver import Driver
+from jaxgd._model.options import not_negative
 from jaxgd._model.summary import table
-from jaxgd.glm._fit import fit_task, model_of
+from jaxgd.glm._fit import fit_inputs
 from jaxgd.glm._model import GLM
-from jaxgd.glm._newton import NewtonSolver
-from jaxgd.glm._options import FitInputs, not_negative, read_task
-from jaxgd.glm._regression import Estimate, Regression
-from jaxgd.glm._rounds import Rounds
+from jaxgd.glm._options import FitInputs, read_inputs
+from jaxgd.glm._path_following import Grid, PathFollower, read_grid
+from jaxgd.glm._regression import Regression
 from jaxgd.glm._warnings import warn
 
-# Before the last step, which leaves far less; unless a nuisance has yet to follow that step.
-TOLERANCE, WITH_NUISANCE = 1e-6, 1e-9
-LEAST_L1_RATIO = 1e-3  # a ridge never reaches 0, so as in glmnet it starts where this would
 SHOWN = 10
 
 
@@ -38,7 +34,7 @@ class Path:
     l1_ratio: float
     models: tuple[GLM, ...]
     spreads: np.ndarray
-    _task: FitInputs | None
+    _inputs: FitInputs | None
     _checksums: np.ndarray
 
     @property
@@ -77,25 +73,27 @@ class Path:
         nearest = int(np.argmin(abs(self.penalties - penalty)))
         if abs(self.penalties[nearest] - penalty) <= 1e-12 * penalty:
             return self.models[nearest]
-        if self._task is None or self._has_changed(self._task):
-            cause = "X has changed since" if self._task else "a copy of a path holds no rows"
+        if self._inputs is None or self._has_changed(self._inputs):
+            cause = "X has changed since" if self._inputs else "a copy of a path holds no rows"
             raise ValueError(
                 f"the path has no fit for the penalty {penalty:g}, and {cause}; the nearest that "
                 f"it has is penalties[{nearest}]"
             )
-        model, found = fit_task(self._task, self.l1_ratio * penalty, (1 - self.l1_ratio) * penalty)
+        model, found = fit_inputs(
+            self._inputs, self.l1_ratio * penalty, (1 - self.l1_ratio) * penalty
+        )
         warn(found)
         if model.result.cause == Cause.CTRL_C:
             raise Interrupted(model)
         return model
 
-    def _has_changed(self, task: FitInputs) -> bool:
-        with task.scope():
-            now = _checksums(Regression(task, self.l1_ratio, 1 - self.l1_ratio, for_path=True))
+    def _has_changed(self, inputs: FitInputs) -> bool:
+        with inputs.scope():
+            now = _checksums(Regression(inputs, self.l1_ratio, 1 - self.l1_ratio, for_path=True))
         return not np.allclose(now, self._checksums, rtol=1e-9, atol=0)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_task": None}
+        return vars(self) | {"_inputs": None}
 
     def __repr__(self) -> str:
         first, sizes = self.models[0], self.sizes
@@ -114,7 +112,7 @@ class Path:
 
 
 def _checksums(regression: Regression) -> np.ndarray:
-    """One for each term. They tell if the caller has changed X, which the task shares."""
+    """One for each term. They tell if the caller has changed X, which the inputs share."""
     matrix = regression.source.matrix
     return matrix.transposed_times(np.random.default_rng(0).random(matrix.shape[0]))
 
@@ -159,128 +157,37 @@ def path(
     grid = read_grid(l1_ratio, penalties, min_ratio)
     given = {"weights": weights, "offset": offset, "strata": strata, "intercept": intercept}
     given |= {"standardize": standardize, "penalty_factor": penalty_factor}
-    task = read_task("glm.path", X, y, family=family, max_rounds=max_rounds, **given)
-    with task.scope(), Driver(grid.length, progress, unit="fit") as driver:
-        result, found = whole_path(task, grid, driver)
+    inputs = read_inputs("glm.path", X, y, family=family, max_rounds=max_rounds, **given)
+    with inputs.scope(), Driver(grid.length, progress, unit="fit") as driver:
+        result, found = whole_path(inputs, grid, driver)
     warn(found)
     if result is None or len(result.models) < grid.length:
         raise Interrupted(result)
     return result
 
 
-class Grid(NamedTuple):
-    """The caller's choice of penalties: their `values`, or else just how many."""
-
-    l1_ratio: float
-    length: int
-    values: np.ndarray | None
-    min_ratio: float | None
-
-
-def read_grid(l1_ratio: Any, penalties: Any, min_ratio: Any) -> Grid:
-    if (l1_ratio := not_negative("l1_ratio", l1_ratio)) > 1:
-        raise ValueError(f"l1_ratio must be from 0 to 1, got {l1_ratio:g}")
-    if min_ratio is not None:
-        min_ratio = checks.number_between("min_ratio", min_ratio, 0, 1)
-    if np.ndim(penalties) == 0:
-        if isinstance(penalties, float | np.floating):
-            raise ValueError(
-                f"penalties must be a count or a list of values, got {penalties}; for that one "
-                f"penalty write [{penalties}]"
-            )
-        return Grid(l1_ratio, checks.count("penalties", penalties), None, min_ratio)
-    if np.ndim(penalties) > 1 or not len(penalties):
-        raise ValueError(
-            f"penalties must be a count or a list of values, got shape {np.shape(penalties)}"
-        )
-    if min_ratio is not None:
-        raise ValueError("min_ratio goes with a count of penalties, not with their values")
-    values = [not_negative(f"penalties[{k}]", x) for k, x in enumerate(penalties)]
-    return Grid(l1_ratio, len(values), np.sort(values)[::-1], None)
-
-
-class Tracer:
-    """Follows a task down its penalties. Needs the task's `scope`."""
-
-    def __init__(self, task: FitInputs, l1_ratio: float) -> None:
-        self.regression = Regression(task, l1_ratio, 1 - l1_ratio, for_path=True)
-        self.warnings = self.regression.warnings
-        self._start = self.regression.start_with_spared()
-
-    def penalties(self, grid: Grid) -> np.ndarray:
-        if grid.values is not None:
-            return grid.values
-        own, weights = self.regression, self.regression.task.observed.weights
-        is_wide = np.count_nonzero(weights) < len(own.coding.table.design.terms)
-        first = (1 + 1e-9) * own.largest_l1(self._start) / max(grid.l1_ratio, LEAST_L1_RATIO) or 1.0
-        return np.geomspace(
-            first, first * (grid.min_ratio or (0.01 if is_wide else 1e-4)), grid.length
-        )
-
-    def follow(
-        self, penalties: np.ndarray, driver: Driver, done: int = 0
-    ) -> Iterator[tuple[Estimate, Any]]:
-        """Each fit, and a function that makes its model. Ctrl-C ends it early."""
-        own, point, last, short = self.regression, self._start, np.inf, []
-        solver, task = NewtonSolver(own.problem, len(penalties)), own.task
-        tolerance = (
-            WITH_NUISANCE
-            if task.family.has_nuisance and own.problem.dtype == np.float64
-            else TOLERANCE
-        )
-        for count, scale in enumerate(penalties.tolist(), done + 1):
-            if scale:
-                penalty = own.penalty.times(scale)
-                point = own.approach(solver, point, scale, last)
-                descent = Rounds(own.problem, penalty, point, tolerance, on_path=True)
-                solution = own.solution(descent, penalty, descent.run(solver, task.max_rounds))
-                make: Any = functools.partial(model_of, own, descent, solution, scale)
-                point, last = descent.point, scale
-            else:  # its terms may be collinear or separated, which only a plain fit looks for
-                model, found = fit_task(task, 0, 0)
-                solution = Estimate(
-                    model.predictors, model.nuisance, float(model.result.value), model.result
-                )
-                make = functools.partial(dataclasses.replace, model)
-                self.warnings += [x for x in found if type(x) is not ConvergenceWarning]
-            if solution.result.cause == Cause.CTRL_C:
-                raise KeyboardInterrupt
-            if solution.result.cause in (Cause.OUT_OF_ROUNDS, Cause.FIT_STALLED):
-                short.append(f"{scale:g}: {solution.result.message}")
-            yield solution, make
-            driver.end_chunk(count)
-            if driver.interrupted:
-                break
-        if short:
-            self.warnings.append(
-                ConvergenceWarning(
-                    f"{len(short):,} of the path's fits fell short, first at the penalty {short[0]}"
-                )
-            )
-
-
-def whole_path(task: FitInputs, grid: Grid, driver: Driver) -> tuple[Path | None, list[Warning]]:
+def whole_path(inputs: FitInputs, grid: Grid, driver: Driver) -> tuple[Path | None, list[Warning]]:
     """As far as it gets before Ctrl-C, and what to warn of."""
     checks.fits_in_memory(
-        f"a path of {grid.length:,} penalties for {task.table.describe_size()}",
-        16 * grid.length * len(task.table.design.terms),
+        f"a path of {grid.length:,} penalties for {inputs.table.describe_size()}",
+        16 * grid.length * len(inputs.table.design.terms),
         "use fewer penalties",
     )
     try:
-        tracer, models = Tracer(task, grid.l1_ratio), []
+        follower, models = PathFollower(inputs, grid.l1_ratio), []
     except KeyboardInterrupt:
         return None, []
-    own, penalties = tracer.regression, tracer.penalties(grid)
-    if grid.values is None and task.penalty_factor and not own.is_penalised:
+    own, penalties = follower.regression, follower.penalties(grid)
+    if grid.values is None and inputs.penalty_factor and not own.is_penalised:
         raise ValueError("penalty_factor is 0 for every column, so there is no path; use glm.fit")
     try:
-        for _, make in tracer.follow(penalties, driver):
+        for _, make in follower.follow(penalties, driver):
             models.append(make())
     except KeyboardInterrupt:
         driver.interrupted = True
     if not models:
-        return None, tracer.warnings
+        return None, follower.warnings
     spreads = own.coding.reported_spreads(own.moments[1], own.response.share)
     finished = penalties[: len(models)]
-    result = Path(finished, grid.l1_ratio, tuple(models), spreads, task, _checksums(own))
-    return result, tracer.warnings
+    result = Path(finished, grid.l1_ratio, tuple(models), spreads, inputs, _checksums(own))
+    return result, follower.warnings

@@ -1,4 +1,4 @@
-"""A task set up for the solver, and the way back from its coefficients to a model."""
+"""A fit's inputs set up for the solver, and the way back from its coefficients to a model."""
 
 import dataclasses
 import functools
@@ -13,14 +13,14 @@ from jaxgd._design.matrix import Matrix
 from jaxgd._model.device import placed
 from jaxgd._model.predictor import Predictor
 from jaxgd.glm import _warnings
-from jaxgd.glm._basis import (
+from jaxgd.glm._basis import Basis
+from jaxgd.glm._collinearity import NONE_COLLINEAR, Collinear
+from jaxgd.glm._conditioning import (
     centred_basis,
     conditioned_basis,
     independent_basis,
     with_diagonal_ridge,
 )
-from jaxgd.glm._collinearity import NONE_COLLINEAR, Collinear
-from jaxgd.glm._columns import Basis
 from jaxgd.glm._factors import Coding
 from jaxgd.glm._hessian import refuse_large_square
 from jaxgd.glm._metric import EPS
@@ -58,15 +58,16 @@ class Regression:
     """
 
     def __init__(
-        self, task: FitInputs, l1: float, l2: float, for_path: bool = False, stored: bool = True
+        self, inputs: FitInputs, l1: float, l2: float, for_path: bool = False, stored: bool = True
     ) -> None:
-        self.task, self.l1, self.l2, weights = task, l1, l2, task.observed.weights
-        self.separated, table = False, task.table.referenced_by(weights)
-        ones = task.intercept or task.family.ignores_constant
-        penalised = [x for x in table.design.levels if (l1 or l2) and task.penalty_factor.get(x, 1)]
+        self.inputs, self.l1, self.l2 = inputs, l1, l2
+        weights, factors = inputs.observations.weights, inputs.penalty_factor
+        self.separated, table = False, inputs.table.referenced_by(weights)
+        ones = inputs.intercept or inputs.family.ignores_constant
+        penalised = [x for x in table.design.levels if (l1 or l2) and factors.get(x, 1)]
         self.coding = Coding(table, weights, penalised, ones)
         table = self.coding.table
-        self.response = Response(task.family, task.observed)
+        self.response = Response(inputs.family, inputs.observations)
         null, share = NullFit.of(self.response), self.response.informative_share()
         self.source = table.split(share > 0)
         self.is_stored = stored or self.source.matrix.is_sparse
@@ -92,7 +93,7 @@ class Regression:
         rows = int(np.count_nonzero(share))
         too_few = rows if np.count_nonzero(self._spared) >= rows else None
         self.warnings = _warnings.of_collinearity(
-            self.collinear, table.design.terms, too_few, bool(task.observed.strata)
+            self.collinear, table.design.terms, too_few, bool(inputs.observations.strata)
         )
         self.basis, ridge = with_diagonal_ridge(basis, l2 * basis.of_terms(ridge))
         self._strengths = np.tile(basis.of_terms(strengths), len(self.present))
@@ -104,7 +105,7 @@ class Regression:
         if not self.is_stored:
             return self.basis.matrix()
         # A copy pays where there are many passes, or passes over some of the columns.
-        needs_copy = for_path or self.l1 or self.task.family.is_coupled or not on_cpu(())
+        needs_copy = for_path or self.l1 or self.inputs.family.is_coupled or not on_cpu(())
         in_place = None if needs_copy else self.basis.in_place()
         return in_place or placed(self.basis.matrix(self.coding.table.dtype, bool(self.l1)))
 
@@ -112,8 +113,9 @@ class Regression:
         """Only the columns that have no penalty can be too many."""
         if not self._spared[basis.terms[basis.ones :]].any():
             return basis, NONE_COLLINEAR
-        observed, spared = self.task.observed, basis.without(np.flatnonzero(~self._spared))
-        strata = observed.y[:, -1] if observed.strata else None
+        observations = self.inputs.observations
+        spared = basis.without(np.flatnonzero(~self._spared))
+        strata = observations.y[:, -1] if observations.strata else None
         spared, collinear = independent_basis(self.coding.table, spared, strata)
         return basis.without(np.array(collinear.terms)) if self.is_penalised else spared, collinear
 
@@ -135,38 +137,36 @@ class Regression:
         factors = np.ones(len(table.design.terms))
         if not (self.l1 or self.l2):
             return 0 * factors, 0 * factors
-        for name, factor in self.task.penalty_factor.items():
+        for name, factor in self.inputs.penalty_factor.items():
             factors[table.design.span(name)] = factor
-        if not self.task.standardize:
+        if not self.inputs.standardize:
             return factors, factors
         means, spreads = self.moments
         underflows = (spreads < 1e-150) & (means != 0) & (abs(means) < 1e-150)
         if (unusable := (factors > 0) & (underflows | ~np.isfinite(spreads**2))).any():
-            table.check_finite()
-            name = table.design.terms[np.argmax(unusable)]
-            raise ValueError(f"column {name!r} of X is too large or small to square; rescale it")
+            table.refuse_to_square(table.design.terms[np.argmax(unusable)])
         spreads = np.where(factors > 0, spreads, 0)
         return factors * spreads, factors * spreads**2
 
     @functools.cached_property
     def present(self) -> np.ndarray:
         """Which predictors are fitted: with an intercept, not that of a class with no weight."""
-        observed = self.task.observed
-        if not self.task.family.parameters(observed.classes):
+        observations = self.inputs.observations
+        if not self.inputs.family.parameters(observations.classes):
             return np.ones(1, bool)
-        return (self.response.share @ observed.y > 0) | (not self.basis.ones)
+        return (self.response.share @ observations.y > 0) | (not self.basis.ones)
 
     def _movable(self) -> np.ndarray:
         """What could move with no change to the objective is held still."""
         movable = np.tile(self.present[:, None], self.basis.width)
         if len(movable) > 1:  # only differences between the classes matter
             movable[np.argmax(self.present)] = ~self.penalty.spares[: self.basis.width]
-        movable[:, 0] &= not self.task.family.ignores_constant
+        movable[:, 0] &= not self.inputs.family.ignores_constant
         return movable.ravel()
 
     def start(self) -> Point:
         """The best constant."""
-        problem, basis, family = self.problem, self.basis, self.task.family
+        problem, basis, family = self.problem, self.basis, self.inputs.family
         constant, rows = problem.null.constant * basis.ones, problem.null.rows
         if len(self.present) > 1:
             constant = constant - constant[np.argmax(self.present)]
@@ -188,14 +188,14 @@ class Regression:
         if not movable.reshape(len(self.present), -1)[:, self.basis.ones :].any():
             return point
         problem, nothing = dataclasses.replace(self.problem, movable=movable), self.penalty.times(0)
-        may_separate = self.task.family.separation is not None
-        descent = Rounds(problem, nothing, point, TOLERANCE[problem.dtype.name], may_separate)
+        may_separate = self.inputs.family.separation is not None
+        rounds = Rounds(problem, nothing, point, TOLERANCE[problem.dtype.name], may_separate)
         solver = NewtonSolver(problem)
         solver.begin(point, nothing)
-        if descent.run(solver, self.task.max_rounds).cause == Cause.CTRL_C:
-            raise Interrupted(descent.point)
-        self.note_escape(descent)
-        return descent.point
+        if rounds.run(solver, self.inputs.max_rounds).cause == Cause.CTRL_C:
+            raise Interrupted(rounds.point)
+        self.note_escape(rounds)
+        return rounds.point
 
     def largest_l1(self, point: Point) -> float:
         """The least `l1` that would keep the penalised slopes of `point` from growing."""
@@ -216,51 +216,49 @@ class Regression:
                 last *= STAGE
                 penalty = Penalty(last * self.penalty.l1, scale * self.penalty.l2)
                 solver.begin(point, penalty)
-                descent = Rounds(self.problem, penalty, point, ROUGHLY, on_path=True)
-                if descent.run(solver, max_rounds=10).cause == Cause.CTRL_C:
-                    raise Interrupted(descent.point)
-                point = descent.point
+                rounds = Rounds(self.problem, penalty, point, ROUGHLY, on_path=True)
+                if rounds.run(solver, max_rounds=10).cause == Cause.CTRL_C:
+                    raise Interrupted(rounds.point)
+                point = rounds.point
         solver.begin(point, self.penalty.times(scale), last / scale)
         return point
 
-    def note_escape(self, descent: Rounds) -> None:
-        if descent.escape is not None:
+    def note_escape(self, rounds: Rounds) -> None:
+        if rounds.escape is not None:
             terms, self.separated = self.coding.table.design.terms, True
-            names = [terms[x] for x in self.basis.terms_in(descent.escape)]
-            self.warnings.append(_warnings.of_separation(self.task.family, names))
+            names = [terms[x] for x in self.basis.terms_in(rounds.escape)]
+            self.warnings.append(_warnings.of_separation(self.inputs.family, names))
 
-    def solution(self, descent: Rounds, penalty: Penalty, result: Result) -> Estimate:
-        family, nuisance = self.task.family, descent.point.rows.nuisance
-        intercepts, slopes = self.basis.original(
-            descent.coefficients.reshape(len(self.present), -1)
-        )
+    def estimate(self, rounds: Rounds, penalty: Penalty, result: Result) -> Estimate:
+        family, nuisance = self.inputs.family, rounds.point.rows.nuisance
+        intercepts, slopes = self.basis.original(rounds.coefficients.reshape(len(self.present), -1))
         if family.is_least_squares and not self.is_penalised and result.converged:
-            intercepts, slopes = self._refined(descent, intercepts, slopes)
+            intercepts, slopes = self._refined(rounds, intercepts, slopes)
         if len(slopes) > 1 and self.is_penalised:
             slopes[self.present] -= self._common_part(slopes[self.present])
-        if family.is_coupled and self.task.intercept:  # it keeps the hazards in range
+        if family.is_coupled and self.inputs.intercept:  # it keeps the hazards in range
             intercepts = -slopes @ self.moments[0]
         each = [self.coding.reported(*own) for own in zip(intercepts.tolist(), slopes, strict=True)]
         shift = 0.0
         if len(slopes) > 1 and self.is_penalised:
             shift = float(np.mean([own[0] for own in each], where=self.present))
-        elif family.ignores_constant and not (family.is_coupled and self.task.intercept):
+        elif family.ignores_constant and not (family.is_coupled and self.inputs.intercept):
             shift = each[0][0]
             nuisance = nuisance - shift if family.has_nuisance else nuisance
         if self.separated and result.converged:
             result = dataclasses.replace(result, cause=np.int32(Cause.SEPARATED))
-        risk = descent.value - penalty.of(descent.coefficients)
+        risk = rounds.value - penalty.of(rounds.coefficients)
         return Estimate(tuple(Predictor(a - shift, b) for a, b in each), nuisance, risk, result)
 
     def _refined(
-        self, descent: Rounds, intercepts: np.ndarray, slopes: np.ndarray
+        self, rounds: Rounds, intercepts: np.ndarray, slopes: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """One more step for a small least-squares fit, from residuals in extended precision.
 
         It wins back the digits that centring and mixing cost a coefficient that is small beside y.
         """
         table, basis, response = self.coding.table, self.basis, self.response
-        metric = descent.metric(descent.point.rows.curvature) if table.is_small else None
+        metric = rounds.metric(rounds.point.rows.curvature) if table.is_small else None
         if metric is None or not self.is_stored:
             return intercepts, slopes
         X = table.dense().astype(np.longdouble)

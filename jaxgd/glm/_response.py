@@ -10,8 +10,8 @@ import numpy as np
 from jaxgd._model.observations import Observations
 from jaxgd._model.padding import coarse, next_size, pad
 from jaxgd.families import Family
-from jaxgd.families._base import Sample
 from jaxgd.families._curvature import Derivatives, Diagonal
+from jaxgd.families._sample import Sample
 
 # A row without curvature, as in Huber's tails, gets this share of its secant's.
 SECANT_SHARE = 0.1
@@ -27,8 +27,11 @@ class Response:
         least_size: Through exp, a fit near 0 is rounded as coarsely as a fit of this size.
     """
 
-    def __init__(self, family: Family, observed: Observations) -> None:
-        weights, self._count = observed.weights / observed.weights.max(), len(observed.y)
+    def __init__(self, family: Family, observations: Observations) -> None:
+        weights, self._count = (
+            observations.weights / observations.weights.max(),
+            len(observations.y),
+        )
         self._heaviest, self._length = np.argmax(weights), self._count
         if not family.has_derivatives:
             is_small = self._count <= SMALL_ROWS[-1]
@@ -40,8 +43,8 @@ class Response:
             if not weights.all()
             else slice(None)
         )
-        self.y, self.offset = observed.y[own], observed.offset[own]
-        self.total = min(float(observed.weights.sum()), np.finfo(float).max)
+        self.y, self.offset = observations.y[own], observations.offset[own]
+        self.total = min(float(observations.weights.sum()), np.finfo(float).max)
         sample = family.sample(self._padded(self.y), pad(weights, self._length))
         self._sample = dataclasses.replace(sample, total=np.float64(self.total))
         self.share, self.family = sample.share[: self._count], family.traced(self._sample)

@@ -19,9 +19,9 @@ import optax
 from jaxgd._core.products import dot
 from jaxgd._core.status import ConvergenceWarning
 from jaxgd._runs.train import train
-from jaxgd.families._base import Sample
-from jaxgd.glm._columns import Basis
-from jaxgd.glm._hessian import Explicit, refuse_large_square
+from jaxgd.families._sample import Sample
+from jaxgd.glm._basis import Basis
+from jaxgd.glm._hessian import OVERFLOW, Explicit, refuse_large_square
 from jaxgd.glm._metric import Metric
 from jaxgd.glm._problem import Penalty, Point, WorkingProblem
 from jaxgd.glm._quadratic import Proposal, minimize_model
@@ -53,7 +53,7 @@ class StochasticSolver:
         problem, penalty, rows = self._problem, self._penalty, len(point.f)
         self._hessian = point.rows.curvature.gram(problem.matrix, self._samples)
         if not np.isfinite(self._hessian).all():
-            raise ValueError("the products of the columns of X overflow; rescale X and y")
+            raise ValueError(OVERFLOW)
         if self._samples < rows and Metric.of(self._hessian + np.diag(penalty.l2)).flat.size:
             self._hessian = point.rows.curvature.gram(problem.matrix)  # some rare rows matter
         hessian = Explicit(self._hessian, rows)

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 from matplotlib.transforms import blended_transform_factory
 
-from jaxgd._design.table import Table
+from jaxgd._design.table import FeatureTable
 from jaxgd._model.model import Model
 from jaxgd.boosting import Bands
 from jaxgd.plot._axes import MOST_LINES, VERBATIM, label_axes, legend
@@ -26,7 +26,7 @@ class Panel:
         self,
         model: Model,
         bands: Bands | None,
-        table: Table | None,
+        table: FeatureTable | None,
         place: int,
         key: tuple[str, ...],
         level: str | None = None,

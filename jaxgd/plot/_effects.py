@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxgd._design.reading import read_table
-from jaxgd._design.table import Table
+from jaxgd._design.table import FeatureTable
 from jaxgd._model.model import Model
 from jaxgd.boosting import Bands
 from jaxgd.plot._axes import VERBATIM, axes_or_new, label_axes, legend
@@ -79,7 +79,7 @@ def _read_keys(model: Model, columns: Any) -> list[tuple[str, ...]]:
     return [tuple(map(str, key)) if isinstance(key, tuple) else (str(key),) for key in given]
 
 
-def _default_keys(model: Model, places: Any, table: Table | None) -> list[tuple[str, ...]]:
+def _default_keys(model: Model, places: Any, table: FeatureTable | None) -> list[tuple[str, ...]]:
     design, predictors = model.design, [model.predictors[place] for place in places]
     curved = [term.inputs for own in predictors for term, values in own.curves if values.any()]
     lined = [

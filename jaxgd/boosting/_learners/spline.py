@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxgd._core import checks
 from jaxgd._design.splines import BSplines
+from jaxgd._model.options import switch
 from jaxgd._model.term import Term, read_by, term_kind
 
 MAX_DEGREE = 10
@@ -35,8 +36,7 @@ def spline(
     knots, degree = checks.count("knots", knots), checks.count("degree", degree)
     if degree > MAX_DEGREE:
         raise ValueError(f"degree must be at most {MAX_DEGREE}, got {degree}")
-    if not isinstance(center, bool | np.bool_):
-        raise TypeError(f"center must be True or False, got {center!r}")
+    center = switch("center", center)
     if cyclic is not None:
         if np.shape(cyclic) != (2,):
             raise TypeError(f"cyclic must be the two ends of a period, as (0, 24), got {cyclic!r}")
@@ -52,7 +52,7 @@ def spline(
         degree=degree,
         df=checks.number_between("df", df, free, np.inf),
         by=read_by(by),
-        center=bool(center),
+        center=center,
         cyclic=cyclic,
         monotone=monotone,
     )
