@@ -7,9 +7,9 @@ Each function draws on `ax=` or on a new figure, returns the axes or the animati
 from jaxgd.plot._curves import history, params
 from jaxgd.plot._effects import effects
 from jaxgd.plot._fits import fits
-from jaxgd.plot._paths import coef_path, importance
+from jaxgd.plot._paths import coef_path
 from jaxgd.plot._profile import profile
-from jaxgd.plot._selection import selection
+from jaxgd.plot._selection import importance, selection
 from jaxgd.plot._study import study
 from jaxgd.plot._surface import animate, contour
 

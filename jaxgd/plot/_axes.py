@@ -1,16 +1,17 @@
-"""What pictures share: their axes, and labels that show the user's text as it was written."""
+"""What pictures share: their axes and scales, and labels that show text as it was written."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 # Options for any matplotlib call that draws the user's text: "$" and "_" are not markup there.
 VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}
-COST_LABELS = {"steps": "step", "evaluations": "gradient evaluations"}
+COST_LABELS = {"steps": "step", "evaluations": "gradient evaluations", "seconds": "seconds"}
 MOST_LINES = 10  # one for each colour of matplotlib's cycle
-MOST_BARS = 20
+LARGEST = 1e150  # beyond this, matplotlib's own arithmetic on axis limits overflows
 
 
 def axes_or_new(ax: Axes | None, size: tuple[float, float] = (7.0, 4.5)) -> Axes:
@@ -22,6 +23,18 @@ def axes_or_new(ax: Axes | None, size: tuple[float, float] = (7.0, 4.5)) -> Axes
     if not isinstance(ax, Axes):
         raise TypeError(f"ax must be one matplotlib Axes, got {type(ax).__name__}")
     return ax
+
+
+def drawable(values: object) -> np.ndarray:
+    """Floats, with NaN, which matplotlib skips, in place of what a diverging run leaves."""
+    array = np.asarray(values).astype(float)
+    return np.where(np.abs(array) <= LARGEST, array, np.nan)
+
+
+def spans_ratio(values: np.ndarray, ratio: float) -> bool:
+    """Whether a log scale suits: no number is negative, and two differ by over `ratio` times."""
+    positive = values[values > 0]
+    return len(positive) > 0 and not np.any(values < 0) and positive.max() / ratio > positive.min()
 
 
 def label_axes(ax: Axes, x: object, y: object) -> None:
@@ -42,15 +55,3 @@ def legend(ax: Axes, handles: Sequence[Any], labels: Sequence[object], **options
     box = ax.legend(handles, [""] * len(handles), **{"frameon": False, **beside, **options})
     for text, label in zip(box.get_texts(), labels, strict=True):
         text.set(text=str(label), **VERBATIM)
-
-
-def bars(values: dict[str, float], label: str, ax: Axes | None) -> Axes:
-    """A bar for each of the largest values that are not zero."""
-    used = sorted((name for name in values if values[name]), key=lambda name: -values[name])
-    shown = used[:MOST_BARS]
-    ax = axes_or_new(ax, (7.0, 1.6 + 0.25 * len(shown)))
-    ax.barh(range(len(shown)), [values[name] for name in shown])
-    ax.set_yticks(range(len(shown)), shown, **VERBATIM)
-    ax.set_ylim(max(len(shown), 1) - 0.4, -0.6)
-    label_axes(ax, label, "learner" if shown == used else f"first {MOST_BARS} of {len(used):,}")
-    return ax

@@ -9,9 +9,18 @@ from matplotlib.axes import Axes
 
 from jaxgd._core import checks
 from jaxgd._core.result import Result
-from jaxgd.plot._axes import COST_LABELS, MOST_LINES, axes_or_new, count_axis, label_axes, legend
-from jaxgd.plot._records import divergence_note, leaf_name, path_of, recorded_steps
-from jaxgd.plot._thinning import drawable, scale_for, thin_line
+from jaxgd.plot._axes import (
+    COST_LABELS,
+    MOST_LINES,
+    axes_or_new,
+    count_axis,
+    drawable,
+    label_axes,
+    legend,
+    spans_ratio,
+)
+from jaxgd.plot._thinning import thin_line
+from jaxgd.plot._trajectory import divergence_note, leaf_name, recorded_steps, trajectory_of
 
 
 def history(
@@ -33,7 +42,7 @@ def history(
         against: "steps" or "evaluations".
         ax: Where to draw. The default is a new figure.
     """
-    checks.choice("against", against, tuple(COST_LABELS))
+    checks.choice("against", against, ("steps", "evaluations"))
     runs = result if isinstance(result, Mapping) else {None: result}
     if not runs:
         raise ValueError("result is an empty dict; expected at least one run")
@@ -45,10 +54,8 @@ def history(
         held_out, colour = _validations(run).get(what), None
         if values is not None:
             (line,) = ax.plot(*thin_line(cost, values), marker="o" if len(values) == 1 else "")
-            note, colour = (
-                _mark_divergence(ax, run, line),
-                line.get_color() if len(runs) > 1 else None,
-            )
+            note = _mark_divergence(ax, run, line)
+            colour = line.get_color() if len(runs) > 1 else None
             handles.append(line)
             labels.append(_joined([name, None if held_out is None else "training", note]))
         if held_out is not None:
@@ -58,7 +65,7 @@ def history(
             handles += ax.plot(*thin_line(at, drawable(held_out)), style, c=colour)
             labels.append(_joined([name, "validation"]))
     drawn = np.concatenate([np.asarray(line.get_ydata()) for line in ax.get_lines()])
-    ax.set_yscale(scale_for(drawn))
+    ax.set_yscale("log" if spans_ratio(drawn, 100) else "linear")
     count_axis(ax)
     label_axes(ax, COST_LABELS[against], "largest gradient entry" if what == "grad_norm" else what)
     if any(labels):
@@ -77,7 +84,7 @@ def params(
             the pytree.
         ax: Where to draw. The default is a new figure.
     """
-    path = path_of(result, names)
+    path = trajectory_of(result, names)
     points = drawable(path.points)
     travel = np.fmax.reduce(points) - np.fmin.reduce(points)
     shown = np.sort(np.argsort(-travel, kind="stable")[:MOST_LINES])

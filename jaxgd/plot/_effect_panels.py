@@ -118,11 +118,8 @@ class Panel:
         effect, ends = self._effect(grid, *by)
         many = len(grid) > MOST_LEVEL_NAMES
         # Random effects have no order of their own, and sorted they show their spread.
-        order = (
-            np.argsort(effect)
-            if many and self._term and self.key == (name,)
-            else np.arange(len(grid))
-        )
+        is_sorted = many and self._term and self.key == (name,)
+        order = np.argsort(effect) if is_sorted else np.arange(len(grid))
         dots = ax.plot(effect[order], "o", ms=2 if many else 6)[0]
         if ends:
             lower, upper = (end[order] for end in ends)

@@ -1,5 +1,6 @@
 """Pictures of what each column adds to a model's fit."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,8 @@ def effects(
 
 def _read_keys(model: Model, columns: Any) -> list[tuple[str, ...]]:
     is_term = isinstance(columns, tuple) and model.predictors[0].curves_of(columns)
-    given = [columns] if isinstance(columns, str) or is_term else list(columns)
+    is_one = is_term or isinstance(columns, str) or not isinstance(columns, Iterable)
+    given = [columns] if is_one else list(columns)
     if not given:
         raise ValueError("columns is empty; expected at least one name")
     return [tuple(map(str, key)) if isinstance(key, tuple) else (str(key),) for key in given]

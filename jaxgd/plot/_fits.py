@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 
 from jaxgd._core import checks
 from jaxgd._core.result import Result
-from jaxgd.plot._axes import axes_or_new, label_axes, legend
-from jaxgd.plot._records import divergence_note, path_of
-from jaxgd.plot._thinning import drawable, early_heavy, thin_cloud
+from jaxgd.plot._axes import axes_or_new, drawable, label_axes, legend
+from jaxgd.plot._thinning import early_heavy, thin_cloud
+from jaxgd.plot._trajectory import divergence_note, trajectory_of
 
 CURVES = 6
 POINTS_ON_A_CURVE = 400
@@ -38,7 +38,7 @@ def fits(
             the legend says which. The default is six from the first to the last.
         ax: Where to draw. The default is a new figure.
     """
-    path = path_of(result)
+    path = trajectory_of(result)
     checks.function("predict", predict)
     across, up = _column("x", x), _column("y", y)
     if len(across) != len(up):

@@ -8,9 +8,10 @@ from matplotlib.axes import Axes
 from jaxgd import glm
 from jaxgd.boosting import BoostedModel, Criterion, CrossValidation, Stability
 from jaxgd.boosting._aic import TITLES
-from jaxgd.plot._axes import axes_or_new, bars, count_axis, label_axes, legend
-from jaxgd.plot._paths import mark_choices, penalty_axis
-from jaxgd.plot._thinning import drawable
+from jaxgd.plot._axes import VERBATIM, axes_or_new, count_axis, drawable, label_axes, legend
+from jaxgd.plot._penalty_axis import mark_choices, penalty_axis
+
+MOST_BARS = 20
 
 
 def selection(
@@ -33,7 +34,7 @@ def selection(
     if isinstance(result, glm.CrossValidation):
         return _penalties(result, axes_or_new(ax))
     if isinstance(result, Stability):
-        ax = bars(result.frequency, "selection frequency", ax)
+        ax = _bars(result.frequency, "selection frequency", ax)
         for bar in ax.containers[-1][len(result.stable) :]:
             bar.set_color("0.75")
         ax.set_xlim(0, 1.02)
@@ -41,11 +42,35 @@ def selection(
         return ax
     if isinstance(result, BoostedModel):
         wins = collections.Counter(result.selected)
-        return bars({name: wins[name] / result.steps for name in wins}, "share of steps", ax)
+        return _bars({name: wins[name] / result.steps for name in wins}, "share of steps", ax)
     raise TypeError(
         "result must come from jaxgd.boosting's aic, cross_validate, stability or fit, or from "
         f"jaxgd.glm.cross_validate, got {type(result).__name__}"
     )
+
+
+def importance(model: BoostedModel, *, ax: Axes | None = None) -> Axes:
+    """Draw by how much each selected learner lowered the risk; the first twenty if there are more.
+
+    Args:
+        model: What `jaxgd.boosting.fit` returned.
+        ax: Where to draw. The default is a new figure.
+    """
+    if not isinstance(model, BoostedModel):
+        raise TypeError(f"model must come from jaxgd.boosting.fit, got {type(model).__name__}")
+    return _bars(model.importance(), "fall in risk", ax)
+
+
+def _bars(values: dict[str, float], label: str, ax: Axes | None) -> Axes:
+    """A bar for each of the largest values that are not zero."""
+    used = sorted((name for name in values if values[name]), key=lambda name: -values[name])
+    shown = used[:MOST_BARS]
+    ax = axes_or_new(ax, (7.0, 1.6 + 0.25 * len(shown)))
+    ax.barh(range(len(shown)), [values[name] for name in shown])
+    ax.set_yticks(range(len(shown)), shown, **VERBATIM)
+    ax.set_ylim(max(len(shown), 1) - 0.4, -0.6)
+    label_axes(ax, label, "learner" if shown == used else f"first {MOST_BARS} of {len(used):,}")
+    return ax
 
 
 def _criterion(result: Criterion, ax: Axes) -> Axes:

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxgd._core import checks
-from jaxgd._runs.study.runs import Candidate
+from jaxgd._runs.study.runs import COSTS, Candidate
 from jaxgd._runs.study.settings import as_text
 from jaxgd._runs.study.study import Study
 from jaxgd.plot._axes import COST_LABELS, axes_or_new, count_axis, label_axes, legend
@@ -14,7 +14,6 @@ from jaxgd.plot._study_scores import draw_scores
 SETTINGS_SHOWN = 7
 SHORT_TEXT = 30  # characters
 POINTS_ON_A_CURVE = 1000
-COSTS = COST_LABELS | {"seconds": "seconds"}
 SIZE = (8.5, 4.5)
 
 
@@ -53,7 +52,7 @@ def study(
     canvas = Canvas(axes_or_new(ax, SIZE), band, floor, is_gap)
     if against in COSTS:
         _draw_curves(canvas, study, against)
-        names = COSTS[against], study.curve_name
+        names = COST_LABELS[against], study.curve_name
     else:
         draw_scores(canvas, study, against)
         names = against, study.score_name
@@ -75,7 +74,7 @@ def _draw_curves(canvas: Canvas, study: Study, against: str) -> None:
         if candidate.failures:
             name += f" ({candidate.failures} of {len(candidate.runs)} diverged)"
         wins = candidate is study.best
-        style = {"linewidth": 2.5 if wins else 1.5, **colour_of(study, candidate.name)}
+        style = colour_of(study, candidate.name) | {"linewidth": 2.5 if wins else 1.5}
         heights = canvas.add(name, costs, values, **style).get_ydata()
         focus += list(heights[len(heights) // 10 :] if wins else heights[-1:])
     if study.target is not None:

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from jaxgd._runs.study.runs import Candidate
 from jaxgd._runs.study.settings import columns, identity
 from jaxgd._runs.study.study import Study
-from jaxgd.plot._thinning import drawable
+from jaxgd.plot._axes import MOST_LINES, drawable, spans_ratio
 
 WIDEST_RANGE = 1e40
 LOG_RANGE = 10  # values that span a wider ratio get a log scale
@@ -24,21 +24,18 @@ class Canvas:
         self.names: list[str] = []
         self._band, self._floor = band, floor
 
-    def add(self, name: str, x: Any, values: np.ndarray, **style: Any) -> Any:
-        """Draw `values`, which have a row for each seed, and infinity where it diverged."""
-        middle, low, high = (self.heights(_quantile(values, q)) for q in (0.5, *self._band))
-        dashes = DASHES[len(self.lines) // 10 % len(DASHES)]
-        (line,) = self.ax.plot(x, middle, **{"linestyle": dashes, **style})
-        self.ax.fill_between(x, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
-        self.lines.append(line)
-        self.names.append(name)
-        return line
+    def add(self, name: str, x: Any, values: np.ndarray, joined: bool = True, **style: Any) -> Any:
+        """Draw `values`, which have a row for each seed, and infinity where it diverged.
 
-    def add_points(self, name: str, x: Any, values: np.ndarray, **style: Any) -> Any:
-        """As `add`, with a bar through each point in place of the line and its band."""
+        `joined` gives a line in a band, and otherwise each point has a bar through it.
+        """
         middle, low, high = (self.heights(_quantile(values, q)) for q in (0.5, *self._band))
-        (line,) = self.ax.plot(x, middle, linestyle="none", **style)
-        self.ax.vlines(x, low, high, color=line.get_color(), alpha=0.4, linewidth=1)
+        dashes = DASHES[len(self.lines) // MOST_LINES % len(DASHES)] if joined else "none"
+        (line,) = self.ax.plot(x, middle, **{"linestyle": dashes, **style})
+        if joined:
+            self.ax.fill_between(x, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+        else:
+            self.ax.vlines(x, low, high, color=line.get_color(), alpha=0.4, linewidth=1)
         self.lines.append(line)
         self.names.append(name)
         return line
@@ -58,9 +55,9 @@ class Canvas:
         sane = drawn[drawn <= first + 10 * abs(first)]
         cropped = 0 < len(sane) < np.isfinite(drawn).sum()
         near = sane[sane <= np.max(focus, where=np.isin(focus, sane), initial=-np.inf)]
-        if len(near) and not _is_wide(near) and 0 < np.ptp(near) < np.ptp(sane) / 2:
+        if len(near) and not spans_ratio(near, LOG_RANGE) and 0 < np.ptp(near) < np.ptp(sane) / 2:
             self.ax.set_ylim(near.min() - 0.15 * np.ptp(near), near.max() + 0.3 * np.ptp(near))
-        elif _is_wide(sane):
+        elif spans_ratio(sane, LOG_RANGE):
             least = sane[sane > 0].min()
             if sane.min() == 0:  # a run that hit zero exactly is the one to see
                 least = 10 ** np.floor(np.log10(max(least, sane.max() / WIDEST_RANGE)))
@@ -76,11 +73,6 @@ class Canvas:
             self.ax.set_ylim(sane.min() - margin, sane.max() + margin)
 
 
-def _is_wide(values: np.ndarray) -> bool:
-    positive = values[values > 0]
-    return len(positive) > 0 and values.min() >= 0 and positive.max() / LOG_RANGE > positive.min()
-
-
 def _quantile(values: np.ndarray, q: float) -> np.ndarray:
     """As NumPy's, down the rows, but an infinite entry spoils only the quantiles that reach it."""
     place, ordered = q * (len(values) - 1), np.sort(values, axis=0)
@@ -88,7 +80,7 @@ def _quantile(values: np.ndarray, q: float) -> np.ndarray:
     return (1 - share) * ordered[below] + share * ordered[below + 1] if share else ordered[below]
 
 
-def colour_of(study: Study, name: str) -> dict[str, str]:
+def colour_of(study: Study, name: str) -> dict[str, Any]:
     """A rule has the same colour in every picture, wherever it ranks."""
     return {"color": f"C{list(study.trials).index(name)}"} if len(study.trials) > 1 else {}
 

@@ -16,7 +16,7 @@ from jaxgd.plot._study_canvas import Canvas, colour_of, start_of, varied
 ROW_HEIGHT = 0.028  # of the axes
 
 
-class _Row(NamedTuple):
+class _MarkRow(NamedTuple):
     """A rule's line of marks at the top, and its points that may need one."""
 
     level: float
@@ -32,7 +32,7 @@ def draw_scores(canvas: Canvas, study: Study, key: str) -> None:
     low, high = min(places.values()), max(places.values())
     ends = [low, high] if low < high else low + (abs(low) or 1) * np.array([-0.5, 0.5])
     focus: list[float] = []  # each rule's few best points
-    rows: list[_Row] = []
+    rows: list[_MarkRow] = []
     for name, leader in study.leaders.items():
         style = colour_of(study, name)
         if not any(key in each.settings for each in study.of(name)):
@@ -48,8 +48,8 @@ def draw_scores(canvas: Canvas, study: Study, key: str) -> None:
         chosen = [best_at[place] for place in x]
         # Drawn points differ in their other settings too, so a line through them would mislead.
         is_scattered = len(x) == study.trials[name] and len(varied(chosen)) > 1
-        add = canvas.add_points if is_scattered else canvas.add
-        line = add(name, x, _scores(chosen, study.target), marker=".", **style)
+        scores = _scores(chosen, study.target)
+        line = canvas.add(name, x, scores, joined=not is_scattered, marker=".", **style)
         heights, colour = line.get_ydata(), line.get_color()
         focus += list(np.sort(heights)[: max(3, len(x) // 4)])
         failed = np.array([bool(each.failures) for each in chosen])
@@ -57,7 +57,7 @@ def draw_scores(canvas: Canvas, study: Study, key: str) -> None:
         ax.plot(x[failed], [level] * failed.sum(), "x", color=colour, transform=top, zorder=2.4)
         # A line shows by itself that it runs out of the picture.
         lone = ~failed & (is_scattered or study.target is not None)
-        rows.append(_Row(level, colour, bool(failed.any()), x[lone], heights[lone]))
+        rows.append(_MarkRow(level, colour, bool(failed.any()), x[lone], heights[lone]))
         if key in leader.settings:
             place, score = places[identity(leader.settings[key])], leader.score(study.target)
             ax.plot(place, canvas.heights(score), "*", markersize=13, color=colour)
@@ -70,7 +70,7 @@ def draw_scores(canvas: Canvas, study: Study, key: str) -> None:
     _mark(canvas, rows, "higher" if study.target is None else "never reached")
 
 
-def _mark(canvas: Canvas, rows: list[_Row], unseen: str) -> None:
+def _mark(canvas: Canvas, rows: list[_MarkRow], unseen: str) -> None:
     """Add carets for the points out of view, and a strip above the data for all marks."""
     ax, (bottom, limit) = canvas.ax, canvas.ax.get_ylim()
     hidden = [row.x[~(row.heights <= limit)] for row in rows]

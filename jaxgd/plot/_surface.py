@@ -10,9 +10,9 @@ from matplotlib.colors import BoundaryNorm
 
 from jaxgd._core import checks
 from jaxgd._core.result import Result
-from jaxgd.plot._axes import axes_or_new, label_axes, legend
-from jaxgd.plot._records import Trajectory, divergence_note, path_of
-from jaxgd.plot._thinning import FEW, drawable, early_heavy
+from jaxgd.plot._axes import axes_or_new, drawable, label_axes, legend
+from jaxgd.plot._thinning import FEW, early_heavy
+from jaxgd.plot._trajectory import Trajectory, divergence_note, trajectory_of
 
 GRID = 120  # points along each side
 LEVELS = 16
@@ -125,7 +125,7 @@ def _scene(
     ax: Axes | None,
 ) -> tuple[Axes, np.ndarray, np.ndarray]:
     """Draw all but the path. Returns the axes, the steps and the path's points."""
-    path = path_of(result, names)
+    path = trajectory_of(result, names)
     checks.function("fun", fun)
     pair = _pair(coordinates, len(path.names))
     trail, end = drawable(path.points[:, pair]), path.answer[pair]

@@ -4,13 +4,6 @@ import numpy as np
 
 FEW = 20_000  # up to this many points are all drawn
 CELLS = 500  # along each side of a picture
-LARGEST = 1e150  # beyond this, matplotlib's own arithmetic on axis limits overflows
-
-
-def drawable(values: object) -> np.ndarray:
-    """Floats, with NaN, which matplotlib skips, in place of what a diverging run leaves."""
-    array = np.asarray(values).astype(float)
-    return np.where(np.abs(array) <= LARGEST, array, np.nan)
 
 
 def thin_line(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -47,10 +40,3 @@ def early_heavy(count: int, wanted: int) -> np.ndarray:
         return np.arange(count)
     skipped = np.geomspace(count - wanted + 1, 1, wanted)[::-1] - 1
     return np.arange(wanted) + np.rint(skipped).astype(int)
-
-
-def scale_for(values: np.ndarray) -> str:
-    """A log scale suits numbers that are not negative and span more than two powers of ten."""
-    positive = values[values > 0]
-    wide = positive.size > 0 and positive.max() / 100 > positive.min()
-    return "log" if wide and not np.any(values < 0) else "linear"

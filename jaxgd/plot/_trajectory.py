@@ -78,7 +78,7 @@ def _at_each(fun: Staged, rows: jax.Array) -> jax.Array:
     return jax.lax.map(fun, rows, batch_size=min(POINTS_AT_ONCE, len(rows)))
 
 
-def path_of(result: Result, names: Sequence[object] | None = None) -> Trajectory:
+def trajectory_of(result: Result, names: Sequence[object] | None = None) -> Trajectory:
     """Flatten `result.history.params`. A complex leaf gives its real, then its imaginary parts."""
     step = recorded_steps(result)
     if result.history.params is None:
