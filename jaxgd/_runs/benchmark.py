@@ -9,14 +9,15 @@ from typing import Any
 from jaxgd._core import checks, precision
 from jaxgd._core.status import Interrupted
 from jaxgd._engine.driver import Driver
-from jaxgd._runs.study.checkpoint import StudyCheckpoint, folder_name, locked, plain_program
-from jaxgd._runs.study.conduct import conduct
+from jaxgd._runs.study.checkpoint import StudyCheckpoint, folder_name, locked
 from jaxgd._runs.study.plan import plan_of
+from jaxgd._runs.study.problem import problem_of
+from jaxgd._runs.study.program import plain_program
 from jaxgd._runs.study.report import Report
 from jaxgd._runs.study.search import DEFAULT_TRIALS, searches_of
 from jaxgd._runs.study.starts import TEST_SEEDS, seeds_of
 from jaxgd._runs.study.study import Study
-from jaxgd._runs.study.workload import workload_of
+from jaxgd._runs.study.tuning import run_study
 from jaxgd.problems import Problem, suite
 
 
@@ -62,20 +63,20 @@ def benchmark(
     with locked(checkpoint) as folder:
         for name, problem in _by_name(suite() if problems is None else problems).items():
             with _naming(name):
-                workload = workload_of(
+                checked = problem_of(
                     problem.objective, problem.budget, problem.data, problem.options
                 )
-                plan = plan_of(workload, problem.start, searches, seeds, test_seeds, problem.target)
+                plan = plan_of(checked, problem.start, searches, seeds, test_seeds, problem.target)
                 with plan.scope():
                     # A problem that cannot run is refused now, and not blamed on every rule.
-                    plain, plans[name] = plain_program(plan), plan
+                    plain, plans[name] = plain_program(plan.problem, plan.starts[0]), plan
                     if folder is not None:
                         checkpoints[name] = StudyCheckpoint(folder / folder_name(name), plan, plain)
         with Driver(sum(plan.runs for plan in plans.values()), progress, unit="run") as driver:
             for name, plan in plans.items():
                 done = sum(plans[finished].runs for finished in studies)
                 with _naming(name), plan.scope():
-                    study = conduct(plan, driver, done, checkpoints.get(name), forgiving=True)
+                    study = run_study(plan, driver, done, checkpoints.get(name), catch_errors=True)
                 if driver.interrupted:
                     raise Interrupted(Report(studies))
                 studies[name] = study

@@ -1,21 +1,20 @@
 """`jaxgd.sweep` and `jaxgd.compare`: many runs of one problem, ranked fairly."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxgd._core import checks, precision
 from jaxgd._core.status import Interrupted, warn_short
 from jaxgd._core.trees import PyTree
 from jaxgd._engine.driver import Driver
-from jaxgd._runs.study.checkpoint import StudyCheckpoint, locked, plain_program
-from jaxgd._runs.study.conduct import conduct
+from jaxgd._runs.study.checkpoint import StudyCheckpoint, locked
 from jaxgd._runs.study.plan import StudyPlan, plan_of
-from jaxgd._runs.study.search import name_of, searches_of
+from jaxgd._runs.study.problem import problem_of
+from jaxgd._runs.study.program import plain_program
+from jaxgd._runs.study.search import Search, name_of, searches_of
 from jaxgd._runs.study.starts import TEST_SEEDS, seeds_of
 from jaxgd._runs.study.study import Study
-from jaxgd._runs.study.workload import workload_of
+from jaxgd._runs.study.tuning import run_study
 
 
 def sweep(
@@ -47,9 +46,12 @@ def sweep(
     Returns:
         A `Study`. `study.best.settings` holds the winning combination.
     """
-    rules = {name_of(rule): (rule, settings)}
-    plan = _plan(fun, x0, rules, steps, seeds, data, trials, test_seeds, target, options, False)
-    return _study(plan, checkpoint, runs_at_once, progress)
+    problem, seeds = problem_of(fun, steps, data, options), seeds_of(seeds)
+    searches = searches_of({name_of(rule): (rule, settings)}, trials, len(seeds))
+    if test_seeds is None:
+        test_seeds = TEST_SEEDS if _is_random_search(searches, trials) else 0
+    plan = plan_of(problem, x0, searches, seeds, test_seeds, target, runs_at_once)
+    return _study(plan, checkpoint, progress)
 
 
 def compare(
@@ -109,40 +111,27 @@ def compare(
         Interrupted: On Ctrl-C, once the current group ends. Its `result` is the study of the
             settings that were finished.
     """
-    plan = _plan(fun, x0, rules, steps, seeds, data, trials, test_seeds, target, options, True)
-    return _study(plan, checkpoint, runs_at_once, progress)
-
-
-def _plan(
-    fun: Callable[..., Any],
-    x0: PyTree,
-    rules: Mapping[str, Any],
-    steps: Any,
-    seeds: Any,
-    data: PyTree,
-    trials: Any,
-    test_seeds: Any,
-    target: Any,
-    options: dict[str, Any],
-    compares: bool,
-) -> StudyPlan:
-    checks.host_only(**{"a study": precision.under_transformation()})
-    workload, seeds = workload_of(fun, steps, data, options), seeds_of(seeds)
+    problem, seeds = problem_of(fun, steps, data, options), seeds_of(seeds)
     searches = searches_of(rules, trials, len(seeds))
     if test_seeds is None:
-        draws = trials is not None or any(search.is_drawn for search in searches)
-        test_seeds = TEST_SEEDS if draws or (compares and len(seeds) > 1) else 0
-    return plan_of(workload, x0, searches, seeds, test_seeds, target)
+        test_seeds = TEST_SEEDS if len(seeds) > 1 or _is_random_search(searches, trials) else 0
+    plan = plan_of(problem, x0, searches, seeds, test_seeds, target, runs_at_once)
+    return _study(plan, checkpoint, progress)
 
 
-def _study(plan: StudyPlan, checkpoint: Any, runs_at_once: Any, progress: bool | None) -> Study:
-    plan = dataclasses.replace(
-        plan, runs_at_once=checks.optional_count("runs_at_once", runs_at_once)
-    )
+def _is_random_search(searches: list[Search], trials: int | None) -> bool:
+    return trials is not None or any(search.is_drawn for search in searches)
+
+
+def _study(
+    plan: StudyPlan, checkpoint: str | os.PathLike[str] | None, progress: bool | None
+) -> Study:
     with locked(checkpoint) as folder, plan.scope():
-        saved = None if folder is None else StudyCheckpoint(folder, plan, plain_program(plan))
+        saved = None
+        if folder is not None:
+            saved = StudyCheckpoint(folder, plan, plain_program(plan.problem, plan.starts[0]))
         with Driver(plan.runs, progress, unit="run") as driver:
-            study = conduct(plan, driver, 0, saved, forgiving=False)
+            study = run_study(plan, driver, 0, saved, catch_errors=False)
     if driver.interrupted:
         raise Interrupted(study)
     if notes := study.notes():

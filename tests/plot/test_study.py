@@ -1,5 +1,7 @@
 """Pictures of studies, against descent on a bowl in closed form."""
 
+import functools
+
 import jax
 import numpy as np
 import optax
@@ -9,39 +11,44 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxgd
 from jaxgd import plot
 from tests.plot.looking import assert_nothing_is_clipped, legend_of
-from tests.study.problems import any_winner, bowl, descended, random_start, rates
+from tests.study.problems import SHARED, any_winner, bowl, descended, fixed, random_start, rates
 
 RATES = [0.01, 0.1, 1.5, 1.99, 1e12]
 
 
-def finals(rate, steps=20):
-    return [descended(random_start(jax.random.key(seed)), rate, steps) for seed in range(4)]
+@functools.cache
+def starts():
+    return [random_start(jax.random.key(seed)) for seed in range(6)]
+
+
+def finals(rate, steps=30):
+    return [descended(x0, rate, steps) for x0 in starts()]
 
 
 @pytest.fixture(scope="module")
 def study():
-    rules = {"_tuned $": (optax.sgd, rates(*RATES)), "fixed": optax.sgd(0.5)}
-    return jaxgd.compare(bowl, random_start, rules, steps=20, seeds=4)
+    rules = {"_tuned $": (optax.sgd, rates(*RATES)), "fixed": fixed(0.5)}
+    return jaxgd.compare(bowl, random_start, rules, seeds=6, test_seeds=0, **SHARED)
 
 
 def test_curves_are_medians_inside_their_quantile_bands(study):
     ax = plot.study(study, "evaluations", band=(0.1, 0.9))
     assert legend_of(ax) == ["_tuned $, learning_rate=1.5", "fixed"]
-    assert_array_equal(ax.lines[0].get_xdata(), np.arange(1, 22))
-    assert_allclose(ax.lines[0].get_ydata(), [np.median(finals(1.5, k)) for k in range(21)])
+    assert_array_equal(ax.lines[0].get_xdata(), np.arange(1, 32))
+    assert_allclose(ax.lines[0].get_ydata(), [np.median(finals(1.5, k)) for k in range(31)])
     outline = ax.collections[0].get_paths()[0].vertices
     assert_allclose(
-        np.unique(outline[outline[:, 0] == 21, 1]), np.quantile(finals(1.5), [0.1, 0.9])
+        np.unique(outline[outline[:, 0] == 31, 1]), np.quantile(finals(1.5), [0.1, 0.9])
     )
     assert_nothing_is_clipped(ax)
 
 
 def test_final_values_against_a_setting_mark_the_best_and_the_diverged(study):
     ax = plot.study(study, "learning_rate", minimum=-1.0)
-    tuned, crosses, star, fixed, _ = ax.lines
+    tuned, crosses, star, level, _ = ax.lines
     assert_allclose(tuned.get_ydata(), [*(np.median(finals(x)) + 1 for x in RATES[:4]), np.nan])
     assert (list(crosses.get_xdata()), list(star.get_xdata())) == ([1e12], [1.5])
-    assert_allclose(fixed.get_ydata(), np.median(finals(0.5)) + 1)
+    assert_allclose(level.get_ydata(), np.median(finals(0.5)) + 1)
     assert legend_of(ax) == ["_tuned $", "fixed", "diverged"]
     assert (ax.get_xscale(), ax.get_ylabel()) == ("log", "final value − minimum")
     assert_nothing_is_clipped(ax)
@@ -94,7 +101,7 @@ def test_bad_input_is_named(study):
 
 @any_winner
 def test_a_setting_that_the_winner_lacks_is_still_drawn():
-    settings = [rates(1.5), rates(0.01) | {"momentum": [0.1, 0.5]}]
-    study = jaxgd.sweep(bowl, np.ones(3), optax.sgd, settings, steps=20)
+    settings = [rates(1, 1.25, 1.5), rates(0.01) | {"momentum": [0.1, 0.5]}]
+    study = jaxgd.sweep(bowl, np.ones(3), optax.sgd, settings, steps=30)
     drawn = plot.study(study, "momentum").lines[0].get_xydata()
-    assert_allclose(drawn.T, [[0.1, 0.5], [each.value for each in study.candidates[1:]]])
+    assert_allclose(drawn.T, [[0.1, 0.5], [each.value for each in study.candidates[3:]]])

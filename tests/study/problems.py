@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 CURVATURES = np.array([0.1, 0.5, 1.0])
@@ -11,6 +12,11 @@ Y = X @ [1.0, -2.0, 0.5] + _rng.normal(size=53)
 
 # For tests about something else than where the winner lies.
 any_winner = pytest.mark.filterwarnings("ignore:The best of:jaxgd.ConvergenceWarning")
+
+# With these, any study of the bowl under `optax.sgd` that has three runs, or a multiple of three,
+# reuses one compilation for its swept rates and another for its `fixed` ones.
+SHARED = {"steps": 30, "runs_at_once": 3}
+MINIBATCHES = {"data": (X, Y), "batch_size": 10, "epochs": 2, "runs_at_once": 2}  # likewise
 
 
 def bowl(x):
@@ -32,6 +38,16 @@ def squared_error(w, batch):
 
 def rates(*values):
     return {"learning_rate": list(values)}
+
+
+def on_arrays(make, *numbers):
+    """`make(*numbers)`. An array is an input of a program, so a new value costs no compilation."""
+    with jax.enable_x64(True):
+        return make(*(jnp.array(float(x)) for x in numbers))
+
+
+def fixed(rate):
+    return on_arrays(optax.sgd, rate)
 
 
 def assert_same_run(ours, alone, rtol=1e-9):

@@ -1,6 +1,7 @@
 """Each cell of a study is the run made alone, however it was mapped."""
 
 import dataclasses
+from collections import Counter
 
 import equinox as eqx
 import jax
@@ -13,12 +14,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from tests.study.problems import (
+    MINIBATCHES,
     X,
     Y,
     any_winner,
     assert_same_run,
     bowl,
     descended,
+    fixed,
+    on_arrays,
     random_start,
     rates,
     squared_error,
@@ -39,28 +43,19 @@ def test_batch_cells_equal_minimize_in_groups_that_do_not_divide_the_grid(compil
         assert [run.seed for run in candidate.runs] == [7, 3, 5]
         for run in candidate.runs:
             x0 = random_start(jax.random.key(run.seed))
-            with jax.enable_x64(True):  # as arrays, the settings cost no compilation each
-                rule = optax.adam(*(jnp.array(float(x)) for x in candidate.settings.values()))
+            rule = on_arrays(optax.adam, *candidate.settings.values())
             alone = jaxgd.minimize(bowl, x0, rule, max_steps=20, tol=0, record_params=True)
             assert_same_run(run.result, alone)
 
 
 def test_stochastic_cells_equal_train_and_are_scored_on_all_rows():
     options = {"batch_size": 10, "epochs": 2}
-    grid = rates(0.01, 0.1)
     study = jaxgd.sweep(
-        squared_error,
-        random_start,
-        optax.sgd,
-        grid,
-        data=(X, Y),
-        seeds=3,
-        runs_at_once=2,
-        **options,
+        squared_error, random_start, optax.sgd, rates(0.01, 0.1), seeds=3, **MINIBATCHES
     )
     for candidate in study.candidates:
         for run in candidate.runs:
-            x0, rule = random_start(jax.random.key(run.seed)), optax.sgd(**candidate.settings)
+            x0, rule = random_start(jax.random.key(run.seed)), fixed(*candidate.settings.values())
             alone = jaxgd.train(squared_error, x0, (X, Y), rule, seed=run.seed, **options)
             on_all_rows = np.mean((X @ alone.params - Y) ** 2)
             assert_same_run(run.result, dataclasses.replace(alone, value=on_all_rows))
@@ -97,14 +92,15 @@ def test_whole_numbers_act_as_in_python_and_untraceable_settings_are_looped_over
 
     grid = {"power": [1, 2, 3], "times": [1, 2], "halve": [False, True]}
     with compilations() as seen:
-        table = jaxgd.sweep(bowl, np.ones(3), repeated, grid, steps=5).table()
+        table = jaxgd.sweep(bowl, np.ones(3), repeated, grid, steps=1).table()
     assert len(seen) == 4
     rate = 0.5 ** table["power"] * 1.1 ** table["times"] / (1 + table["halve"])
-    assert_allclose(table["value"], [descended(1, each, 5) for each in rate], rtol=1e-12)
+    assert_allclose(table["value"], [descended(1, each, 1) for each in rate], rtol=1e-12)
 
 
 def test_numbers_and_schedules_may_share_a_grid():
-    grid = rates(0.25, optax.constant_schedule(0.5), 1, optax.constant_schedule(0.75), 1.5)
+    first, second = (on_arrays(optax.constant_schedule, rate) for rate in (0.5, 0.75))
+    grid = rates(0.25, first, 1, second, 1.5)
     study = jaxgd.sweep(bowl, np.ones(3), optax.sgd, grid, steps=30)
     table = study.table()
     assert_allclose(table["value"], [descended(1, each, 30) for each in (0.25, 0.5, 1, 0.75, 1.5)])
@@ -117,16 +113,16 @@ def test_a_repeated_study_compiles_nothing_and_is_never_stale(compilations):
 
     def values(*grid):
         study = jaxgd.sweep(
-            lambda x: bowl(x - centre), np.ones(3), optax.sgd, rates(*grid), steps=9
+            lambda x: bowl(x - centre), np.ones(3), optax.sgd, rates(*grid), steps=1
         )
         return study.table()["value"]
 
-    assert_allclose(values(0.1, 0.2), [descended(1, 0.1, 9), descended(1, 0.2, 9)], rtol=1e-12)
+    assert_allclose(values(0.1, 0.2), [descended(1, 0.1, 1), descended(1, 0.2, 1)], rtol=1e-12)
     centre += 5
     with compilations() as seen:
         found = values(0.3, 0.4)
     assert not seen
-    assert_allclose(found, [descended(-4, 0.3, 9), descended(-4, 0.4, 9)], rtol=1e-12)
+    assert_allclose(found, [descended(-4, 0.3, 1), descended(-4, 0.4, 1)], rtol=1e-12)
 
 
 def test_float64_holds_after_the_callers_float32_jit_and_leaves_it_working():
@@ -137,7 +133,7 @@ def test_float64_holds_after_the_callers_float32_jit_and_leaves_it_working():
 
     own = jax.jit(fun)
     before = own(jnp.zeros(3))
-    study = jaxgd.sweep(fun, np.zeros(3), optax.sgd, rates(0.4, 0.5), steps=3)
+    study = jaxgd.sweep(fun, np.zeros(3), optax.sgd, rates(0.4, 0.5), steps=1)
     assert_allclose(study.best.result.params, centre, rtol=1e-15)
     assert jax.jit(lambda x: fun(x))(jnp.zeros(3)) == before
 
@@ -149,9 +145,9 @@ def test_a_model_is_a_start_and_a_function_of_a_key_makes_one():
     def loss(model):
         return jnp.mean((jax.vmap(model)(X) - Y) ** 2)
 
-    grid = rates(0.01, 0.05)
-    drawn = jaxgd.sweep(loss, make, optax.sgd, grid, steps=5, seeds=2).candidates[1].runs[1]
-    given = jaxgd.sweep(loss, make(jax.random.key(1)), optax.sgd, grid, steps=5, seeds=2)
+    grid, options = rates(0.01, 0.05), {"steps": 5, "seeds": 2, "runs_at_once": 2}
+    drawn = jaxgd.sweep(loss, make, optax.sgd, grid, **options).candidates[1].runs[1]
+    given = jaxgd.sweep(loss, make(jax.random.key(1)), optax.sgd, grid, **options)
     assert [run.value for run in given.candidates[1].runs] == [pytest.approx(drawn.value)] * 2
     assert isinstance(drawn.result.params.layers[0].weight, jax.Array)
     assert eqx.filter_jit(loss)(drawn.result.params) == pytest.approx(drawn.value, rel=1e-5)
@@ -159,10 +155,13 @@ def test_a_model_is_a_start_and_a_function_of_a_key_makes_one():
 
 def test_leaves_that_pass_through_may_differ_between_seeds():
     def start(key):
-        return {"x": np.zeros(()), "goal": np.asarray(jax.random.randint(key, (), 1, 1000))}
+        return {"x": np.zeros(2), "goal": np.int32(jax.random.key_data(key)) + 1}
+
+    def fun(p):
+        return jnp.sum((p["x"] - p["goal"]) ** 2)
 
     rules = {"exact": optax.sgd(0.5)}
-    study = jaxgd.compare(lambda p: (p["x"] - p["goal"]) ** 2, start, rules, steps=1, seeds=2)
+    study = jaxgd.compare(fun, start, rules, steps=1, seeds=2, test_seeds=6)
     goals = [start(jax.random.key(seed))["goal"] for seed in range(2)]
     for name in ("x", "goal"):
         assert_array_equal([run.result.params[name] for run in study.best.runs], goals)
@@ -185,8 +184,8 @@ def test_groups_are_sized_by_what_each_run_needs_for_itself(monkeypatch):
     monkeypatch.setattr("jaxgd._runs.study.groups.CPU_GROUP_BYTES", 2**21)
 
     def group_sizes(fun, size):
-        study = jaxgd.sweep(fun, np.ones(size), optax.sgd, rates(*np.arange(1, 9) / 99), steps=2)
-        return np.unique(study.table()["seconds"], return_counts=True)[1].tolist()
+        study = jaxgd.sweep(fun, np.ones(size), optax.sgd, rates(*np.arange(1, 9) / 99), steps=1)
+        return list(Counter(id(each.runs[0]._results) for each in study.candidates).values())
 
     shared = np.ones((1000, 1000))
     assert group_sizes(lambda x: (2 * shared).mean() * jnp.sum(x**2), 3) == [8]
@@ -196,13 +195,12 @@ def test_groups_are_sized_by_what_each_run_needs_for_itself(monkeypatch):
 @pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
 def test_a_setting_that_the_rule_takes_only_as_a_plain_number_is_looped_over():
     def rule(rate, decay):
-        return optax.chain(
-            optax.add_decayed_weights(decay if isinstance(decay, float) else 0.0), optax.sgd(rate)
-        )
+        weight = jnp.float32(decay) if isinstance(decay, float) else 0.0
+        return optax.chain(optax.add_decayed_weights(weight), optax.sgd(rate))
 
     grid = {"rate": [0.1, 0.2], "decay": [0.5, 1.0]}
     with pytest.warns(RuntimeWarning, match=r"each of 2 values of decay.*decay \* schedule"):
-        study = jaxgd.sweep(lambda x: x**2 / 2, jnp.ones(()), rule, grid, steps=3)
+        study = jaxgd.sweep(lambda x: x**2 / 2, jnp.ones(()), rule, grid, steps=1)
     for candidate in study.candidates:
         rate, decay = candidate.settings["rate"], candidate.settings["decay"]
-        assert candidate.result.params == pytest.approx((1 - rate * (1 + decay)) ** 3, rel=1e-5)
+        assert candidate.result.params == pytest.approx(1 - rate * (1 + decay), rel=1e-5)

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd._core import storage
-from jaxgd._runs.study import conduct
+from jaxgd._runs.study import tuning
 from tests.study import saved
 from tests.study.problems import (
     CURVATURES,
@@ -46,7 +46,7 @@ def groups_run(monkeypatch):
     class Groups(list):
         limit = None
 
-    def counting(*inputs, run=conduct.run_groups):
+    def counting(*inputs, run=tuning.run_groups):
         for group in run(*inputs):
             if len(seen) == seen.limit:
                 raise Killed
@@ -54,7 +54,7 @@ def groups_run(monkeypatch):
             yield group
 
     seen = Groups()
-    monkeypatch.setattr(conduct, "run_groups", counting)
+    monkeypatch.setattr(tuning, "run_groups", counting)
     return seen
 
 
@@ -200,7 +200,7 @@ def test_settings_that_hold_numpys_numbers_or_lists_come_back(tmp_path):
     def make(learning_rate, pair, sizes):
         return optax.sgd(learning_rate)
 
-    grid = rates(0.5, 1) | {"pair": [(np.float64(1 / 3), np.int64(2))], "sizes": [[1, 2]]}
+    grid = rates(0.25, 0.5, 1) | {"pair": [(np.float64(1 / 3), np.int64(2))], "sizes": [[1, 2]]}
     study = jaxgd.sweep(bowl, np.ones(3), make, grid, steps=30)
     study.save(tmp_path / "study")
     loaded = jaxgd.load(tmp_path / "study")

@@ -1,6 +1,7 @@
 """Who wins, what it cost, and how that is told."""
 
 import signal
+import types
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import jaxgd
-from jaxgd._runs.study import conduct
+from jaxgd._runs.study import groups, tuning
 from tests.study.problems import (
+    SHARED,
     X,
     Y,
     any_winner,
     bowl,
     descended,
+    fixed,
     random_start,
     rates,
     squared_error,
@@ -35,7 +38,7 @@ def sweep(*grid, **options):
 @pytest.fixture(scope="module")
 def study():
     rules = {"sgd": (optax.sgd, rates(0.5, 1, 1.5, 1e12)), "searching": SEARCHING}
-    return jaxgd.compare(bowl, random_start, rules, steps=30, seeds=3)
+    return jaxgd.compare(bowl, random_start, rules, seeds=3, **SHARED)
 
 
 def test_the_winner_has_the_lowest_median_and_its_result_is_the_median_run(study):
@@ -55,11 +58,28 @@ def test_the_table_suits_pandas_and_polars(study):
         assert list(frame["status"][6:12]) == ["MAX_STEPS"] * 3 + ["DIVERGED"] * 3
     assert_array_equal(table["learning_rate"][::3], [0.5, 1, 1.5, 1e12, np.nan])
     assert_array_equal(table["seed"], [0, 1, 2] * 5)
-    assert np.all(table["seconds"] > 0) and np.all(table["compile_seconds"] > table["seconds"])
     x0 = random_start(jax.random.key(0))
     first = next(step for step in range(30) if descended(x0, 1.5, step) <= 1e-3)
     assert (table["steps_to_target"][6], table["evaluations_to_target"][6]) == (first, first + 1)
     assert table["steps_to_target"][9] == np.inf
+
+
+def test_the_time_to_compile_is_kept_apart_from_the_time_to_run(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+
+    def taking(seconds, result):
+        clock.now += seconds
+        return result
+
+    def prepare(*inputs, real=groups.prepare, **options):
+        call = real(*inputs, **options)
+        return taking(600, lambda: taking(6, call()))
+
+    monkeypatch.setattr(groups, "prepare", prepare)
+    for module in (groups, tuning):
+        monkeypatch.setattr(module, "time", clock)
+    table = sweep(1, 1.5, 1.99).table()
+    assert (list(table["seconds"]), list(table["compile_seconds"])) == ([2] * 3, [200] * 3)
 
 
 def test_line_searches_are_paid_for(study):
@@ -79,13 +99,9 @@ def test_line_searches_are_paid_for_in_stochastic_runs_too():
 
 @any_winner
 def test_one_diverged_seed_rules_a_setting_out():
-    starts = iter([0.1, 0.2, 2.0])
-
-    def quartic(x):
-        return x**4
-
-    grid = rates(0.001, 0.5)
-    study = jaxgd.sweep(quartic, lambda _: next(starts), optax.sgd, grid, steps=50, seeds=3)
+    starts = iter(np.eye(3)[[0, 0, 2]])  # only the last lies along the steep axis
+    grid = rates(0.001, 15)
+    study = jaxgd.sweep(bowl, lambda _: next(starts), optax.sgd, grid, seeds=3, **SHARED)
     slow, bold = study.candidates
     assert np.median([run.value for run in bold.runs]) < slow.value
     assert (bold.failures, study.best) == (1, slow)
@@ -154,18 +170,18 @@ def test_none_is_the_default_method_and_takes_a_penalty(compilations, tmp_path):
 
 @pytest.mark.parametrize("presses", [1, 2])
 def test_ctrl_c_hands_back_the_finished_settings(monkeypatch, capsys, presses):
-    def interrupting(*inputs, groups=conduct.run_groups):
-        for number, group in enumerate(groups(*inputs)):
+    def interrupting(*inputs, run=tuning.run_groups):
+        for number, group in enumerate(run(*inputs)):
             for _ in range(presses * (number == 2)):
                 signal.raise_signal(signal.SIGINT)
             yield group
 
-    monkeypatch.setattr(conduct, "run_groups", interrupting)
-    options = {"steps": 30, "seeds": 2, "runs_at_once": 1, "progress": True}
+    monkeypatch.setattr(tuning, "run_groups", interrupting)
+    options = {"seeds": 6, "progress": True, **SHARED}
     with pytest.raises(jaxgd.Interrupted) as caught:
         jaxgd.sweep(bowl, random_start, optax.sgd, rates(0.1, 0.2, 0.3), **options)
-    assert_array_equal(caught.value.result.table()["learning_rate"], [0.1, 0.1])
-    assert f"{4 - presses}/6" in capsys.readouterr().err
+    assert_array_equal(caught.value.result.table()["learning_rate"], [0.1] * 6)
+    assert f"{3 * (4 - presses)}/18" in capsys.readouterr().err
 
 
 SGD = {"sgd": optax.sgd(0.1)}
@@ -196,7 +212,10 @@ SGD = {"sgd": optax.sgd(0.1)}
         ({"seeds": 0}, "seeds must be a whole number from 1"),
         ({"seeds": [1, 1]}, "seeds must all differ"),
         ({"x0": lambda key: np.array([np.nan])}, r"x0\(key\(0\)\) is not finite"),
-        ({"fun": lambda x: jnp.log(-x).sum()}, "value or the gradient at x0 is not finite"),
+        (
+            {"x0": np.full(3, 1e200), "rules": {"a": fixed(1)}, "steps": 30},
+            "value or the gradient at x0 is not finite",
+        ),
         ({"fun": lambda x: x}, "fun must return a scalar"),
         ({"batch_size": 8}, "batch_size was given without data"),
         ({"max_steps": 8}, "no option 'max_steps'"),

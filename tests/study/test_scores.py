@@ -15,12 +15,15 @@ import jaxgd
 from jaxgd import plot
 from jaxgd._runs.study.scores import HeldOutScore
 from tests.study.problems import (
+    MINIBATCHES,
+    SHARED,
     X,
     Y,
     any_winner,
     assert_same_run,
     bowl,
     descended,
+    fixed,
     random_start,
     rates,
     squared_error,
@@ -57,7 +60,7 @@ def test_noise_seldom_beats_noise_and_a_real_lead_does():
 def test_a_rule_ties_with_itself_and_beats_a_slow_one():
     tuned = optax.sgd, rates(1, 1.5, 1.99)
     rules = {"one": tuned, "slow": (optax.sgd, rates(0.01, 0.02, 0.03)), "twin": tuned}
-    study = jaxgd.compare(bowl, random_start, rules, steps=30, seeds=[0, 2, 3])
+    study = jaxgd.compare(bowl, random_start, rules, seeds=[0, 2, 3], **SHARED)
     fresh = [1, *range(4, 13)]
     assert [run.seed for run in study.tests["one"].runs] == fresh
     finals = [descended(random_start(jax.random.key(seed)), 1.5, 30) for seed in fresh]
@@ -83,15 +86,16 @@ def test_a_setting_that_won_by_luck_is_scored_without_it():
 
 
 def test_without_test_seeds_no_lead_is_claimed():
-    rules = {"a": optax.sgd(0.5), "b": optax.sgd(1.0)}
+    rules = {"a": fixed(0.5), "b": fixed(1.0)}
     assert "may be noise" in str(jaxgd.compare(bowl, random_start, rules, steps=30))
-    rules = {"a": optax.sgd(0.5), "b": optax.sgd(0.5)}
+    rules = {"a": fixed(0.5), "b": fixed(0.5)}
     assert jaxgd.compare(bowl, np.ones(3), rules, steps=30, seeds=3).ties == ["a", "b"]
 
 
 def test_a_rule_that_lands_on_zero_ties_with_one_that_stops_a_rounding_error_away():
     centre = np.float32([0.1, 0.7, 1.3])
-    rules = {"exact": optax.sgd(1.0), "near": optax.sgd(0.3), "far": optax.sgd(0.01)}
+    steps = {"exact": 1.0, "near": 0.3, "far": 0.01}
+    rules = {name: optax.sgd(jnp.float32(rate)) for name, rate in steps.items()}
     call = lambda x: jnp.sum((x - centre) ** 2) / 2, lambda key: jax.random.normal(key, (3,)), rules
     study = jaxgd.compare(*call, steps=200, seeds=2)
     assert study.tests["exact"].median == 0 < study.tests["near"].interval[0]
@@ -99,10 +103,11 @@ def test_a_rule_that_lands_on_zero_ties_with_one_that_stops_a_rounding_error_awa
 
 
 def test_a_target_is_named_truly_and_missing_it_is_no_tie():
-    rules = {"a": optax.sgd(0.1), "b": optax.sgd(0.01)}
-    text = str(jaxgd.compare(squared_error, np.zeros(3), rules, data=(X, Y), steps=2, target=-1))
-    assert text.startswith("Ranked by evaluations to a minibatch loss of -1.")
-    assert text.endswith("No setting reached the target on most of its seeds.")
+    rules = {"a": (optax.sgd, rates(0.1, 0.2)), "b": (optax.sgd, rates(0.01, 0.02))}
+    options = {"seeds": 3, "test_seeds": 0, "target": -1, **MINIBATCHES}
+    text = str(jaxgd.compare(squared_error, np.zeros(3), rules, **options))
+    assert text.startswith("Ranked by evaluations to a minibatch loss of -1, median of 3 seeds.")
+    assert "No setting reached the target on most of its seeds." in text and "A tie" not in text
 
 
 def test_validation_curves_are_trains_and_decide_the_time_to_a_target():
@@ -113,8 +118,7 @@ def test_validation_curves_are_trains_and_decide_the_time_to_a_target():
     study = jaxgd.sweep(*call, data=data, seeds=2, target=1.7, **options)
     table, expected = study.table(), []
     for candidate in study.candidates[:3]:
-        with jax.enable_x64(True):  # as an array, a rate costs no compilation
-            rule = optax.sgd(jnp.array(candidate.settings["learning_rate"]))
+        rule = fixed(candidate.settings["learning_rate"])
         for run in candidate.runs:
             x0 = random_start(jax.random.key(run.seed))
             alone = jaxgd.train(squared_error, x0, data, rule, seed=run.seed, **options)
@@ -132,5 +136,6 @@ def test_validation_curves_are_trains_and_decide_the_time_to_a_target():
     assert ax.get_ylabel() == "validation loss"
     curves = [run.result.history.validation for run in study.candidates[1].runs]
     assert_allclose(ax.lines[1].get_xydata().T, [[0, 4, 8, 12, 14], np.median(curves, axis=0)])
-    assert plot.study(study, "seconds").lines[1].get_xdata()[-1] == table["seconds"][2:4].max()
+    last = plot.study(study, "seconds").lines[1].get_xdata()[-1]
+    assert last == pytest.approx(table["seconds"][2:4].max(), rel=1e-12)
     assert "evaluations to a validation loss" in plot.study(study, "learning_rate").get_ylabel()

@@ -10,7 +10,18 @@ from scipy import stats
 import jaxgd
 from jaxgd._runs.study.search import searches_of
 from jaxgd._runs.study.settings import labels
-from tests.study.problems import CURVATURES, X, Y, any_winner, bowl, descended, random_start, rates
+from tests.study.problems import (
+    CURVATURES,
+    SHARED,
+    X,
+    Y,
+    any_winner,
+    bowl,
+    descended,
+    fixed,
+    random_start,
+    rates,
+)
 
 
 def points(settings, trials):
@@ -65,14 +76,17 @@ def test_every_rule_gets_the_same_trials_in_one_compilation_each(compilations):
 
 @any_winner
 def test_unequal_budgets_are_told():
-    rules = {"many": (optax.sgd, rates(0.1, 0.2, 0.3)), "few": (optax.sgd, rates(0.1, 0.2))}
-    study = jaxgd.compare(bowl, np.ones(3), rules, steps=30)
-    assert "The budgets differ: many had 3 trials and few 2. Pass trials=2" in str(study)
+    rules = {
+        "many": (optax.sgd, rates(*np.arange(1, 7) / 9)),
+        "few": (optax.sgd, rates(0.1, 0.2, 0.3)),
+    }
+    study = jaxgd.compare(bowl, np.ones(3), rules, **SHARED)
+    assert "The budgets differ: many had 6 trials and few 3. Pass trials=3" in str(study)
 
 
 def test_draws_are_at_an_edge_only_if_the_runner_up_agrees():
     def sweep(rule, **space):
-        return jaxgd.sweep(bowl, np.ones(3), rule, space, steps=30, trials=12)
+        return jaxgd.sweep(bowl, np.ones(3), rule, space, trials=12, **SHARED)
 
     with pytest.warns(jaxgd.ConvergenceWarning, match="learning_rate=.* is the highest"):
         sweep(optax.sgd, learning_rate=stats.uniform(0, 0.5))
@@ -106,7 +120,7 @@ def test_a_warm_up_schedule_compiles_once_and_is_told_the_budget(compilations):
 @any_winner
 def test_settings_on_both_sides_of_a_rules_branch_each_take_their_own():
     def capped(rate):
-        return optax.sgd(rate if 2 * rate < 2 else 0.25)
+        return fixed(rate if 2 * rate < 2 else 0.25)
 
     with pytest.warns(RuntimeWarning, match="compiled for each of 2 values of rate"):
         table = jaxgd.sweep(bowl, np.ones(3), capped, {"rate": [0.5, 1.5]}, steps=30).table()

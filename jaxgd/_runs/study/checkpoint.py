@@ -16,28 +16,21 @@ import numpy as np
 import optax
 
 from jaxgd._core import storage
-from jaxgd._core.trees import PyTree, host_array, in_half_precision, is_array, named_leaves
+from jaxgd._core.trees import PyTree, in_half_precision, is_array, named_leaves
+from jaxgd._data.checksums import Checksum
 from jaxgd._data.lockstep import Lockstep
 from jaxgd._engine.checkpoint_folder import CheckpointFolder
 from jaxgd._engine.stochastic.digest import Digest
 from jaxgd._runs.study.arrays import pack, unpack
-from jaxgd._runs.study.groups import Group, Shape, run_groups
+from jaxgd._runs.study.groups import Group, GroupShape, run_groups
 from jaxgd._runs.study.plan import StudyPlan
-from jaxgd._runs.study.program import StudyProgram, programs_of
+from jaxgd._runs.study.program import StudyProgram
 from jaxgd._runs.study.search import Search
 from jaxgd._runs.study.settings import describe
 
 KIND = "study checkpoint"
 VERSION = 1
 _REPLAYED_STEPS = 10
-
-
-def plain_program(plan: StudyPlan) -> StudyProgram:
-    """The problem under a rule that never changes. It raises if the problem cannot be run."""
-    # Only `minimize`'s own method takes every penalty.
-    rule = optax.scale(-1.0) if plan.workload.options.get("penalty") is None else None
-    search = Search("plain descent", lambda: rule, [{}])
-    return programs_of(plan.workload, search, plan.families[:1])[0]
 
 
 @contextlib.contextmanager
@@ -58,8 +51,7 @@ class StudyCheckpoint:
     """Opening it refuses a folder that holds another problem's runs. Lock the folder first."""
 
     def __init__(self, path: Path, plan: StudyPlan, plain: StudyProgram) -> None:
-        self._path, self._tables = path, plan.workload.tables
-        self._checksums: dict[int, tuple[Any, int]] = {}
+        self._path, self._tables = path, plan.problem.tables
         self._digests: dict[int, tuple[StudyProgram, Digest]] = {}
         self._warned: set[str] = set()
         mine = {"facts": self._facts(plan), "traced_by": _traced_by()}
@@ -160,21 +152,21 @@ class StudyCheckpoint:
 
     def _facts(self, plan: StudyPlan) -> dict[str, Any]:
         """What can be compared whichever libraries traced the problem."""
-        workload = plan.workload
-        facts: dict[str, Any] = {"steps": workload.budget, "seeds": plan.seeds}
-        facts["validate_every"] = workload.validation_stride
-        facts["batch_size"] = workload.batch_size
-        trees = workload.tables | {"args": workload.options["args"]}
-        return facts | {name: {"checksums": self._sums(tree)} for name, tree in trees.items()}
+        problem = plan.problem
+        facts: dict[str, Any] = {"steps": problem.budget, "seeds": plan.seeds}
+        facts["validate_every"] = problem.validation_stride
+        facts["batch_size"] = problem.batch_size
+        trees = problem.tables | {"args": problem.options["args"]}
+        return facts | {name: {"checksums": _checksums(tree)} for name, tree in trees.items()}
 
     def _start(self, plan: StudyPlan) -> list[Any]:
-        starts = {s: p for x in plan.families for s, p in zip(x.seeds, x.params, strict=True)}
-        return [self._sums(starts[seed]) for seed in plan.distinct_seeds]
+        starts = {s: p for x in plan.starts for s, p in zip(x.seeds, x.params, strict=True)}
+        return [_checksums(starts[seed]) for seed in plan.distinct_seeds]
 
     def _starts(self, program: StudyProgram, seeds: Iterable[int]) -> dict[str, list[int]]:
         """The checksums of the starts of those seeds that the program serves."""
         wanted, pairs = set(seeds), zip(program.starts.seeds, program.starts.params, strict=True)
-        return {str(seed): self._sums(params) for seed, params in pairs if seed in wanted}
+        return {str(seed): _checksums(params) for seed, params in pairs if seed in wanted}
 
     def _changes(self, mine: dict[str, Any], saved: dict[str, Any]) -> list[str]:
         now, then = mine["facts"], saved["facts"]
@@ -214,19 +206,9 @@ class StudyCheckpoint:
         if id(program) not in self._digests:
             numbers = {key: x[0] for key, x in program.numbers.items()}
             examples = program.starts.params[0], np.uint32(0), numbers, self._tables
-            digest = Digest(program.run, *examples, checksum=self._checksum)
+            digest = Digest(program.run, *examples, checksum=_checksum)
             self._digests[id(program)] = program, digest
         return self._digests[id(program)][1]
-
-    def _sums(self, tree: PyTree) -> list[int]:
-        return [self._checksum(x) for x in jax.tree.leaves(tree) if is_array(x)]
-
-    def _checksum(self, x: Any) -> int:
-        if id(x) not in self._checksums:
-            array = host_array(x)
-            kind = zlib.crc32(f"{array.dtype.name}{array.shape}".encode())
-            self._checksums[id(x)] = x, zlib.crc32(array.ravel().view(np.uint8).data, kind)
-        return self._checksums[id(x)][1]
 
 
 def _begins_alike(program: StudyProgram, tables: PyTree, groups: list[Group]) -> bool:
@@ -234,7 +216,7 @@ def _begins_alike(program: StudyProgram, tables: PyTree, groups: list[Group]) ->
     seeds, layout = set(program.starts.seeds), program.starts.layout
     runs = {cell: run for x in groups for cell, run in x.runs(layout).items() if cell[1] in seeds}
     point, seed = cell = min(runs, key=lambda cell: runs[cell].score(None))
-    (again,) = run_groups(program, tables, Shape(1, 1, None), [point], [seed], ())
+    (again,) = run_groups(program, tables, GroupShape(1, 1, None), [point], [seed], ())
     then, now = runs[cell].result.history, again.runs(layout)[cell].result.history
     early = slice(max(2, np.count_nonzero(np.asarray(then.step) <= _REPLAYED_STEPS)))
     old, new = (np.asarray(x.value, float)[early] for x in (then, now))
@@ -249,6 +231,14 @@ def _refilled(shapes: PyTree, saved: dict[str, Any], arrays: dict[str, np.ndarra
     if not all(path in found and found[path].shape[2:] == x.shape for path, x in wanted.items()):
         return None
     return jax.tree.unflatten(jax.tree.structure(shapes), [found[path] for path in wanted])
+
+
+def _checksums(tree: PyTree) -> list[int]:
+    return [_checksum(x) for x in jax.tree.leaves(tree) if is_array(x)]
+
+
+def _checksum(x: Any) -> int:
+    return Checksum().add(x).whole
 
 
 def _settings(search: Search) -> str:

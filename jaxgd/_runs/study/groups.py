@@ -33,7 +33,7 @@ Cell = tuple[int, int]  # a point of the search, and a seed
 
 
 @dataclasses.dataclass(frozen=True)
-class Shape:
+class GroupShape:
     """A group has `rows`, split over the devices. A row is one seed, with `width` settings."""
 
     rows: int
@@ -59,7 +59,7 @@ class Group:
 
 def shape_of(
     program: StudyProgram, tables: PyTree, seeds: int, test_seeds: int, runs_at_once: int | None
-) -> Shape:
+) -> GroupShape:
     """The shape in which to run all of a program's points on `seeds`, and one on `test_seeds`."""
     jaxpr, points = program.run.program.jaxpr, len(program.points)
     if not seeds:
@@ -81,13 +81,13 @@ def shape_of(
     rows = -(-points // width) * seeds
     each = _even_share(-(-rows // len(devices)), min(most_rows, room // width))
     mesh = Mesh(np.array(devices), ("rows",)) if len(devices) > 1 else None
-    return Shape(each * len(devices), width, mesh)
+    return GroupShape(each * len(devices), width, mesh)
 
 
 def run_groups(
     program: StudyProgram,
     tables: PyTree,
-    shape: Shape,
+    shape: GroupShape,
     points: list[int],
     seeds: list[int],
     finished: Container[Cell],

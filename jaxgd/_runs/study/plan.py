@@ -6,21 +6,21 @@ from typing import Any
 import numpy as np
 
 from jaxgd._core import checks, precision
+from jaxgd._runs.study.problem import StudyProblem
 from jaxgd._runs.study.search import Search
 from jaxgd._runs.study.starts import Starts, starts_of, takes_key, unused_seeds
-from jaxgd._runs.study.workload import Workload
 
 
 @dataclasses.dataclass(frozen=True)
 class StudyPlan:
-    workload: Workload
+    problem: StudyProblem
     searches: list[Search]
-    families: list[Starts]
+    starts: list[Starts]
     seeds: list[int]
     test_seeds: list[int]
     is_random: bool
     target: float | None
-    runs_at_once: int | None = None
+    runs_at_once: int | None
 
     @property
     def distinct_seeds(self) -> list[int]:
@@ -35,24 +35,26 @@ class StudyPlan:
         return sum(map(self.runs_of, self.searches))
 
     def scope(self) -> Any:
-        return precision.scope(self.families[0].layout.float64)
+        return precision.scope(self.starts[0].layout.float64)
 
 
 def plan_of(
-    workload: Workload,
+    problem: StudyProblem,
     x0: Any,
     searches: list[Search],
     seeds: list[int],
     test_seeds: Any,
     target: Any,
+    runs_at_once: Any = None,
 ) -> StudyPlan:
     if target is not None:
         target = checks.number_between("target", target, -np.inf, np.inf)
-    is_random = takes_key(x0) or bool(workload.tables)
+    runs_at_once = checks.optional_count("runs_at_once", runs_at_once)
+    is_random = takes_key(x0) or bool(problem.tables)
     tested = unused_seeds(test_seeds, seeds) * is_random
     drawn = seeds + tested if is_random else seeds[:1]
-    families = starts_of(x0, drawn, workload.options.get("trainable"))
-    with precision.scope(families[0].layout.float64):
-        workload = workload.on_device()
-    searches = [search.for_budget(workload.budget) for search in searches]
-    return StudyPlan(workload, searches, families, seeds, tested, is_random, target)
+    starts = starts_of(x0, drawn, problem.options.get("trainable"))
+    with precision.scope(starts[0].layout.float64):
+        problem = problem.on_device()
+    searches = [search.for_budget(problem.budget) for search in searches]
+    return StudyPlan(problem, searches, starts, seeds, tested, is_random, target, runs_at_once)

@@ -8,16 +8,17 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from jax.extend.core import Literal
 
 from jaxgd._core.result import Result
 from jaxgd._core.staging import Staged, stage
 from jaxgd._core.trees import PyTree, host_array
+from jaxgd._runs.study.problem import StudyProblem
 from jaxgd._runs.study.search import Search
 from jaxgd._runs.study.settings import Settings, columns, identity, is_number
 from jaxgd._runs.study.starts import Starts
 from jaxgd._runs.study.swept import Swept
-from jaxgd._runs.study.workload import Workload
 
 _LARGEST_WHOLE = 2**24  # float32 holds every whole number up to here
 
@@ -32,7 +33,9 @@ class StudyProgram:
     starts: Starts
 
 
-def programs_of(workload: Workload, search: Search, families: list[Starts]) -> list[StudyProgram]:
+def programs_of(
+    problem: StudyProblem, search: Search, all_starts: list[Starts]
+) -> list[StudyProgram]:
     """Programs that cover the search's points from every start."""
     points = search.points
     # Whole numbers are mapped as floats too: with a JAX integer, `10**-k` is 0 and `2**k` wraps.
@@ -44,9 +47,9 @@ def programs_of(workload: Workload, search: Search, families: list[Starts]) -> l
         numbers = {key: x.astype(dtype) for key, x in exact.items()}
         settings = points[members[0]]
         tested = {key: x for key, x in exact.items() if _is_tested(search, settings, key)}
-        run = functools.partial(_run, workload, search, settings, tested, starts)
+        run = functools.partial(_run, problem, search, settings, tested, starts)
         examples = starts.params[0], np.uint32(0), {key: x[0] for key, x in numbers.items()}
-        staged = stage(run, *examples, workload.tables)
+        staged = stage(run, *examples, problem.tables)
         first = len(jax.tree.leaves(examples[:2]))
         if not _uses(staged.program.jaxpr, slice(first, first + len(keys))):
             # As after `isinstance(decay, float)`. The plain number may well be used.
@@ -78,15 +81,22 @@ def programs_of(workload: Workload, search: Search, families: list[Starts]) -> l
             yield from cover(part, [] if alone == varied else alone, starts)
 
     programs: list[StudyProgram] = []
-    for starts in families:
+    for starts in all_starts:
         for program in cover(list(range(len(points))), mapped, starts):
             programs.append(_sharing_arrays(program, programs[-1]) if programs else program)
     _warn_of_loops(search, mapped, programs)
     return programs
 
 
+def plain_program(problem: StudyProblem, starts: Starts) -> StudyProgram:
+    """The problem under a rule that never changes. It raises if the problem cannot be run."""
+    # Only `minimize`'s own method takes every penalty.
+    rule = optax.scale(-1.0) if problem.options.get("penalty") is None else None
+    return programs_of(problem, Search("plain descent", lambda: rule, [{}]), [starts])[0]
+
+
 def _run(
-    workload: Workload,
+    problem: StudyProblem,
     search: Search,
     settings: Settings,
     tested: dict[str, np.ndarray],
@@ -99,7 +109,7 @@ def _run(
     # Weakly typed, like the Python numbers that they stand for, so that they widen no parameter.
     weak = {key: jax.lax.full_like(0.0, x) for key, x in numbers.items()}
     swept = {key: Swept(weak[key], values) for key, values in tested.items()}
-    return workload.run(search.make(**settings | weak | swept), starts.layout, params, seed, tables)
+    return problem.run(search.make(**settings | weak | swept), starts.layout, params, seed, tables)
 
 
 def _is_tested(search: Search, settings: Settings, key: str) -> bool:

@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxgd._core import checks
 from jaxgd._core.status import Status
-from jaxgd._runs.study import files
-from jaxgd._runs.study.leaderboard import UNTESTED, aligned, count, unequal_budgets, verdict
+from jaxgd._runs.study import files, leaderboard
 from jaxgd._runs.study.runs import COSTS
 from jaxgd._runs.study.scores import LEVEL
 from jaxgd._runs.study.study import Study
@@ -83,51 +82,7 @@ class Report:
         files.save(path, files.BENCHMARK, self.studies)
 
     def __repr__(self) -> str:
-        if not self.studies:
-            return "A benchmark with no finished problems"
-        costs, ties, intervals = self.costs(), self.ties, self.intervals
-        studies = self.studies.values()
-        trials = {name: max(x.trials.get(name, 0) for x in studies) for name in self.scores}
-        # The seeds that chose a setting say nothing of its luck.
-        is_tested = all(x.tests or not x.is_random or x.best is None for x in studies)
-        standings = [
-            {
-                "rule": name,
-                "trials": f"{trials[name]:,}",
-                "score": f"{score:.3f}",
-                "95% interval": "{:.3f} to {:.3f}".format(*intervals[name]) * is_tested,
-                "reached": f"{np.isfinite(list(costs[name].values())).sum()} of {len(studies)}",
-                "verdict": verdict(name, ties) * (is_tested and len(trials) > 1),
-            }
-            for name, score in self.scores.items()
-        ]
-        failures = self.failures
-        races = [
-            {"": problem}
-            | {
-                x: "failed" if (x, problem) in failures else count(costs[x][problem])
-                for x in trials
-            }
-            for problem in self.studies
-        ]
-        notes = [f"{x} on {problem} {_brief(cause)}" for (x, problem), cause in failures.items()]
-        notes += [
-            f"{name} on {problem} is at an edge of its search: {' and '.join(best.edges)}."
-            for problem, study in self.studies.items()
-            for name, best in study.leaders.items()
-            if best.edges and not best.failures
-        ]
-        return "\n".join(
-            [
-                *aligned(standings),
-                "",
-                f"Gradient evaluations to each target, median over the {'test ' * is_tested}seeds:",
-                *aligned(races),
-                *([] if is_tested else [UNTESTED]),
-                *unequal_budgets(trials),
-                *notes,
-            ]
-        )
+        return leaderboard.of_report(self)
 
     @functools.cached_property
     def _rules(self) -> list[str]:
@@ -194,8 +149,3 @@ def _failure(study: Study, rule: str) -> str | None:
     first = failed[0]
     cause = first.result.message if first.status == Status.DIVERGED else "Its value is not finite."
     return f"diverged {where}. {cause}"
-
-
-def _brief(cause: str) -> str:
-    line = cause.splitlines()[0]
-    return line if len(line) <= 200 else line[:197] + "..."

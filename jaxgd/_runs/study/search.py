@@ -3,20 +3,17 @@
 import dataclasses
 import functools
 import inspect
-import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._runs.study.settings import Settings, columns, describe, is_number, labelled, plain
+from jaxgd._runs.study.settings import Settings, columns, is_number, labelled
+from jaxgd._runs.study.spaces import MAX_RUNS, Space, draw, grid, size_of, spaces_of
 
-MAX_RUNS = 100_000
 DEFAULT_TRIALS = 20
-
-_Space = dict[str, Any]  # for each setting, a list of values or a `_Distribution`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,18 +98,18 @@ def _search_of(name: str, entry: Any, trials: int | None, seeds: int) -> Search:
             f"to vary the settings of {name!r}, pass the function that makes the rule, such as "
             f"optax.adam and not optax.adam(0.01); got {type(make).__name__}"
         )
-    spaces = _spaces(name, settings)
-    size = sum(map(_size, spaces))
+    spaces = spaces_of(name, settings)
+    size = sum(map(size_of, spaces))
     count = min(size, trials or (DEFAULT_TRIALS if size == math.inf else size))
     if (runs := seeds * count) > MAX_RUNS:
         raise ValueError(f"{name!r} asks for {runs:,} runs; the limit is {MAX_RUNS:,} a rule")
     whole = count == size
-    points = [x for space in spaces for x in _grid(space)] if whole else _draw(spaces, int(count))
+    points = [x for space in spaces for x in grid(space)] if whole else draw(spaces, int(count))
     needs_steps = _check_signature(name, make, spaces)
     return Search(name, make, points, whole and len(spaces) == 1, not whole, needs_steps)
 
 
-def _check_signature(name: str, make: Callable[..., Any], spaces: list[_Space]) -> bool:
+def _check_signature(name: str, make: Callable[..., Any], spaces: list[Space]) -> bool:
     """Refuse settings that `make` does not take. True if it requires `steps`, which they lack."""
     signature = inspect.signature(make, follow_wrapped=False)
     steps = signature.parameters.get("steps")
@@ -124,107 +121,3 @@ def _check_signature(name: str, make: Callable[..., Any], spaces: list[_Space]) 
         except TypeError as error:
             raise TypeError(f"the settings of {name!r} do not suit its function: {error}") from None
     return needs_steps
-
-
-@dataclasses.dataclass(frozen=True)
-class _Distribution:
-    quantile: Callable[[float], Any]
-    is_discrete: bool
-
-    def at(self, share: float) -> float:
-        return (int if self.is_discrete else float)(self.quantile(share))
-
-
-def _spaces(name: str, settings: Any) -> list[_Space]:
-    is_list = isinstance(settings, list | tuple) and len(settings) > 0
-    given = settings if is_list else [settings]
-    if not all(isinstance(x, Mapping) and all(isinstance(key, str) for key in x) for x in given):
-        raise TypeError(
-            f"the settings of {name!r} must be a dict from argument names to the values to try, "
-            f"or a list of such dicts; got {settings!r}"
-        )
-    return [
-        {
-            key: [x] if is_list and isinstance(x, tuple) else _axis(f"{key!r} of {name!r}", x)
-            for key, x in space.items()
-        }
-        for space in given
-    ]
-
-
-def _axis(words: str, given: Any) -> list[Any] | _Distribution:
-    # A rule is a tuple, and a dtype has `__array__`.
-    if checks.is_rule(given) or isinstance(given, type):
-        return [given]
-    if _is_distribution(given):
-        return _distribution(words, given)
-    is_array = hasattr(given, "__array__")
-    if is_array and np.ndim(given) > 0:
-        given = np.asarray(given)
-    elif is_array or isinstance(given, str | Mapping) or not isinstance(given, Iterable):
-        given = [given]
-    values = list(map(plain, itertools.islice(given, MAX_RUNS + 1)))
-    if not values:
-        raise ValueError(f"setting {words} is empty; expected at least one value")
-    if any(is_number(x) and np.isnan(x) for x in values):
-        raise ValueError(f"setting {words} holds NaN; expected numbers")
-    if any(map(_is_distribution, values)):
-        raise TypeError(f"setting {words} has a distribution inside a list; give it alone")
-    return values
-
-
-def _is_distribution(given: Any) -> bool:
-    return hasattr(given, "ppf") or hasattr(given, "icdf")  # SciPy's older and newer classes
-
-
-def _distribution(words: str, given: Any) -> _Distribution:
-    if hasattr(given, "freeze"):
-        raise TypeError(
-            f"setting {words} must be a frozen distribution, such as "
-            f"scipy.stats.loguniform(1e-4, 1); got {describe(given)} with no parameters"
-        )
-    quantile = given.ppf if hasattr(given, "ppf") else given.icdf
-    if np.ndim(median := quantile(0.5)) or not np.isfinite(median):
-        raise ValueError(
-            f"setting {words} must be a distribution of one number, but its median is {median}; "
-            "check its parameters"
-        )
-    family = getattr(given, "dist", None)
-    return _Distribution(quantile, hasattr(family, "pmf") and float(median).is_integer())
-
-
-def _size(space: _Space) -> float:
-    return math.prod(len(x) if isinstance(x, list) else math.inf for x in space.values())
-
-
-def _grid(space: _Space) -> list[Settings]:
-    """Every combination; the last setting varies fastest."""
-    return [dict(zip(space, values, strict=True)) for values in itertools.product(*space.values())]
-
-
-def _draw(spaces: list[_Space], count: int) -> list[Settings]:
-    """`count` points, which the spaces give in turn, passing over those that have run out."""
-    if len(spaces) > count:
-        spaces = [spaces[i] for i in np.linspace(0, len(spaces) - 1, count).astype(int)]
-    turns = itertools.zip_longest(*map(_halton, spaces))
-    return list(itertools.islice((x for turn in turns for x in turn if x is not None), count))
-
-
-def _halton(space: _Space) -> Iterable[Settings]:
-    """The points of a space, in an order whose every beginning covers it evenly."""
-    from scipy.stats import qmc  # slow to import
-
-    varied = [key for key, x in space.items() if not isinstance(x, list) or len(x) > 1]
-    # One seed for all rules, so that luck in the draw favours none.
-    sequence, size = qmc.Halton(max(1, len(varied)), seed=0), _size(space)
-    seen: set[Any] = set()
-    while len(seen) < size:
-        shares = dict(zip(varied, sequence.random(1)[0], strict=False))
-        choice = {
-            key: int(shares.get(key, 0) * len(x)) if isinstance(x, list) else x.at(shares[key])
-            for key, x in space.items()
-        }
-        mark = len(seen) if size == math.inf else tuple(choice.values())
-        if mark not in seen:
-            seen.add(mark)
-            yield {k: x[choice[k]] if isinstance(x, list) else choice[k] for k, x in space.items()}

@@ -11,7 +11,7 @@ from jaxgd._core import checks
 from jaxgd._core.layout import Layout, layout_of
 from jaxgd._core.trees import PyTree, is_array, is_inexact
 from jaxgd._runs.study.scores import FEWEST_TEST_SEEDS
-from jaxgd._runs.study.search import MAX_RUNS
+from jaxgd._runs.study.spaces import MAX_RUNS
 
 TEST_SEEDS = 10
 
@@ -57,18 +57,18 @@ def takes_key(x0: Any) -> bool:
 
 def starts_of(x0: Any, seeds: list[int], trainable: Any) -> list[Starts]:
     """The start of each seed, drawn as the caller would draw it for a run made alone."""
-    families: list[Starts] = []
+    found: list[Starts] = []
     fixed = None if takes_key(x0) else layout_of(x0, trainable)
     for seed in seeds:
         layout = fixed or layout_of(x0(jax.random.key(seed)), trainable)
         pairs = zip(layout.leaves, layout.optimised, strict=True)
         params = layout.treedef.unflatten(np.asarray(x) if chosen else None for x, chosen in pairs)
         checks.finite("x0" if fixed else f"x0(key({seed}))", params)
-        if not families or not _alike(families[-1].layout, layout):
-            families.append(Starts(layout, [], []))
-        families[-1].seeds.append(seed)
-        families[-1].params.append(params)
-    return families
+        if not found or not _alike(found[-1].layout, layout):
+            found.append(Starts(layout, [], []))
+        found[-1].seeds.append(seed)
+        found[-1].params.append(params)
+    return found
 
 
 def _alike(a: Layout, b: Layout) -> bool:

@@ -11,7 +11,7 @@ from jaxgd._core.status import Status
 from jaxgd._runs.study import files, leaderboard
 from jaxgd._runs.study.runs import Candidate, ranked
 from jaxgd._runs.study.scores import HeldOutScore
-from jaxgd._runs.study.table import Columns, Row, table_of
+from jaxgd._runs.study.table import Columns, RunRow, table_of
 
 _VALUE_NAMES = {None: "final value", "data": "loss on all data", "validation": "validation loss"}
 
@@ -121,13 +121,15 @@ class Study:
         timed = target is not None or self.target is not None
         return table_of(self._rows(target, test), timed)
 
-    def _rows(self, target: float | None, test: bool) -> list[Row]:
+    def _rows(self, target: float | None, test: bool) -> list[RunRow]:
         owners = [(each, each.runs) for each in self.candidates]
         if test:
             owners = [(self.leaders[name], score.runs) for name, score in self.tests.items()]
         level, is_race = self.target if target is None else target, self.target is not None
-        rows = [Row(x.name, x.settings, run, level, is_race) for x, runs in owners for run in runs]
-        return rows + [Row(name, {}, None, level, is_race) for name in self.errors]
+        rows = [
+            RunRow(x.name, x.settings, run, level, is_race) for x, runs in owners for run in runs
+        ]
+        return rows + [RunRow(name, {}, None, level, is_race) for name in self.errors]
 
     def leaderboard(self) -> str:
         """The best setting of each rule, or the ten best of a single rule; then the test scores."""

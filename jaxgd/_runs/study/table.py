@@ -15,7 +15,7 @@ _RUN_COLUMNS |= {"seconds": 0.0, "compile_seconds": 0.0}
 _TAKEN = ("problem", "name", *_RUN_COLUMNS, *(f"{cost}_to_target" for cost in COSTS))
 
 
-class Row(NamedTuple):
+class RunRow(NamedTuple):
     name: str
     settings: Settings
     run: StudyRun | None  # `None` if the rule raised
@@ -33,7 +33,7 @@ class Row(NamedTuple):
         return self.run.cost_to(self.target, against)
 
 
-def table_of(rows: list[Row], timed: bool) -> Columns:
+def table_of(rows: list[RunRow], timed: bool) -> Columns:
     columns = {"name": np.array([row.name for row in rows], str)}
     for key in dict.fromkeys(key for row in rows for key in row.settings):
         name = f"setting_{key}" if key in _TAKEN else key

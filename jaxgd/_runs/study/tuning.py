@@ -22,14 +22,18 @@ from jaxgd._runs.study.study import Study
 _FEWEST_FOR_A_TREND = 8
 
 
-def conduct(
-    plan: StudyPlan, driver: Driver, done: int, checkpoint: StudyCheckpoint | None, forgiving: bool
+def run_study(
+    plan: StudyPlan,
+    driver: Driver,
+    done: int,
+    checkpoint: StudyCheckpoint | None,
+    catch_errors: bool,
 ) -> Study:
     """Make the study, or as much as is finished when the driver is interrupted.
 
-    The driver has counted `done` runs so far. If `forgiving`, a rule that raises is only noted.
+    The driver has counted `done` runs. With `catch_errors`, a rule that raises is left out.
     """
-    tunings = [_Tuning(plan, search, checkpoint, forgiving) for search in plan.searches]
+    tunings = [_Tuning(plan, search, checkpoint, catch_errors) for search in plan.searches]
     try:
         # A rule that cannot run, or that has changed, is refused before any other has spent time.
         for tuning in tunings:
@@ -51,7 +55,7 @@ def conduct(
     tests = {x.search.name: score for x in tunings if (score := x.score())}
     return Study(
         [each for tuning in tunings for each in tuning.candidates().values()],
-        plan.workload.scored_on,
+        plan.problem.scored_on,
         plan.target,
         dict(sorted(tests.items(), key=lambda pair: pair[1].median)),
         {x.search.name: x.error for x in tunings if x.error},
@@ -63,12 +67,16 @@ class _Tuning:
     """One rule's part of a study."""
 
     def __init__(
-        self, plan: StudyPlan, search: Search, checkpoint: StudyCheckpoint | None, forgiving: bool
+        self,
+        plan: StudyPlan,
+        search: Search,
+        checkpoint: StudyCheckpoint | None,
+        catch_errors: bool,
     ) -> None:
         self.search, self._plan = search, plan
         self.runs: dict[Cell, StudyRun] = {}
         self.error: str | None = None
-        self._checkpoint, self._forgiving = checkpoint, forgiving
+        self._checkpoint, self._catch_errors = checkpoint, catch_errors
         self._programs: list[StudyProgram] = []
         self._tracing_seconds = 0.0
         self._winner: int | None = None
@@ -78,7 +86,7 @@ class _Tuning:
         began = time.perf_counter()
         with self._attempt():
             self.search.check_rules()
-            self._programs = programs_of(self._plan.workload, self.search, self._plan.families)
+            self._programs = programs_of(self._plan.problem, self.search, self._plan.starts)
         self._tracing_seconds = time.perf_counter() - began
         if self._checkpoint and self._programs:
             for program, group in self._checkpoint.groups(self.search, self._programs):
@@ -138,7 +146,7 @@ class _Tuning:
         return {best: {k: x for k, x in search.edges(best).items() if search.leans(second, k, x)}}
 
     def _run(self, points: list[int], seeds: list[int]) -> Iterator[None]:
-        plan, tables = self._plan, self._plan.workload.tables
+        plan, tables = self._plan, self._plan.problem.tables
         for program in self._programs:
             own = set(program.starts.seeds)
             its_points = sorted(set(points) & set(program.points))
@@ -173,7 +181,7 @@ class _Tuning:
         try:
             yield
         except Exception as error:
-            if not self._forgiving:
+            if not self._catch_errors:
                 raise
             self.error = "".join(traceback.format_exception_only(error)).strip()
 

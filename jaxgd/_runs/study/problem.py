@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgd._core import checks
+from jaxgd._core import checks, precision
 from jaxgd._core.arguments import prepare_args
 from jaxgd._core.layout import Layout
 from jaxgd._core.result import Result
@@ -27,7 +27,7 @@ _FEWEST_VALIDATIONS, _MOST_VALIDATIONS = 10, 50
 
 
 @dataclasses.dataclass(frozen=True)
-class Workload:
+class StudyProblem:
     """`options` go to `minimize`, or to `train` if there are `tables`."""
 
     fun: Callable[..., Any]
@@ -53,7 +53,7 @@ class Workload:
         drops = self.options.get("drop_last") and self.options.get("sampling") != "replace"
         return checks.count("epochs", self.options["epochs"]) * self._batches("data", drops)
 
-    def on_device(self) -> "Workload":
+    def on_device(self) -> "StudyProblem":
         """A copy with its arrays checked and moved, once for all runs. Call it in the scope."""
         tables = {}
         for name, given in self.tables.items():
@@ -125,7 +125,8 @@ class Workload:
         return (1 - share) * mean + share * loss(jax.tree.map(lambda x: x[-left_over:], table))
 
 
-def workload_of(fun: Any, steps: Any, data: Any, options: dict[str, Any]) -> Workload:
+def problem_of(fun: Any, steps: Any, data: Any, options: dict[str, Any]) -> StudyProblem:
+    checks.host_only(**{"a study": precision.under_transformation()})
     checks.function("fun", fun)
     _check_names(options, stochastic=data is not None)
     if steps is None and options.get("epochs") is None:
@@ -149,7 +150,7 @@ def workload_of(fun: Any, steps: Any, data: Any, options: dict[str, Any]) -> Wor
                 f"{name} must be a pytree of arrays, so that every run sees the same batches; "
                 f"got {type(table).__name__}"
             )
-    return Workload(
+    return StudyProblem(
         fun, checks.optional_count("steps", steps), options, tables, validation_loss, every
     )
 
