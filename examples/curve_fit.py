@@ -17,7 +17,7 @@ def model(p, t):
 
 random = np.random.default_rng(0)
 t = np.sort(random.uniform(0, 6, 40))
-y = np.asarray(model([2.0, 0.4, 3.0, 0.5], t)) + 0.2 * random.normal(size=t.size)
+y = 2 * np.exp(-0.4 * t) * np.cos(3 * t + 0.5) + 0.2 * random.normal(size=t.size)
 
 fit = jaxgd.least_squares(lambda p: model(p, t) - y, [1.0, 0.1, 2.8, 0.0])
 names = "height", "decay", "frequency", "phase"
@@ -26,7 +26,8 @@ for name, value, error in zip(names, fit.params, fit.standard_errors, strict=Tru
 
 # The curve's variance at a time is gᵀ C g, with g its gradient in the parameters.
 grid = np.linspace(0, 6, 300)
-curve, slopes = model(fit.params, grid), jax.jacfwd(model)(fit.params, grid)
+with_slopes = jax.jit(jax.vmap(jax.value_and_grad(model), (None, 0)))
+curve, slopes = map(np.asarray, with_slopes(fit.params, grid))
 margin = 1.96 * np.sqrt(np.sum(slopes @ fit.covariance * slopes, axis=1))
 
 figure, axes = plt.subplots(layout="constrained")

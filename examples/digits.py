@@ -55,6 +55,7 @@ with tempfile.TemporaryDirectory() as folder:
             (x, y),
             optax.adamw(3e-3),
             epochs=epochs,
+            drop_last=True,
             keyed=True,
             validation=(x_valid, y_valid),
             validation_loss=validation_loss,

@@ -29,7 +29,9 @@ def squared_error(coef, X, y):
 
 def validation_error(log_weights):
     ridge = jaxgd.penalties.l2(jnp.exp(log_weights))
-    coef = jaxgd.minimize(squared_error, jnp.zeros(truth.size), args=train, penalty=ridge).params
+    # A rule with a numeric tol compiles several times sooner than the default method.
+    start, rule = jnp.zeros(truth.size), jaxgd.rules.barzilai_borwein()
+    coef = jaxgd.minimize(squared_error, start, rule, args=train, penalty=ridge, tol=1e-4).params
     return squared_error(coef, *validation), coef
 
 

@@ -24,7 +24,7 @@ held_out, data = rows[:512], rows[512:]
 
 def start(rng):
     def normal(*shape):
-        return jnp.float32(rng.normal(0, 0.7 * shape[0] ** -0.5, shape))
+        return jax.device_put(np.float32(rng.normal(0, 0.7 * shape[0] ** -0.5, shape)))
 
     sizes = {"attend": (1, 3), "mix": (1, 1), "up": (1, 4), "down": (4, 1)}
     layers = [
@@ -65,9 +65,9 @@ def show(step, scalars):
 
 def sample(params, prompt, count):
     scores_of, text = jax.jit(logits), list(prompt.rjust(LENGTH).encode())
-    for key in jax.random.split(jax.random.key(1), count):
-        last = scores_of(params, np.array([text[-LENGTH:]]))[0, -1]
-        text.append(int(jax.random.categorical(key, last / 0.7)))
+    for noise in np.random.default_rng(1).gumbel(size=(count, TOKENS)):
+        last = np.asarray(scores_of(params, np.array([text[-LENGTH:]])))[0, -1]
+        text.append(np.argmax(last / 0.7 + noise))  # a draw from the softmax
     return bytes(text).decode().strip()
 
 
