@@ -17,7 +17,7 @@ from jaxgd._runs.study.report import Report
 from jaxgd._runs.study.study import Study
 from jaxgd._runs.train import train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Constraint",
