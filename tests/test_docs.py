@@ -18,6 +18,12 @@ def code_of(page):
     return re.findall(r"^```python ?(\S*)\n(.*?)^```$", page.read_text("utf-8"), re.M | re.S)
 
 
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)$", page.read_text("utf-8"), re.M)
+    return [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+
+
 def imports(module):
     try:
         return not module or importlib.import_module(module)
@@ -42,8 +48,11 @@ def test_every_code_block_runs(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+\.\w+)(?:#[^)]*)?\)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)#\s]+\.\w+|(?=#))#?([\w-]*)\)", page.read_text("utf-8"))
+    for name, anchor in links:
+        target = page.parent / name if name else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_of(target)
 
 
 def test_the_reference_lists_every_public_name():
