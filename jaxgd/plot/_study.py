@@ -74,8 +74,8 @@ def _draw_curves(canvas: Canvas, study: Study, against: str) -> None:
         if candidate.failures:
             name += f" ({candidate.failures} of {len(candidate.runs)} diverged)"
         wins = candidate is study.best
-        style = colour_of(study, candidate.name) | {"linewidth": 2.5 if wins else 1.5}
-        heights = canvas.add(name, costs, values, **style).get_ydata()
+        width, colour = 2.5 if wins else 1.5, colour_of(study, candidate.name)
+        heights = canvas.add(name, costs, values, linewidth=width, **colour).get_ydata()
         focus += list(heights[len(heights) // 10 :] if wins else heights[-1:])
     if study.target is not None:
         focus.append(float(canvas.heights(study.target)))
