@@ -32,5 +32,13 @@ def _table() -> list[Any]:
     """The table in a list, found from an array that nobody else has seen."""
     probe = np.zeros(2, np.float32)
     traced = jax.make_jaxpr(lambda: probe)()
-    holders = gc.get_referrers(*weakref.getweakrefs(traced.consts[0]))
-    return [x for x in holders if type(x).__name__ == "WeakKeyWeakValueCache"]
+
+    def search() -> list[Any]:
+        holders = gc.get_referrers(*weakref.getweakrefs(traced.consts[0]))
+        return [x for x in holders if type(x).__name__ == "WeakKeyWeakValueCache"]
+
+    if not (found := search()) and gc.get_freeze_count():  # the caller's `gc.freeze` hides it
+        gc.unfreeze()
+        found = search()
+        gc.freeze()
+    return found

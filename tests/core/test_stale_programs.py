@@ -1,6 +1,7 @@
 """JAX caches traces by a function's identity. A run must see what the function reads now."""
 
 import functools
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +15,7 @@ from jax import lax
 from jax.experimental.ode import odeint
 
 import jaxgd
-from jaxgd._core import bodies, precision
+from jaxgd._core import bodies, conversions, precision
 from jaxgd._core.launch import launch
 from jaxgd._core.staging import stage
 
@@ -140,6 +141,16 @@ def test_an_array_edited_in_place_is_read_anew(which, float64):
         assert callers_own[-1](1.0).dtype == jnp.float32
         data[1] = top
         assert evaluate(fun, float64)[0] == (top if float64 else np.float32(top)) / 2
+
+
+def test_a_program_that_froze_its_objects_reads_an_edited_array_anew():
+    conversions._table.cache_clear()
+    gc.freeze()
+    try:
+        test_an_array_edited_in_place_is_read_anew("plain", True)
+        assert gc.get_freeze_count() > 10_000
+    finally:
+        gc.unfreeze()
 
 
 def test_the_callers_programs_stay_compiled(compilations):
