@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 
@@ -8,6 +9,8 @@ import pytest
 os.environ.setdefault("MPLBACKEND", "Agg")
 # A job that a shell starts in the background ignores Ctrl-C, which some tests send to themselves.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Compiled programs fill the heap, and looking it over would take a tenth of the time.
+gc.set_threshold(100_000, 50, 100)
 
 _compilations = []
 jax.monitoring.register_event_duration_secs_listener(

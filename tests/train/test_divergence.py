@@ -2,7 +2,6 @@
 
 import warnings
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -11,6 +10,7 @@ from numpy.testing import assert_allclose
 
 import jaxgd
 from jaxgd import ConvergenceWarning, Status
+from jaxgd._core.launch import run_once
 from jaxgd._engine.stochastic import stepper
 from tests.train.problems import batches_of, plain_sgd, regression, squared_error
 
@@ -26,7 +26,8 @@ def eagerly(loss, x0, data, rule, **options):
 
 
 def under_jit(loss, x0, data, rule, **options):
-    return jax.jit(lambda x0: jaxgd.train(loss, x0, data, rule, **options))(x0), None
+    """Unlike `jax.jit`, `run_once` shares a compilation among cases that differ only in arrays."""
+    return run_once(lambda x0: jaxgd.train(loss, x0, data, rule, **options), x0), None
 
 
 def in_a_study(loss, x0, data, rule, **options):
@@ -48,10 +49,12 @@ def full_loss(w, data=DATA):
 @every_way
 @pytest.mark.parametrize("total, scale", [(5, 1), (-3000, 1), (5, 100)])
 def test_a_min_max_run_keeps_its_answer(train, total, scale):
-    def lagrangian(p, x):
-        return jnp.mean((x @ p["w"]) ** 2) + p["price"] * (p["w"].sum() - total)
+    case = jnp.array([total, 0.05 / scale**2, -0.005 * scale**2])
 
-    rates = {"w": optax.sgd(0.05 / scale**2), "price": optax.sgd(-0.005 * scale**2)}
+    def lagrangian(p, x):
+        return jnp.mean((x @ p["w"]) ** 2) + p["price"] * (p["w"].sum() - case[0])
+
+    rates = {"w": optax.sgd(lambda _: case[1]), "price": optax.sgd(lambda _: case[2])}
     rule = optax.partition(rates, {name: name for name in rates})
     x0 = {"w": jnp.zeros(3), "price": jnp.zeros(())}
     result, warned = train(lagrangian, x0, scale * X, rule, steps=3000)
