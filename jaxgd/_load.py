@@ -25,6 +25,8 @@ def load(path: str | os.PathLike[str]) -> Any:
 
     if any(Path(path).glob("step-*.safetensors")):
         raise ValueError(f"{path} is a folder of checkpoints. {storage.OPEN_CHECKPOINT}")
+    if any(any(Path(path).glob(f"{within}problem.safetensors")) for within in ("", "*/")):
+        raise ValueError(f"{path} is a study's checkpoint. Repeat its call to get the study.")
     kinds = {model.KIND: model for model in (BoostedModel, GLM)}
     versions = {kind: model.VERSION for kind, model in kinds.items()}
     versions |= dict.fromkeys((files.STUDY, files.BENCHMARK), files.VERSION)

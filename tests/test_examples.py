@@ -14,6 +14,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 # What is replaced in an example's text, where only repetition makes it slow.
 SHORTENED = {
+    "additive_model.py": {"folds=10": "folds=3", "q=3,": "q=3, pairs=5,"},
     "batch.py": {"frames=20": "frames=2"},
     "growth_curves.py": {"weight, 30,": "weight, 3,"},
     "new_rule.py": {

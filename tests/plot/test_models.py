@@ -103,6 +103,11 @@ def test_effects_draw_on_given_axes(model):
     assert legend_of(plot.effects(model, X, ax=second)) == NAMES
 
 
+def test_a_column_may_be_named_by_a_number():
+    frame = pd.DataFrame(X.iloc[:, :2].to_numpy())
+    assert plot.effects(jaxgd.glm.fit(frame, Y), frame, columns=1).get_xlabel() == "1"
+
+
 def test_what_cannot_be_drawn_is_refused(model):
     with pytest.raises(ValueError, match="is linear, so effects needs X"):
         plot.effects(model, columns=NAMES[0])

@@ -195,7 +195,7 @@ def test_groups_are_sized_by_what_each_run_needs_for_itself(monkeypatch):
 @pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
 def test_a_setting_that_the_rule_takes_only_as_a_plain_number_is_looped_over():
     def rule(rate, decay):
-        weight = jnp.float32(decay) if isinstance(decay, float) else 0.0
+        weight = decay if isinstance(decay, float) else 0.0
         return optax.chain(optax.add_decayed_weights(weight), optax.sgd(rate))
 
     grid = {"rate": [0.1, 0.2], "decay": [0.5, 1.0]}

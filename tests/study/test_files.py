@@ -236,3 +236,8 @@ def test_a_newer_or_hollow_file_is_refused(tmp_path):
         storage.write(tmp_path / "file", "study", version, {"studies": {"": {}}}, {})
         with pytest.raises(ValueError, match=message):
             jaxgd.load(tmp_path / "file")
+
+
+def test_load_says_how_to_open_a_studys_checkpoint():
+    with pytest.raises(ValueError, match="is a study's checkpoint. Repeat its call"):
+        jaxgd.load(STORED / "folder")

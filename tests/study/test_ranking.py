@@ -11,7 +11,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
+from scipy import sparse, stats
 
 import jaxgd
 from jaxgd._runs.study import groups, tuning
@@ -222,6 +222,7 @@ SGD = {"sgd": optax.sgd(0.1)}
         ({"data": (X, Y), "bounds": (0, 1)}, "bounds is for batch runs"),
         ({"data": (X, Y), "keyed": True}, "validation_loss is required"),
         ({"data": iter([(X, Y)])}, "data must be a pytree of arrays"),
+        ({"data": (sparse.csr_array(X), Y)}, "a study needs dense data"),
         ({"data": (X, Y[1:])}, "data is ragged"),
         ({"data": (X, Y), "validation": (X, Y * np.nan)}, r"validation\[1\] has 53 missing"),
         ({"steps": 10**9, "record_every": 1, "seeds": 999, "x0": random_start}, "would take"),

@@ -18,7 +18,6 @@ from tests.study.problems import (
     any_winner,
     bowl,
     descended,
-    fixed,
     random_start,
     rates,
 )
@@ -120,7 +119,7 @@ def test_a_warm_up_schedule_compiles_once_and_is_told_the_budget(compilations):
 @any_winner
 def test_settings_on_both_sides_of_a_rules_branch_each_take_their_own():
     def capped(rate):
-        return fixed(rate if 2 * rate < 2 else 0.25)
+        return optax.sgd(rate if 2 * rate < 2 else 0.25)
 
     with pytest.warns(RuntimeWarning, match="compiled for each of 2 values of rate"):
         table = jaxgd.sweep(bowl, np.ones(3), capped, {"rate": [0.5, 1.5]}, steps=30).table()

@@ -58,6 +58,10 @@ class StudyProblem:
         tables = {}
         for name, given in self.tables.items():
             table = table_of(given, name)
+            if any(table.schema.sparse):
+                raise TypeError(
+                    f"a study needs dense {name}; convert its sparse matrix with toarray"
+                )
             remedy = "study a sample of its rows"
             checks.fits_in_memory(f"a copy of {name}", total_bytes(table.leaves), remedy)
             table.check_values(self.options.get("allow_nan", False))
