@@ -48,7 +48,7 @@ class GradientLoop:
         self._cpu_options, self._barred = cpu_options, barred
         self._family, self._parts, self._rate = family, parts, np.float64(rate)
         self._rule, self._sample = rule, jax.device_put(sample)
-        self._state = sample.launch(type(rule).start, rule, family, self._sample, f)
+        self._state = rule.start(family, self._sample, f)
         self._mandatory, self._fitted = jax.device_put(mandatory), np.zeros(0)
         if mandatory is not None:
             given = family, self._sample, self._mandatory, self._state

@@ -24,6 +24,7 @@ from jaxgd.boosting._winner import choose, widened, with_winner
 from jaxgd.boosting._xla_options import PASS_OPTIONS
 
 BATCH = 48
+FEW_ROWS = 512  # with no more, the rows of blocks take longer to compile than they save
 SPARE_BYTES = 2**25  # the matrix may take this much more than the learners themselves
 
 
@@ -39,6 +40,8 @@ def suits(parts: tuple[Any, ...]) -> bool:
     """Whether the matrix is small. With more columns than rows, the residual is the cheaper one."""
     (columns, rows), ends = parts[0].values.shape, _gram_rows.ends(parts)
     needed = ends[_gram_rows.with_rows(parts)] * ends[-1] * parts[0].values.dtype.itemsize
+    if rows <= FEW_ROWS and len(parts) > 1:
+        return False
     return columns <= rows and needed <= total_bytes(parts) + SPARE_BYTES
 
 

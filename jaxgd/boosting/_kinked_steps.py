@@ -39,8 +39,8 @@ class SearchedLength(StepLength):
         nearer = min(median_residual(sample, f, side) or np.inf for side in (-1, 1))
         return cls(limit, np.clip(2 * nearer, limit / 40, limit / 2))
 
-    def start(self, family: Family, sample: Sample, f: jax.Array) -> State:
-        return _rounded_state(family, sample, f, jnp.ones(()), self.first_width)
+    def start(self, family: Family, sample: Sample, f: np.ndarray) -> State:
+        return sample.launch(_rounded_state, family, sample, f, np.float64(1), self.first_width)
 
     def move(self, family: Family, sample: Sample, state: State, along: Along, rate: Any) -> Move:
         (h, square, slope), width = along, state.width

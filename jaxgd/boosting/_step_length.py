@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgd.boosting._backtracking import backtrack
 from jaxgd.boosting._residuals import usual_residual
@@ -28,8 +29,9 @@ class Move(NamedTuple):
 class StepLength:
     """A rule gives the state at the `start`, and makes each `move` along the winner's fit h."""
 
-    def start(self, family: Family, sample: Sample, f: jax.Array) -> State:
-        return refitted(family, sample, f, jnp.ones(()))
+    def start(self, family: Family, sample: Sample, f: np.ndarray) -> State:
+        """For the host."""
+        return sample.launch(refitted, family, sample, f, np.float64(1))
 
     def move(self, family: Family, sample: Sample, state: State, along: Along, rate: Any) -> Move:
         raise NotImplementedError

@@ -22,8 +22,22 @@ Reader = Callable[[str, Any], columns.Column]
 
 @dataclass_transform(frozen_default=True)
 def settings_only(cls: type[T]) -> type[T]:
-    """Make a family an immutable value that can be passed to compiled code."""
-    return jax.tree_util.register_static(dataclasses.dataclass(frozen=True)(cls))
+    """Make a family an immutable value that can be passed to compiled code.
+
+    Its numbers are inputs there, so that one program serves every quantile, say.
+    """
+
+    def flatten(family: T) -> tuple[Any, Any]:
+        numbers = {name: x for name, x in vars(family).items() if not isinstance(x, str)}
+        return [numbers], tuple(item for item in vars(family).items() if item[0] not in numbers)
+
+    def unflatten(texts: Any, numbers: Any) -> T:
+        family = object.__new__(cls)  # the checks of `__init__` would refuse a traced number
+        vars(family).update(texts, **numbers[0])
+        return family
+
+    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+    return dataclasses.dataclass(frozen=True)(cls)
 
 
 class Family:

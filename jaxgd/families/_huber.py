@@ -34,7 +34,7 @@ class Huber(Family):
             object.__setattr__(self, "delta", number_between("delta", self.delta, 0, np.inf))
 
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
-        delta, size = self.delta or nuisance, jnp.abs(y - f)
+        delta, size = nuisance if self.delta is None else self.delta, jnp.abs(y - f)
         return jnp.where(size < delta, (y - f) ** 2 / 2, delta * (size - delta / 2))
 
     def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:

@@ -33,14 +33,14 @@ class NegativeBinomial(Counts):
             object.__setattr__(self, "size", number_between("size", self.size, 0, np.inf))
 
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
-        size = jnp.asarray(self.size or nuisance, f.dtype)
+        size = jnp.asarray(nuisance if self.size is None else self.size, f.dtype)
         # log Γ(size) - log Γ(y + size) + y log size, with its large terms cancelled by hand.
         gammas = y - (y + size - 0.5) * jnp.log1p(y / size)
         gammas += stirling_error(size) - stirling_error(y + size)
         return (y + size) * softplus(f - jnp.log(size)) - y * f + gammas
 
     def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
-        size = self.size or nuisance
+        size = nuisance if self.size is None else self.size
         excess = softplus(f - jnp.log(size)) - jnp.log1p(y / size)
         return 2 * (xlogy(y, y) - y * f + (y + size) * excess)
 

@@ -17,7 +17,7 @@ from jaxgd.boosting import (
     surface,
 )
 
-ROWS, COLUMNS, STEPS = 1000, 300, 400
+ROWS, COLUMNS, STEPS = 500, 300, 400
 
 
 def problem(seed, rows=ROWS):
@@ -110,11 +110,13 @@ def test_more_columns_than_rows(launched, monkeypatch):
     ("family", "fast"), [("gaussian", "for_block"), ("binomial", "_full_pass")]
 )
 def test_mixed_learners(monkeypatch, launched, family, fast):
+    monkeypatch.setattr(_gram_loop, "FEW_ROWS", 0)
     monkeypatch.setattr(_gradient_loop, "SMALLEST_TO_SKIP", 0)
+    monkeypatch.setattr(_gradient_loop, "SHORTLIST", 4)
     learners = {"x1": spline(), "x2": spline(df=3), "x3": categorical(3), "x4": categorical()}
     for seed in range(3):
         X, y, weights = problem(seed, rows=250)
-        X = X[:, :70]
+        X = X[:, :18]
         X[:, 3:5] = np.argsort(X[:, 3:5], axis=0) % [7, 3]
         y = y + np.sin(2 * X[:, 1] / X[:, 1].std()) + X[:, 3] % 2 - 4 * (X[:, 4] == 1)
         y = y if family == "gaussian" else y > 0
@@ -128,6 +130,7 @@ def test_mixed_learners(monkeypatch, launched, family, fast):
 
 
 def test_learners_without_gram_rows(monkeypatch, launched):
+    monkeypatch.setattr(_gram_loop, "FEW_ROWS", 0)
     monkeypatch.setattr(_store, "MANY_LEVELS", 5)
     rng = np.random.default_rng(0)
     X = dict(zip("abcde", rng.normal(size=(5, 250)), strict=True))

@@ -21,7 +21,8 @@ LOG_COSH = families.Custom(lambda y, f: jnp.logaddexp(y - f, f - y))
 
 
 def pinball(q):
-    return families.Custom(lambda y, f: (y - f) * jnp.where(y >= f, q, q - 1))
+    slopes = np.array([q, q - 1])  # a captured array is an input, so every q shares the programs
+    return families.Custom(lambda y, f: (y - f) * jnp.where(y >= f, *jnp.asarray(slopes)))
 
 
 @pytest.mark.parametrize("unit", [1, 1e-4, 100])
@@ -117,6 +118,14 @@ def test_engels_quantiles(kind, q):
     model = boosting.fit(income, food, family=kind(q), steps=2000)
     assert model.at(100).coef["income"] > 0.8 * slope
     assert model.coef["income"] == pytest.approx(slope, rel=0.002)
+
+
+@pytest.mark.parametrize("kind", [families.Quantile, families.Expectile, families.Huber])
+def test_another_setting_compiles_nothing(kind, compilations):
+    first = boosting.fit(X, Y, family=kind(0.9))
+    with compilations() as seen:
+        second = boosting.fit(X, Y, family=kind(0.8))
+    assert not seen and first.risk[-1] != second.risk[-1]
 
 
 @pytest.mark.parametrize(

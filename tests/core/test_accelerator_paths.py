@@ -56,7 +56,7 @@ def test_boosted_splines_are_the_cpus(family, monkeypatch):
             learners = {"x0": boosting.spline()}
             return boosting.fit(x, y, family=family, learners=learners, steps=40).predict(x)
 
-    x = np.random.default_rng(0).normal(size=(200, 3))
+    x = np.random.default_rng(0).normal(size=(300, 3))
     y = 1.0 * (np.sin(3 * x[:, 0]) + x[:, 1] > 0)
     accelerated = fit()
     monkeypatch.undo()
