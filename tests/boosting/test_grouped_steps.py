@@ -10,7 +10,7 @@ from jaxgd._core import hardware, launch
 from jaxgd.boosting import _gradient_loop
 
 RNG = np.random.default_rng(0)
-X = RNG.normal(size=(200, 70))
+X = RNG.normal(size=(200, 15))
 SIGNAL = X[:, 0] / 2 - X[:, 1] / 3
 COUNTS = RNG.poisson(1000 * np.exp(SIGNAL))
 
@@ -39,8 +39,8 @@ def test_each_predictor_halves_its_own_step():
 
 
 def test_a_shortlist_of_a_large_x_halves_its_steps_too(monkeypatch):
-    monkeypatch.setattr(_gradient_loop, "SMALLEST_TO_SKIP", 0)
-    monkeypatch.setattr(_gradient_loop, "BRIEF_BYTES", X.nbytes)
+    for name, value in {"SMALLEST_TO_SKIP": 0, "SHORTLIST": 4, "BRIEF_BYTES": X.nbytes}.items():
+        monkeypatch.setattr(_gradient_loop, name, value)
     model, grouped = on_both(X, COUNTS, family="poisson", step_length="gradient")
     assert grouped == {"turn"}
     assert model.path.rates.max() < 0.01

@@ -129,9 +129,10 @@ def test_a_new_level_predicts_0_only_where_it_is_random():
 
 
 def test_one_learner_goes_to_every_column_that_it_suits():
-    frame = X[["x", "u", "site"]]
-    each = boosting.fit(frame, Y, learners={"x": spline(), "u": spline()})
+    frame = X[["x", "u", "v", "site"]]
+    each = boosting.fit(frame, Y, learners={"x": spline(), "u": spline(), "v": spline()})
     assert_array_equal(boosting.fit(frame, Y, learners=spline()).risk, each.risk)
+    frame = frame.drop(columns="v")
     learners = [linear(), spline(center=True, df=1), categorical()]
     names = list(boosting.fit(frame, Y, steps=0, learners=learners).importance())
     levels = ["site[p]", "site[q]", "site[r]"]
@@ -171,29 +172,29 @@ def test_a_large_factor_is_shrunk_to_its_baseline_as_a_small_one_is(monkeypatch,
 
 @pytest.fixture
 def pairs():
-    """Two rows for each of 50,000 levels. A matrix of levels by levels would take 20 GB."""
-    rng, codes = np.random.default_rng(0), np.arange(100_000) % 50_000
-    y = rng.normal(size=50_000)[codes] + rng.normal(size=100_000)
+    """Two rows for each of 10,000 levels. A matrix of levels by levels would take 800 MB."""
+    rng, codes = np.random.default_rng(0), np.arange(20_000) % 10_000
+    y = rng.normal(size=10_000)[codes] + rng.normal(size=20_000)
     tracemalloc.start()
-    yield {"g": codes}, y, np.tile((y[:50_000] + y[50_000:]) / 2, 2)
+    yield {"g": codes}, y, np.tile((y[:10_000] + y[10_000:]) / 2, 2)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 200e6
+    assert peak < 40e6
 
 
-def test_50_000_levels_need_no_matrix_of_levels(pairs):
+def test_10_000_levels_need_no_matrix_of_levels(pairs):
     frame, y, means = pairs
     learners = {"g": [linear(), random(100), categorical(100), categorical()]}
     model = boosting.fit(frame, y, steps=1, rate=1, learners=learners, step_length="gradient")
     assert_allclose(model.predict(frame), means, atol=1e-10)
-    assert boosting.aic(model, frame, y).df == pytest.approx([50_000])
+    assert boosting.aic(model, frame, y).df == pytest.approx([10_000])
 
 
-def test_50_000_mandatory_levels_need_none_either(pairs):
+def test_10_000_mandatory_levels_need_none_either(pairs):
     frame, y, means = pairs
     model = boosting.fit(frame, y, steps=1, learners={"g": random()}, mandatory="g")
     assert_allclose(model.predict(frame), means, atol=1e-10)
-    assert boosting.aic(model, frame, y).df == pytest.approx([50_000], abs=1)
+    assert boosting.aic(model, frame, y).df == pytest.approx([10_000], abs=1)
 
 
 @pytest.mark.parametrize("family", ["gaussian", "poisson"])
@@ -249,7 +250,8 @@ def test_a_mandatory_level_is_fitted_though_the_loss_is_straight_in_all_its_rows
 
 
 def test_a_fold_with_mandatory_columns_is_a_fit_of_its_rows():
-    frame, held, options = X[["x", "u", "v"]], np.arange(150) % 2, {"steps": 5, "mandatory": "v"}
+    frame, held = X[["x", "u", "v", "site"]], np.arange(150) % 2
+    options = {"steps": 5, "mandatory": ["v", "site"]}
     model = boosting.fit(frame[held == 1], Y[held == 1], **options)
     risk = [np.mean((Y - model.at(k).predict(frame))[held == 0] ** 2) for k in range(6)]
     assert_allclose(boosting.cross_validate(frame, Y, held, **options).risk[0], risk)

@@ -87,7 +87,7 @@ def test_a_penalty_is_chosen_as_the_function_does(kind):
 @each_estimator
 @pytest.mark.parametrize("frame_type", [pd.DataFrame, pl.DataFrame])
 def test_a_frame_with_text_weights_and_an_offset_fits_as_the_function_does(estimator, frame_type):
-    X, y = data("binomial")
+    X, y = data("binomial", rows=99)
     frame = frame_type({"dose": X[:, 0], "site": np.where(X[:, 1] > 0, "north", "east")})
     weights, offset, classifies = abs(X[:, 2]), X[:, 3], hasattr(estimator, "predict_proba")
     family = "binomial" if classifies else "gaussian"
@@ -143,7 +143,7 @@ def test_boosting_takes_any_number_of_classes():
 
 
 def test_a_regressor_predicts_the_mean_of_several_predictors_or_else_the_first():
-    X, y = data()
+    X, y = data(rows=99)
     normal = BoostingRegressor(family="normal").fit(X, y)
     assert_allclose(normal.predict(X), X @ normal.coef_[0] + normal.intercept_[0])
     family = families.Distribution(
@@ -167,12 +167,12 @@ def test_a_glm_takes_any_number_of_classes():
 
 @pytest.mark.parametrize("kind", [GLMClassifier, BoostingClassifier])
 def test_ordinal_classes_keep_their_own_order_and_are_listed_sorted(kind):
-    X, codes = classes(count=3)
-    y = pd.Series(pd.Categorical.from_codes(codes, ["low", "mid", "high"], ordered=True))
+    X, codes = classes()
+    y = pd.Series(pd.Categorical.from_codes(codes, ["low", "mid", "high", "top"], ordered=True))
     fitted = kind(family="ordinal").fit(X, y)
     expected = function_of(fitted)(X, y, family="ordinal").predict(X)
-    assert list(fitted.classes_) == ["high", "low", "mid"]
-    assert_allclose(fitted.predict_proba(X), expected[:, [2, 0, 1]])
+    assert list(fitted.classes_) == ["high", "low", "mid", "top"]
+    assert_allclose(fitted.predict_proba(X), expected[:, [2, 0, 1, 3]])
     assert_array_equal(fitted.predict(X), y.cat.categories[expected.argmax(axis=1)])
     with pytest.raises(ValueError, match="y must have an order"):
         fitted.fit(X, y.to_numpy(str))

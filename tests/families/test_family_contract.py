@@ -22,8 +22,8 @@ def log_cosh(y, f):
     return jnp.logaddexp(y - f, f - y)
 
 
-def logistic(y, mu, scale):
-    return jnp.log(scale) + 2 * log_cosh(0, (y - mu) / scale / 2)
+def student(y, mu, sigma):
+    return jnp.log(sigma) + 2 * jnp.log1p(((y - mu) / sigma) ** 2 / 3)
 
 
 CASES = [
@@ -39,11 +39,11 @@ CASES = [
     (families.Huber(1), REAL),
     (families.Cox(), np.column_stack([np.exp(REAL), COUNTS != 2])),
     (families.Custom(log_cosh), REAL),
-    (families.Ordinal(), CLASSES),
+    (families.Ordinal(), CLASSES + (REAL > 1.5)),
     (families.Multinomial(), CLASSES),
     (families.Normal(), REAL),
     (families.ZeroInflatedPoisson(), COUNTS),
-    (families.Distribution(logistic, {"mu": "identity", "scale": "log"}), REAL),
+    (families.Distribution(student, {"mu": "identity", "sigma": "log"}), REAL),
 ]
 each_family = pytest.mark.parametrize(("family", "y"), CASES, ids=[x.name for x, _ in CASES])
 
@@ -99,13 +99,13 @@ def test_derivatives_on_the_host_are_those_of_the_deviance(family, y):
             return family.mean_deviance(sample, f, nuisance) / 2
 
         both = jax.value_and_grad(risk, (0, 1))
-        return jax.jvp(both, (f, own.nuisance), (move, follows))
+        descent = family.descent(sample, f, own.nuisance)
+        return *jax.jvp(both, (f, own.nuisance), (move, follows)), descent
 
     nearby = [family.derivatives(sample, f + step * move, 1.0).nuisance for step in (1e-5, -1e-5)]
     follows = (nearby[0] - nearby[1]) / 2e-5
     with jax.enable_x64(True):
-        (risk, (slope, left)), (_, (bent, _)) = jax.jit(by_autodiff)(sample, f, move)
-        descent = jax.jit(family.descent)(sample, f, own.nuisance)
+        (risk, (slope, left)), (_, (bent, _)), descent = jax.jit(by_autodiff)(sample, f, move)
     assert_allclose(own.risk, risk, rtol=1e-12)
     assert_allclose([own.slope, -sample.share * np.asarray(descent)], [slope] * 2, atol=1e-14)
     assert_allclose(own.curvature.times(move), bent, atol=1e-10)

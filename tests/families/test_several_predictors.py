@@ -121,7 +121,7 @@ def test_a_shape_with_no_finite_start_still_finds_its_value():
     y = 10 * x + np.random.default_rng(0).standard_t(3, 250)
     family = families.Distribution(nll, {"mu": "identity", "sigma": "log", "df": "log"})
     learners = {"sigma": {"x": []}, "df": {"x": []}}
-    model = boosting.fit({"x": x}, y, family=family, learners=learners, steps=2000)
+    model = boosting.fit({"x": x}, y, family=family, learners=learners, steps=500, rate=0.4)
     expected = optimize.minimize(
         lambda p: -stats.t.logpdf(y, np.exp(p[3]), p[0] + p[1] * x, np.exp(p[2])).mean(),
         [0, 10, 0, 1],

@@ -10,6 +10,8 @@ from jaxgd.boosting import categorical, spline
 from jaxgd.estimators import BoostingRegressor, GLMRegressor
 
 SEEDS = pytest.mark.parametrize("seed", range(4))
+SMOOTH = {"x": spline(), "z": spline(), "g": categorical(2)}
+LEARNERS = pytest.mark.parametrize("learners", [{}, SMOOTH], ids=["x", "f(x)"])
 LOG_LINKS = ("poisson", "gamma")
 
 
@@ -18,6 +20,7 @@ def table(seed, family="gaussian"):
     g, h = rng.permutation(np.arange(150) % (3 + seed)), rng.integers(0, 2 + seed % 2, 150)
     X = pd.DataFrame({"x": rng.normal(size=150), "g": pd.Categorical(g), "h": pd.Categorical(h)})
     f = X.x.to_numpy() / 2 + rng.normal(size=9)[g] / 2 + h / 3 + rng.normal(size=150) / 2
+    X["z"] = rng.normal(size=150)
     responses = {"binomial": f > 0.3, "cox": (np.exp(-f), np.arange(150) % 4 > 0)}
     return X, np.exp(f) if family in LOG_LINKS else responses.get(family, f)
 
@@ -39,7 +42,7 @@ def assert_order_is_irrelevant(fit, X, seed, tolerance):
 
 
 @SEEDS
-@pytest.mark.parametrize("learners", [{}, {"x": spline(), "g": categorical(2)}], ids=["x", "f(x)"])
+@LEARNERS
 @pytest.mark.parametrize(
     "family",
     ["gaussian", *LOG_LINKS, "laplace", "huber", families.Quantile(0.8), families.Expectile(0.2)],
@@ -63,7 +66,7 @@ def test_a_glm_follows_the_units_of_y(family, seed):
 
 
 @SEEDS
-@pytest.mark.parametrize("learners", [{}, {"x": spline(), "g": categorical(2)}], ids=["x", "f(x)"])
+@LEARNERS
 @pytest.mark.parametrize("family", ["gaussian", "binomial", "poisson", "laplace"])
 def test_the_order_of_levels_does_not_matter_to_boosting(family, learners, seed):
     X, y = table(seed, family)

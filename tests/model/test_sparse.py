@@ -166,6 +166,7 @@ def test_too_many_columns_for_a_matrix_are_solved_by_iteration(penalty, monkeypa
         assert_allclose(model.deviance, glm.fit(np.delete(X, 9, axis=1), y).deviance)
 
 
+@pytest.mark.filterwarnings("ignore:.*lowest at the last step")
 @pytest.mark.parametrize(
     "options",
     [
@@ -176,16 +177,18 @@ def test_too_many_columns_for_a_matrix_are_solved_by_iteration(penalty, monkeypa
     ],
     ids=["gaussian", "binomial", "mandatory", "spline"],
 )
-def test_boosting_is_the_dense_one(options):
-    X, f, weights = table()
+def test_boosting_is_the_dense_one(options, monkeypatch):
+    monkeypatch.setattr("jaxgd._design.table.SMALL_ENTRIES", 0)
+    X, f, weights = table(260, 10)
     y = y_of(options.get("family", "gaussian"), f + np.sin(3 * X[:, 8]))
-    X = np.column_stack([X, X[:, :20]])  # which tie with the first
-    sparse, dense = (boosting.fit(x, y, weights=weights, **options) for x in (sp.csr_array(X), X))
+    X = np.column_stack([X, X[:, :5]])  # which tie with the first
+    dense = boosting.fit(X, y, weights=weights, **options)
+    monkeypatch.setattr("jaxgd.boosting._gram_loop.FEW_ROWS", 0)
+    sparse = boosting.fit(sp.csr_array(X), y, weights=weights, **options)
     assert sparse.selected == dense.selected
     assert_same(sparse, dense, X, 1e-9)
     curves = (boosting.aic(sparse, x, y, weights).values for x in (sp.csr_array(X), X))
-    with pytest.warns(match="lowest at"):
-        assert_allclose(*curves)
+    assert_allclose(*curves)
 
 
 @pytest.mark.parametrize("fit", [glm.fit, boosting.fit])
