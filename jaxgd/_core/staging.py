@@ -181,6 +181,9 @@ def _derivative_fingerprints(
         try:
             traced = trace(derivative, (staged.constants, *examples), this)
         except (ValueError, TypeError, NotImplementedError):
+            # A gradient with no derivative, such as a callback's, is all that compiled code uses.
+            if parts and [x.shape for x in jax.tree.leaves(staged.out_shape)] == [()]:
+                break
             return (object(),)  # some rule has no reverse mode here: when in doubt, compile
         this.traces_afresh |= traced.afresh
         parts += [traced.reading.fingerprint, *map(content, traced.constants)]
