@@ -4,6 +4,7 @@ Each rule takes an equation and gives the function of its operands. A jaxpr has 
 promotion and broadcast explicit, so none of NumPy's own rules for those come into play.
 """
 
+import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -189,7 +190,7 @@ def _platform_index(equation: Any) -> Callable[..., Any]:
 
 
 def _factorisation(factorise: Callable[[Any, Any], Any]) -> Rule:
-    """NumPy raises for a matrix that is not finite, where JAX gives NaN."""
+    """NumPy raises for a matrix that is not finite or does not converge, where JAX gives NaN."""
 
     def rule(equation: Any) -> Callable[..., Any]:
         params, outputs = equation.params, [x.aval for x in equation.outvars]
@@ -198,7 +199,8 @@ def _factorisation(factorise: Callable[[Any, Any], Any]) -> Rule:
 
         def compute(matrix: Any) -> Any:
             if np.isfinite(matrix).all():
-                return factorise(matrix, params)
+                with contextlib.suppress(np.linalg.LinAlgError):
+                    return factorise(matrix, params)
             return [np.full(x.shape, np.nan, x.dtype) for x in outputs]
 
         return compute
