@@ -62,7 +62,7 @@ def noise(size: int, dtype: Any, index: int | jax.Array = 0) -> Vector:
 class QuadraticModel:
     """What the dense and the iterative model share. `scale * x` is `x` in scaled units."""
 
-    products: int  # evaluations spent on building the model
+    products: jax.Array | int  # evaluations spent on building the model
     coupling: Vector  # about |H| |x| in scaled units, which sets the gradient's rounding error
 
     finite: jax.Array  # whether the Hessian was

@@ -67,7 +67,7 @@ class RecentSteps(NamedTuple):
             self.steps.at[slot].set(step),
             self.changes.at[slot].set(change),
             slot + 1,
-            self.diagonal / inner(change, self.diagonal * change),
+            _updated_diagonal(self.diagonal, step, change),
             jnp.array(True),
         )
 
@@ -86,6 +86,17 @@ def first_estimate(flat: Flat, x: Vector) -> InverseHessian:
     units = flat.leafwise(jnp.mean, abs(x))
     empty = jnp.zeros((MEMORY, flat.size), flat.dtype)
     return RecentSteps(empty, empty, jnp.int32(0), _squared_units(units), unscaled)
+
+
+def _updated_diagonal(diagonal: Vector, step: Vector, change: Vector) -> Vector:
+    """Gilbert and Lemaréchal's update: rescale, then keep the diagonal of BFGS's new Hessian."""
+    scaled = diagonal / inner(change, diagonal * change)
+    shares = step * (step / scaled)
+    new = scaled / (1 - shares / jnp.sum(shares) + change * (scaled * change))
+    new = jnp.where(jnp.isfinite(new) & (new > 0), new, scaled)
+    # Nothing corrects the entry of a parameter at rest, so the rescaling could inflate it for ever.
+    ceiling = jnp.maximum(diagonal, jnp.max(jnp.where(change != 0, new, 0)))
+    return jnp.minimum(new, ceiling)
 
 
 def _squared_units(size: Vector) -> Vector:

@@ -26,25 +26,38 @@ class _Conjugate(NamedTuple):
     iterations: jax.Array
 
 
+class _Balance(NamedTuple):
+    scale: Vector
+    curved: jax.Array
+    settled: jax.Array  # whether the last round changed all scales alike, as no later one need do
+    rounds: jax.Array
+
+
 class IterativeModel(QuadraticModel):
     def _measure(self, length: Vector) -> Vector:
         """Rescale until each row of the Hessian has about unit length, judged by random sums."""
 
-        def balance(index: jax.Array, carry: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
-            scale = carry[0]
-            rows = finite_part(self._row_lengths(1 / scale, index)) / scale
-            return scale * jnp.sqrt(or_one(rows)), rows
+        def balance(now: _Balance) -> _Balance:
+            rows = finite_part(self._row_lengths(1 / now.scale, now.rounds)) / now.scale
+            factor = jnp.sqrt(or_one(rows))
+            # A narrow dtype has no digits to spare for rough scales, which could hide a valley.
+            settled = (
+                _alike(factor, rows > 0, 2.5)[0] & jnp.any(rows > 0) & (not self.flat.is_narrow)
+            )
+            return _Balance(now.scale * factor, rows > 0, settled, now.rounds + 1)
 
         # The first guess is the same for all, since a start near zero says nothing of the units.
-        start = jnp.full_like(length, 1 / jnp.max(length))
-        scale, rows = lax.fori_loop(0, BALANCE_ROUNDS, balance, (start, start))
-        self.products = 1 + (BALANCE_ROUNDS + 1) * BALANCE_SAMPLES * self._cost
+        guess = jnp.full_like(length, 1 / jnp.max(length))
+        scale, curved, _, rounds = lax.while_loop(
+            lambda now: ~now.settled & (now.rounds < BALANCE_ROUNDS),
+            balance,
+            _Balance(guess, guess > 0, jnp.array(False), jnp.int32(0)),
+        )
+        self.products = 1 + (rounds + 1) * BALANCE_SAMPLES * self._cost
         # Scatter in the scales would spread out eigenvalues that conjugate gradients could take
         # together. So parameters whose scales differ by little more than that share one.
-        logs, count = jnp.where(rows > 0, jnp.log(scale), 0), or_one(jnp.sum(rows > 0))
-        offsets = jnp.where(rows > 0, logs - jnp.sum(logs) / count, 0)
-        alike = (inner(offsets, offsets) < count / 4) & (max_abs(offsets) < 4)
-        return jnp.where(rows > 0, jnp.where(alike, jnp.exp(jnp.sum(logs) / count), scale), 0)
+        alike, common = _alike(scale, curved, 4)
+        return jnp.where(curved, jnp.where(alike, common, scale), 0)
 
     def _row_lengths(self, weights: Vector, index: jax.Array | int) -> Vector:
         def add(sample: jax.Array, total: Vector) -> Vector:
@@ -92,7 +105,9 @@ class IterativeModel(QuadraticModel):
     def weakest(self) -> Weakest:
         # From a random right-hand side, the weakest directions come to dominate the solution.
         # Each direction has about 1 of it, so a residual far below that has missed none.
-        start, clear = self.free(noise(self.flat.size, self.flat.dtype)), self.flat.tol.eps**0.5
+        mixture, clear = noise(self.flat.size, self.flat.dtype), self.flat.tol.eps**0.5
+        start = self.free(mixture)
+        start = jnp.where(jnp.any(start != 0), start, mixture)  # at a corner nothing is free
         end = self._conjugate_gradients(start, lambda now: now.square > 1e-8, SADDLE_ITERATIONS)
         direction = jnp.where(end.curvature <= 0, end.direction, end.solution)
         curvature = inner(start, end.solution) / inner(end.solution, end.solution)
@@ -128,6 +143,14 @@ class IterativeModel(QuadraticModel):
             return finite_part(self.operator(v)) + (shift or self.flat.tol.flat) * v
 
         return conjugate_gradients(shifted, rhs, unfinished, budget)
+
+
+def _alike(sizes: Vector, counted: jax.Array, widest: float) -> tuple[jax.Array, jax.Array]:
+    """Whether the sizes' logarithms scatter as random sums do; and their geometric mean."""
+    logs, count = jnp.where(counted, jnp.log(sizes), 0), or_one(jnp.sum(counted))
+    mean = jnp.sum(logs) / count
+    offsets = jnp.where(counted, logs - mean, 0)
+    return (inner(offsets, offsets) < count / 4) & (max_abs(offsets) < widest), jnp.exp(mean)
 
 
 def conjugate_gradients(

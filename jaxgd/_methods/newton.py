@@ -23,6 +23,7 @@ class TestedPoint(NamedTuple):
     grad: Vector
     start: Vector
     start_value: jax.Array
+    lowest_value: jax.Array  # that a test has seen; later steps may have risen by rounding
     extent: Vector  # the size that each parameter has had in this run
     budget: jax.Array  # of Hessian products, for each linear solve
 

@@ -167,6 +167,7 @@ class _Evidence:
         model, force = self.newton.model, abs(self.newton.force)
         lost = jnp.where(abs(lost_slope) > self.slope_noise, model.free(lost_slope), 0)
         faded = abs(lost) > FADED * jnp.max(abs(self.scatter.grads), axis=0)
+        faded |= force <= self.slope_noise  # XLA's float32 tanh may stop short of 1, with a slope
         would_move = abs(lost) > model.curvature * jnp.maximum(abs(self.newton.x), 1) / 100
         along_axes = faded & would_move & (force >= self.settled_slope)
         # A redundancy of the model's structure stays at right angles to any such slope.
@@ -180,13 +181,27 @@ class _Evidence:
         pushed = (abs(newton.force) > newton.model.curvature * share) | (share > 1e30)
         alone = _is_faint(newton) & pushed
         together = self._level_only_here()[:, None] & (abs(self.lines) > share)
-        return jnp.any(_has_grown(newton) & (alone | together))
+        sinks = self._falls_outwards() | self._has_sunk_into_rounding()
+        return jnp.any(_has_grown(newton) & (alone | together | sinks))
 
     def is_constant(self) -> jax.Array:
         """Nothing has shown that the objective depends on its parameters at all."""
         point, curved = self.newton.candidate, self.newton.model.curved
         unmoved = jnp.all((point.x == point.start) & (point.grad == 0) & ~curved)
         return unmoved & ~self.trials.changed & ~self.weakest.negative
+
+    def _falls_outwards(self) -> jax.Array:
+        """Whether a larger multiple of `x` is lower, on a slope that steep walls hide otherwise."""
+        x = self.newton.x
+        slope = inner(self.newton.force, x)
+        noise = jnp.max(abs(jax.vmap(inner, (0, None))(self.grad_errors, x)))
+        fall = slope * jnp.minimum(slope / (4 * self.bulk), 1)
+        return (slope > noise) & ~self.newton.is_small(fall)
+
+    def _has_sunk_into_rounding(self) -> jax.Array:
+        """Whether a fall has gone on below zero until the last bits of `x` show in the value."""
+        lowest = self.newton.candidate.lowest_value
+        return (lowest < 0) & (self.scatter.value > CANCELLATION * (self.bulk - lowest))
 
     def _level_only_here(self) -> jax.Array:
         """Which of the weak lines the model takes for level, though their ends show otherwise."""

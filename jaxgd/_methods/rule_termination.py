@@ -114,6 +114,5 @@ def look_closely(
 def _candidate(flat: Flat, monitor: RuleMonitor, iterate: Iterate, grad: PyTree) -> TestedPoint:
     x, start = flat.ravel(iterate.params), flat.ravel(monitor.start)
     extent, budget = jnp.maximum(abs(x), abs(start)), 500 + iterate.evaluations
-    return TestedPoint(
-        x, iterate.value, flat.ravel_grad(grad), start, monitor.start_value, extent, budget
-    )
+    value, grad = iterate.value, flat.ravel_grad(grad)
+    return TestedPoint(x, value, grad, start, monitor.start_value, value, extent, budget)

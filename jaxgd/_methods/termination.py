@@ -18,6 +18,7 @@ from jaxgd._methods.lanes import when
 from jaxgd._methods.newton import SMALL_FALL, NewtonStep, Standard, TestedPoint
 
 FRUITLESS_LOOKS = 4
+STEPS_BETWEEN_NEWTON_STEPS = 20
 # A look counts as this much of a fruitless one if the gradient leads on where the value is blind.
 UNSEEN_TRAVEL = 1 / 16
 
@@ -154,12 +155,15 @@ def examine(
     advice = first_that_holds(
         (optimal, REST), (to_origin, JUMP), (broken_off, NO_ADVICE), otherwise=NEWTON
     )
-    due_by_count = monitor.steps >= monitor.interval
+    # Once Newton's method closes in, a large problem gains more by its next step than by waiting.
+    closing_in = newton.level & newton.convex & (newton.fall < monitor.best_tested.fall / 2)
+    closing_in &= flat.size > DENSE_LIMIT
+    due_by_count = (monitor.steps >= monitor.interval) & ~closing_in
     monitor = monitor._replace(
         advice=advice,
         move=jnp.where(to_origin, origin, newton.bold_step),
         value_noise=newton.value_noise,
-        steps=jnp.int32(0),
+        steps=jnp.where(closing_in, monitor.interval - STEPS_BETWEEN_NEWTON_STEPS, 0),
         interval=jnp.where(due_by_count, monitor.interval * 3 // 2, monitor.interval),
         idle=jnp.int32(0),
         best_tested=best,
@@ -222,8 +226,9 @@ _ENDINGS = {
 
 def _candidate(flat: Flat, monitor: Monitor, iterate: Iterate, grad: Vector) -> TestedPoint:
     x, budget = flat.ravel(iterate.params), 100 + iterate.evaluations
+    lowest = jnp.minimum(monitor.best_tested.value, iterate.value)
     return TestedPoint(
-        x, iterate.value, grad, monitor.start, monitor.start_value, monitor.extent, budget
+        x, iterate.value, grad, monitor.start, monitor.start_value, lowest, monitor.extent, budget
     )
 
 
@@ -242,9 +247,12 @@ def _snapped_to_zero(
     x, extent = newton.x, newton.candidate.extent
     unsettled = (abs(newton.step) > newton.tolerance(standard)) | ~newton.level
     vanishing = unsettled & (x != 0) & (abs(x) <= newton.flat.tol.eps ** (1 / 3) * extent)
+    # A large problem's Newton step took many products, so the other parameters take it.
+    steps = newton.convex & (newton.fall > newton.value_noise) & (x.size > DENSE_LIMIT)
 
     def attempt() -> tuple[Vector, jax.Array]:
-        point, value = probes.value_at(newton, jnp.where(vanishing, 0, x))
+        others = jnp.where(steps, x + newton.step, x)
+        point, value = probes.value_at(newton, jnp.where(vanishing, 0, others))
         return point, (value <= newton.value) & jnp.any(point != x)
 
     return when(wanted & jnp.any(vanishing), attempt, (x, jnp.array(False)))

@@ -1,19 +1,21 @@
 import jax
 import pytest
 
+from jaxgd._core import launch
 from jaxgd._core.launch import QUICK_TO_COMPILE
-from jaxgd._engine.batch import eager
 
 
 @pytest.fixture
 def unoptimised(monkeypatch):
-    """Compile without LLVM's optimisations, which take far longer than a test's few steps."""
-    launch = eager.launch
+    """Compile small problems without LLVM's optimisations, which take longer than their steps."""
+    compiled = launch._compiled
 
-    def quickly(*args, cpu_options, **static):
-        return launch(*args, cpu_options=cpu_options or QUICK_TO_COMPILE, **static)
+    def quickly(fun, args, static, donate, cpu_options, ahead):
+        if not cpu_options and sum(x.size for x in jax.tree.leaves(args)) < 10_000:
+            cpu_options = QUICK_TO_COMPILE
+        return compiled(fun, args, static, donate, cpu_options, ahead)
 
-    monkeypatch.setattr(eager, "launch", quickly)
+    monkeypatch.setattr(launch, "_compiled", quickly)
 
 
 @pytest.fixture

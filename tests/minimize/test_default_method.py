@@ -8,8 +8,12 @@ import scipy.optimize
 from numpy.testing import assert_allclose
 
 from jaxgd import ConvergenceWarning, Status, minimize
+from jaxgd._methods.inverse_hessian import RecentSteps
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning"),
+    pytest.mark.usefixtures("unoptimised"),
+]
 
 # One program holds all of these, since compiling takes far longer than solving.
 SURFACES = {
@@ -162,6 +166,37 @@ def test_a_numeric_tol_bounds_the_gradient():
     assert run(1e-300).grad_norm == 0 or "above tol" in run(1e-300).message
 
 
+def bowl(x, weights, centre):
+    return jnp.sum(weights * (x - centre) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("decades", "centre", "most"), [(0, 0.5, 25), (0, 3.0, 35), (2, 0.5, 120), (6, 0.5, 200)]
+)
+def test_an_easy_large_problem_takes_few_evaluations(decades, centre, most):
+    weights = np.logspace(0, decades, 300)
+    result = minimize(bowl, np.zeros(300), args=(weights, centre), bounds=(-1, 1))
+    assert result.converged and result.evaluations <= most
+    assert_allclose(result.params, min(centre, 1), rtol=1e-7)
+
+
+def test_l_bfgs_starts_from_the_diagonal_of_the_hessian_that_bfgs_would_give():
+    random = np.random.default_rng(0)
+    diagonal, step, weights = np.float32(random.uniform(0.5, 2, (3, 6)))
+    step[0], diagonal[0] = 0, 1e6  # a parameter at rest
+    change, empty = weights * step / 10, jnp.zeros((10, 6))
+    estimate = RecentSteps(empty, empty, jnp.int32(0), diagonal, jnp.array(False))
+    B = np.diag(change @ (diagonal * change) / (step @ change) / diagonal)
+    B += np.outer(change, change) / (step @ change) - np.outer(B @ step, B @ step) / (
+        step @ B @ step
+    )
+    assert_allclose(
+        jax.jit(RecentSteps.updated)(estimate, step, change).diagonal,
+        [1e6, *1 / np.diag(B)[1:]],
+        1e-5,
+    )
+
+
 @pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 1e-7), (np.float32, 2e-3)])
 def test_large_problems_use_hessian_products(dtype, rtol):
     random = np.random.default_rng(1)
@@ -252,7 +287,9 @@ by_callback.defvjp(
 @pytest.mark.parametrize(
     ("fun", "rows", "columns"), [(mean_square, 600, 260), (by_callback, 200, 8)]
 )
-def test_a_shallow_valley_is_no_minimum_without_the_whole_hessian_either(fun, rows, columns):
+def test_a_shallow_valley_is_no_minimum_without_the_whole_hessian_either(
+    fun, rows, columns, compilations
+):
     for seed in range(3):
         random = np.random.default_rng(seed)
         X, t = random.normal(size=(rows, columns)), random.uniform(size=rows)
@@ -263,6 +300,9 @@ def test_a_shallow_valley_is_no_minimum_without_the_whole_hessian_either(fun, ro
             assert_at_the_minimum(result, X, y)
         else:
             assert "too shallow" in result.message
+    with compilations() as again:
+        minimize(fun, np.zeros(columns, np.float32), args=(X, y))
+    assert not again
 
 
 def test_an_exact_fit_by_an_overparametrised_network_is_a_minimum():

@@ -12,7 +12,10 @@ from numpy.testing import assert_allclose
 
 from jaxgd import ConvergenceWarning, Status, minimize
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning"),
+    pytest.mark.usefixtures("unoptimised"),
+]
 both_precisions = pytest.mark.parametrize("dtype", [np.float64, np.float32])
 
 
@@ -105,6 +108,15 @@ def test_a_minimum_with_no_good_curvature_is_claimed(name, dtype):
         assert_allclose(result.value, "raised" in name, atol=np.finfo(dtype).eps)
 
 
+def test_a_slope_between_steep_walls_is_no_minimum():
+    def trough(p):
+        sums = jnp.cumsum(p)
+        return sums[:-2].sum() + sums[-2] ** 4 + sums[-1] ** 10
+
+    for start in (10.0, 3.0, 1.0):
+        assert not minimize(trough, np.full(1000, start), max_steps=300).converged
+
+
 def mean_square(b, X, y):
     return jnp.mean((X @ b - y) ** 2)
 
@@ -117,7 +129,7 @@ def far_from_zero(t, degree, random):
     return np.float32(np.vander(t, degree + 1)), np.float32(y), np.linalg.lstsq(z, y)[1] / len(t)
 
 
-def test_a_float32_regression_on_calendar_years_is_solved_under_jit_and_vmap_too():
+def test_a_float32_regression_on_calendar_years_is_solved_under_jit_and_vmap_too(jit):
     random = np.random.default_rng(0)
     spans = (1990, 2021), (1990, 2021), (1950, 2000), (1900, 2026)
     cases = [far_from_zero(random.integers(*span, 5000), 2, random) for span in spans]
@@ -127,7 +139,7 @@ def test_a_float32_regression_on_calendar_years_is_solved_under_jit_and_vmap_too
         return result.converged, result.value
 
     X, y, lowest = map(np.stack, zip(*cases, strict=True))
-    for converged, value in (zip(*map(fit, X, y), strict=True), jax.jit(jax.vmap(fit))(X, y)):
+    for converged, value in (zip(*map(fit, X, y), strict=True), jit(jax.vmap(fit))(X, y)):
         assert all(converged)
         assert_allclose(value, lowest[:, 0], rtol=2e-3)
 
@@ -185,7 +197,8 @@ def test_a_step_does_not_jump_over_a_pole(points, lowest):
         lengths = jnp.linalg.norm(jnp.diff(path, axis=0), axis=1)
         return lengths @ (slowness[1:] + slowness[:-1]) / 2
 
-    result = minimize(travel_time, np.linspace([0, 0], [100, 100], points + 2)[1:-1])
+    straight = np.linspace([0, 0], [100, 100], points + 2)[1:-1]
+    result = minimize(travel_time, straight, max_steps=2500)
     assert_allclose(result.value, lowest, atol=1e-4)  # 100 arccosh(1.5) for a smooth path
     assert result.history.value.max() == result.history.value[0]
 

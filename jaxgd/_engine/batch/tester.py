@@ -15,8 +15,8 @@ from jaxgd._core.launch import launch
 from jaxgd._engine.batch.solver import Solver, SolverState
 from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, Goal
 
-HOSTED_CALLS = 2000  # by one kind of test, which then has cost a tenth of what compiling it would
-CALLS_PER_TEST = 60  # as many as would take the time of its own arithmetic
+HOSTED_CALLS = 20_000  # by one kind of test, which then has cost about what compiling it would
+CALLS_PER_TEST = 600  # more than its arithmetic takes, since a repeat of the run pays for it again
 CHEAP_WORK = 2**17  # an evaluation then takes about as long as the host's call
 
 
