@@ -1,6 +1,7 @@
 """`minimize` beside SciPy and optimistix on CUTEst's problems, as sif2jax writes them."""
 
 import statistics
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from benchmarks.harness import Options, installed, table, workload
 
 MOST_PARAMETERS = 10_000
 MOST_OPERATIONS = 1000  # a longer objective is a Python loop, which takes minutes to compile
+MOST_SECONDS = 25  # of CPU time; a run that is stopped counts as unclaimed, and as endless
 FEASIBLE = 1e-6
 MISSING = "sif2jax is not installed; left out"
 
@@ -22,7 +24,7 @@ MISSING = "sif2jax is not installed; left out"
 class Answer(NamedTuple):
     x: np.ndarray
     claimed: bool
-    evaluations: int
+    evaluations: float
 
 
 class Case:
@@ -54,8 +56,18 @@ class Case:
             jaxgd.Constraint(g, 0, 0 if kind == "eq" else None)
             for kind, g in self.constraints.items()
         ]
-        result = jaxgd.minimize(self.objective, self.start, bounds=self.bounds, constraints=limits)
-        return Answer(result.params, result.converged, int(result.evaluations))
+        deadline = time.process_time() + MOST_SECONDS
+        result = jaxgd.minimize(
+            self.objective,
+            self.start,
+            bounds=self.bounds,
+            constraints=limits,
+            callback=lambda _: time.process_time() > deadline,
+        )
+        stopped = result.status == jaxgd.Status.STOPPED
+        return Answer(
+            result.params, result.converged, np.inf if stopped else int(result.evaluations)
+        )
 
     def by_scipy(self, start: np.ndarray | None = None, **options: Any) -> Answer:
         result = scipy.optimize.minimize(
@@ -128,13 +140,15 @@ def score(choose: Callable[[Any], list[Any]], options: Options) -> dict[str, Any
     with jax.enable_x64(True), warnings.catch_warnings(action="ignore"):
         import sif2jax
 
-        problems = [x for x in choose(sif2jax) if x.y0.size <= MOST_PARAMETERS]
+        by_name = {x.name: x for x in choose(sif2jax)}  # it lists a few of them twice
+        problems = [x for x in by_name.values() if x.y0.size <= MOST_PARAMETERS]
         for problem in problems[:: round(1 / (options.size or 1))]:
             case = Case(problem)
             if len(jax.make_jaxpr(case.objective)(case.start).eqns) > MOST_OPERATIONS:
                 continue
             for solver, outcome in outcomes(case).items():
                 seen.setdefault(solver, {})[case.name] = outcome
+            print(f"  {case.name}, {case.start.size}: {seen['jaxgd'][case.name]}", flush=True)
             if case.start.size > 256:
                 large.append(seen["jaxgd"][case.name]["evaluations"])
     counts = ("runs", "best value", "claimed", "false claims")
