@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core import hardware
-from jaxgd._core.launch import launch
+from jaxgd._core.launch import launch, on_cpu
 from jaxgd._core.products import dot
 from jaxgd._core.trees import total_bytes
 from jaxgd.boosting import _gram_rows, _log
@@ -42,6 +42,8 @@ def suits(parts: tuple[Any, ...]) -> bool:
     needed = ends[_gram_rows.with_rows(parts)] * ends[-1] * parts[0].values.dtype.itemsize
     if rows <= FEW_ROWS and len(parts) > 1:
         return False
+    if _gram_rows.with_rows(parts) < len(parts) and not on_cpu(()):
+        return False  # with no branches, each step would make a pass for every such part
     return columns <= rows and needed <= total_bytes(parts) + SPARE_BYTES
 
 
@@ -142,7 +144,7 @@ def _steps(
     count: jax.Array,
 ) -> tuple[GramState, jax.Array, jax.Array]:
     """Take `count` steps. Stop below the `floor` of risk, or log a winner that has no rows."""
-    ends, is_brief = _gram_rows.ends(parts), _gram_rows.with_rows(parts) == len(parts)
+    ends = _gram_rows.ends(parts)
 
     def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         state, log, taken, _ = carry
@@ -168,7 +170,7 @@ def _steps(
             )
             return after, widened(parts, change), known[first]
 
-        after, change, moved = with_winner(parts, winner, move, is_brief)
+        after, change, moved = with_winner(parts, winner, move)
         entry = _log.entry(
             [winner, 0, rate, after.risk, state.risk - after.risk], change, jnp.ones(1)
         )
@@ -179,4 +181,4 @@ def _steps(
         return moved & (taken < count) & (state.risk >= floor)
 
     start = (state, _log.empty(parts, 1), jnp.zeros_like(count), jnp.array(True))
-    return (hardware if is_brief else lax).while_loop(unfinished, step, start)[:3]
+    return hardware.while_loop(unfinished, step, start)[:3]

@@ -29,18 +29,16 @@ def choose(
     return first_best(scores if barred is None else jnp.where(barred, -1, scores))
 
 
-def with_winner(
-    parts: Sequence[Part], winner: jax.Array, act: Callable[[int, Any], Any], is_brief: bool = True
-) -> Any:
+def with_winner(parts: Sequence[Part], winner: jax.Array, act: Callable[[int, Any], Any]) -> Any:
     """`act(k, j)`, where the winner is learner j of part k.
 
-    An accelerator would ask the host which branch to take, so if they are brief it takes them all.
+    An accelerator would ask the host which branch to take, so it takes them all.
     """
     places = range(len(parts))
     firsts = [sum(part.shape[0] for part in parts[:k]) for k in places]
     which = jnp.sum(winner >= jnp.array(firsts), dtype=jnp.int32) - 1
     branches = [lambda k=k: act(k, jnp.where(which == k, winner - firsts[k], 0)) for k in places]
-    if on_cpu(()) or not is_brief:
+    if on_cpu(()):
         return lax.switch(which, branches)
     return jax.tree.map(functools.partial(lax.select_n, which), *(own() for own in branches))
 

@@ -46,5 +46,12 @@ def test_a_shortlist_of_a_large_x_halves_its_steps_too(monkeypatch):
     assert model.path.rates.max() < 0.01
 
 
+def test_a_gaussian_fit_leaves_the_gram_matrix_if_a_learner_has_no_rows_in_it(monkeypatch):
+    monkeypatch.setattr("jaxgd.boosting._gram_loop.FEW_ROWS", 0)
+    learners = {"x0": boosting.linear(by="x1")}
+    model, grouped = on_both(X[:, :3], SIGNAL + X[:, 0] * X[:, 1] + X[:, 2], learners=learners)
+    assert grouped == {"turn"} and {"x0:x1", "x2"} <= set(model.selected)
+
+
 def test_a_step_with_a_loop_of_its_own_is_not_grouped():
     assert on_both(X[:, :3], SIGNAL + X[:, 3], family="huber")[1] == {"narrow"}
