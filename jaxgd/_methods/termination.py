@@ -178,8 +178,9 @@ def look_closely(
     """Run the full test: the advice, and the iterate with its new cause."""
     candidate = _candidate(flat, monitor, iterate, grad)
     standard = _standard(flat, flat.tol.loose)
+    is_stuck = monitor.fruitless >= FRUITLESS_LOOKS / 2
     # Zero itself may be out of reach, as on the edge of a constraint that is barely active.
-    zero = jnp.where(monitor.fruitless >= FRUITLESS_LOOKS / 2, flat.tol.loose, standard.zero)
+    zero = jnp.where(is_stuck, flat.tol.loose, standard.zero)
     verdict = optimality.look_closely(
         flat, candidate, standard._replace(zero=zero.astype(flat.dtype))
     )
@@ -197,11 +198,13 @@ def look_closely(
         (nowhere_to_go | (fruitless >= FRUITLESS_LOOKS), verdict.cause),
         otherwise=Cause.RUNNING,
     )
+    # At the foot of a cliff the measured noise is the cliff's height, which no gain may exceed.
+    worth_a_jump = (verdict.gain > verdict.value_noise) | (found_lower & is_stuck)
     advice = first_that_holds(
         (optimal, REST),
         (found_lower & (verdict.cause == Cause.SHALLOW), POLISH),
         # Two programs round differently, so `x` itself may seem lower than it is.
-        ((verdict.gain > verdict.value_noise) & jnp.any(verdict.lowest != candidate.x), JUMP),
+        (worth_a_jump & jnp.any(verdict.lowest != candidate.x), JUMP),
         otherwise=NEWTON,
     )
     monitor = monitor._replace(

@@ -29,6 +29,7 @@ SURFACES = {
     "narrow well": lambda x, y: x**2 - jnp.exp(-(y**2)),
     "steps": lambda x, y: jnp.sign(x - 100),
     "kink": lambda x, y: 10 * abs(x - y**2) + (y - 1) ** 2,
+    "cliff": lambda x, y: (x - 3) ** 2 + (y - 2) ** 2 + jnp.where(y > 1, 100, 0),
     "slope": lambda x, y: x + y**2,
     "dome": lambda x, y: -(x**2) - y**2,
     "asymptote": lambda x, y: jnp.exp(-x) + jnp.exp(-y),
@@ -139,6 +140,12 @@ def test_a_kink_is_followed_and_never_taken_for_a_minimum_too_soon(start):
     result, _ = solve("kink", start)
     assert result.value < 1e-6 or result.status == Status.STALLED
     assert result.evaluations < 10_000
+
+
+def test_the_foot_of_a_cliff_is_followed():
+    result, found = solve("cliff", [0, 0])
+    assert result.status == Status.STALLED
+    assert_allclose(found, [3, 1], rtol=1e-4)
 
 
 def test_least_absolute_deviations_end_promptly_at_the_answer():
