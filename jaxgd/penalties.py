@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core import checks
+from jaxgd._core.segments import Segments
 from jaxgd._core.spread import map_floating, spread
 from jaxgd._core.trees import PyTree, is_inexact
 
@@ -128,45 +129,44 @@ class GroupL1:
     where: PyTree
 
     def value(self, params: PyTree) -> jax.Array:
-        _, norms, weights = self._measured(params)
+        norms, weights = self._measured(params, *self._segments(params))
         return jnp.sum(weights * norms)
 
     def prox(self, params: PyTree, step: PyTree) -> PyTree:
         """`step` is a number, or a tree like `params` that is constant within each group."""
-        members, norms, weights = self._measured(params)
+        segments, chosen = self._segments(params)
+        norms, weights = map(segments.expand, self._measured(params, segments, chosen))
 
-        def shrink(x: Any, group: Any, t: Any) -> jax.Array:
-            norm, cut = norms[group], t * weights[group]
+        def shrink(x: Any, norm: Any, weight: Any, t: Any) -> jax.Array:
+            cut = t * weight
             factor = jnp.where(norm > cut, 1 - cut / jnp.where(norm > 0, norm, 1), cut == 0)
             return jnp.where(factor > 0, factor * x, 0).astype(x.dtype)
 
-        return map_floating(shrink, params, members, spread("step", step, params))
+        shares = _as_leaves(norms, params), _as_leaves(jnp.where(chosen, weights, 0), params)
+        return map_floating(shrink, params, *shares, spread("step", step, params))
 
     def even_out(self, steps: PyTree) -> PyTree:
         """The longest steps, within `steps`, for which `prox` is right."""
-        members, count = self._members(steps)
-        shortest = jax.ops.segment_min(_joined(_floating(steps)), _joined(members), count + 1)
-        return map_floating(
-            lambda t, group: jnp.where(group < count, shortest[group], t).astype(t.dtype),
-            steps,
-            members,
-        )
+        (segments, chosen), given = self._segments(steps), _joined(_floating(steps))
+        shortest = segments.reduce(jnp.min, jnp.where(chosen, given, np.inf), np.inf)
+        even = _as_leaves(jnp.where(chosen, segments.expand(shortest), given), steps)
+        return map_floating(lambda t, new: new.astype(t.dtype), steps, even)
 
-    def _measured(self, params: PyTree) -> tuple[list[Any], jax.Array, jax.Array]:
-        members, count = self._members(params)
+    def _measured(self, params: PyTree, segments: Segments, chosen: Any) -> tuple[Any, Any]:
+        """Each group's norm and weight."""
         squares = _joined([_square(x) for x in _floating(params)])
-        sums = jax.ops.segment_sum(squares, _joined(members), count + 1)
+        sums = segments.reduce(jnp.sum, jnp.where(chosen, squares, 0), 0)
         norms = jnp.where(sums > 0, jnp.sqrt(jnp.where(sums > 0, sums, 1)), 0)
-        weight = _as_input(self.weight, norms.dtype)
+        weight, count = _as_input(self.weight, norms.dtype), len(norms) - 1
         if weight.shape not in ((), (count,)):
             raise ValueError(
                 f"the weight of group_l1 must be a number or one for each of the {count} groups, "
                 f"got shape {weight.shape}"
             )
-        return members, norms, jnp.zeros_like(norms).at[:count].set(weight)
+        return norms, jnp.pad(jnp.broadcast_to(weight, count), (0, 1))
 
-    def _members(self, params: PyTree) -> tuple[list[Any], int]:
-        """Each entry's group, from 0, and their number. Spared entries share one group more."""
+    def _segments(self, params: PyTree) -> tuple[Segments, jax.Array]:
+        """The groups, with a last one for unused labels; and which entries are penalised."""
         labels = spread("groups", self.groups, params, fill=np.iinfo(np.int64).min)
         if any(isinstance(x, jax.core.Tracer) for x in labels):
             raise TypeError("groups must be plain integers, but they are being traced by JAX")
@@ -181,11 +181,11 @@ class GroupL1:
             for x, mask in zip(labels, masks, strict=True)
         ]
         names = np.unique(np.concatenate([np.ravel(x) for x in used]))
-        members = [
-            jnp.broadcast_to(jnp.where(mask, np.searchsorted(names, x), len(names)), leaf.shape)
-            for leaf, x, mask in zip(_floating(params), labels, masks, strict=True)
-        ]
-        return members, len(names)
+        shapes = [x.shape for x in _floating(params)]
+        entries = np.concatenate(list(map(np.broadcast_to, labels, shapes)), axis=None)
+        members = np.where(np.isin(entries, names), np.searchsorted(names, entries), len(names))
+        chosen = _joined(list(map(jnp.broadcast_to, masks, shapes)))
+        return Segments(members, len(names) + 1), chosen
 
 
 def _floating(params: PyTree) -> list[Any]:
@@ -203,6 +203,12 @@ def _as_input(weight: Any, dtype: Any) -> jax.Array:
 
 def _joined(arrays: list[Any]) -> jax.Array:
     return jnp.concatenate([jnp.ravel(x) for x in arrays])
+
+
+def _as_leaves(joined: jax.Array, params: PyTree) -> list[jax.Array]:
+    leaves = _floating(params)
+    parts = jnp.split(joined, np.cumsum([x.size for x in leaves])[:-1])
+    return [part.reshape(x.shape) for part, x in zip(parts, leaves, strict=True)]
 
 
 def _square(x: Any) -> jax.Array:

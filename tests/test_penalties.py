@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -33,6 +34,34 @@ def test_the_value_is_as_stated_and_the_prox_minimises_it(penalty, value):
     for _ in range(20):
         nearby = best | {k: best[k] + 0.02 * random.normal(size=best[k].shape) for k in "bw"}
         assert cost(best) < cost(nearby)
+
+
+def test_uneven_groups_are_right_and_no_derivative_adds_in_a_free_order():
+    random = np.random.default_rng(0)
+    labels = random.permutation(np.repeat([5, -2, 9, 7, 8], [1, 2, 3, 9, 20]))
+    x, steps = random.normal(size=35).astype("f"), random.uniform(1, 2, 35).astype("f")
+    weights, chosen = np.float32([0.1, 9, 1, 2, 0.5]), np.arange(35) % 6 > 0
+    groups = [chosen & (labels == label) for label in np.unique(labels)]
+
+    def parts(x, weights, chosen):
+        penalty = penalties.group_l1(weights, labels, where=chosen)
+        return penalty.value(x), penalty.prox(x, 1.0), penalty.even_out(steps)
+
+    value, shrunk, even = jax.jit(parts)(x, weights, chosen)
+    norms = np.array([np.linalg.norm(x[group]) for group in groups])
+    assert_allclose(value, weights @ norms, rtol=1e-6)
+    assert_allclose([shrunk[~chosen], even[~chosen]], [x[~chosen], steps[~chosen]])
+    for group, weight, norm in zip(groups, weights, norms, strict=True):
+        assert_allclose(shrunk[group], x[group] * max(1 - weight / (norm or 1), 0), rtol=1e-5)
+        assert np.all(even[group] == steps[group].min(initial=9))
+
+    def total(x, weights):
+        return sum(map(jnp.sum, parts(x, weights, chosen)[:2]))
+
+    # A GPU's scatter is atomic, which changes a sum only where an index may repeat.
+    program = jax.jit(jax.jacrev(jax.grad(total, (0, 1)), (0, 1))).lower(x, weights).as_text()
+    scatters = [line for line in program.splitlines() if "stablehlo.scatter" in line]
+    assert scatters and all("unique_indices = true" in line for line in scatters)
 
 
 def test_a_complex_entry_shrinks_along_its_own_direction():
