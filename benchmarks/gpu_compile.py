@@ -131,6 +131,33 @@ def _placed(shape, dtype, sharding):
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
 
+def batch_methods():
+    """A brief step must run in groups, with no wait for the host inside one."""
+    data, wide = problems.logistic_data(2000, 8), problems.logistic_data(2000, 300)
+
+    def call(data=data, **options):
+        start = np.zeros(data[0].shape[1], np.float32)
+        return lambda: jaxgd.minimize(problems.logistic_loss, start, args=(data,), **options)
+
+    calls = {
+        "BFGS": small_runs.RUNS["minimize"],
+        "L-BFGS, tol=0": call(wide, tol=0),
+        "FISTA": call(penalty=jaxgd.penalties.l1(0.01)),
+        "constraints": call(constraints=jaxgd.Constraint(lambda p, _: p.sum(), 1, 1)),
+        "Levenberg-Marquardt": small_runs.RUNS["least_squares"],
+        "Adam": call(rule=RULE),
+    }
+    for name, run in calls.items():
+        loop = h100.programs_of(run, until=lambda x: x.name == "_advance")[-1]
+        yield {
+            "method": name,
+            "kernels a turn": loop.program.step().kernels,
+            "waits in a turn": loop.program.waits(),
+            "seconds to compile the loop": loop.seconds,
+            "missed": loop.program.waits() > 0,
+        }
+
+
 def other_runs():
     for name in ("minimize", "glm"):
         programs = h100.programs_of(small_runs.RUNS[name])
@@ -171,6 +198,7 @@ def main():
     parts = {
         "19: train, compiled for one H100": lambda: [*workload_19(), *a_sweep()],
         "20: train, compiled for eight H100s": workload_20,
+        "Other steps: minimize and least_squares, compiled for one H100": batch_methods,
         "Other calls, compiled for one H100": other_runs,
         "Other calls: boosting, compiled for one H100": boosting_steps,
     }

@@ -15,6 +15,7 @@ class Body:
     kernels: int = 0
     open_loops: int = 0  # those inside it for which the host waits at each turn
     has_gradient: bool = False
+    branches: int = 0  # for which the host waits too
 
 
 class Program:
@@ -37,6 +38,13 @@ class Program:
         bodies = (self._body(_CALLED.search(line)[1]) for line in loops)
         return max(bodies, key=lambda body: body.kernels, default=None)
 
+    def waits(self):
+        """The places where the host waits in a turn of a loop that takes a gradient."""
+        loops = [(line, self._body(_CALLED.search(line)[1])) for line in self.loops]
+        return sum(
+            _is_open(line) + x.open_loops + x.branches for line, x in loops if x.has_gradient
+        )
+
     def _body(self, name):
         parts = []
         for line in self._lines[name]:
@@ -51,6 +59,7 @@ class Program:
                     ", "
                 )
                 parts.append(max(map(self._body, branches), key=lambda body: body.kernels))
+                parts.append(Body(branches=1))
             elif operation in ("call", "async-start", "fusion-start"):
                 parts.append(self._body(called[0]))
         totals = (sum(getattr(x, field.name) for x in parts) for field in dataclasses.fields(Body))

@@ -37,3 +37,4 @@ ENTRY %main (a: s32[]) -> s32[] {
 }
 """)
     assert (program.step().kernels, program.step().open_loops, len(program.loops)) == (3, 1, 2)
+    assert program.waits() == 2

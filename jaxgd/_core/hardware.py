@@ -37,6 +37,13 @@ class Hardware:
     def is_brief(self, jaxpr: Any) -> bool:
         return self._seconds(jaxpr) < self.brief_seconds
 
+    def loop_in_groups(
+        self, condition: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any
+    ) -> Any:
+        """`lax.while_loop`, for a body that does no harm once `condition` has failed."""
+        group = functools.partial(lax.fori_loop, 0, self.steps_in_group, lambda _, x: body(x))
+        return lax.while_loop(condition, group, carry)
+
     def _seconds(self, jaxpr: Any) -> float:
         total = 0.0
         for equation in jaxpr.eqns:
@@ -63,9 +70,9 @@ def of(device: Any) -> Hardware:
 def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any) -> Any:
     """`lax.while_loop` for a brief body. Turns past the end of a group are computed and dropped."""
 
-    def turn(_: Any, old: Any) -> Any:
+    def turn(old: Any) -> Any:
         return jax.tree.map(functools.partial(jnp.where, condition(old)), body(old), old)
 
-    group = of(default_device()).steps_in_group
-    turns = functools.partial(lax.fori_loop, 0, group, turn)
-    return lax.while_loop(condition, turns if group > 1 else body, carry)
+    if (hardware := of(default_device())).steps_in_group == 1:
+        return lax.while_loop(condition, body, carry)
+    return hardware.loop_in_groups(condition, turn, carry)

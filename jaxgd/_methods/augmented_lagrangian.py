@@ -19,6 +19,7 @@ from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, max_abs, select, static
 from jaxgd._methods.base import (
     LOOK_CLOSELY,
+    NEXT_ROUND,
     CompositeProblem,
     Goal,
     Iterate,
@@ -30,7 +31,7 @@ from jaxgd._methods.base import (
 from jaxgd._methods.constraints import Constraints
 from jaxgd._methods.curvature import noise
 from jaxgd._methods.flat import Flat, Vector, or_one
-from jaxgd._methods.lanes import when
+from jaxgd._methods.flow import Flow
 from jaxgd._methods.newton import SMALL_FALL
 from jaxgd._methods.proximal import Proximal
 from jaxgd._methods.quasi_newton import QuasiNewton
@@ -138,11 +139,15 @@ class AugmentedLagrangian:
             _State(inner, terms, dual.stiffness, params, never, fruitless, retried, best)
         )
 
-    def step(self, iterate: Iterate, last: jax.Array) -> Iterate:
+    def step(self, iterate: Iterate, last: jax.Array, flow: Flow) -> Iterate:
         state = iterate.state
-        ended = (state.inner.cause > LOOK_CLOSELY) | _has_escaped(state.inner)
-        state = when(ended, lambda: self._next_round(iterate.state), state)
-        return self._outer(state._replace(inner=self._inner(state.terms).step(state.inner, last)))
+        inner = self._inner(state.terms).step(state.inner, last, flow)
+        return self._outer(state._replace(inner=inner))
+
+    def next_round(self, iterate: Iterate) -> Iterate:
+        """Set up the round whose first step comes next. Until then the answer is the old one."""
+        state = self._next_round(iterate.state)
+        return iterate._replace(cause=jnp.int32(Cause.RUNNING), state=state)
 
     def examine(self, iterate: Iterate, last: jax.Array) -> Iterate:
         state = iterate.state
@@ -152,9 +157,6 @@ class AugmentedLagrangian:
     def look_closely(self, iterate: Iterate) -> Iterate:
         state = iterate.state
         return self._outer(state._replace(inner=self._inner(state.terms).look_closely(state.inner)))
-
-    def is_frozen(self, iterate: Iterate, start: PyTree) -> bool:
-        return False
 
     def rule_state(self, iterate: Iterate) -> Dual:
         return self._estimate(iterate.state).dual
@@ -199,8 +201,8 @@ class AugmentedLagrangian:
         cause = first_that_holds(
             ((inner.cause == Cause.OPTIMAL) & settled, optimal),
             (ended & settled, inner.cause),
-            (escaped, jnp.where(given_up, Cause.UNBOUNDED, Cause.RUNNING)),
-            (ended, jnp.where(given_up & state.retried, Cause.INFEASIBLE, Cause.RUNNING)),
+            (escaped, jnp.where(given_up, Cause.UNBOUNDED, NEXT_ROUND)),
+            (ended, jnp.where(given_up & state.retried, Cause.INFEASIBLE, NEXT_ROUND)),
             otherwise=inner.cause,
         )
         value = self.problem.with_penalty(figures.value, inner.params)
@@ -253,6 +255,7 @@ class AugmentedLagrangian:
         extent = jnp.where(afresh, new.state.monitor.extent, before.extent)
         monitor = new.state.monitor._replace(start=before.start, extent=extent)
         new = new._replace(
+            cause=jnp.int32(Cause.RUNNING),
             state=new.state._replace(monitor=monitor),
             evaluations=old.evaluations + new.evaluations + PROBES + 1,
         )
@@ -275,7 +278,11 @@ class AugmentedLagrangian:
         changes = jnp.mean(jnp.nan_to_num(abs(seen[1:] - seen[0]) / PROBE, posinf=0), axis=0)
         values = seen[0, :-1]
         sizes = or_one(jnp.maximum(changes[:-1], self.constraints.violations(values)))
-        weights = dual.stiffness * (or_one(changes[-1]) / sizes) / sizes
+        # A constraint that is missed by far more than it changes pulls too weakly to move the
+        # point. If a round has fallen short, the weight makes up for that.
+        lags = (dual.stiffness > FIRST_STIFFNESS) & (changes[:-1] > 0)
+        remoteness = jnp.where(lags, jnp.minimum(sizes / changes[:-1], flat.tol.eps**-1.5), 1)
+        weights = dual.stiffness * (or_one(changes[-1]) / sizes) / (sizes / remoteness)
         tolerances = flat.tol.grain * (changes[:-1] + abs(values))
         return Terms(dual.multipliers, weights, sizes, tolerances)
 

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 from jaxgd._core.hosting import outlined
 from jaxgd._core.staging import Staged
 from jaxgd._core.trees import PyTree, static
+from jaxgd._methods.flow import Flow
 
-# A method's `cause` when it wants `examine` or `look_closely` called next. No caller sees them.
-EXAMINE, LOOK_CLOSELY = 1, 2
+# A method's `cause` when it wants `examine`, `look_closely` or `next_round` called next. No caller
+# sees them.
+EXAMINE, LOOK_CLOSELY, NEXT_ROUND = 1, 2, 3
 
 
 class Goal(enum.Enum):
@@ -145,7 +147,7 @@ class Method(Protocol):
     def init(self, params: PyTree, rule_state: PyTree) -> Iterate:
         """Step 0. `rule_state` is `None`, or that of an earlier run."""
 
-    def step(self, iterate: Iterate, last: jax.Array) -> Iterate:
+    def step(self, iterate: Iterate, last: jax.Array, flow: Flow) -> Iterate:
         """One step; `last` says that the budget ends with it."""
 
     def examine(self, iterate: Iterate, last: jax.Array) -> Iterate:
@@ -153,9 +155,6 @@ class Method(Protocol):
 
     def look_closely(self, iterate: Iterate) -> Iterate:
         """Likewise, for the part of the test that only a doubtful point needs."""
-
-    def is_frozen(self, iterate: Iterate, start: PyTree) -> jax.Array | bool:
-        """Whether a run with no optimality test has ended unable to move, far from a minimum."""
 
     def rule_state(self, iterate: Iterate) -> PyTree:
         """What a later run needs in order to go on from `iterate.params`."""

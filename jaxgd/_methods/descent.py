@@ -9,7 +9,7 @@ from jaxgd._core.trees import PyTree, static
 from jaxgd._methods import termination
 from jaxgd._methods.base import CompositeProblem, Goal, Iterate
 from jaxgd._methods.flat import Flat
-from jaxgd._methods.lanes import when
+from jaxgd._methods.flow import Flow
 from jaxgd._methods.newton import NewtonStep
 
 
@@ -21,18 +21,18 @@ class Descent:
     goal: Goal = static()
     examines = descends = True
 
-    def descend(self, iterate: Iterate, last: jax.Array) -> Iterate:
+    def descend(self, iterate: Iterate, last: jax.Array, flow: Flow) -> Iterate:
         raise NotImplementedError
 
     def learn(self, own: PyTree, newton: NewtonStep, monitor: termination.Monitor) -> PyTree:
         """The method's own state, with what a test has measured of the curvature."""
         return own
 
-    def step(self, iterate: Iterate, last: jax.Array) -> Iterate:
+    def step(self, iterate: Iterate, last: jax.Array, flow: Flow) -> Iterate:
         if self.goal is not Goal.BUDGET:
-            return self.descend(iterate, last)
+            return self.descend(iterate, last, flow)
         busy = iterate.state.monitor.advice != termination.REST
-        return when(busy, lambda: self.descend(iterate, last), iterate)
+        return flow.when(busy, lambda: self.descend(iterate, last, flow), iterate)
 
     def examine(self, iterate: Iterate, last: jax.Array) -> Iterate:
         flat, state = Flat(self.problem, iterate.params), iterate.state
@@ -48,9 +48,6 @@ class Descent:
             flat, state.monitor, iterate, state.grad, self.goal
         )
         return iterate._replace(state=state._replace(monitor=monitor))
-
-    def is_frozen(self, iterate: Iterate, start: PyTree) -> bool:
-        return False
 
     def rule_state(self, iterate: Iterate) -> PyTree:
         return iterate.state.own

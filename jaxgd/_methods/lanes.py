@@ -23,8 +23,19 @@ def _join(_size: int, _batched: list[bool], flags: jax.Array) -> tuple[jax.Array
     return any_lane(jnp.any(flags)), False
 
 
+@jax.custom_batching.custom_vmap
+def _own_lane(flag: jax.Array) -> jax.Array:
+    """`flag`, given `any_lane(flag)`. Without `vmap` that is a constant, so XLA drops it."""
+    return flag | True
+
+
+@_own_lane.def_vmap
+def _keep(_size: int, _batched: list[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
+    return flags, True
+
+
 def when(needed: jax.Array, compute: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
     """`compute()` where it is needed. It is skipped if no lane needs it."""
     return jax.lax.cond(
-        any_lane(needed), lambda: select(needed, compute(), otherwise), lambda: otherwise
+        any_lane(needed), lambda: select(_own_lane(needed), compute(), otherwise), lambda: otherwise
     )

@@ -18,12 +18,13 @@ from jaxgd._methods.base import Iterate
 from jaxgd._methods.curvature import noise
 from jaxgd._methods.descent import Descent
 from jaxgd._methods.flat import DENSE_LIMIT, Evaluation, Flat, Vector, diagonal, inner, or_one
+from jaxgd._methods.flow import Flow
 from jaxgd._methods.iterative_model import conjugate_gradients
 from jaxgd._methods.residuals import JACOBIAN_LIMIT, Linearised, SumOfSquares, covariance_at
 
 FIRST_DAMPING = 1e-2
 FADING = 0.5  # of D at each step, lest a column that was once huge hold its parameter back
-FEW_PARAMETERS = 6
+FEW_PARAMETERS, QUICK_TO_FACTORISE = 6, 16
 MAX_TRIALS = 20
 PATIENCE = 3
 LENGTH_SAMPLES = 4
@@ -76,7 +77,7 @@ class LevenbergMarquardt(Descent):
         monitor = termination.first_monitor(here.x, here.value, 100)
         return flat.iterate(here, jnp.int32(1), _State(here.grad, own, monitor))
 
-    def descend(self, iterate: Iterate, last: jax.Array) -> Iterate:
+    def descend(self, iterate: Iterate, last: jax.Array, flow: Flow) -> Iterate:
         flat = Flat(self.problem, iterate.params)
         grad, own, monitor = iterate.state
         x = flat.ravel(iterate.params)
@@ -85,7 +86,9 @@ class LevenbergMarquardt(Descent):
         system = (_by_qr if is_small else _by_products)(
             Linearised(flat, x), ~flat.held(x, grad), own.lengths
         )
-        end = _search(flat, here, system, own.strength, monitor)
+        # A larger factorisation hides the host's waits, and is too slow to repeat at each trial.
+        flow = flow if flat.size <= QUICK_TO_FACTORISE else Flow()
+        end = _search(flat, here, system, own.strength, monitor, flow)
         evaluations = iterate.evaluations + system.products + end.evaluations
         after = flat.iterate(end.best, evaluations, None)
         monitor, cause = termination.after_step(flat, monitor, iterate, after, last, PATIENCE)
@@ -109,6 +112,7 @@ def _search(
     system: _DampedSystem,
     strength: jax.Array,
     monitor: termination.Monitor,
+    flow: Flow,
 ) -> _Trial:
     """Damp the step more and more until it goes down. The test's advice is tried first."""
     # A sum of squares is rounded like its data, which are about as large as what the model fits.
@@ -133,7 +137,7 @@ def _search(
         return _Trial(best, strength, failures, now.evaluations + products + 1, done)
 
     start = _Trial(here, strength, jnp.int32(0), jnp.int32(0), jnp.array(False))
-    return lax.while_loop(lambda now: ~now.done, attempt, start)
+    return flow.while_loop(lambda now: ~now.done, attempt, start)
 
 
 def _by_qr(linear: Linearised, free: jax.Array, lengths: Vector) -> _DampedSystem:

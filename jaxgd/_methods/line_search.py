@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxgd._core.trees import select
 from jaxgd._methods.flat import Evaluation, Flat, Vector, inner
+from jaxgd._methods.flow import Flow
 
 DECREASE, CURVATURE = 1e-4, 0.9
 MAX_TRIALS = 60
@@ -39,6 +40,7 @@ def search(
     slack: jax.Array,
     jump: jax.Array,
     target: Vector,
+    flow: Flow,
 ) -> tuple[Evaluation, jax.Array]:
     """A better point along `direction`, or `here` again, and the number of evaluations.
 
@@ -87,7 +89,7 @@ def search(
         trials=jnp.int32(0),
         done=~(jump | (first < 0)),
     )
-    end = jax.lax.while_loop(lambda now: ~now.done, attempt, start)
+    end = flow.while_loop(lambda now: ~now.done, attempt, start)
     return end.best, end.trials
 
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, all_finite, max_abs, select
@@ -17,7 +16,7 @@ from jaxgd._methods import termination
 from jaxgd._methods.base import EXAMINE, Iterate, first_that_holds
 from jaxgd._methods.descent import Descent
 from jaxgd._methods.flat import DENSE_LIMIT, Evaluation, Flat, Vector, inner, or_one
-from jaxgd._methods.lanes import when
+from jaxgd._methods.flow import Flow
 from jaxgd._methods.newton import NewtonStep
 from jaxgd._methods.probes import looks_settled
 
@@ -61,7 +60,7 @@ class Proximal(Descent):
         settled = looks_settled(flat, here.x, iterate.value, descent)
         return iterate._replace(cause=first_that_holds((settled, EXAMINE), otherwise=Cause.RUNNING))
 
-    def descend(self, iterate: Iterate, last: jax.Array) -> Iterate:
+    def descend(self, iterate: Iterate, last: jax.Array, flow: Flow) -> Iterate:
         flat = Flat(self.problem, iterate.params)
         smooth_value, grad, own, monitor = iterate.state
         here = Evaluation(flat.ravel(iterate.params), smooth_value, grad, iterate.metrics)
@@ -70,19 +69,14 @@ class Proximal(Descent):
         age = own.age.astype(flat.dtype)
         ahead = here.x + age / (age + 3) * own.velocity
         ahead = jnp.where(monitor.jumps, monitor.move, ahead)
-        follows = monitor.advice == termination.NEWTON
-        newton, halvings = _along_newton(flat, here.x, iterate.value + slack, monitor.move, follows)
-        ahead = flat.feasible(jnp.where(follows, newton, ahead))
-        moved = jnp.any(ahead != here.x)
-        base = when(moved, lambda: flat.evaluate(ahead), here)
-        base = select(all_finite(base[:3]), base, here)
+        base, tried = _extrapolate(flat, here, ahead, monitor, iterate.value + slack, flow)
 
-        there, steps, trials = _backtrack(flat, base, own.steps, slack)
+        there, steps, trials = _backtrack(flat, base, own.steps, slack, flow)
         velocity = there.x - here.x
         turned = inner((base.x - there.x) / steps, velocity) > 0
         restart = turned | (monitor.advice != termination.NO_ADVICE)
         own = ProximalState(steps, velocity, jnp.where(restart, 0, own.age + 1))
-        after = _iterate(flat, there, iterate.evaluations + moved + halvings + trials, own, monitor)
+        after = _iterate(flat, there, iterate.evaluations + tried + trials, own, monitor)
         monitor, cause = termination.after_step(flat, monitor, iterate, after, last, PATIENCE)
         return after._replace(cause=cause, state=after.state._replace(monitor=monitor))
 
@@ -93,7 +87,7 @@ class Proximal(Descent):
 
 
 def _backtrack(
-    flat: Flat, base: Evaluation, steps: Vector, slack: jax.Array
+    flat: Flat, base: Evaluation, steps: Vector, slack: jax.Array, flow: Flow
 ) -> tuple[Evaluation, Vector, jax.Array]:
     """A proximal gradient step from `base`, the step lengths to try next, and the evaluations."""
 
@@ -114,29 +108,42 @@ def _backtrack(
         return select(fits, trial, base), steps, trials + 1, fits
 
     start = base, steps, jnp.int32(0), jnp.array(False)
-    return lax.while_loop(lambda c: ~c[3] & (c[2] < MAX_BACKTRACKS), attempt, start)[:3]
+    return flow.while_loop(lambda c: ~c[3] & (c[2] < MAX_BACKTRACKS), attempt, start)[:3]
 
 
-def _along_newton(
-    flat: Flat, x: Vector, ceiling: jax.Array, move: Vector, wanted: jax.Array
-) -> tuple[Vector, jax.Array]:
-    """The first of ever shorter Newton steps that is not higher, or `x`; and the trials."""
-    penalty = flat.problem.penalty
+def _extrapolate(
+    flat: Flat,
+    here: Evaluation,
+    ahead: Vector,
+    monitor: termination.Monitor,
+    ceiling: jax.Array,
+    flow: Flow,
+) -> tuple[Evaluation, jax.Array]:
+    """The point to step from, or `here` if it is not finite; and the evaluations.
+
+    It is `ahead`, unless a test advises a Newton step, which is halved until it is not higher.
+    """
+    follows, ahead = monitor.advice == termination.NEWTON, flat.feasible(ahead)
+
+    def attempt(carry: tuple[Evaluation, jax.Array, jax.Array]) -> tuple:
+        move = 0.5 ** carry[1].astype(flat.dtype) * monitor.move
+        trial = flat.evaluate(flow.when(follows, lambda: _within_model(flat, here.x, move), ahead))
+        done = flow.when(follows, lambda: flat.total(trial.value, trial.x) <= ceiling, ~follows)
+        return select(done & all_finite(trial[:3]), trial, here), carry[1] + 1, done
+
+    start = here, jnp.int32(0), ~follows & jnp.all(ahead == here.x)
+    return flow.while_loop(lambda c: ~c[2] & (c[1] < MAX_HALVINGS), attempt, start)[:2]
+
+
+def _within_model(flat: Flat, x: Vector, move: Vector) -> Vector:
+    """`x + move`, brought back to where the penalty is smooth and finite."""
+    penalty, point = flat.problem.penalty, x + move
     assert penalty is not None
-
-    def attempt(carry: tuple[Vector, jax.Array, jax.Array]) -> tuple:
-        point = x + 0.5 ** carry[1].astype(x.dtype) * move
-        if penalty.even_out is None:
-            point = flat.prox(point, jnp.full_like(x, jnp.finfo(x.dtype).tiny ** 0.5))
-        else:  # the model holds only until a penalised entry reaches its kink at zero
-            pull = jax.grad(lambda x: flat.total(jnp.zeros(()), x))(x)
-            point = jnp.where((pull != 0) & (point * jnp.sign(x) < 0), 0, point)
-        point = flat.feasible(point)
-        lower = flat.total(flat.smooth_value(point), point) <= ceiling
-        return jnp.where(lower, point, x), carry[1] + 1, lower
-
-    start = x, jnp.int32(0), ~wanted
-    return lax.while_loop(lambda c: ~c[2] & (c[1] < MAX_HALVINGS), attempt, start)[:2]
+    if penalty.even_out is None:
+        return flat.feasible(flat.prox(point, jnp.full_like(x, jnp.finfo(x.dtype).tiny ** 0.5)))
+    # The model holds only until a penalised entry reaches its kink at zero.
+    pull = jax.grad(lambda x: flat.total(jnp.zeros(()), x))(x)
+    return flat.feasible(jnp.where((pull != 0) & (point * jnp.sign(x) < 0), 0, point))
 
 
 def _residual(flat: Flat, there: Evaluation, steps: Vector) -> Vector:

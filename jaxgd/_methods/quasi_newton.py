@@ -1,6 +1,7 @@
 """The default method: BFGS with a Wolfe search, projected on to the bounds if there are any."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jaxgd._methods import termination
 from jaxgd._methods.base import EXAMINE, Iterate, first_that_holds
 from jaxgd._methods.descent import Descent
 from jaxgd._methods.flat import DENSE_LIMIT, Evaluation, Flat, Vector, inner, or_one
+from jaxgd._methods.flow import Flow
 from jaxgd._methods.inverse_hessian import InverseHessian, first_estimate
 from jaxgd._methods.line_search import search
 from jaxgd._methods.newton import CAUTIOUS_MOVE, NewtonStep
@@ -41,7 +43,7 @@ class QuasiNewton(Descent):
         cause = first_that_holds((settled, EXAMINE), otherwise=Cause.RUNNING)
         return flat.iterate(here, jnp.int32(1), state)._replace(cause=cause)
 
-    def descend(self, iterate: Iterate, last: jax.Array) -> Iterate:
+    def descend(self, iterate: Iterate, last: jax.Array, flow: Flow) -> Iterate:
         flat = Flat(self.problem, iterate.params)
         grad, inverse, monitor = iterate.state
         x = flat.ravel(iterate.params)
@@ -53,14 +55,13 @@ class QuasiNewton(Descent):
             termination.slack(flat, monitor, here.value),
             monitor.jumps,
             monitor.move,
+            flow,
         )
         step = there.x - x
         change = jnp.where(flat.held(x, grad) & (step == 0), 0, there.grad - grad)
         usable = (inner(step, change) > 0) & ~monitor.jumps
         usable &= jnp.isfinite(inner(change, change / inner(step, change)))
-        inverse = jax.lax.cond(
-            usable, lambda old: old.updated(step, change), lambda old: old, inverse
-        )
+        inverse = flow.when(usable, functools.partial(inverse.updated, step, change), inverse)
         after = flat.iterate(there, iterate.evaluations + trials, None)
         patience = 3 if flat.size <= DENSE_LIMIT else 10
         monitor, cause = termination.after_step(flat, monitor, iterate, after, last, patience)

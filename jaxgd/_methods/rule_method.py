@@ -20,6 +20,7 @@ from jaxgd._methods.base import (
     metrics_of,
 )
 from jaxgd._methods.flat import Flat
+from jaxgd._methods.flow import Flow
 from jaxgd._methods.lanes import when
 from jaxgd._methods.optax_rule import (
     evaluation_point,
@@ -72,7 +73,7 @@ class RuleMethod:
         state = _State(rule_state, grad, hidden, monitor)
         return Iterate(params, value, grad_norm, metrics, evaluations, cause, state)
 
-    def step(self, iterate: Iterate, last: jax.Array) -> Iterate:
+    def step(self, iterate: Iterate, last: jax.Array, flow: Flow) -> Iterate:
         old = iterate.state
         own, value, grad = old.hidden or (iterate.params, iterate.value, old.grad)
         own, rule_state = self.rule.update(own, old.rule, value, grad)
@@ -125,6 +126,7 @@ class RuleMethod:
         return iterate._replace(state=state._replace(monitor=monitor))
 
     def is_frozen(self, iterate: Iterate, start: PyTree) -> jax.Array:
+        """Whether a run with no optimality test has ended unable to move, far from a minimum."""
         params, value, state = iterate.params, iterate.value, iterate.state
         still = rule_termination.same(params, start)
         if in_half_precision(params):

@@ -129,8 +129,8 @@ def _refuse(start: ValuedPoint) -> NoReturn:
         )
     raise ValueError(
         f"the gradient at x0 is not finite, though the value is {start.value}. A norm, square "
-        "root or power at zero does this, also in the unused branch of a jnp.where. "
-        "Choose another start."
+        "root or power at zero does this, also in the unused branch of a jnp.where or in a "
+        "constraint that is met. Choose another start."
     )
 
 

@@ -1,8 +1,17 @@
+import re
+
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxgd._core import launch
+from jaxgd._core.hardware import Hardware
 from jaxgd._core.launch import QUICK_TO_COMPILE
+from jaxgd._core.status import Cause
+from jaxgd._engine.batch import eager
+from jaxgd._engine.batch.solver import Solver
 
 
 @pytest.fixture
@@ -22,3 +31,42 @@ def unoptimised(monkeypatch):
 def jit():
     """`jax.jit`, likewise."""
     return lambda fun: jax.jit(fun, compiler_options=dict(QUICK_TO_COMPILE))
+
+
+@pytest.fixture
+def quick_test_only(monkeypatch):
+    """For tests of derivatives alone: leave out the close look, which is half of a program."""
+
+    def accept(_, carry):
+        return carry._replace(iterate=carry.iterate._replace(cause=jnp.int32(Cause.OPTIMAL)))
+
+    monkeypatch.setattr(Solver, "look_closely", accept)
+
+
+@pytest.fixture
+def in_groups(monkeypatch):
+    """`in_groups(run, records)` checks that an accelerator's loop takes the CPU's path.
+
+    Only the first records are compared, since rounding decides the last trials of a run. It gives
+    the accelerator's result, and the evaluations between those records.
+    """
+    loop_in_groups, loops = Hardware.loop_in_groups, []
+
+    def watched(hardware, condition, body, carry):
+        loops.append(jax.make_jaxpr(body)(carry))
+        return loop_in_groups(hardware, condition, body, carry)
+
+    def compare(run, records):
+        single = run()
+        monkeypatch.setattr(eager, "on_cpu", lambda _: False)
+        monkeypatch.setattr(Hardware, "loop_in_groups", watched)
+        grouped = run()
+        assert loops and not any(re.search(r"\b(while|cond)\[", str(x)) for x in loops)
+        assert grouped.status == single.status
+        assert_allclose(grouped.value, single.value, 1e-6, 1e-12)
+        ours, theirs = (jax.tree.map(lambda x: x[:records], x.history) for x in (grouped, single))
+        assert_array_equal([ours.step, ours.evaluations], [theirs.step, theirs.evaluations])
+        assert_allclose(ours.value, theirs.value, 1e-6)
+        return grouped, np.diff(ours.evaluations)
+
+    return compare

@@ -14,6 +14,8 @@ from sklearn.linear_model import ElasticNet
 
 from jaxgd import minimize, penalties
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 def regression(seed, rows=60, columns=12, decades=0):
     random = np.random.default_rng(seed)
@@ -65,26 +67,27 @@ def test_bounds_that_hold_fix_or_hide_a_way_down():
     assert run([0, 0, 0, 1], [0, 0], 0, 1) == [0, 0]
 
 
+def nearest_to_five(bounds, x0):
+    return minimize(lambda p: (p[0] - 5) ** 2 + (p[1] - 5) ** 2, x0, bounds=bounds).params
+
+
 @pytest.mark.parametrize(
     "pairs",
     [((0, 10), (0, 10)), ((0, None), (0, None)), ([-1, 2], [3, 4]), ((6, 9), (0, 1))],
 )
 @pytest.mark.parametrize("x0", [[1.0, 1.0], (1.0, 1.0)])
 def test_scipys_pairs_are_never_taken_for_lows_and_highs(pairs, x0):
-    def run(bounds):
-        return minimize(lambda p: (p[0] - 5) ** 2 + (p[1] - 5) ** 2, x0, bounds=bounds).params
-
     with pytest.raises(ValueError, match="two ways") as caught:
-        run(pairs)
+        nearest_to_five(pairs, x0)
     advised = eval(re.findall(r"write bounds=(.*?\)\))", str(caught.value))[0])
     by_scipy = scipy.optimize.minimize(lambda p: np.sum((p - 5) ** 2), x0, bounds=pairs).x
     for bounds in (advised, tuple(np.array(pairs).T)):
-        assert_allclose(run(bounds), by_scipy, rtol=1e-6)
+        assert_allclose(nearest_to_five(bounds, x0), by_scipy, rtol=1e-6)
 
 
 def test_lows_and_highs_pass_where_they_cannot_be_meant_as_pairs():
     def run(bounds):
-        return minimize(lambda p: jnp.sum((p - 5) ** 2), [1.0, 1.0], bounds=bounds).params
+        return nearest_to_five(bounds, [1.0, 1.0])
 
     assert_allclose(run(((0, 0), (None, 3))), [5, 3])
     assert_allclose(run(((1, 0), (2, 9))), [2, 5])
@@ -120,6 +123,12 @@ def test_a_new_weight_compiles_nothing(compilations):
     with compilations() as seen:
         values = [with_intercept(X, y, l1, l2).value for l1, l2 in [(0.1, 0), (2, 0.5), (5.0, 1)]]
     assert not seen and values[0] < values[1] < values[2]
+
+
+def test_an_accelerator_backtracks_in_groups(in_groups):
+    X, y = regression(0)
+    result, evaluations = in_groups(lambda: with_intercept(X, y, 0.2, 0.0), 14)
+    assert result.converged and evaluations.max() > 2
 
 
 def test_a_wide_lasso_with_bounds_matches_scikit_learn():

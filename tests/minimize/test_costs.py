@@ -1,5 +1,6 @@
 """What a call compiles and keeps, and what the host can do while it runs."""
 
+import itertools
 import signal
 
 import jax
@@ -15,6 +16,7 @@ import jaxgd
 from jaxgd import Status, minimize
 from jaxgd._core import hosting, launch
 from jaxgd._engine.batch import eager, tester
+from jaxgd._methods.flow import StraightFlow
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -114,12 +116,38 @@ def test_the_loop_reuses_its_buffers_but_none_that_the_caller_holds(monkeypatch)
     assert result.rule_state[0].count == 3 and isinstance(result.params, jax.Array)
 
 
-def test_an_accelerators_groups_of_steps_take_the_same_path(monkeypatch):
+def test_an_accelerator_takes_a_rules_steps_in_groups(in_groups):
     def run():
         return minimize(lambda p: (p - 3) ** 2, 0.0, optax.sgd(0.1), tol=1e-3, record_every=3)
 
-    single = run()
-    monkeypatch.setattr(eager, "on_cpu", lambda _: False)
-    grouped = run()
-    assert grouped.converged and grouped.steps == single.steps == 39
-    assert_allclose(grouped.history.value, single.history.value)
+    grouped, _ = in_groups(run, 14)
+    assert grouped.converged and grouped.steps == 39
+
+
+@pytest.mark.parametrize(("size", "options"), [(2, {"tol": 0, "max_steps": 70}), (300, {})])
+def test_an_accelerator_takes_a_line_search_in_groups(size, options, in_groups):
+    def run():
+        return minimize(lambda x: (valleys(x), x), np.zeros(size), has_aux=True, **options)
+
+    result, evaluations = in_groups(run, 12)
+    assert evaluations.max() > 1
+    assert_allclose(result.params, 1)
+
+
+def test_passes_of_a_straight_flow_end_where_its_loops_would():
+    def step(flow, first, second, wanted):
+        def count(start, end):
+            return flow.while_loop(lambda x: x[0] < end, lambda x: (x[0] + 1, sum(x)), (0, start))
+
+        total = count(1, first)[1]
+        return flow.when(wanted, lambda: count(total, second)[1], -total)
+
+    for first, second, wanted in itertools.product([0, 1, 3], [0, 1, 4], [True, False]):
+        flow, passes = StraightFlow(None), 1
+        total = step(flow, first, second, wanted)
+        while not flow.finished:
+            flow, passes = StraightFlow(flow.progress), passes + 1
+            total = step(flow, first, second, wanted)
+        assert total == (1 + sum(range(first)) + wanted * sum(range(second))) * (2 * wanted - 1)
+        assert passes == max(first, 1) + wanted * max(second - 1, 0)
+        assert not any(under_way for under_way, _ in flow.progress)

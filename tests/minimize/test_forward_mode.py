@@ -33,7 +33,7 @@ def test_an_objective_with_a_while_loop(size, rule):
     assert_allclose([*result.params["a"], result.aux["first"]], [*target**2, 1], 1e-7)
 
 
-def test_residuals_with_a_while_loop_have_errors_and_implicit_gradients(jit):
+def test_residuals_with_a_while_loop_have_errors_and_implicit_gradients(jit, quick_test_only):
     def fit(y):
         result = least_squares(lambda a: root(a) - y, 1.0)
         return result.params, result.standard_errors

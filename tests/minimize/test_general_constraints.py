@@ -10,8 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxgd import Constraint, ConvergenceWarning, Status, minimize, penalties
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
-def nearest_in_a_shell(target, inner, outer, start, units=1.0, factor=1.0, size=1.0):
+
+def nearest_in_a_shell(target, inner, outer, start, units=1.0, factor=1.0, size=1.0, **options):
     """The point nearest to `target` whose squared length lies between the two limits."""
     shell = Constraint(
         lambda p, _, units, __, size: size * jnp.sum((p / units) ** 2), size * inner, size * outer
@@ -21,6 +23,7 @@ def nearest_in_a_shell(target, inner, outer, start, units=1.0, factor=1.0, size=
         start * units,
         args=(target, units, factor, size),
         constraints=shell,
+        **options,
     )
 
 
@@ -37,6 +40,35 @@ def test_each_side_and_an_equality_at_any_scale_from_an_infeasible_start(dtype, 
         assert_allclose(result.params / dtype(units), target * radius / 3, rtol)
         assert_allclose(result.value / factor, (radius - 3) ** 2, 10 * rtol, rtol**2)
         assert_allclose(result.multipliers[0] * size / factor, 1 - 3 / radius, 100 * rtol)
+
+
+def from_near_the_origin(target, inner, outer, **options):
+    start, units = np.array([[1, 0.5, 0.7], [1, 1, 1]], target.dtype)
+    return nearest_in_a_shell(target, inner, outer, start, units, *units[:2], **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "radius", "rtol"),
+    [(np.float64, 1e5, 1e-7), (np.float64, 1e15, 1e-7), (np.float32, 1e6, 3e-4)],
+)
+def test_a_feasible_set_far_beyond_the_start_is_reached(dtype, radius, rtol):
+    target = dtype([2, -1, 2]) * radius / 6
+    for outer in (radius**2, np.inf):
+        result = from_near_the_origin(target, radius**2, outer)
+        assert result.converged
+        assert_allclose(result.params, 2 * target, rtol)
+        assert_allclose(result.multipliers[0], 0.5, 100 * rtol)
+
+
+def test_a_value_that_must_rise_to_meet_a_constraint_has_not_diverged():
+    for steps in range(1, 16):
+        with pytest.warns(ConvergenceWarning, match="No minimum was reached"):
+            from_near_the_origin(np.array([2.0, -1, 2]), 1e18, np.inf, max_steps=steps)
+
+
+def test_an_accelerator_takes_each_rounds_steps_in_groups(in_groups):
+    result, _ = in_groups(lambda: from_near_the_origin(np.array([2.0, -1, 2]), 16, 25), 6)
+    assert result.converged
 
 
 def test_equalities_inequalities_and_bounds_together_match_slsqp():
@@ -143,32 +175,27 @@ def test_an_infeasible_problem_names_its_worst_constraint():
     assert (result.status, result.violation) == (Status.STALLED, 3)
 
 
-def test_gradients_of_the_minimum_and_its_multipliers_match_closed_forms(jit):
-    def found(target, limit):
-        result = nearest_in_a_shell(target, -1.0, limit, jnp.ones(3))
-        return result.params, result.value, result.multipliers[0]
+def test_each_lane_has_its_own_status_and_the_gradients_of_its_closed_form(jit):
+    def found(target, limit, floor):
+        result = nearest_in_a_shell(target, floor, limit, jnp.ones(3), bounds=(-9, 9))
+        return (result.params, result.value, result.multipliers[0]), result
 
     def exact(target, limit):
         length = jnp.linalg.norm(target)
         radius = jnp.minimum(jnp.sqrt(limit), length)
         return target * radius / length, (length - radius) ** 2, 1 - length / radius
 
-    inputs = jnp.array([2.0, -1, 2]), jnp.array([1.0, 4, 25])
-    ours, theirs = (
-        jit(jax.vmap(jax.jacrev(f, (0, 1)), (None, 0)))(*inputs) for f in (found, exact)
+    target, (limits, floors) = (
+        np.float32([2, -1, 2]),
+        np.float32([[1, 4, 25, 999], [-1, -1, -1, 900]]),
     )
-    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=2e-3), ours, theirs)
-
-
-def test_lanes_have_their_own_statuses(jit):
-    def run(floor):
-        limit = Constraint(jnp.sum, lower=floor)
-        return minimize(lambda p: p @ p, jnp.zeros(2), bounds=(0, 1), constraints=limit)
-
-    lanes = jit(jax.vmap(run))(jnp.array([-1.0, 1, 5]))
-    assert_array_equal(lanes.status, [Status.CONVERGED, Status.CONVERGED, Status.STALLED])
-    assert_allclose(lanes.multipliers[0][:2], [0, 1], atol=1e-3)
-    assert "constraints[0]" in lanes.message[2]
+    slopes = jax.jacrev(found, (0, 1), has_aux=True)
+    ours, lanes = jax.device_get(jit(jax.vmap(slopes, (None, 0, 0)))(target, limits, floors))
+    theirs = jit(jax.vmap(jax.jacrev(exact, (0, 1)), (None, 0)))(target, limits[:3])
+    jax.tree.map(lambda a, b: assert_allclose(a[:3], b, atol=2e-3), ours, theirs)
+    assert_array_equal(lanes.status, [Status.CONVERGED] * 3 + [Status.STALLED])
+    assert_allclose(lanes.multipliers[0][:3], [-2, -0.5, 0], atol=1e-3)
+    assert "constraints[0]" in lanes.message[3]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxgd import ConvergenceWarning, Status, least_squares
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 T = np.linspace(0, 4, 40)
 
 
@@ -44,6 +46,12 @@ def test_a_fit_and_its_covariance_match_curve_fit_in_any_units(dtype, decades, r
         assert_allclose(result.params / units, params, rtol)
         assert_allclose(result.covariance / np.outer(units, units), covariance, 10 * rtol, 1e-9)
         assert_allclose(result.standard_errors**2, np.diag(result.covariance), 1e-6)
+
+
+def test_an_accelerator_damps_in_groups(in_groups):
+    args = observed(0), np.ones(3)
+    result, evaluations = in_groups(lambda: least_squares(misfit, [1.0, 9, 0], args=args), 6)
+    assert result.converged and evaluations.max() > 3 + 1
 
 
 @pytest.mark.parametrize("loss", ["huber", "cauchy"])
@@ -110,7 +118,7 @@ by_callback.defvjp(
 
 
 @pytest.mark.parametrize(("model", "dtype"), [(by_odeint, np.float64), (by_callback, np.float32)])
-def test_residuals_with_a_reverse_rule_of_their_own(model, dtype, unoptimised):
+def test_residuals_with_a_reverse_rule_of_their_own(model, dtype):
     y = observed(0)
     result, (params, covariance) = (
         least_squares(lambda p: model(p) - y, np.ones(3, dtype)),
@@ -155,7 +163,7 @@ def test_fits_under_jit_vmap_and_grad(jit):
         assert_allclose(slope @ nudge, (by_scipy(y + nudge)[0] - by_scipy(y - nudge)[0]) / 2, 1e-2)
 
 
-def test_residuals_that_are_split_along_an_explicit_axis(unoptimised):
+def test_residuals_that_are_split_along_an_explicit_axis():
     y = observed(0)
     with jax.set_mesh(jax.make_mesh((1,), ("rows",))):
         t, split = jax.device_put((np.float32(T), np.float32(y)), jax.P("rows"))

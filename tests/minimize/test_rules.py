@@ -12,6 +12,8 @@ from optax import contrib
 import jaxgd
 from jaxgd import ConvergenceWarning, Status, minimize
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 def q(p, factor=1.0, offset=0.0):
     return factor * jnp.sum((p - 3) ** 2) + offset

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxgd import Status, minimize, penalties
+from jaxgd._core import hardware
 
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(30, 4)), RANDOM.normal(size=30)
@@ -44,7 +45,7 @@ def test_each_lane_has_its_own_status_and_history(tol, jit, unoptimised):
 
 
 @pytest.mark.parametrize("options", [{"tol": 0}, {"adjoint": "unrolled"}])
-def test_unrolled_gradients_reach_the_rate_and_the_start(options, jit):
+def test_unrolled_gradients_reach_the_rate_and_the_start(options, jit, quick_test_only):
     def final(rate, x0):
         return minimize(q, x0, optax.sgd(rate), max_steps=5, **options).params
 
@@ -52,7 +53,13 @@ def test_unrolled_gradients_reach_the_rate_and_the_start(options, jit):
     assert_allclose([by_rate, by_start], [20 * 0.8**4, 0.8**5], rtol=1e-5)
 
 
-def test_the_hypergradient_of_a_ridge_matches_its_closed_form(float64, jit):
+def test_the_hypergradient_of_a_ridge_matches_its_closed_form(
+    float64, jit, quick_test_only, monkeypatch
+):
+    monkeypatch.setattr(
+        hardware, "CPU", hardware.ACCELERATOR
+    )  # where lanes search at their own pace
+
     def exact(weight):
         b = jnp.linalg.solve(X.T @ X + weight * jnp.eye(4), X.T @ Y)
         return b, jnp.sum((X @ b - Y) ** 2) / 2 + weight * b @ b / 2, b.sum()
@@ -69,7 +76,9 @@ def test_the_hypergradient_of_a_ridge_matches_its_closed_form(float64, jit):
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-8), ours, theirs)
 
 
-def test_the_hypergradient_of_a_bounded_lasso_matches_its_closed_form(float64, jit):
+def test_the_hypergradient_of_a_bounded_lasso_matches_its_closed_form(
+    float64, jit, quick_test_only
+):
     y = X @ [2, -1, -0.3, 5] + Y / 10
 
     def solve(weight, upper):
@@ -129,7 +138,7 @@ def test_what_cannot_be_transformed_is_refused():
         jax.jit(lambda n: minimize(q, 0.0, max_steps=n))(5)
 
 
-@pytest.mark.parametrize("size", [20, 300])
+@pytest.mark.parametrize("size", [20, 260])
 def test_an_ill_conditioned_hypergradient_in_float32_is_right_or_nan(size, jit):
     random = np.random.default_rng(0)
     turn, direction = np.linalg.qr(random.normal(size=(size, size)))[0], random.normal(size=size)

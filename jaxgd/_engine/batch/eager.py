@@ -15,13 +15,14 @@ from jaxgd._core.launch import QUICK_TO_COMPILE, launch, on_cpu
 from jaxgd._core.recording import default_stride
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree, in_half_precision, select, total_bytes
+from jaxgd._core.trees import PyTree, in_half_precision, total_bytes
 from jaxgd._engine.batch.columns import by_columns
+from jaxgd._engine.batch.loop import Span, take_steps
 from jaxgd._engine.batch.solver import Record, Solver, SolverState, ValuedPoint
 from jaxgd._engine.batch.tester import Tester
 from jaxgd._engine.driver import Driver, asks_to_stop
-from jaxgd._engine.kernel import ONE_KERNEL_OPTIONS, as_one_kernel, as_one_step, fits_one_kernel
-from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, Goal
+from jaxgd._engine.kernel import ONE_KERNEL_OPTIONS, as_one_kernel, fits_one_kernel
+from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, NEXT_ROUND, Goal
 from jaxgd._methods.rule_method import RuleMethod
 
 SMALL_CHUNK = 1024  # steps that need no timing first, if each takes microseconds
@@ -45,17 +46,15 @@ def run_eagerly(
     tiny = on_cpu(params) and all(map(fits_one_kernel, solver.functions))
     seldom = QUICK_TO_COMPILE if tiny and total_bytes(params) <= 512 else ()
     hosted = functools.partial(launch_hosted, cpu_options=seldom)
-    carry = hosted(_begin, solver, params, rule_state)
+    carry = hosted(Solver.begin, solver, params, rule_state)
     start = carry.point
     if int(carry.cause) == Cause.BAD_START:
         refuse_start(start)
     log = _Log(jax.tree.map(np.array, solver.record(carry)), record_every)
     small = tiny and isinstance(solver.method, RuleMethod)
-    group = (
-        1
-        if callback is not None or log.chunk_rows < CHUNK_RECORDS
-        else _steps_in_group(solver, params)
-    )
+    ahead = 1 if callback is not None and record_every else log.chunk_rows  # records in a chunk
+    # Most of a group of steps would be dropped at the end of a shorter chunk.
+    is_grouped = not on_cpu(params) and ahead >= hardware.ACCELERATOR.steps_in_group
     advance = functools.partial(
         launch,
         _advance,
@@ -63,7 +62,7 @@ def run_eagerly(
         cpu_options=ONE_KERNEL_OPTIONS * small,
         rows=log.chunk_rows,
         small=small,
-        group=group,
+        kind=hardware.ACCELERATOR if is_grouped else hardware.CPU,
     )
     tester = Tester(solver, seldom)
 
@@ -73,7 +72,7 @@ def run_eagerly(
         # Most runs have plainly moved, and are spared compiling the objective once more.
         level = last.value == history.value[0] or in_half_precision(params)
         may_be_frozen = bool(level) and solver.method.goal is Goal.BUDGET
-        so_far = hosted(_conclude, solver, carry, start, may_be_frozen=may_be_frozen)
+        so_far = hosted(Solver.conclude, solver, carry, start, may_be_frozen=may_be_frozen)
         if cause is Cause.RUNNING:  # the next chunk will reuse the carry's buffers
             so_far = _unshared(so_far, carry)
         ending = so_far.cause if cause is None else np.int32(cause)
@@ -85,12 +84,13 @@ def run_eagerly(
             carry = tester.finish(carry, functools.partial(driver.show_test, step))
             if int(carry.cause) in (EXAMINE, LOOK_CLOSELY):
                 return result(Cause.CTRL_C)
-            if int(carry.cause) != Cause.RUNNING or step == max_steps:
+            if int(carry.cause) > NEXT_ROUND or step == max_steps:
                 return result()
             if driver.interrupted:
                 return result(Cause.CTRL_C)
-            ahead = 1 if callback is not None and record_every else log.chunk_rows
-            length = max(group * -(-driver.start_chunk() // group), SMALL_CHUNK * tiny)
+            if int(carry.cause) == NEXT_ROUND:
+                carry = hosted(Solver.next_round, solver, carry)
+            length = max(driver.start_chunk(), SMALL_CHUNK * tiny)
             until = min(max_steps, step + length, log.limit(step, ahead))
             span = np.array([until, log.stride, step // log.stride + 1], np.int32)
             carry = _unshared(carry, (solver, params, rule_state, start))
@@ -100,10 +100,9 @@ def run_eagerly(
             log.add(rows, before, step)
             driver.end_chunk(step, value=float(carry.iterate.value))
             on_record = record_every is None or step % record_every == 0
-            going = int(carry.cause) in (Cause.RUNNING, EXAMINE, LOOK_CLOSELY)
             if callback is not None and on_record:
                 answer = callback(result(Cause.RUNNING))
-                if going and asks_to_stop(answer):
+                if int(carry.cause) <= NEXT_ROUND and asks_to_stop(answer):
                     return result(Cause.CALLBACK)
 
 
@@ -112,19 +111,6 @@ class _Driver(Driver):
         """Keep the bar alive during an optimality test, and say whether Ctrl-C has come."""
         self.end_chunk(step, value=float(carry.iterate.value), testing=calls)
         return self.interrupted
-
-
-def _steps_in_group(solver: Solver, params: PyTree) -> int:
-    """How many steps the device takes before it asks the host whether to go on.
-
-    Those past the run's end are computed and dropped, so they must be brief. And nothing is gained
-    for a step with a loop of its own, such as a line search.
-    """
-    kind = hardware.CPU if on_cpu(params) else hardware.ACCELERATOR
-    if kind.steps_in_group == 1 or not isinstance(solver.method, RuleMethod):
-        return 1
-    brief = all(kind.is_brief(x.program.jaxpr) for x in solver.functions)
-    return kind.steps_in_group if brief and solver.work < np.inf else 1
 
 
 def _unshared(tree: PyTree, others: PyTree) -> PyTree:
@@ -140,45 +126,19 @@ def _unshared(tree: PyTree, others: PyTree) -> PyTree:
     return jax.tree.map(own, tree)
 
 
-def _begin(solver: Solver, params: PyTree, rule_state: PyTree) -> SolverState:
-    return solver.begin(params, rule_state)
-
-
-def _conclude(
-    solver: Solver, carry: SolverState, start: ValuedPoint, may_be_frozen: bool
-) -> Result:
-    return solver.conclude(carry, start, may_be_frozen)
-
-
 def _advance(
-    solver: Solver, carry: SolverState, span: jax.Array, rows: int, small: bool, group: int
+    solver: Solver,
+    carry: SolverState,
+    span: jax.Array,
+    rows: int,
+    small: bool,
+    kind: hardware.Hardware,
 ) -> tuple[SolverState, Record]:
-    """Take steps up to `span[0]`. Each overwrites the row of the next record, with no branch."""
-    until, stride, first_row = span
-    solver = _with_columns(solver) if small else solver
-
-    def can_step(state: tuple[SolverState, Record]) -> jax.Array:
-        return (state[0].cause == Cause.RUNNING) & (state[0].step < until)
-
-    def step(state: tuple[SolverState, Record]) -> tuple[SolverState, Record]:
-        carry = solver.step(state[0])
-        carry = carry if group == 1 else select(can_step(state), carry, state[0])
-        row = jax.lax.div(carry.step - 1, stride) + 1 - first_row
-        return carry, jax.tree.map(
-            lambda table, x: jax.lax.dynamic_update_index_in_dim(
-                table, x, row, 0, allow_negative_indices=False
-            ),
-            state[1],
-            solver.record(carry),
-        )
-
-    def steps(state: tuple[SolverState, Record]) -> tuple[SolverState, Record]:
-        return jax.lax.fori_loop(0, group, lambda _, state: step(state), state)
+    solver, limits = _with_columns(solver) if small else solver, Span(*span)
 
     def loop(carry: SolverState) -> tuple[SolverState, Record]:
         blank = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), solver.record(carry))
-        body = as_one_step(step) if small else step if group == 1 else steps
-        return jax.lax.while_loop(can_step, body, (carry, blank))
+        return take_steps(solver, carry, blank, limits, kind, one_kernel=small)
 
     return as_one_kernel(loop, carry) if small else loop(carry)
 

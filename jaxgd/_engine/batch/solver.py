@@ -11,7 +11,18 @@ from jaxgd._core.result import History, Result
 from jaxgd._core.staging import Staged
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, all_finite, max_abs, select, static
-from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, Goal, Iterate, Method, first_that_holds
+from jaxgd._methods.augmented_lagrangian import AugmentedLagrangian
+from jaxgd._methods.base import (
+    EXAMINE,
+    LOOK_CLOSELY,
+    NEXT_ROUND,
+    Goal,
+    Iterate,
+    Method,
+    first_that_holds,
+)
+from jaxgd._methods.flow import Flow
+from jaxgd._methods.rule_method import RuleMethod
 from jaxgd.stop import Snapshot
 
 
@@ -34,6 +45,11 @@ class SolverState(NamedTuple):
     @property
     def cause(self) -> jax.Array:
         return self.iterate.cause
+
+    @property
+    def goes_on(self) -> jax.Array:
+        """Whether only the budget could have ended the run."""
+        return self.cause <= NEXT_ROUND
 
     @property
     def awaits_test(self) -> jax.Array:
@@ -76,17 +92,16 @@ class Solver:
 
     @property
     def work(self) -> float:
-        """About the numbers that `functions` handle. Infinite if that cannot be told."""
-        return sum(_work(x.program.jaxpr) for x in self.functions)
+        return sum(work_of(x.program.jaxpr) for x in self.functions)
 
     def begin(self, params: PyTree, rule_state: PyTree) -> SolverState:
         iterate = self.method.init(self.method.problem.clip(params), rule_state)
         iterate = self._judged(iterate, Cause.BAD_START, stopped=False)
         return SolverState(iterate, jnp.int32(0), ValuedPoint(*iterate[:3]), iterate.value)
 
-    def step(self, carry: SolverState) -> SolverState:
+    def step(self, carry: SolverState, flow: Flow) -> SolverState:
         step = carry.step + 1
-        iterate = self.method.step(carry.iterate, step == self.max_steps)
+        iterate = self.method.step(carry.iterate, step == self.max_steps, flow)
         stopped = self.stop is not None and self.stop(
             Snapshot(*carry.iterate[:2]), Snapshot(*iterate[:2])
         )
@@ -102,6 +117,10 @@ class Solver:
     def look_closely(self, carry: SolverState) -> SolverState:
         return carry._replace(iterate=self.method.look_closely(carry.iterate))
 
+    def next_round(self, carry: SolverState) -> SolverState:
+        assert isinstance(self.method, AugmentedLagrangian)
+        return carry._replace(iterate=self.method.next_round(carry.iterate))
+
     def record(self, carry: SolverState) -> Record:
         now = carry.iterate
         params = now.params if self.record_params else None
@@ -112,20 +131,17 @@ class Solver:
     ) -> Result:
         """The result so far, without its history."""
         only_budget = self.method.goal is Goal.BUDGET and self.stop is None
-        cause = jnp.where(carry.awaits_test, Cause.RUNNING, carry.cause)
+        cause = jnp.where(carry.goes_on, Cause.RUNNING, carry.cause)
         spent = (cause == Cause.RUNNING) & (carry.step >= self.max_steps)
-        frozen = jnp.array(False)
-        if self.method.goal is Goal.BUDGET and may_be_frozen:
-            method, iterate, first = jax.lax.stop_gradient(
-                (self.method, carry.iterate, start.params)
-            )
-            frozen = spent & (carry.step > 0) & method.is_frozen(iterate, first)
-        cause = first_that_holds(
-            ((spent | (cause == Cause.NO_PROGRESS)) & _has_blown_up(carry, start), Cause.BLOW_UP),
-            (frozen, Cause.NO_PROGRESS),
-            (spent, Cause.BUDGET_USED if only_budget else Cause.OUT_OF_STEPS),
-            otherwise=cause,
-        )
+        endings = [(spent, Cause.BUDGET_USED if only_budget else Cause.OUT_OF_STEPS)]
+        if isinstance(self.method, RuleMethod):  # only a rule can overshoot, or fail to move
+            if self.method.goal is Goal.BUDGET and may_be_frozen:
+                method, last, first = jax.lax.stop_gradient((self.method, carry.iterate, start))
+                frozen = spent & (carry.step > 0) & method.is_frozen(last, first.params)
+                endings.insert(0, (frozen, Cause.NO_PROGRESS))
+            blown_up = (spent | (cause == Cause.NO_PROGRESS)) & _has_blown_up(carry, start)
+            endings.insert(0, (blown_up, Cause.BLOW_UP))
+        cause = first_that_holds(*endings, otherwise=cause)
         diverged = (cause == Cause.NOT_FINITE) | (cause == Cause.BLOW_UP)
         # Steps may rise by what rounding explains, and a run that falls short may end on one.
         risen = self.method.descends & (cause != Cause.OPTIMAL) & (carry.point.value > start.value)
@@ -152,14 +168,15 @@ class Solver:
         return iterate._replace(cause=first_that_holds(*cases, otherwise=iterate.cause))
 
 
-def _work(jaxpr: Any) -> float:
+def work_of(jaxpr: Any) -> float:
+    """About the numbers that it handles. Infinite with an open-ended loop or a call of the host."""
     total = 0.0
     for equation in jaxpr.eqns:
         if equation.effects or equation.primitive.name in ("while", "pure_callback", "ffi_call"):
             return float("inf")
         total += max((x.aval.size for x in (*equation.invars, *equation.outvars)), default=0)
         total += equation.params.get("length", 1) * sum(
-            map(_work, jaxprs_in_params(equation.params))
+            map(work_of, jaxprs_in_params(equation.params))
         )
     return total
 

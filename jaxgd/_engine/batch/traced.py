@@ -7,14 +7,19 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jaxgd._core import hardware
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, select
 from jaxgd._engine.batch.implicit import with_implicit_derivatives, without_derivatives
+from jaxgd._engine.batch.loop import Span, take_steps
 from jaxgd._engine.batch.solver import Record, Solver, SolverState
-from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, Goal
+from jaxgd._methods.augmented_lagrangian import AugmentedLagrangian
+from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, NEXT_ROUND, Goal
+from jaxgd._methods.flow import Flow
 from jaxgd._methods.lanes import any_lane, when
 from jaxgd._methods.optax_rule import line_searches
 from jaxgd._methods.rule_method import RuleMethod
@@ -67,8 +72,8 @@ def _by_scan(solver: Solver, params: PyTree, rule_state: PyTree, steps: int, str
     def step(carry: SolverState, _: None) -> tuple[SolverState, None]:
         running = carry.cause == Cause.RUNNING
         if solver.method.goal is Goal.BUDGET and solver.stop is None:  # it seldom ends early
-            return select(running, solver.step(carry), carry), None
-        return examined(when(running, lambda: solver.step(carry), carry)), None
+            return select(running, solver.step(carry, Flow()), carry), None
+        return examined(when(running, lambda: solver.step(carry, Flow()), carry)), None
 
     def stretch(carry: SolverState, length: int) -> _State:
         carry = step(carry, None)[0] if length == 1 else lax.scan(step, carry, length=length)[0]
@@ -88,26 +93,21 @@ def _by_while(
     solver: Solver, params: PyTree, rule_state: PyTree, steps: int, stride: int
 ) -> Result:
     """`while_loop`s that end with the run. Under `vmap`, lanes share each optimality test."""
+    span, kind = Span(steps, np.int32(stride), 0), hardware.of(hardware.default_device())
 
-    def can_step(carry: SolverState) -> jax.Array:
-        return (carry.cause == Cause.RUNNING) & (carry.step < steps)
+    def stretch(state: _State) -> _State:
+        return take_steps(solver, *state, span, kind, has_lanes=True)
 
-    def step(state: _State) -> _State:
-        carry = select(can_step(state[0]), solver.step(state[0]), state[0])
-        row = -(-carry.step // stride)
-        return carry, jax.tree.map(
-            lambda rows, x: rows.at[row].set(x), state[1], solver.record(carry)
-        )
-
-    def take_steps(state: _State) -> _State:
-        return lax.while_loop(lambda state: any_lane(can_step(state[0])), step, state)
-
-    def steps_then_test(state: _State) -> _State:
-        carry, table = take_steps(state)
-        return _tested(solver, carry), table
+    def stretch_then_test(state: _State) -> _State:
+        carry, table = stretch(state)
+        carry = _tested(solver, carry)
+        if isinstance(solver.method, AugmentedLagrangian):
+            due = (carry.cause == NEXT_ROUND) & (carry.step < steps)
+            return when(due, lambda: solver.next_round(carry), carry), table
+        return carry, table
 
     def unfinished(state: _State) -> jax.Array:
-        return any_lane(can_step(state[0]) | state[0].awaits_test)
+        return any_lane((state[0].goes_on & (state[0].step < steps)) | state[0].awaits_test)
 
     first = solver.begin(params, rule_state)
     # `vmap` traces a loop again whenever it finds another part of the carry to vary by lane.
@@ -115,9 +115,9 @@ def _by_while(
     count = -(-steps // stride) + 1
     table = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), solver.record(first))
     if solver.method.examines:
-        carry, table = lax.while_loop(unfinished, steps_then_test, (first, table))
+        carry, table = lax.while_loop(unfinished, stretch_then_test, (first, table))
     else:
-        carry, table = take_steps((first, table))
+        carry, table = stretch((first, table))
     reached = jnp.arange(count) * stride < carry.step
     table = jax.vmap(select, (0, 0, None))(reached, table, solver.record(carry))
     return _result(solver, first, carry, table, stride)
