@@ -18,7 +18,7 @@ from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, in_half_precision, total_bytes
 from jaxgd._engine.batch.columns import by_columns
 from jaxgd._engine.batch.loop import Span, take_steps
-from jaxgd._engine.batch.solver import Record, Solver, SolverState, ValuedPoint
+from jaxgd._engine.batch.solver import Solver, SolverState, ValuedPoint, as_table
 from jaxgd._engine.batch.tester import Tester
 from jaxgd._engine.driver import Driver, asks_to_stop
 from jaxgd._engine.kernel import ONE_KERNEL_OPTIONS, as_one_kernel, fits_one_kernel
@@ -68,7 +68,7 @@ def run_eagerly(
 
     def result(cause: Cause | None = None) -> Result:
         last = jax.device_get(solver.record(carry))
-        history = log.history(step, last)
+        history = log.history(last)
         # Most runs have plainly moved, and are spared compiling the objective once more.
         level = last.value == history.value[0] or in_half_precision(params)
         may_be_frozen = bool(level) and solver.method.goal is Goal.BUDGET
@@ -78,10 +78,15 @@ def run_eagerly(
         ending = so_far.cause if cause is None else np.int32(cause)
         return export(dataclasses.replace(so_far, cause=ending), history)
 
+    def show_test(carry: SolverState, calls: int) -> bool:
+        """Keep the bar alive during an optimality test, and say whether Ctrl-C has come."""
+        driver.end_chunk(step, value=float(carry.iterate.value), testing=calls)
+        return driver.interrupted
+
     step = 0
-    with _Driver(max_steps, progress) as driver:
+    with Driver(max_steps, progress) as driver:
         while True:
-            carry = tester.finish(carry, functools.partial(driver.show_test, step))
+            carry = tester.finish(carry, show_test)
             if int(carry.cause) in (EXAMINE, LOOK_CLOSELY):
                 return result(Cause.CTRL_C)
             if int(carry.cause) > NEXT_ROUND or step == max_steps:
@@ -106,13 +111,6 @@ def run_eagerly(
                     return result(Cause.CALLBACK)
 
 
-class _Driver(Driver):
-    def show_test(self, step: int, carry: SolverState, calls: int) -> bool:
-        """Keep the bar alive during an optimality test, and say whether Ctrl-C has come."""
-        self.end_chunk(step, value=float(carry.iterate.value), testing=calls)
-        return self.interrupted
-
-
 def _unshared(tree: PyTree, others: PyTree) -> PyTree:
     """`tree`, with a copy of each device array that occurs earlier in it, or in `others`."""
     seen = set(map(id, jax.tree.leaves(others)))
@@ -133,10 +131,10 @@ def _advance(
     rows: int,
     small: bool,
     kind: hardware.Hardware,
-) -> tuple[SolverState, Record]:
+) -> tuple[SolverState, History]:
     solver, limits = _with_columns(solver) if small else solver, Span(*span)
 
-    def loop(carry: SolverState) -> tuple[SolverState, Record]:
+    def loop(carry: SolverState) -> tuple[SolverState, History]:
         blank = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), solver.record(carry))
         return take_steps(solver, carry, blank, limits, kind, one_kernel=small)
 
@@ -152,29 +150,28 @@ def _with_columns(solver: Solver) -> Solver:
 class _Log:
     """The records at each multiple of the stride, which doubles unless the caller chose it."""
 
-    def __init__(self, first: Record, record_every: int | None) -> None:
+    def __init__(self, first: History, record_every: int | None) -> None:
         self.stride = record_every or 1
         self.chunk_rows = max(1, min(CHUNK_RECORDS, CHUNK_RECORD_BYTES // total_bytes(first)))
         self._thins = record_every is None
-        self._blocks = [first.as_block()]
+        self._blocks = [as_table(first)]
 
     def limit(self, step: int, records: int) -> int:
         """The step of the last of the next `records` records."""
         return (step // self.stride + records) * self.stride
 
-    def add(self, rows: Record, before: int, step: int) -> None:
+    def add(self, rows: History, before: int, step: int) -> None:
         if count := step // self.stride - before // self.stride:
             self._blocks.append(jax.tree.map(lambda x: np.asarray(x)[:count].copy(), rows))
         if self._thins and (factor := default_stride(step) // self.stride) > 1:
             self._blocks = [jax.tree.map(lambda x: x[::factor].copy(), _joined(self._blocks))]
             self.stride *= factor
 
-    def history(self, step: int, last: Record) -> Any:
+    def history(self, last: History) -> History:
         self._blocks = [_joined(self._blocks)]
-        steps = np.append(np.arange(0, step, self.stride), step).astype(np.int32)
-        earlier = jax.tree.map(lambda x: x[: len(steps) - 1], self._blocks[0])
-        return _joined([earlier, last.as_block()]).as_history(steps)
+        earlier = self._blocks[0].step < last.step
+        return _joined([jax.tree.map(lambda x: x[earlier], self._blocks[0]), as_table(last)])
 
 
-def _joined(blocks: list[Record]) -> Record:
+def _joined(blocks: list[History]) -> History:
     return blocks[0] if len(blocks) == 1 else jax.tree.map(lambda *xs: np.concatenate(xs), *blocks)

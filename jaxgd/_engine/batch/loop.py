@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd._core.hardware import Hardware
+from jaxgd._core.result import History
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import select
-from jaxgd._engine.batch.solver import Record, Solver, SolverState, work_of
+from jaxgd._engine.batch.solver import Solver, SolverState, work_of
 from jaxgd._engine.kernel import as_one_step
 from jaxgd._methods.flow import Flow, StraightFlow
 from jaxgd._methods.lanes import any_lane
@@ -30,13 +31,13 @@ class Span(NamedTuple):
 def take_steps(
     solver: Solver,
     carry: SolverState,
-    table: Record,
+    table: History,
     span: Span,
     hardware: Hardware,
     *,
     has_lanes: bool = False,
     one_kernel: bool = False,
-) -> tuple[SolverState, Record]:
+) -> tuple[SolverState, History]:
     """Take steps until the span or the run ends, or the method asks for a test or a new round.
 
     Brief steps run in groups on an accelerator. A turn is then one pass of a `StraightFlow`, so
@@ -44,7 +45,7 @@ def take_steps(
     """
     progress = _progress_if_brief(solver, carry, hardware)
 
-    def turn(state: tuple[SolverState, Record, Any]) -> tuple[SolverState, Record, Any]:
+    def turn(state: tuple[SolverState, History, Any]) -> tuple[SolverState, History, Any]:
         old, table, progress = state
         if progress is None:
             new = solver.step(old, Flow())
@@ -59,7 +60,7 @@ def take_steps(
         )
         return new, jax.tree.map(put, table, solver.record(new)), progress
 
-    def unfinished(state: tuple[SolverState, Record, Any]) -> jax.Array:
+    def unfinished(state: tuple[SolverState, History, Any]) -> jax.Array:
         return any_lane(span.lets_step(state[0])) if has_lanes else span.lets_step(state[0])
 
     loop = lax.while_loop if progress is None else hardware.loop_in_groups

@@ -56,21 +56,9 @@ class SolverState(NamedTuple):
         return (self.cause == EXAMINE) | (self.cause == LOOK_CLOSELY)
 
 
-class Record(NamedTuple):
-    """One row of the history, or many stacked."""
-
-    value: jax.Array
-    grad_norm: jax.Array
-    evaluations: jax.Array
-    metrics: PyTree
-    params: PyTree
-
-    def as_block(self) -> "Record":
-        """One row as a table of one row."""
-        return jax.tree.map(lambda x: x[None], self)
-
-    def as_history(self, step: jax.typing.ArrayLike) -> History:
-        return History(step=step, **self._asdict())
+def as_table(record: History) -> History:
+    """One record as a history of one row."""
+    return jax.tree.map(lambda x: x[None], record)
 
 
 @jax.tree_util.register_dataclass
@@ -121,10 +109,11 @@ class Solver:
         assert isinstance(self.method, AugmentedLagrangian)
         return carry._replace(iterate=self.method.next_round(carry.iterate))
 
-    def record(self, carry: SolverState) -> Record:
+    def record(self, carry: SolverState) -> History:
         now = carry.iterate
         params = now.params if self.record_params else None
-        return Record(now.value, now.grad_norm, now.evaluations, now.metrics, params)
+        figures = {"evaluations": now.evaluations, "metrics": now.metrics, "params": params}
+        return History(carry.step, now.value, now.grad_norm, **figures)
 
     def conclude(
         self, carry: SolverState, start: ValuedPoint, may_be_frozen: bool = True

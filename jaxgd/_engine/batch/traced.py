@@ -11,12 +11,12 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core import hardware
-from jaxgd._core.result import Result
+from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, select
 from jaxgd._engine.batch.implicit import with_implicit_derivatives, without_derivatives
 from jaxgd._engine.batch.loop import Span, take_steps
-from jaxgd._engine.batch.solver import Record, Solver, SolverState
+from jaxgd._engine.batch.solver import Solver, SolverState, as_table
 from jaxgd._methods.augmented_lagrangian import AugmentedLagrangian
 from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, NEXT_ROUND, Goal
 from jaxgd._methods.flow import Flow
@@ -24,15 +24,12 @@ from jaxgd._methods.lanes import any_lane, when
 from jaxgd._methods.optax_rule import line_searches
 from jaxgd._methods.rule_method import RuleMethod
 
-_State = tuple[SolverState, Record]
+_State = tuple[SolverState, History]
 
 _CANNOT_UNROLL = (
-    "the default method cannot be differentiated step by step. Give a rule, such as "
-    "optax.sgd(0.1), or differentiate the minimum: tol=None with adjoint='implicit'."
-)
-_CANNOT_UNROLL_SEARCH = (
-    "a rule with a line search cannot be differentiated step by step. Give a rule without one, "
-    "or differentiate the minimum: tol=None with adjoint='implicit'."
+    "a line search, as the default method has, cannot be differentiated step by step. Give a rule "
+    "without one, such as optax.sgd(0.1), or differentiate the minimum: tol=None with "
+    "adjoint='implicit'."
 )
 
 
@@ -45,15 +42,15 @@ def run_traced(
     @jax.jit  # under `grad` or `vmap` alone, JAX would compile each operation by itself
     def minimize(leaves: list[jax.Array]) -> Result:
         solver, params, rule_state = inputs = jax.tree.unflatten(structure, leaves)
-        if unrolled and isinstance(solver.method, RuleMethod):
-            if line_searches(solver.method.rule.init.out_shape):
-                solver, params, rule_state = without_derivatives(inputs, _CANNOT_UNROLL_SEARCH)
+        if not unrolled:
+            fixed, params, rule_state = lax.stop_gradient(inputs)
+            result = _by_while(fixed, params, rule_state, steps, stride)
+            return with_implicit_derivatives(result, solver.method)
+        method = solver.method
+        if isinstance(method, RuleMethod) and not line_searches(method.rule.init.out_shape):
             return _by_scan(solver, params, rule_state, steps, stride)
-        inputs = (
-            without_derivatives(inputs, _CANNOT_UNROLL) if unrolled else lax.stop_gradient(inputs)
-        )
-        result = _by_while(inputs[0], inputs[1], inputs[2], steps, stride)
-        return result if unrolled else with_implicit_derivatives(result, solver.method)
+        solver, params, rule_state = without_derivatives(inputs, _CANNOT_UNROLL)
+        return _by_while(solver, params, rule_state, steps, stride)
 
     return minimize(leaves)
 
@@ -81,12 +78,12 @@ def _by_scan(solver: Solver, params: PyTree, rule_state: PyTree, steps: int, str
 
     first = examined(solver.begin(params, rule_state))
     carry, rows = lax.scan(lambda c, _: stretch(c, stride), first, length=steps // stride)
-    blocks = [solver.record(first).as_block(), rows]
+    blocks = [as_table(solver.record(first)), rows]
     if steps % stride:
         carry, last = stretch(carry, steps % stride)
-        blocks.append(last.as_block())
+        blocks.append(as_table(last))
     table = jax.tree.map(lambda *xs: jnp.concatenate(xs), *blocks)
-    return _result(solver, first, carry, table, stride)
+    return dataclasses.replace(solver.conclude(carry, first.point), history=table)
 
 
 def _by_while(
@@ -120,19 +117,9 @@ def _by_while(
         carry, table = stretch((first, table))
     reached = jnp.arange(count) * stride < carry.step
     table = jax.vmap(select, (0, 0, None))(reached, table, solver.record(carry))
-    return _result(solver, first, carry, table, stride)
+    return dataclasses.replace(solver.conclude(carry, first.point), history=table)
 
 
 def _tested(solver: Solver, carry: SolverState) -> SolverState:
     examined = when(carry.cause == EXAMINE, lambda: solver.examine(carry), carry)
     return when(examined.cause == LOOK_CLOSELY, lambda: solver.look_closely(examined), examined)
-
-
-def _result(
-    solver: Solver, first: SolverState, carry: SolverState, table: Record, stride: int
-) -> Result:
-    step = jnp.minimum(
-        jnp.arange(len(table.value), dtype=jnp.uint32) * stride, carry.step.astype(jnp.uint32)
-    )
-    history = table.as_history(step.astype(jnp.int32))
-    return dataclasses.replace(solver.conclude(carry, first.point), history=history)
