@@ -24,6 +24,8 @@ class Hardware:
         operation_seconds, number_seconds: The rough cost of an operation, and of each number that
             it makes.
         brief_seconds: A longer step hides the cost of its loop, and compiles slowly.
+        mapped_bytes: The arrays of a study's runs that are mapped at once, as if each were kept.
+            On a CPU more is no faster, and would make the progress bar and Ctrl-C wait.
     """
 
     is_host: bool
@@ -33,6 +35,7 @@ class Hardware:
     operation_seconds: float
     number_seconds: float
     brief_seconds: float
+    mapped_bytes: int
 
     def is_brief(self, jaxpr: Any) -> bool:
         return self._seconds(jaxpr) < self.brief_seconds
@@ -54,8 +57,8 @@ class Hardware:
         return total
 
 
-CPU = Hardware(True, (2**22, 2**24), 2**18, 1, 2e-7, 5e-10, 1e-3)
-ACCELERATOR = Hardware(False, (2**25, 2**25), 2**23, 16, 1e-6, 1e-12, 3e-4)
+CPU = Hardware(True, (2**22, 2**24), 2**18, 1, 2e-7, 5e-10, 1e-3, 2**28)
+ACCELERATOR = Hardware(False, (2**25, 2**25), 2**23, 16, 1e-6, 1e-12, 3e-4, 2**32)
 
 
 def default_device() -> Any:
@@ -65,6 +68,16 @@ def default_device() -> Any:
 
 def of(device: Any) -> Hardware:
     return CPU if device.platform == "cpu" else ACCELERATOR
+
+
+def computing_on(tree: Any) -> Hardware:
+    """Where a computation on these arrays runs."""
+    devices = (d for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) for d in x.devices())
+    return of(next(devices, None) or default_device())
+
+
+def on_cpu(tree: Any = ()) -> bool:
+    return computing_on(tree).is_host
 
 
 def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any) -> Any:

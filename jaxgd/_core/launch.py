@@ -16,11 +16,6 @@ from jaxgd._core.trees import PyTree, is_key
 
 CACHE_SIZE = 256
 
-# What runs only a few times on a tiny problem takes a thousand times longer to compile than to run.
-QUICK_TO_COMPILE: tuple[tuple[str, Any], ...] = (("xla_backend_optimization_level", 0),)
-if jax.__version_info__ < (0, 11):
-    QUICK_TO_COMPILE += (("xla_cpu_use_fusion_emitters", False),)
-
 
 class _Entry:
     """What has been built for a key. Threads that want it wait for one of them."""
@@ -190,12 +185,6 @@ def _ambient_settings() -> Hashable:
     return jax.default_matmul_precision.value, jax.threefry_partitionable.value
 
 
-def on_cpu(tree: PyTree) -> bool:
-    """Whether a computation on these arrays runs on the CPU back end."""
-    devices = (d for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) for d in x.devices())
-    return hardware.of(next(devices, None) or hardware.default_device()).is_host
-
-
 def _lower(
     fun: Callable[..., PyTree],
     args: tuple[PyTree, ...],
@@ -222,7 +211,7 @@ def _lower(
     with tracing.isolated(call.current()):  # the caller's derivative rules are traced here
         lowered = jax.jit(flat, donate_argnums=donated).lower(*unpacked(leaves))
     del shared["in"]
-    options = dict(cpu_options) if cpu_options and on_cpu(leaves) else None
+    options = dict(cpu_options) if cpu_options and hardware.on_cpu(leaves) else None
 
     def finish() -> tuple[Any, Any]:
         executable = lowered.compile(options)

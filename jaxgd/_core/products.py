@@ -28,7 +28,7 @@ def dot(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def sum_by_cell(terms: jax.Array, cell: jax.Array, cells: int) -> jax.Array:
     """`segment_sum`, which gives the same bits each time. It needs 64-bit types to be on."""
-    if hardware.of(hardware.default_device()).is_host:
+    if hardware.on_cpu():
         return _scattered(terms, cell, cells)
     return _sum_of_integers(terms, cell, cells)
 
@@ -67,7 +67,7 @@ def in_full_precision() -> contextlib.AbstractContextManager[Any]:
 
 def plain_on_cpu(staged: Staged) -> Staged:
     """The same function, without the requests for full precision that would slow a CPU down."""
-    if not hardware.of(hardware.default_device()).is_host:
+    if not hardware.on_cpu():
         return staged
     program = dataclasses.replace(staged.program, jaxpr=_plain(staged.program.jaxpr))
     return Staged(staged.constants, program)

@@ -57,7 +57,7 @@ def max_abs(tree: PyTree) -> jax.Array:
     for x in jax.tree.leaves(tree):
         by_shape.setdefault((jnp.shape(x), jnp.result_type(x)), []).append(jnp.abs(x))
     merged = [functools.reduce(jnp.maximum, sizes) for sizes in by_shape.values()]
-    if hardware.of(hardware.default_device()).is_host:
+    if hardware.on_cpu():
         return functools.reduce(jnp.maximum, map(_largest_on_cpu, merged))
     # A reduction of rows joins the kernel that makes them, and then all share the last.
     vectors = list(map(_row_maxima, merged))

@@ -178,7 +178,7 @@ def check_values(path: str, leaf: Any, allow_nan: bool, row_numbers: Any = None)
     narrows = run_dtype(leaf).itemsize < leaf.dtype.itemsize
     if not (narrows or (is_inexact(leaf) and not allow_nan)):
         return
-    if isinstance(leaf, jax.Array) and hardware.of(*leaf.devices()).is_host:
+    if isinstance(leaf, jax.Array) and hardware.on_cpu(leaf):
         leaf = np.asarray(leaf)
     xp: Any = jnp if isinstance(leaf, jax.Array) else np
     # The minimum is NaN if any entry is, and finding it takes no memory.

@@ -20,9 +20,6 @@ _MAX_ELEMENTS = 2048
 _JOINS_STEPS = jax.__version_info__ >= (0, 12, 2)
 _TAGS = {"xla_cpu_small_call": "true", "inlineable": "false"}
 
-# For `launch`. Summing a short vector as a tree takes longer than the rest of a small step.
-ONE_KERNEL_OPTIONS = (("xla_disable_hlo_passes", "tree_reduction_rewriter"),)
-
 # Only what XLA emits inline. A sort, a scatter or a library call cannot live inside a kernel.
 _INLINE = frozenset(
     """

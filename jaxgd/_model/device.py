@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core.launch import launch, on_cpu
+from jaxgd._core.hardware import on_cpu
+from jaxgd._core.launch import launch
 from jaxgd._core.products import dot, sum_by_cell
 from jaxgd._core.trees import static
 from jaxgd._design.matrix import Chosen, Dense, Matrix, Sparse, in_single, joined
@@ -50,7 +51,7 @@ class Entries:
 
 def placed(matrix: Matrix) -> Matrix:
     """`matrix` where its products are quickest. On a CPU that is BLAS, which needs no compiling."""
-    if matrix.entries < SMALLEST_TO_MOVE or on_cpu(()):
+    if matrix.entries < SMALLEST_TO_MOVE or on_cpu():
         return matrix
     if len(matrix.parts) > 1:
         return joined(*map(placed, matrix.parts))

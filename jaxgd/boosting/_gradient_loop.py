@@ -9,8 +9,10 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from jaxgd._core import hardware
-from jaxgd._core.launch import launch, on_cpu
+from jaxgd._core.hardware import on_cpu
+from jaxgd._core.launch import launch
 from jaxgd._core.trees import total_bytes
+from jaxgd._core.xla_options import PASS_OPTIONS
 from jaxgd.boosting import _log, _mandatory
 from jaxgd.boosting._backtracking import once_done
 from jaxgd.boosting._mandatory import Mandatory
@@ -19,7 +21,6 @@ from jaxgd.boosting._shortlist import Bound, Shortlist
 from jaxgd.boosting._state import Search, State
 from jaxgd.boosting._step import best_fit, joint_step, step_along
 from jaxgd.boosting._step_length import StepLength
-from jaxgd.boosting._xla_options import PASS_OPTIONS
 from jaxgd.families._base import Family
 from jaxgd.families._sample import Sample
 
@@ -107,7 +108,7 @@ def _blocks(parts: tuple[Part, ...]) -> int:
 
 def _is_brief(parts: tuple[Part, ...]) -> bool:
     """Whether a pass over these is so quick that a wait for the host would add much to it."""
-    return not on_cpu(()) and total_bytes(parts) <= BRIEF_BYTES
+    return not on_cpu() and total_bytes(parts) <= BRIEF_BYTES
 
 
 def _has_open_loop(jaxpr: Any) -> bool:

@@ -15,13 +15,14 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core import hardware
-from jaxgd._core.launch import launch, on_cpu
+from jaxgd._core.hardware import on_cpu
+from jaxgd._core.launch import launch
 from jaxgd._core.products import dot
 from jaxgd._core.trees import total_bytes
+from jaxgd._core.xla_options import PASS_OPTIONS
 from jaxgd.boosting import _gram_rows, _log
 from jaxgd.boosting._parts import Part
 from jaxgd.boosting._winner import choose, widened, with_winner
-from jaxgd.boosting._xla_options import PASS_OPTIONS
 
 BATCH = 48
 FEW_ROWS = 512  # with no more, the rows of blocks take longer to compile than they save
@@ -42,7 +43,7 @@ def suits(parts: tuple[Any, ...]) -> bool:
     needed = ends[_gram_rows.with_rows(parts)] * ends[-1] * parts[0].values.dtype.itemsize
     if rows <= FEW_ROWS and len(parts) > 1:
         return False
-    if _gram_rows.with_rows(parts) < len(parts) and not on_cpu(()):
+    if _gram_rows.with_rows(parts) < len(parts) and not on_cpu():
         return False  # with no branches, each step would make a pass for every such part
     return columns <= rows and needed <= total_bytes(parts) + SPARE_BYTES
 

@@ -14,6 +14,7 @@ from jax import lax
 from jaxgd._core import checks
 from jaxgd._core.launch import launch
 from jaxgd._core.products import dot
+from jaxgd._core.xla_options import LIGHTLY_OPTIMISED
 from jaxgd._design.table import FeatureTable
 from jaxgd._model.padding import pad, round_up, zeros_around
 from jaxgd.boosting._candidates import Candidates
@@ -26,7 +27,6 @@ from jaxgd.boosting._stacks import (
     stack_bytes,
     stacks_of,
 )
-from jaxgd.boosting._xla_options import LIGHTLY_OPTIMISED
 
 # Small tables are padded to round sizes with rows of no weight, so that they share programs.
 SMALL_ROWS, SMALL_COLUMNS = 4096, 1024

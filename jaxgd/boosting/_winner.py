@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgd._core.launch import on_cpu
+from jaxgd._core.hardware import on_cpu
 from jaxgd.boosting._parts import Part
 
 TIE = 1e-12  # scores this close are equal, so that rounding cannot separate identical columns
@@ -38,7 +38,7 @@ def with_winner(parts: Sequence[Part], winner: jax.Array, act: Callable[[int, An
     firsts = [sum(part.shape[0] for part in parts[:k]) for k in places]
     which = jnp.sum(winner >= jnp.array(firsts), dtype=jnp.int32) - 1
     branches = [lambda k=k: act(k, jnp.where(which == k, winner - firsts[k], 0)) for k in places]
-    if on_cpu(()):
+    if on_cpu():
         return lax.switch(which, branches)
     return jax.tree.map(functools.partial(lax.select_n, which), *(own() for own in branches))
 

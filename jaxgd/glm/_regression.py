@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgd._core.launch import on_cpu
+from jaxgd._core.hardware import on_cpu
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause, Interrupted
 from jaxgd._design.matrix import Matrix
@@ -105,7 +105,7 @@ class Regression:
         if not self.is_stored:
             return self.basis.matrix()
         # A copy pays where there are many passes, or passes over some of the columns.
-        needs_copy = for_path or self.l1 or self.inputs.family.is_coupled or not on_cpu(())
+        needs_copy = for_path or self.l1 or self.inputs.family.is_coupled or not on_cpu()
         in_place = None if needs_copy else self.basis.in_place()
         return in_place or placed(self.basis.matrix(self.coding.table.dtype, bool(self.l1)))
 

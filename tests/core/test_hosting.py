@@ -12,9 +12,10 @@ from numpy.testing import assert_allclose
 
 from jaxgd._core import in_numpy
 from jaxgd._core.hosting import launch_hosted, outlined
-from jaxgd._core.launch import QUICK_TO_COMPILE, launch
+from jaxgd._core.launch import launch
 from jaxgd._core.products import dot
 from jaxgd._core.staging import stage
+from jaxgd._core.xla_options import QUICK_TO_COMPILE
 
 AWKWARD = np.float32([-7.5, -1, -0.0, 0, 0.1, 3, 1e30, np.inf, -np.inf, np.nan])
 

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxgd
-from jaxgd._engine.kernel import ONE_KERNEL_OPTIONS
+from jaxgd._core.xla_options import ONE_KERNEL_OPTIONS
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="they are the CPU's")
 

@@ -7,10 +7,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxgd._core import launch
-from jaxgd._core.hardware import Hardware
-from jaxgd._core.launch import QUICK_TO_COMPILE
+from jaxgd._core.hardware import ACCELERATOR, Hardware
 from jaxgd._core.status import Cause
-from jaxgd._engine.batch import eager
+from jaxgd._core.xla_options import QUICK_TO_COMPILE
 from jaxgd._engine.batch.solver import Solver
 
 
@@ -58,7 +57,7 @@ def in_groups(monkeypatch):
 
     def compare(run, records):
         single = run()
-        monkeypatch.setattr(eager, "on_cpu", lambda _: False)
+        monkeypatch.setattr("jaxgd._core.hardware.computing_on", lambda _: ACCELERATOR)
         monkeypatch.setattr(Hardware, "loop_in_groups", watched)
         grouped = run()
         assert loops and not any(re.search(r"\b(while|cond)\[", str(x)) for x in loops)

@@ -13,6 +13,7 @@ import scipy.optimize
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
+from jaxgd._core import hardware
 from tests.study.problems import (
     MINIBATCHES,
     X,
@@ -181,7 +182,7 @@ def test_a_mapped_setting_widens_no_parameter():
 
 
 def test_groups_are_sized_by_what_each_run_needs_for_itself(monkeypatch):
-    monkeypatch.setattr("jaxgd._runs.study.groups.CPU_GROUP_BYTES", 2**21)
+    monkeypatch.setattr(hardware, "CPU", dataclasses.replace(hardware.CPU, mapped_bytes=2**21))
 
     def group_sizes(fun, size):
         study = jaxgd.sweep(fun, np.ones(size), optax.sgd, rates(*np.arange(1, 9) / 99), steps=1)

@@ -11,17 +11,18 @@ import numpy as np
 
 from jaxgd._core import hardware
 from jaxgd._core.hosting import launch_hosted
-from jaxgd._core.launch import QUICK_TO_COMPILE, launch, on_cpu
+from jaxgd._core.launch import launch
 from jaxgd._core.recording import default_stride
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, in_half_precision, total_bytes
+from jaxgd._core.xla_options import ONE_KERNEL_OPTIONS, QUICK_TO_COMPILE
 from jaxgd._engine.batch.columns import by_columns
 from jaxgd._engine.batch.loop import Span, take_steps
 from jaxgd._engine.batch.solver import Solver, SolverState, ValuedPoint, as_table
 from jaxgd._engine.batch.tester import Tester
 from jaxgd._engine.driver import Driver, asks_to_stop
-from jaxgd._engine.kernel import ONE_KERNEL_OPTIONS, as_one_kernel, fits_one_kernel
+from jaxgd._engine.kernel import as_one_kernel, fits_one_kernel
 from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, NEXT_ROUND, Goal
 from jaxgd._methods.rule_method import RuleMethod
 
@@ -43,7 +44,8 @@ def run_eagerly(
 ) -> Result:
     """Run to the end. Ctrl-C gives a result whose cause is `CTRL_C`."""
     max_steps = int(solver.max_steps)
-    tiny = on_cpu(params) and all(map(fits_one_kernel, solver.functions))
+    kind = hardware.computing_on(params)
+    tiny = kind.is_host and all(map(fits_one_kernel, solver.functions))
     seldom = QUICK_TO_COMPILE if tiny and total_bytes(params) <= 512 else ()
     hosted = functools.partial(launch_hosted, cpu_options=seldom)
     carry = hosted(Solver.begin, solver, params, rule_state)
@@ -53,8 +55,8 @@ def run_eagerly(
     log = _Log(jax.tree.map(np.array, solver.record(carry)), record_every)
     small = tiny and isinstance(solver.method, RuleMethod)
     ahead = 1 if callback is not None and record_every else log.chunk_rows  # records in a chunk
-    # Most of a group of steps would be dropped at the end of a shorter chunk.
-    is_grouped = not on_cpu(params) and ahead >= hardware.ACCELERATOR.steps_in_group
+    if ahead < kind.steps_in_group:  # most of a group would be dropped at the end of each chunk
+        kind = dataclasses.replace(kind, steps_in_group=1)
     advance = functools.partial(
         launch,
         _advance,
@@ -62,7 +64,7 @@ def run_eagerly(
         cpu_options=ONE_KERNEL_OPTIONS * small,
         rows=log.chunk_rows,
         small=small,
-        kind=hardware.ACCELERATOR if is_grouped else hardware.CPU,
+        kind=kind,
     )
     tester = Tester(solver, seldom)
 

@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core import precision
-from jaxgd._core.launch import QUICK_TO_COMPILE, launch
+from jaxgd._core.launch import launch
 from jaxgd._core.staging import Staged, stage
 from jaxgd._core.trees import PyTree, cast_like, shapes_of, total_bytes
+from jaxgd._core.xla_options import ONE_KERNEL_OPTIONS, QUICK_TO_COMPILE
 from jaxgd._data.block import LARGE_BATCH_BYTES, Batches, Block, batch_sizes
 from jaxgd._data.placement import Placement
 from jaxgd._data.shards import Shards
 from jaxgd._data.table import Schema
-from jaxgd._engine.kernel import ONE_KERNEL_OPTIONS, fits_one_kernel
+from jaxgd._engine.kernel import fits_one_kernel
 from jaxgd._engine.stochastic import loop, safeguard, sharding
 from jaxgd._engine.stochastic.logging import hyperparameters
 from jaxgd._engine.stochastic.settings import Settings

@@ -13,7 +13,8 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxgd._core.launch import on_cpu, prepare
+from jaxgd._core import hardware
+from jaxgd._core.launch import prepare
 from jaxgd._core.layout import Layout
 from jaxgd._core.result import Result
 from jaxgd._core.staging import Staged
@@ -21,10 +22,6 @@ from jaxgd._core.trees import PyTree, to_numpy
 from jaxgd._runs.study.program import StudyProgram
 from jaxgd._runs.study.runs import StudyRun
 
-# By `_footprint`, which counts every intermediate array as if it were kept. On a CPU larger groups
-# are no faster, and they would make the progress bar and Ctrl-C wait.
-CPU_GROUP_BYTES = 2**28
-ACCELERATOR_GROUP_BYTES = 2**32
 # The test seeds reuse the executable, so one setting is padded out to whole groups. These are kept
 # small enough for that to add about this share to the tuning.
 _TESTING_SHARE = 1 / 6
@@ -65,13 +62,12 @@ def shape_of(
     if not seeds:
         points, seeds, test_seeds = 1, test_seeds, 0
     mapped = len(jaxpr.invars) - len(jax.tree.leaves(tables))
-    is_cpu = on_cpu((program.run, tables))
-    budget = CPU_GROUP_BYTES if is_cpu else ACCELERATOR_GROUP_BYTES
-    room = runs_at_once or max(1, budget // _footprint(jaxpr, jaxpr.invars[:mapped]))
+    kind = hardware.computing_on((program.run, tables))
+    room = runs_at_once or max(1, kind.mapped_bytes // _footprint(jaxpr, jaxpr.invars[:mapped]))
     devices = _free_devices(program, tables)[: points * seeds]
     room = min(room, -(-points * seeds // len(devices)))
     spare = int(points * seeds * _TESTING_SHARE)
-    if test_seeds and is_cpu:  # on an accelerator, a padded group takes little longer
+    if test_seeds and kind.is_host:  # on an accelerator, a padded group takes little longer
         room = min(room, max(test_seeds, spare))
     # Mapped over keys of the `rbg` kinds, JAX draws all of the numbers from the first key.
     most_rows = 1 if tables and "rbg" in jax.default_prng_impl.value else room
