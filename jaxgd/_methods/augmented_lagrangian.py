@@ -41,15 +41,21 @@ ENOUGH = 0.2  # of the largest gap, left by a round; any more, and the next one 
 FRUITLESS_ROUNDS = 7
 ESCAPE = 1e3  # a gap of this many times a constraint's size shows that its weight was too low
 PROBE, PROBES = 0.1, 4  # the length and the number of the moves that measure sizes
+EXTREME_SIZE = 1e9  # a weight holds a size's square, which would soon overflow float32
 
 
 class Terms(NamedTuple):
     """What a round holds fixed, with an entry for each constraint."""
 
     multipliers: Vector
-    weights: Vector
+    weights: Vector  # of its squared gap, which is measured in `units`
+    units: Vector  # 1, or its size if that is extreme
     sizes: Vector  # its change when the parameters move by their own size
     tolerances: Vector  # its rounding, with that of the parameters
+
+    @property
+    def shifts(self) -> Vector:
+        return self.multipliers * self.units / self.weights * self.units
 
 
 class _Figures(NamedTuple):
@@ -72,7 +78,7 @@ class Lagrangian:
 
     def __call__(self, params: PyTree) -> tuple[jax.Array, PyTree]:
         (value, aux), (gaps, _), terms = self.objective(params), self.gaps(params), self.terms
-        price = jnp.sum(terms.weights * (gaps + terms.multipliers / terms.weights) ** 2) / 2
+        price = jnp.sum(terms.weights * ((gaps + terms.shifts) / terms.units) ** 2) / 2
         excess = max_abs(jnp.where(gaps == 0, 0, gaps / terms.tolerances))
         figures = _Figures(value, max_abs(gaps), max_abs(gaps / terms.sizes), excess)
         return value + price.astype(value.dtype), (aux, figures)
@@ -80,7 +86,7 @@ class Lagrangian:
     def gaps(self, params: PyTree) -> tuple[Vector, jax.Array]:
         """Each constraint's gap, and whether it has an active side."""
         limits, values = self.constraints, self.constraints.values(params)
-        shift = self.terms.multipliers / self.terms.weights
+        shift = self.terms.shifts
         above = (values - limits.upper > -shift) | (limits.lower == limits.upper)
         # A NaN counts as active, so that it reaches the value.
         below = ~(values - limits.lower >= -shift)
@@ -88,8 +94,9 @@ class Lagrangian:
         return jnp.where(above | below, values - side, -shift), above | below
 
     def next_multipliers(self, params: PyTree) -> Vector:
-        gaps, active = self.gaps(params)
-        return jnp.where(active, self.terms.multipliers + self.terms.weights * gaps, 0)
+        (gaps, active), terms = self.gaps(params), self.terms
+        change = terms.weights * (gaps / terms.units) / terms.units
+        return jnp.where(active, terms.multipliers + change, 0)
 
 
 class Dual(NamedTuple):
@@ -217,7 +224,8 @@ class AugmentedLagrangian:
         terms, params = state.terms, state.inner.params
         lagrangian = Lagrangian(self.problem.objective, self.constraints, terms)
         gaps, active = lagrangian.gaps(params)
-        error = max_abs(terms.weights * terms.sizes * (abs(gaps) + active * terms.tolerances))
+        doubts = (abs(gaps) + active * terms.tolerances) / terms.units
+        error = max_abs(terms.weights * (terms.sizes / terms.units) * doubts)
         error = jnp.where(jnp.isfinite(state.origin_gap), error, jnp.inf)
         latest = _Estimate(Dual(lagrangian.next_multipliers(params), state.stiffness), error)
         # An earlier estimate counts only while the run stays where it was made.
@@ -282,9 +290,11 @@ class AugmentedLagrangian:
         # point. If a round has fallen short, the weight makes up for that.
         lags = (dual.stiffness > FIRST_STIFFNESS) & (changes[:-1] > 0)
         remoteness = jnp.where(lags, jnp.minimum(sizes / changes[:-1], flat.tol.eps**-1.5), 1)
-        weights = dual.stiffness * (or_one(changes[-1]) / sizes) / (sizes / remoteness)
+        is_extreme = (sizes > EXTREME_SIZE) | (sizes < 1 / EXTREME_SIZE)
+        units, in_units = jnp.where(is_extreme, sizes, 1), jnp.where(is_extreme, 1, sizes)
+        weights = dual.stiffness * (or_one(changes[-1]) / in_units) / (in_units / remoteness)
         tolerances = flat.tol.grain * (changes[:-1] + abs(values))
-        return Terms(dual.multipliers, weights, sizes, tolerances)
+        return Terms(dual.multipliers, weights, units, sizes, tolerances)
 
 
 def _has_escaped(inner: Iterate) -> jax.Array:

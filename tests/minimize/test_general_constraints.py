@@ -42,6 +42,15 @@ def test_each_side_and_an_equality_at_any_scale_from_an_infeasible_start(dtype, 
         assert_allclose(result.multipliers[0] * size / factor, 1 - 3 / radius, 100 * rtol)
 
 
+@pytest.mark.parametrize("size", np.float32([1e-28, 1e-19, 1e19, 1e28]))
+def test_a_constraint_whose_square_leaves_the_range_of_float32(size):
+    target, start, units = np.float32([[2, -1, 2], [1, 0.5, 0.7], [1, 1, 1]])
+    result = nearest_in_a_shell(target, 16, 25, start, units, units[0], size)
+    assert result.converged
+    assert_allclose(result.params, target * 4 / 3, 3e-4)
+    assert_allclose(result.multipliers[0] * size, 1 / 4, 1e-2)
+
+
 def from_near_the_origin(target, inner, outer, **options):
     start, units = np.array([[1, 0.5, 0.7], [1, 1, 1]], target.dtype)
     return nearest_in_a_shell(target, inner, outer, start, units, *units[:2], **options)

@@ -104,7 +104,8 @@ def _shifts(
     def gaps(inputs: list[Any], x: Vector) -> tuple[Vector, jax.Array]:
         lagrangian: Any = flat_of(inputs, multipliers).problem.objective
         gaps, active = lagrangian.gaps(flat.unravel(x))
-        return gaps, jnp.where(active, jnp.sqrt(lagrangian.terms.weights), 0)
+        terms = lagrangian.terms
+        return gaps, jnp.where(active, jnp.sqrt(terms.weights) / terms.units, 0)
 
     _, opened, units = jax.jvp(gaps, (inputs, x), (tangents, shift), has_aux=True)
     opening = jax.linearize(lambda x: gaps(inputs, x)[0], x)[1]
