@@ -118,6 +118,20 @@ def test_changed_data_is_refused_and_keys_in_a_rules_state_resume(tmp_path, grou
         study(Y + (np.arange(53) == 30))
 
 
+def test_args_may_hold_an_array_of_names(tmp_path, groups_run):
+    def value(x, names):
+        return bowl(x) + x[list(names).index("age")]
+
+    def study(*names):
+        options = {"args": (np.array(names, object),), "steps": 2, "checkpoint": tmp_path}
+        return jaxgd.compare(value, np.ones(3), {"plain": optax.sgd(0.1)}, **options)
+
+    assert_same_study(study("age", "dose"), study("age", "dose"))
+    assert len(groups_run) == 1
+    with pytest.raises(ValueError, match="another problem"):
+        study("dose", "age")
+
+
 def test_a_changed_start_of_a_test_seed_is_refused(whole):
     def start(key):
         return saved.start(jax.random.key(99) if jax.random.key_data(key)[-1] == 7 else key)

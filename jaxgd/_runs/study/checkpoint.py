@@ -234,7 +234,9 @@ def _refilled(shapes: PyTree, saved: dict[str, Any], arrays: dict[str, np.ndarra
 
 
 def _checksums(tree: PyTree) -> list[int]:
-    return [_checksum(x) for x in jax.tree.leaves(tree) if is_array(x)]
+    """Of its arrays. Objects and bytes, like any text in `args`, show in the digest instead."""
+    arrays = filter(is_array, jax.tree.leaves(tree))
+    return [_checksum(x) for x in arrays if x.dtype.type not in (np.object_, np.bytes_)]
 
 
 def _checksum(x: Any) -> int:
