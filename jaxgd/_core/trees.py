@@ -44,6 +44,12 @@ def shapes_of(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
+def unsharded(x: jax.Array) -> jax.Array:
+    """Whole on each device, since QR or an outer product refuses a split along an explicit axis."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
+
+
 def in_half_precision(tree: PyTree) -> bool:
     return any(jnp.finfo(x.dtype).bits < 32 for x in jax.tree.leaves(tree))
 

@@ -14,7 +14,7 @@ from jaxgd._core.hosting import outlined
 from jaxgd._core.layout import Layout
 from jaxgd._core.products import dot
 from jaxgd._core.staging import Staged
-from jaxgd._core.trees import PyTree, is_inexact, named_leaves, static
+from jaxgd._core.trees import PyTree, is_inexact, named_leaves, static, unsharded
 from jaxgd._core.widening import in_float64
 from jaxgd._methods.flat import Flat, Operator, Vector, or_one
 from jaxgd._methods.problem import stage_differentiable
@@ -78,15 +78,9 @@ def stage_residuals(
             parts += [leaf.real, leaf.imag] if jnp.iscomplexobj(leaf) else [leaf]
         if not sum(x.size for x in parts):
             raise ValueError("residuals(x0) is empty, so there is nothing to fit")
-        return jnp.concatenate(list(map(_unsharded, parts))), aux
+        return jnp.concatenate(list(map(unsharded, parts))), aux
 
     return stage_differentiable(as_vector, params, derivatives=2)
-
-
-def _unsharded(x: Vector) -> Vector:
-    """QR takes no array that is split along an explicit axis of a mesh."""
-    sharding = jax.typeof(x).sharding
-    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
 
 
 class Linearised:

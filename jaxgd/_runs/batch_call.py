@@ -18,7 +18,7 @@ from jaxgd._core.recording import check_history_fits, default_stride
 from jaxgd._core.result import History, Result
 from jaxgd._core.staging import stage
 from jaxgd._core.status import Cause, Interrupted, Status, warn_short
-from jaxgd._core.trees import PyTree
+from jaxgd._core.trees import PyTree, unsharded
 from jaxgd._engine.batch.eager import run_eagerly
 from jaxgd._engine.batch.solver import Solver, ValuedPoint
 from jaxgd._engine.batch.traced import run_traced
@@ -57,6 +57,7 @@ def solve(
     method_for: Callable[[Start], Method],
     options: Options,
     suspects: dict[str, Callable[..., Any]],
+    has_rule: bool = False,
 ) -> Result:
     """Run to the end. If the start is not finite, the first of `suspects` that is not is named."""
     checks.choice("adjoint", options.adjoint, ("auto", "implicit", "unrolled"))
@@ -74,6 +75,8 @@ def solve(
 
     def run_to_the_end() -> Result:
         params, args = layout.start(), prepare_args(options.args)
+        if goal is Goal.PRECISION or not has_rule:  # jaxgd's own linear algebra will run
+            params = jax.tree.map(unsharded, params)
         if not traced:
             checks.finite("x0", params)
         check_history_fits(max_steps, record_every, params if options.record_params else None)

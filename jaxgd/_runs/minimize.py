@@ -111,7 +111,7 @@ def minimize(
         callback=callback,
     )
     suspects = {f"constraints[{i}] at x0": limit.g for i, limit in enumerate(limits)}
-    return solve(x0, method_for, options, suspects)
+    return solve(x0, method_for, options, suspects, has_rule=rule is not None)
 
 
 def _method_for(rule: Any, problem: CompositeProblem, params: PyTree, goal: Goal) -> Method:

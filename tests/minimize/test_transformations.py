@@ -53,6 +53,15 @@ def test_unrolled_gradients_reach_the_rate_and_the_start(options, jit, quick_tes
     assert_allclose([by_rate, by_start], [20 * 0.8**4, 0.8**5], rtol=1e-5)
 
 
+def test_a_start_and_data_that_are_split_along_an_explicit_axis(jit, unoptimised):
+    def run(x0, target):
+        return minimize(lambda p: jnp.sum((p - target) ** 2), x0).params
+
+    split = jax.NamedSharding(jax.make_mesh((1,), ("entries",)), jax.P("entries"))
+    x0, target = jax.device_put((jnp.zeros(4), jnp.arange(1.0, 5)), split)
+    assert_allclose([run(x0, target), jit(run)(x0, target)], [target, target], 1e-5)
+
+
 def test_the_hypergradient_of_a_ridge_matches_its_closed_form(
     float64, jit, quick_test_only, monkeypatch
 ):

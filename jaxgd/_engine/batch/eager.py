@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core import hardware
@@ -137,7 +136,8 @@ def _advance(
     solver, limits = _with_columns(solver) if small else solver, Span(*span)
 
     def loop(carry: SolverState) -> tuple[SolverState, History]:
-        blank = jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), x.dtype), solver.record(carry))
+        # Unlike zeros, these lie on the mesh of the records that replace them.
+        blank = jax.tree.map(lambda x: jax.lax.broadcast(x, (rows,)), solver.record(carry))
         return take_steps(solver, carry, blank, limits, kind, one_kernel=small)
 
     return as_one_kernel(loop, carry) if small else loop(carry)
