@@ -52,6 +52,7 @@ class Terms(NamedTuple):
     units: Vector  # 1, or its size if that is extreme
     sizes: Vector  # its change when the parameters move by their own size
     tolerances: Vector  # its rounding, with that of the parameters
+    remoteness: Vector  # the factor in its weight that makes up for being far from met
 
     @property
     def shifts(self) -> Vector:
@@ -257,6 +258,10 @@ class AugmentedLagrangian:
         afresh, best = escaped | retry, self._estimate(state)
         best = best._replace(error=jnp.where(afresh, jnp.inf, best.error))
         terms = self._terms(params, before.start, Dual(multipliers, stiffness))
+        # What it took to come from afar would only magnify the rounding in the multipliers.
+        was_remote, is_remote = (max_abs(x.remoteness) > 1 for x in (state.terms, terms))
+        eased = jnp.where(was_remote & ~is_remote & ~afresh, 10 * FIRST_STIFFNESS / stiffness, 1)
+        terms, stiffness = terms._replace(weights=eased * terms.weights), eased * stiffness
         method = self._inner(terms)
         new = method.init(params, select(afresh, method.first_rule_state(params), old.state.own))
         # The test judges growth and zeros against the whole run, not against this round.
@@ -294,7 +299,7 @@ class AugmentedLagrangian:
         units, in_units = jnp.where(is_extreme, sizes, 1), jnp.where(is_extreme, 1, sizes)
         weights = dual.stiffness * (or_one(changes[-1]) / in_units) / (in_units / remoteness)
         tolerances = flat.tol.grain * (changes[:-1] + abs(values))
-        return Terms(dual.multipliers, weights, units, sizes, tolerances)
+        return Terms(dual.multipliers, weights, units, sizes, tolerances, remoteness)
 
 
 def _has_escaped(inner: Iterate) -> jax.Array:

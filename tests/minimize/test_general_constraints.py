@@ -69,6 +69,13 @@ def test_a_feasible_set_far_beyond_the_start_is_reached(dtype, radius, rtol):
         assert_allclose(result.multipliers[0], 0.5, 100 * rtol)
 
 
+def test_float32_multipliers_keep_their_digits_however_far_the_start_was():
+    for radius in np.float32(10 ** np.arange(1, 9, 0.5)):
+        result = from_near_the_origin(np.float32([2, -1, 2]) * radius / 6, radius**2, np.inf)
+        assert result.converged
+        assert_allclose(result.multipliers[0], 0.5, 1e-3)
+
+
 def test_a_value_that_must_rise_to_meet_a_constraint_has_not_diverged():
     for steps in range(1, 16):
         with pytest.warns(ConvergenceWarning, match="No minimum was reached"):
