@@ -52,7 +52,7 @@ class Terms(NamedTuple):
     units: Vector  # 1, or its size if that is extreme
     sizes: Vector  # its change when the parameters move by their own size
     tolerances: Vector  # its rounding, with that of the parameters
-    remoteness: Vector  # the factor in its weight that makes up for being far from met
+    is_remote: jax.Array  # whether any weight makes up for a constraint that is far from met
 
     @property
     def shifts(self) -> Vector:
@@ -199,8 +199,8 @@ class AugmentedLagrangian:
         ended, escaped = inner.cause > LOOK_CLOSELY, _has_escaped(inner)
         optimal = Cause.OPTIMAL if self.goal is Goal.PRECISION else Cause.TOL_TOO_SMALL
         given_up = state.fruitless >= FRUITLESS_ROUNDS
-        # The first weights come from the start, and may be so heavy that rounding hides the gaps.
-        reweighed = jnp.isfinite(state.origin_gap)
+        # Weights from the start, or from far off, may be so heavy that rounding hides the gaps.
+        reweighed = jnp.isfinite(state.origin_gap) & ~state.terms.is_remote
         # A long computation rounds more than its last operation, so stiffer rounds may not help.
         allowed = jnp.where(
             state.fruitless < 3, 1, 4 if Flat(self.problem, inner.params).is_narrow else 1e3
@@ -259,8 +259,8 @@ class AugmentedLagrangian:
         best = best._replace(error=jnp.where(afresh, jnp.inf, best.error))
         terms = self._terms(params, before.start, Dual(multipliers, stiffness))
         # What it took to come from afar would only magnify the rounding in the multipliers.
-        was_remote, is_remote = (max_abs(x.remoteness) > 1 for x in (state.terms, terms))
-        eased = jnp.where(was_remote & ~is_remote & ~afresh, 10 * FIRST_STIFFNESS / stiffness, 1)
+        has_arrived = state.terms.is_remote & ~terms.is_remote & ~afresh
+        eased = jnp.where(has_arrived, 10 * FIRST_STIFFNESS / stiffness, 1)
         terms, stiffness = terms._replace(weights=eased * terms.weights), eased * stiffness
         method = self._inner(terms)
         new = method.init(params, select(afresh, method.first_rule_state(params), old.state.own))
@@ -299,7 +299,8 @@ class AugmentedLagrangian:
         units, in_units = jnp.where(is_extreme, sizes, 1), jnp.where(is_extreme, 1, sizes)
         weights = dual.stiffness * (or_one(changes[-1]) / in_units) / (in_units / remoteness)
         tolerances = flat.tol.grain * (changes[:-1] + abs(values))
-        return Terms(dual.multipliers, weights, units, sizes, tolerances, remoteness)
+        is_remote = jnp.any((remoteness > 1) & (sizes > 1e4 * tolerances))
+        return Terms(dual.multipliers, weights, units, sizes, tolerances, is_remote)
 
 
 def _has_escaped(inner: Iterate) -> jax.Array:

@@ -76,6 +76,14 @@ def test_float32_multipliers_keep_their_digits_however_far_the_start_was():
         assert_allclose(result.multipliers[0], 0.5, 1e-3)
 
 
+def test_a_round_that_ends_a_long_journey_does_not_give_the_multipliers():
+    for side in np.float32([1e13, 1e14]):
+        plane = Constraint(lambda p: p[0] + p[1], side)
+        result = minimize(lambda p: jnp.sum((p - 1) ** 2), jnp.zeros(2), constraints=plane)
+        assert result.converged
+        assert_allclose(result.multipliers[0], side, 1e-3)
+
+
 def test_a_value_that_must_rise_to_meet_a_constraint_has_not_diverged():
     for steps in range(1, 16):
         with pytest.warns(ConvergenceWarning, match="No minimum was reached"):
