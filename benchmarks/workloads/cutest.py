@@ -16,7 +16,7 @@ from benchmarks.harness import Options, installed, table, workload
 
 MOST_PARAMETERS = 10_000
 MOST_OPERATIONS = 1000  # a longer objective is a Python loop, which takes minutes to compile
-MOST_SECONDS = 10  # of CPU time; a run that is stopped counts as unclaimed, and as endless
+MOST_SECONDS = 60  # of CPU time; a run that is stopped counts as unclaimed, and as endless
 FEASIBLE = 1e-6
 MISSING = "sif2jax is not installed; left out"
 
