@@ -1,6 +1,5 @@
 """Blocks of minibatches from arrays: row numbers if the device holds the arrays, else rows."""
 
-import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -15,15 +14,13 @@ from jaxgd._data.block import Batches, Block
 from jaxgd._data.checksums import Checksum
 from jaxgd._data.order import Order
 from jaxgd._data.placement import Placement
-from jaxgd._data.prefetch import alongside, in_parts
+from jaxgd._data.prefetch import in_parts
 from jaxgd._data.resident import Use, can_be_resident, resident
 from jaxgd._data.shards import empty_aligned
 from jaxgd._data.sparse import SparseRows
 from jaxgd._data.table import Table, check_values, run_dtype
 
 CHECKED_FIRST_BYTES = 2**30  # larger host data is checked as it is read, to spare a whole pass
-_INDEXED_AT_ONCE = 2**17
-_OPENING_SHARE = 16
 
 
 class ArraySource:
@@ -42,7 +39,6 @@ class ArraySource:
         self.batch_shapes = table.batch_shapes(order.size)
         self._placement, self._allow_nan = placement, allow_nan
         self._words = np.asarray(words)
-        self._known_indices = 0, np.empty((0, order.size), np.int32)
         self._is_resident = can_be_resident(table, order.size, placement, use)
         self.table = table if self._is_resident else table.on_host()
         self._checks_late = not (self._is_resident or any(table.schema.sparse)) and (
@@ -65,15 +61,11 @@ class ArraySource:
 
     def blocks(self, step: int, stop: int, epoch: int = 0, epoch_start: int = 0) -> Iterator[Block]:
         """The batches of the steps from `step` up to `stop`."""
-        order, capacity = self.order, self._capacity
-        # A short first block gives the device work while the next is read.
-        opening = max(1, capacity // _OPENING_SHARE) if stop - step > capacity else capacity
-        count, sample = min(opening, stop - step), self._sample_checksums()
-        while count > 0:
-            batches = self._read(step, count, capacity)
-            yield Block(batches, step, count, order.size, order.tail, order.epoch_steps, sample)
-            step += count
-            count = min(capacity, stop - step)
+        order, capacity, sample = self.order, self._capacity, self._sample_checksums()
+        for first in range(step, stop, capacity):
+            count = min(capacity, stop - first)
+            batches = self._read(first, count, capacity)
+            yield Block(batches, first, count, order.size, order.tail, order.epoch_steps, sample)
 
     def one_pass(self) -> Iterator[Block]:
         """An epoch in blocks of equal batches; the short batch is a block of its own."""
@@ -124,39 +116,18 @@ class ArraySource:
 
     def _read(self, first: int, count: int, capacity: int) -> Batches:
         placement, order = self._placement, self.order
-        if not self._is_resident:
-            indices, width = self._indices(first, count), placement.padded(order.size)
-            if width > order.size:
-                indices = np.pad(indices, ((0, 0), (0, width - order.size)), mode="edge")
-            with self._indexing_ahead(first + count, count):
-                take = functools.partial(self._take, first, indices, capacity)
-                return blocks.send_rows(placement, width, take, count)
-        if placement.hardware.is_host:
-            indices = np.zeros((capacity, order.size), np.int32)
-            indices[:count] = self._indices(first, count)
-        else:
+        if self._is_resident and not placement.hardware.is_host:
             sizes: Any = {"order": order, "count": capacity}
             indices = launch(_indices_on_device, self._words, np.int32(first), **sizes)
-        return Batches(self._held.leaves, placement.put(indices))
-
-    def _indices(self, first: int, count: int) -> np.ndarray:
-        """Row numbers, computed for several blocks at once, which costs much less a row."""
-        start, known = self._known_indices
-        if not start <= first <= start + len(known) - count:
-            several = max(1, _INDEXED_AT_ONCE // (self._capacity * self.order.size))
-            steps = count * several if count == self._capacity else count
-            start, known = self._known_indices = (
-                first,
-                self.order.indices(self._words, first, steps),
-            )
-        return known[first - start : first - start + count]
-
-    def _indexing_ahead(self, first: int, count: int) -> contextlib.AbstractContextManager[None]:
-        """Copying rows mostly waits for memory, so the next row numbers are found meanwhile."""
-        start, known = self._known_indices
-        if count < self._capacity or first < start + len(known):
-            return contextlib.nullcontext()
-        return alongside(lambda: self._indices(first, count))
+            return Batches(self._held, placement.put(indices))
+        indices, width = order.indices(self._words, first, count), placement.padded(order.size)
+        if self._is_resident:
+            indices = np.pad(indices, ((0, capacity - count), (0, 0)))
+            return Batches(self._held, placement.put(indices))
+        if width > order.size:
+            indices = np.pad(indices, ((0, 0), (0, width - order.size)), mode="edge")
+        take = functools.partial(self._take, first, indices, capacity)
+        return blocks.send_rows(placement, width, take, count)
 
     def _take(self, first: int, indices: np.ndarray, slots: int, at: slice) -> list[np.ndarray]:
         """The rows `at` of each step's batch."""

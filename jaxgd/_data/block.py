@@ -18,7 +18,6 @@ MAX_CHECKSUMS = 16
 LARGE_BATCH_BYTES = 2**14  # from here on, a gather inside each step costs less than stacking
 CACHED_BYTES = 2**25  # data that a processor's cache may hold
 _WINDOW_BYTES = 2**21
-_NARROW_BYTES = 8
 
 
 class Batches(NamedTuple):
@@ -49,32 +48,16 @@ class Batches(NamedTuple):
             return min(self.slots, block_steps(step_bytes, _WINDOW_BYTES))
         return 1
 
-    def gatherer(self, count: int, lo: Any, hi: Any) -> Callable[[jax.Array], "Batches"]:
-        """Inside compiled code, a function that gives the rows of `count` slots from a first one.
+    def gathered(self, first: jax.Array, count: int, lo: Any, hi: Any) -> "Batches":
+        """Inside compiled code, the rows of `count` slots from `first` on.
 
-        A narrow leaf, such as the labels, is gathered for all slots at once: between windows, the
-        wide leaves would push it out of the cache. Slots not from `lo` up to `hi` get row 0, which
-        is quick to read.
+        Slots not from `lo` up to `hi` get row 0, which is quick to read.
         """
         assert self.indices is not None
-        slots = jnp.arange(self.slots, dtype=jnp.int32)[:, None]
-        indices = jnp.where((lo <= slots) & (slots < hi), self.indices, 0)
-        stacked = [
-            take_rows(x, indices) if total_bytes(x) <= _NARROW_BYTES * len(x) else None
-            for x in self.leaves
-        ]
-
-        def gather(first: jax.Array) -> Batches:
-            def cut(x: jax.Array) -> jax.Array:
-                return lax.dynamic_slice_in_dim(x, first, count, allow_negative_indices=False)
-
-            rows = [
-                take_rows(x, cut(indices)) if ready is None else cut(ready)
-                for x, ready in zip(self.leaves, stacked, strict=True)
-            ]
-            return Batches(lax.optimization_barrier(rows))
-
-        return gather
+        slots = first + jnp.arange(count, dtype=jnp.int32)[:, None]
+        chosen = lax.dynamic_slice_in_dim(self.indices, first, count, allow_negative_indices=False)
+        chosen = lax.optimization_barrier(jnp.where((lo <= slots) & (slots < hi), chosen, 0))
+        return Batches(lax.optimization_barrier([take_rows(x, chosen) for x in self.leaves]))
 
     def read(self, slot: jax.Array, size: int, placement: Placement) -> list[jax.Array]:
         """Inside compiled code, the first `size` rows of a slot."""

@@ -1,6 +1,5 @@
 """Whether the device holds a whole table, so that each step can gather its own batch."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -54,10 +53,9 @@ def can_be_resident(table: Table, batch_size: int, placement: Placement, use: Us
     )
 
 
-def resident(table: Table, placement: Placement) -> Table:
-    """The table on the run's devices."""
-    leaves = placement.put([_ready_to_send(x, placement) for x in table.leaves])
-    return dataclasses.replace(table, leaves=leaves)
+def resident(table: Table, placement: Placement) -> list[jax.Array]:
+    """The table's leaves on the run's devices."""
+    return placement.put([_ready_to_send(x, placement) for x in table.leaves])
 
 
 def _is_on(x: Any, placement: Placement) -> bool:

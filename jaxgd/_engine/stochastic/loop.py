@@ -167,9 +167,10 @@ def take_steps(
             return as_one_kernel(run, at)
         return run(at) if plan.tail else segment(source, offset, stop, at)
 
-    def window(gather: Callable[..., Batches], at: tuple[Any, _Carry]) -> Any:
+    def window(at: tuple[Any, _Carry]) -> Any:
         offset = jnp.minimum(at[0], slots - plan.window)
-        return segments(gather(offset), offset, jnp.minimum(hi, offset + plan.window), at)
+        rows = batches.gathered(offset, plan.window, lo, hi)
+        return segments(rows, offset, jnp.minimum(hi, offset + plan.window), at)
 
     kept = zeros(steps.recorded.out_shape if steps.recorded else [], plan.kept + 2)
     carry = _Carry(
@@ -183,8 +184,7 @@ def take_steps(
     if plan.schedule != "limits":
         carry = lax.scan(any_step, carry, jnp.arange(slots, dtype=jnp.int32))[0]
     elif plan.window > 1:
-        through = partial(window, batches.gatherer(plan.window, lo, hi))
-        carry = lax.while_loop(lambda at: at[0] < hi, through, (lo, carry))[1]
+        carry = lax.while_loop(lambda at: at[0] < hi, window, (lo, carry))[1]
     else:
         carry = segments(batches, 0, hi, (lo, carry))[1]
     failed = _first_failure(carry, len(outcome.grad), hi, plan.tolerant)

@@ -90,12 +90,12 @@ class Run:
             self._block, sample = block, self._sample or block
             if block.count * block.size >= sample.count * sample.size:
                 self._sample = block
-            stop = stepper.reach(
-                block, queued, self._room_in_history(queued, min(target, block.end))
-            )
+            stop = min(target, block.end)
+            stride = self.settings.record_every or max(progress.stride, default_stride(stop))
+            stop = stepper.reach(block, queued, self._room_for_params(queued, stop, stride))
             before = self.leaves
-            self.leaves, report = stepper.advance(before, block, queued, stop, progress.stride)
-            self._pending.append((before, block, queued, stop, report))
+            self.leaves, report = stepper.advance(before, block, queued, stop, stride)
+            self._pending.append((before, block, queued, stop, stride, report))
             queued = stop
             if len(self._pending) > _LAUNCHES_AHEAD:
                 self._absorb(*self._pending.popleft())
@@ -107,26 +107,23 @@ class Run:
         while self._pending:
             self._absorb(*self._pending.popleft())
 
-    def _room_in_history(self, step: int, stop: int) -> int:
-        """How far toward `stop` the next launch may go. A default history is thinned first."""
-        progress, settings = self.progress, self.settings
-        if settings.record_every is None and default_stride(stop) > progress.stride:
-            self._drain()
-            progress.stride = default_stride(stop)
-            progress.records = progress.records.coarsened(progress.stride)
-        if not settings.record_params:
+    def _room_for_params(self, step: int, stop: int, stride: int) -> int:
+        """How far toward `stop` the next launch may go."""
+        if not self.settings.record_params:
             return stop
-        size = (step // progress.stride + 2) * self.stepper.params_bytes
+        size = (step // stride + 2) * self.stepper.params_bytes
         checks.fits_in_memory("record_params", size, "raise record_every")
-        return min(stop, step + self.stepper.plan.kept * progress.stride)
+        return min(stop, step + self.stepper.plan.kept * stride)
 
     def _absorb(
-        self, before: Leaves, block: Block, start: int, stop: int, report: BlockReport
+        self, before: Leaves, block: Block, start: int, stop: int, stride: int, report: BlockReport
     ) -> None:
         """Take a launch's report into the progress, up to the step that failed if any did."""
         if self.failed:
             return
-        stepper, progress, stride = self.stepper, self.progress, self.progress.stride
+        stepper, progress = self.stepper, self.progress
+        if stride > progress.stride:
+            progress.stride, progress.records = stride, progress.records.coarsened(stride)
         aux, report = report.aux, jax.tree.map(np.asarray, report._replace(aux=[]))
         lo, hi = start - block.first, min(stop - block.first, int(report.failed) + 1)
         report = report._replace(rows=report.rows[lo:hi])
