@@ -156,13 +156,3 @@ class ArraySource:
 
 def _indices_on_device(words: Any, first: Any, *, order: Order, count: int) -> Any:
     return order.indices(words, first, count)
-
-
-def in_order(table: Table, batch_size: int, placement: Placement, allow_nan: bool) -> ArraySource:
-    """A source that reads `table` from its first row to its last."""
-    order = Order(table.rows, batch_size, "sequential")
-    source = ArraySource(
-        table, order, np.zeros(2, np.uint32), placement, allow_nan, Use(reread=True)
-    )
-    source.check()
-    return source

@@ -8,7 +8,7 @@ import jax
 
 from jaxgd._core import checks
 from jaxgd._core.trees import total_bytes
-from jaxgd._data.arrays import ArraySource, in_order
+from jaxgd._data.arrays import ArraySource
 from jaxgd._data.order import Order
 from jaxgd._data.placement import Placement
 from jaxgd._data.resident import Use
@@ -56,7 +56,10 @@ class Inputs:
                 self.validation, "validation", placement, self.allow_nan, StreamOptions()
             )
         table = table_of(self.validation, "validation", self.batch_size)
-        return in_order(table, self.batch_size, placement, self.allow_nan)
+        order, use = Order(table.rows, self.batch_size, "sequential"), Use(reread=True)
+        source = ArraySource(table, order, self.seed_words, placement, self.allow_nan, use)
+        source.check()
+        return source
 
     def open_traced(self, settings: Settings) -> tuple[Table, Order, Settings]:
         checks.host_only(**{"an iterable as data": is_stream(self.data)})

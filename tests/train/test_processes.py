@@ -120,7 +120,7 @@ def test_two_processes_agree_with_one_and_stop_together(on_one_device, two_proce
 @pytest.mark.parametrize(
     ("case", "rank", "kind", "cause", "steps"),
     [
-        ("row", 1, "ValueError", "(NaN) in row 57", 5),
+        ("row", 1, "ValueError", "(NaN) in row 57", 4),  # the fifth shares the bad row's block
         ("validation", 1, "ValueError", "(NaN) in row 57", None),
         ("callback", 1, "ZeroDivisionError", "by zero", 3),
         ("source", 1, "OSError", "the share is gone", 5),
@@ -137,7 +137,7 @@ def test_an_error_in_one_process_ends_both(two_processes, case, rank, kind, caus
 
 
 def test_the_first_process_saves_when_the_second_fails(two_processes):
-    assert newest(two_processes[2] / "row").name == "step-0000000005.safetensors"
+    assert newest(two_processes[2] / "row").name == "step-0000000004.safetensors"
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ class Tester:
     def prepare(self, carry: SolverState) -> None:
         """Start compiling the quick test, if the run is sure to need it."""
         if self._solver.method.goal is Goal.PRECISION:
-            plan_hosted(_examine, self._solver, carry, cpu_options=self._options)
+            plan_hosted(Solver.examine, self._solver, carry, cpu_options=self._options)
 
     def finish(
         self, carry: SolverState, watcher: Callable[[SolverState, int], bool]
@@ -42,7 +42,7 @@ class Tester:
         `watcher` is told often how many pieces of the test in progress have been computed.
         """
         try:
-            for cause, test in (EXAMINE, _examine), (LOOK_CLOSELY, _look_closely):
+            for cause, test in (EXAMINE, Solver.examine), (LOOK_CLOSELY, Solver.look_closely):
                 if int(carry.cause) == cause:
                     carry = self._launch(test, carry, watcher)
         except _Abandoned:
@@ -69,11 +69,3 @@ class Tester:
     @functools.cached_property
     def _is_cheap(self) -> bool:
         return self._solver.work <= CHEAP_WORK
-
-
-def _examine(solver: Solver, carry: SolverState) -> SolverState:
-    return solver.examine(carry)
-
-
-def _look_closely(solver: Solver, carry: SolverState) -> SolverState:
-    return solver.look_closely(carry)
