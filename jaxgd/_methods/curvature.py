@@ -74,7 +74,7 @@ class QuadraticModel:
         # `product` differentiates each time. `hessian` may use a stored matrix, which is coarser.
         self.product, self._cost = flat.hessian_at(x, extent, closely)
         self.hessian = self.product
-        length = or_one(extent)
+        self.length = length = or_one(extent)
         measured = self._measure(lax.stop_gradient(length))
         self.curved, self.curvature = measured > 0, measured**2
         guess = jnp.sqrt(jnp.where(grad != 0, abs(grad) / length, or_one(abs(value)) / length**2))

@@ -81,8 +81,11 @@ class IterativeModel(QuadraticModel):
             return now.square > floor * (negligible + inner(rhs, now.solution) / 2)
 
         end = self._conjugate_gradients(rhs, unfinished, budget)
+        # What is left gains nothing, yet it may take a parameter of little effect a long way.
+        rest = jnp.where(self.curved & ~unfinished(end), size * end.residual, 0)
+        is_long = abs(rest) > self.flat.tol.loose * self.length * self.scale
         return Solution(
-            size * end.solution,
+            size * end.solution + jnp.where(is_long, rest, 0),
             size * (size * inner(rhs, end.solution)) / 2,
             size * end.residual,
             size * (size * end.square / floor) / 2,

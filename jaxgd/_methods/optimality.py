@@ -62,7 +62,7 @@ def is_strict_minimum(newton: NewtonStep, stationary: jax.Array) -> tuple[jax.Ar
 
     def check() -> tuple[jax.Array, jax.Array]:
         weakest = newton.model.weakest()
-        suspect = jnp.any(_has_grown(newton) & _is_faint(newton))
+        suspect = jnp.any((_has_grown(newton) & _is_faint(newton)) | _may_have_underflowed(newton))
         clear = newton.model.finite & ~weakest.doubtful & ~suspect
         return clear & probes.bears_out(newton, weakest), weakest.products
 
@@ -94,7 +94,10 @@ class _Evidence:
         # A parameter near zero is still only as sharp as the rounding of the terms that it enters.
         tol = newton.flat.tol
         blur = jnp.minimum(tol.grain * jnp.sqrt(abs(newton.value)) / model.scale, tol.loose)
-        tolerance = newton.tolerance(standard) + blur
+        # In an exact fit those terms cancel, and are far larger than the value says.
+        unseen = jnp.sqrt(newton.negligible) / model.scale
+        unseen = jnp.minimum(unseen, tol.tight * jnp.minimum(newton.candidate.extent, 1))
+        tolerance = newton.tolerance(standard) + blur + jnp.where(newton.is_exact_fit, unseen, 0)
         self.short = jnp.all(abs(newton.step) <= tolerance)
         self.step, self.fall, valley_products = newton.along_valleys()
         self.weakest = model.weakest()
@@ -168,8 +171,11 @@ class _Evidence:
         lost = jnp.where(abs(lost_slope) > self.slope_noise, model.free(lost_slope), 0)
         faded = abs(lost) > FADED * jnp.max(abs(self.scatter.grads), axis=0)
         faded |= force <= self.slope_noise  # XLA's float32 tanh may stop short of 1, with a slope
-        would_move = abs(lost) > model.curvature * jnp.maximum(abs(self.newton.x), 1) / 100
-        along_axes = faded & would_move & (force >= self.settled_slope)
+        moving_slope = model.curvature * jnp.maximum(abs(self.newton.x), 1) / 100
+        along_axes = faded & (abs(lost) > moving_slope) & (force >= self.settled_slope)
+        # Float64 shows the slope of a power that the run's own dtype has lost.
+        vanished = jnp.all(self.scatter.grads == 0, axis=0) & (lost_slope == 0)
+        along_axes |= vanished & (force > moving_slope)
         # A redundancy of the model's structure stays at right angles to any such slope.
         cosines = jax.vmap(_cosine, (0, None))(self.lines * model.scale, lost / model.scale)
         return jnp.any(along_axes) | jnp.any(self._level_only_here() & (abs(cosines) > 0.01))
@@ -215,6 +221,14 @@ def _has_grown(newton: NewtonStep) -> jax.Array:
 
 def _is_faint(newton: NewtonStep) -> jax.Array:
     return (jnp.sqrt(newton.model.curvature) * newton.x) ** 2 <= LEVEL * abs(newton.value)
+
+
+def _may_have_underflowed(newton: NewtonStep) -> jax.Array:
+    """A slope can vanish before its curvature does, in a parameter of no visible effect."""
+    limits, point = jnp.finfo(newton.flat.dtype), newton.candidate
+    unseen = (newton.model.scale * point.x) ** 2 <= newton.negligible
+    vanished = abs(point.grad) < float(limits.tiny) / float(limits.eps)
+    return unseen & vanished & (abs(point.x) > abs(point.start))
 
 
 def _cosine(a: Vector, b: Vector) -> jax.Array:

@@ -100,6 +100,41 @@ def test_with_no_lowest_point_none_is_claimed(name, dtype):
 
 
 @both_precisions
+def test_one_parameter_among_many_that_runs_off_is_noticed(dtype):
+    def logistic(w, X, y, offset):
+        return jnp.mean(jnp.logaddexp(0, -y * (X @ w))) + offset
+
+    random = np.random.default_rng(0)
+    X, y = random.normal(size=(1500, 260)) / 16, random.choice([-1, 1], 1500)
+    X[:, 0], y[:4] = np.arange(1500) < 5, 1
+    for fifth, offset in itertools.product([1, -1], [0, 1]):
+        y[4] = fifth  # unless it differs, the first column separates its rows
+        result = minimize(logistic, np.zeros(260, dtype), args=(dtype(X), dtype(y), dtype(offset)))
+        assert result.converged if fifth < 0 else "plateau" in result.message
+
+
+def test_a_power_that_falls_out_of_float32_has_no_minimum():
+    def fun(p):
+        return (p[0] - 1) ** 2 + 1 / (1 + p[1] ** 2) ** 4
+
+    assert "plateau" in minimize(fun, np.float32([0, 1])).message
+
+
+def test_a_large_exact_fit_with_zeros_is_claimed_promptly():
+    """The eigenvectors of this matrix have entries far below the rounding of the others."""
+    matrix = np.diag(np.arange(16.0, 0, -1)) + np.eye(16, k=1) + np.eye(16, k=-1)
+
+    def misfit(p):
+        values, vectors = p
+        gaps = vectors.T @ (values[:, None] * vectors) - matrix, vectors.T @ vectors - np.eye(16)
+        return jnp.sum(gaps[0] ** 2 + gaps[1] ** 2)
+
+    result = minimize(misfit, (np.ones(16), np.eye(16)))
+    assert result.converged and result.evaluations < 25_000
+    assert_allclose(np.sort(result.params[0]), np.linalg.eigvalsh(matrix), rtol=1e-12)
+
+
+@both_precisions
 @pytest.mark.parametrize("name", list(SURFACES)[6:])
 def test_a_minimum_with_no_good_curvature_is_claimed(name, dtype):
     for start in STARTS:
