@@ -39,13 +39,12 @@ class ArraySource:
         self.batch_shapes = table.batch_shapes(order.size)
         self._placement, self._allow_nan = placement, allow_nan
         self._words = np.asarray(words)
-        self._is_resident = can_be_resident(table, order.size, placement, use)
+        self._is_resident = can_be_resident(table, placement, use)
         self.table = table if self._is_resident else table.on_host()
         self._checks_late = not (self._is_resident or any(table.schema.sparse)) and (
             placement.spans_processes or total_bytes(table.leaves) > CHECKED_FIRST_BYTES
         )
         if self._is_resident:
-            self._held = resident(table, placement)
             self._capacity = blocks.block_steps(order.size, placement.hardware.indexed_rows)
         else:
             room = blocks.block_bytes(placement, table.rows * table.row_bytes)
@@ -53,11 +52,12 @@ class ArraySource:
                 room = placement.hardware.block_bytes[1]
             self._capacity = blocks.block_steps(order.size * table.row_bytes, room)
 
-    def check(self) -> None:
-        """Refuse missing values, and values that the run's precision cannot hold."""
+    def prepare(self) -> None:
+        """Refuse values that are missing or lost in the run, and move what the device holds."""
         if not self._checks_late:
             self.table.check_values(self._allow_nan)
         self.table.check_spread()
+        self._held = resident(self.table, self._placement) if self._is_resident else []
 
     def blocks(self, step: int, stop: int, epoch: int = 0, epoch_start: int = 0) -> Iterator[Block]:
         """The batches of the steps from `step` up to `stop`."""

@@ -13,7 +13,7 @@ from jaxgd._core.launch import launch
 from jaxgd._core.trees import total_bytes
 from jaxgd._data.placement import Placement
 
-MAX_BLOCK_STEPS = 2**17
+MAX_BLOCK_STEPS = 2**16
 MAX_CHECKSUMS = 16
 LARGE_BATCH_BYTES = 2**14  # from here on, a gather inside each step costs less than stacking
 CACHED_BYTES = 2**25  # data that a processor's cache may hold
@@ -149,4 +149,4 @@ def block_bytes(placement: Placement, data_bytes: int = 0) -> int:
 
 
 def block_steps(step_size: int, block_size: int) -> int:
-    return max(1, min(MAX_BLOCK_STEPS, block_size // step_size))
+    return max(1, min(MAX_BLOCK_STEPS, block_size // max(1, step_size)))

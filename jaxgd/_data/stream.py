@@ -121,7 +121,7 @@ class StreamSource:
                 return
             epoch, epoch_start, skip = epoch + 1, step, 0
 
-    def check(self) -> None:
+    def prepare(self) -> None:
         """Nothing to do: each batch is checked as it comes."""
 
     def one_pass(self) -> Iterator[Block]:

@@ -293,7 +293,7 @@ def _train(
             settings, placement, total_bytes(start[0]), checkpoint is not None, saved
         )
         _check_limits(settings, start[0])
-        with alongside(source.check):
+        with alongside(source.prepare):
             stepper = Stepper(step, source.schema, source.batch_shapes, start, settings)
         sources = {"data": source}
         if inputs.validation is not None:

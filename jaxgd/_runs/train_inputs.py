@@ -58,7 +58,7 @@ class Inputs:
         table = table_of(self.validation, "validation", self.batch_size)
         order, use = Order(table.rows, self.batch_size, "sequential"), Use(reread=True)
         source = ArraySource(table, order, self.seed_words, placement, self.allow_nan, use)
-        source.check()
+        source.prepare()
         return source
 
     def open_traced(self, settings: Settings) -> tuple[Table, Order, Settings]:
