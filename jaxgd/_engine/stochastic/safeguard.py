@@ -80,10 +80,7 @@ def rise_of(
         exploded = rose_by(_BLOW_UP) & steepened(_EXPLODED)
         return Rise(uphill & (travel > _BEYOND_ROUNDING), exploded & (travel > 1))
 
-    # A rise that has only just begun makes the last loss the highest. Else it is one noisy batch.
-    rows, totals = records.last_batches.T
-    is_highest = ~xp.any(totals[:-1] * rows[-1] > totals[-1] * rows[:-1])
-    seen = between(first, xp.where(is_highest, xp.maximum(recent, last), recent), np.inf)
+    seen = between(first, xp.maximum(recent, last), np.inf)
     is_suspect = seen.worsened | seen.blown_up | (last > _SURGE * abs(recent))
     if xp is np and not is_suspect:
         return Rise(False, False)
