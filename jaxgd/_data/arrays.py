@@ -39,7 +39,7 @@ class ArraySource:
         self.batch_shapes = table.batch_shapes(order.size)
         self._placement, self._allow_nan = placement, allow_nan
         self._words = np.asarray(words)
-        self._is_resident = can_be_resident(table, placement, use)
+        self._is_resident = can_be_resident(table, order.size, placement, use)
         self.table = table if self._is_resident else table.on_host()
         self._checks_late = not (self._is_resident or any(table.schema.sparse)) and (
             placement.spans_processes or total_bytes(table.leaves) > CHECKED_FIRST_BYTES

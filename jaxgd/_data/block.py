@@ -149,4 +149,4 @@ def block_bytes(placement: Placement, data_bytes: int = 0) -> int:
 
 
 def block_steps(step_size: int, block_size: int) -> int:
-    return max(1, min(MAX_BLOCK_STEPS, block_size // max(1, step_size)))
+    return max(1, min(MAX_BLOCK_STEPS, block_size // step_size))

@@ -12,7 +12,8 @@ from jaxgd._data.shards import empty_aligned, is_aligned
 from jaxgd._data.table import Table, run_dtype
 
 MAPPED_BYTES = 2**30  # a larger file may be out of the page cache, and is better read ahead
-_COPIED_BYTES, _QUICKLY_COPIED_BYTES = 2**28, 2**22
+_COPIED_BYTES = 2**28
+_CACHE_LINE_BYTES = 64
 _LARGE_MODEL_ROWS = 64
 _UNREPORTED_BYTES = 2**32  # the free memory of a device that keeps no statistics
 
@@ -28,7 +29,7 @@ class Use(NamedTuple):
         return self.params_bytes >= _LARGE_MODEL_ROWS * table.row_bytes
 
 
-def can_be_resident(table: Table, placement: Placement, use: Use) -> bool:
+def can_be_resident(table: Table, batch_size: int, placement: Placement, use: Use) -> bool:
     """On a CPU, copying a table takes as long as an epoch, so it pays only if it is reread."""
     mapped = [x for x in table.leaves if isinstance(x, np.memmap)]
     there = [x for x in table.leaves if blocks.is_off_host(x, placement)]
@@ -42,10 +43,13 @@ def can_be_resident(table: Table, placement: Placement, use: Use) -> bool:
         free = memory.get("bytes_limit", _UNREPORTED_BYTES) - memory.get("bytes_in_use", 0)
         return total_bytes(table.leaves) - total_bytes(there) <= free / 4
     to_copy = [x for x in table.leaves if not (_is_on(x, placement) or _is_usable_in_place(x))]
+    # Small batches of a small table are always stacked, since the other loop may round differently.
+    bulky = table.row_bytes >= _CACHE_LINE_BYTES and total_bytes(table.leaves) > blocks.CACHED_BYTES
     return (
         placement.mesh is None
         and not use.hides_reading(table)
-        and total_bytes(to_copy) <= (_COPIED_BYTES if use.reread else _QUICKLY_COPIED_BYTES)
+        and (bulky or batch_size * table.row_bytes >= blocks.LARGE_BATCH_BYTES)
+        and total_bytes(to_copy) <= (_COPIED_BYTES if use.reread else blocks.CACHED_BYTES)
         and all(map(_is_usable_in_place, mapped))
     )
 

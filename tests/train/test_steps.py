@@ -139,6 +139,16 @@ def test_large_batches_give_the_same_bits_in_place_and_streamed(tmp_path, monkey
     assert_allclose(plain.params, path[-1], atol=1e3 * np.finfo(dtype).eps)
 
 
+def test_neither_the_container_nor_a_resumed_budget_changes_a_bit_of_a_small_step(tmp_path):
+    def fit(data, **options):
+        start, rule = np.zeros(10, np.float32), optax.adam(0.01)
+        return jaxgd.train(squared_error, start, data, rule, batch_size=256, **options).params
+
+    data = regression(120_000, 10, dtype=np.float32)
+    assert_same_bits(fit(data, checkpoint=tmp_path), fit(jax.device_put(data)))
+    assert_same_bits(fit(data, epochs=2, checkpoint=tmp_path), fit(data, epochs=2))
+
+
 @pytest.mark.parametrize(("batch_size", "window"), [(1, 48), (3, 7), (64, 4)])
 def test_rows_gathered_in_windows_give_the_same_bits_and_history(monkeypatch, batch_size, window):
     def fit():
