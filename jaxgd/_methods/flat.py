@@ -94,6 +94,12 @@ class Flat:
         self.bounds = problem.bounds and tuple(self.ravel(side) for side in problem.bounds)
         self.constrained = problem.bounds is not None or problem.penalty is not None
 
+    @property
+    def least_slope(self) -> float:
+        """Below this, a gradient is losing its digits to underflow."""
+        limits = jnp.finfo(self.dtype)
+        return float(limits.tiny) / float(limits.eps)
+
     def ravel(self, tree: PyTree) -> Vector:
         parts = []
         for x, (shape, _, is_complex) in zip(jax.tree.leaves(tree), self._leaves, strict=True):

@@ -225,9 +225,9 @@ def _is_faint(newton: NewtonStep) -> jax.Array:
 
 def _may_have_underflowed(newton: NewtonStep) -> jax.Array:
     """A slope can vanish before its curvature does, in a parameter of no visible effect."""
-    limits, point = jnp.finfo(newton.flat.dtype), newton.candidate
+    point = newton.candidate
     unseen = (newton.model.scale * point.x) ** 2 <= newton.negligible
-    vanished = abs(point.grad) < float(limits.tiny) / float(limits.eps)
+    vanished = abs(point.grad) < newton.flat.least_slope
     return unseen & vanished & (abs(point.x) > abs(point.start))
 
 

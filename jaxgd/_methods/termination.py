@@ -111,7 +111,7 @@ def after_step(
 
     due = moved_under(flat.tol.tight) | (last & moved_under(flat.tol.loose**0.5))
     due |= (idle >= patience) | (monitor.steps + 1 >= monitor.interval)
-    due |= grad_norm < float(limits.tiny) / float(limits.eps)
+    due |= grad_norm < flat.least_slope
     huge = float(limits.max) ** 0.8
     cause = first_that_holds(
         (fell & ((value < -huge) | (max_abs(x) > huge)), Cause.UNBOUNDED),
