@@ -1,7 +1,6 @@
 """The compiled loop over a block's steps, for eager and transformed runs alike."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -22,7 +21,7 @@ _FOLDS, _FOLDED_UP_TO = 16, 2**18
 class Steps(NamedTuple):
     """A step for each of the plan's sizes, and the parameters to record, given the state."""
 
-    by_size: list[Staged]
+    by_size: dict[int, Staged]
     recorded: Staged | None
 
 
@@ -32,7 +31,7 @@ class Plan:
 
     Attributes:
         size: The rows of a full batch.
-        tail: Each size of batch that ends an epoch, with its number of steps.
+        tail: The rows in each of the short batches that end an epoch.
         shardings: Of the state's leaves, on a mesh.
         tolerant: Whether a loss that is not finite is left to the rule.
         logged: For a log, the places in the state of the rule's hyperparameters.
@@ -45,7 +44,7 @@ class Plan:
     """
 
     size: int
-    tail: tuple[tuple[int, int], ...]
+    tail: tuple[int, ...]
     placement: Placement
     shardings: tuple[Any, ...]
     tolerant: bool
@@ -101,12 +100,11 @@ def take_steps(
 ) -> tuple[list[jax.Array], BlockReport]:
     """Take the steps in the slots from `span[0]` up to `span[1]`. Slot 0 is step `span[2]`."""
     lo, hi, first, epoch_steps, stride = span
-    slots, outcome = batches.slots, steps.by_size[0].out_shape[1]
+    slots, outcome = batches.slots, steps.by_size[plan.size].out_shape[1]
     constrain, width = plan.placement.constrain, outcome.figures.size
     aux_shapes = jax.tree.leaves(outcome.aux)
-    sizes = [plan.size, *(size for size, _ in plan.tail)]
-    # How many steps before an epoch's end each size gives way to the next.
-    edges = [*itertools.accumulate((count for _, count in plan.tail[::-1]), initial=0)][::-1]
+    # Each size of batch, and how many steps before an epoch's end it gives way to the next.
+    edges = {size: len(plan.tail) - i for i, size in enumerate((plan.size, *plan.tail))}
 
     def gauges(state: list[jax.Array], grad: list[jax.Array]) -> jax.Array:
         found = [_largest(grad, plan.placement)]
@@ -119,9 +117,9 @@ def take_steps(
         params = steps.recorded(state) if steps.recorded else []
         return [_put(*pair, place) for pair in zip(kept, params, strict=True)]
 
-    def step(kind: int, source: Batches, offset: Any, slot: jax.Array, carry: _Carry) -> _Carry:
-        batch = source.read(slot - offset, sizes[kind], plan.placement)
-        state, seen = steps.by_size[kind](carry.state, batch, first + slot)
+    def step(size: int, source: Batches, offset: Any, slot: jax.Array, carry: _Carry) -> _Carry:
+        batch = source.read(slot - offset, size, plan.placement)
+        state, seen = steps.by_size[size](carry.state, batch, first + slot)
         state, kept, spoilt = constrain(state, list(plan.shardings)), carry.kept, carry.spoilt
         if steps.recorded:
             place = lax.div(first + slot, stride) - lax.div(first + lo, stride) + 1
@@ -135,9 +133,9 @@ def take_steps(
         return _Carry(state, _put(carry.rows, row, slot), kept, aux, spoilt, None)
 
     def any_step(carry: _Carry, slot: jax.Array) -> tuple[_Carry, None]:
-        branches: list[Any] = [partial(step, kind, batches, 0) for kind in range(len(sizes))]
+        branches: list[Any] = [partial(step, size, batches, 0) for size in edges]
         left = epoch_steps - lax.rem(first + slot, epoch_steps)
-        kind = sum((left <= edge for edge in edges[:-1]), jnp.int32(0))
+        kind = sum((left <= edge for edge in edges.values() if edge), jnp.int32(0))
         if plan.schedule == "gaps":
             kind = jnp.where(slot < hi, kind, len(branches))
             branches.append(lambda _, carry: carry)
@@ -149,11 +147,12 @@ def take_steps(
         if plan.one_kernel:
             stop = slot + jnp.minimum(stop - slot, stride - lax.rem(first + slot, stride))
         left, begin = epoch_steps - lax.rem(first + slot, epoch_steps), slot
-        for kind, edge in enumerate(edges):
+        for size, edge in edges.items():
             end = slot + jnp.clip(left - edge, 0, stop - slot) if plan.tail else stop
-            body: Any = partial(step, kind, source, offset)
+            body: Any = partial(step, size, source, offset)
             body = as_one_step(body) if plan.one_kernel else body
-            carry, begin = repeat(begin, end, body, carry, 1 if kind else plan.group), end
+            group = plan.group if size == plan.size else 1
+            carry, begin = repeat(begin, end, body, carry, group), end
         if carry.grad:
             row = gauges(carry.state, carry.grad)
             carry = carry._replace(rows=_put(carry.rows, row, end - 1, width))

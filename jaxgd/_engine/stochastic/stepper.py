@@ -1,6 +1,5 @@
 """A run's step, staged for each shape of batch that it meets, and the programs made from it."""
 
-import collections
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,21 +14,20 @@ from jaxgd._core.staging import Staged, stage
 from jaxgd._core.trees import PyTree, cast_like, shapes_of, total_bytes
 from jaxgd._core.xla_options import ONE_KERNEL_OPTIONS, QUICK_TO_COMPILE
 from jaxgd._data.block import LARGE_BATCH_BYTES, Batches, Block, batch_sizes
-from jaxgd._data.placement import Placement
 from jaxgd._data.shards import Shards
 from jaxgd._data.table import Schema
 from jaxgd._engine.kernel import fits_one_kernel
 from jaxgd._engine.stochastic import loop, safeguard, sharding
 from jaxgd._engine.stochastic.logging import hyperparameters
 from jaxgd._engine.stochastic.settings import Settings
-from jaxgd._engine.stochastic.step import TrainState, TrainStep
+from jaxgd._engine.stochastic.step import Point, TrainState, TrainStep
 
 _KEPT_PARAMS_BYTES = 2**24
 _REPLAYED_BYTES = 2**22
 _QUICKLY_FILLED_BYTES = 2**25
 _STEP_NUMBER = jax.ShapeDtypeStruct((), np.int32)
 
-Leaves = list[jax.Array]  # of a `TrainState`, or of its `point`
+Leaves = list[jax.Array]  # a flat `TrainState`, since a caller's tree may be slow to walk
 BatchShapes = tuple[jax.ShapeDtypeStruct, ...]
 
 
@@ -40,7 +38,7 @@ class _StagedStep(NamedTuple):
 
 
 class Stepper:
-    """Holds no state of the run, which it takes and gives as a flat list.
+    """Holds no state of the run, which it takes and gives as `Leaves`.
 
     Each launch reuses a large state's buffers. A small one takes thousands of steps in a launch,
     and is left intact, so that the run `replays` them if it needs a point in between.
@@ -53,37 +51,34 @@ class Stepper:
         self._start, self._placed = start, dict[int, tuple[Any, jax.Array]]()
         self._starter = self.stage(step.start, *start)
         self.shapes: TrainState = self._starter.out_shape
-        self.structure: Any = jax.tree.structure(self.shapes)
+        self.unflatten = jax.tree.structure(self.shapes).unflatten
         self._steps: dict[BatchShapes, _StagedStep] = {}
         self.outcome: Any = None
         self.while_compiling: Callable[[], Any] | None = None
         new, self.outcome = self._step_for(batch).step.out_shape
         if [x.dtype for x in new] != [x.dtype for x in jax.tree.leaves(self.shapes)]:
-            self.shapes = jax.tree.map(
-                _widened, self.shapes, jax.tree.unflatten(self.structure, new)
-            )
+            self.shapes = jax.tree.map(_widened, self.shapes, self.unflatten(new))
             self._steps.clear()
 
-        params, rule_state, _, average = self.shapes
-        own = [list(map(self.placement.sharding_of, jax.tree.leaves(x))) for x in start[:2]]
-        copies = [sharding.following(self.placement, start[0], x) for x in (rule_state, average)]
-        self.shardings = [*own[0], *copies[0], *own[1], *copies[1]]
-        self.point_shapes = jax.tree.leaves((params, self.shapes.state))
-        self.point_shardings, self.params_count = own[0] + own[1], len(own[0])
+        params, rule_state, state, average = self.shapes
+        own = jax.tree.map(self.placement.sharding_of, Point(*start[:2]))
+        copies = sharding.following(self.placement, start[0], (rule_state, average))
+        self.shardings = TrainState(own.params, copies[0], own.state, copies[1])
+        self.point_shapes, self.point_shardings = Point(params, state), own
         self.params_bytes = total_bytes(params)
         self.replays = total_bytes(self.shapes) <= _REPLAYED_BYTES
         self.hyperparameters = hyperparameters(rule_state) if settings.log else {}
 
         self._recorded = None
         if settings.record_params:
-            recorded = lambda leaves: self.point(leaves)[: self.params_count]  # noqa: E731
+            recorded = lambda leaves: jax.tree.leaves(self.point(leaves).params)  # noqa: E731
             self._recorded = self.stage(recorded, jax.tree.leaves(self.shapes))
-        logged = tuple(self.params_count + i for i in self.hyperparameters.values())
+        logged = tuple(len(jax.tree.leaves(params)) + i for i in self.hyperparameters.values())
         self.plan = loop.Plan(
             size=batch[0].shape[0],
             tail=(),
             placement=self.placement,
-            shardings=tuple(self.shardings) if self.placement.mesh else (),
+            shardings=tuple(jax.tree.leaves(self.shardings)) if self.placement.mesh else (),
             tolerant=safeguard.skips_bad_steps(rule_state),
             logged=logged if settings.log else None,
             kept=max(1, _KEPT_PARAMS_BYTES // self.params_bytes) if self._recorded else 0,
@@ -111,25 +106,19 @@ class Stepper:
         inputs = self._starter, jax.tree.leaves(start)
         return launch(_started, *inputs, cpu_options=quick, dtypes=dtypes, plan=self.plan)
 
-    def origin(self) -> Leaves:
+    def origin(self) -> Point:
         """The point at which the run starts, in the caller's buffers."""
-        return cast_like(jax.tree.leaves(self._start[:2]), self.point_shapes)
+        return cast_like(Point(*self._start[:2]), self.point_shapes)
 
-    def point(self, leaves: Leaves) -> Leaves:
-        """It may share the state's buffers."""
-        return self.structure.unflatten(leaves).point
+    def point(self, leaves: Leaves) -> Point:
+        return self.unflatten(leaves).point
 
-    def unflatten_point(self, point: Leaves) -> tuple[PyTree, PyTree]:
-        return jax.tree.unflatten(
-            jax.tree.structure((self.shapes.params, self.shapes.state)), point
-        )
-
-    def on_device(self, snapshot: list[Shards]) -> Leaves:
-        return list(map(Shards.to_device, snapshot, self.point_shapes, self.point_shardings))
+    def on_device(self, snapshot: Point) -> Point:
+        return jax.tree.map(Shards.to_device, snapshot, self.point_shapes, self.point_shardings)
 
     def steps(self, batches: Batches, plan: loop.Plan) -> loop.Steps:
-        sizes = plan.size, *(size for size, _ in plan.tail)
-        return loop.Steps([self._step_for(batches.shapes(x)).step for x in sizes], self._recorded)
+        by_size = {x: self._step_for(batches.shapes(x)).step for x in (plan.size, *plan.tail)}
+        return loop.Steps(by_size, self._recorded)
 
     def reach(self, block: Block, start: int, stop: int) -> int:
         """How far one launch goes. A long step's short batch is compiled apart, once it comes."""
@@ -144,14 +133,15 @@ class Stepper:
         """Queue the run's steps from `start` up to `stop`, which is in `reach`, and do not wait."""
         batches, placement = block.batches, self.placement
         full = self._step_for(batches.shapes(block.size))
+        group = placement.hardware.steps_in_group
         is_local = placement.hardware.is_host and placement.mesh is None
         is_small = total_bytes(batches.shapes(block.size)) < LARGE_BATCH_BYTES
         plan = dataclasses.replace(
             self.plan,
             size=block.size if full.is_brief else int(batch_sizes(block, start, 1)[0]),
-            tail=tuple(collections.Counter(block.tail).items()) if full.is_brief else (),
+            tail=block.tail if full.is_brief else (),
             kept=min(self.plan.kept, batches.slots),
-            group=_group(placement, batches) if full.is_brief else 1,
+            group=group if full.is_brief and batches.slots >= group else 1,
             window=batches.window if is_local and full.is_brief else 1,
             one_kernel=is_local and is_small and full.fits_one_kernel,
         )
@@ -168,15 +158,17 @@ class Stepper:
             plan=plan,
         )
 
-    def unpadded(self, aux: Leaves, batch: BatchShapes) -> Leaves:
+    def unpadded(self, aux: Leaves, batch: BatchShapes) -> PyTree:
         """A report's aux, if its last step had a batch of these shapes."""
-        shapes = jax.tree.leaves(self._step_for(batch).step.out_shape[1].aux)
+        shapes, structure = jax.tree.flatten(self._step_for(batch).step.out_shape[1].aux)
         pairs = zip(aux, shapes, strict=True)
-        return [x if x.shape == to.shape else x[tuple(map(slice, to.shape))] for x, to in pairs]
+        return structure.unflatten(
+            x if x.shape == to.shape else x[tuple(map(slice, to.shape))] for x, to in pairs
+        )
 
     def _step_for(self, batch: BatchShapes) -> _StagedStep:
         def flat_step(leaves: Leaves, rows: Leaves, number: jax.Array) -> tuple[Leaves, Any]:
-            old = self.structure.unflatten(leaves)
+            old = self.unflatten(leaves)
             new, seen = self.step(old, self.schema, rows, number, self.outcome and self.outcome.aux)
             # The first trace shows which dtypes the state needs.
             return jax.tree.leaves(cast_like(new, old) if self.outcome else new), seen
@@ -193,11 +185,6 @@ def _started(starter: Staged, start: Leaves, *, dtypes: tuple[Any, ...], plan: l
     pairs = zip(jax.tree.leaves(starter(start)), dtypes, strict=True)
     leaves = [jnp.copy(x) if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs]
     return plan.placement.constrain(leaves, list(plan.shardings))
-
-
-def _group(placement: Placement, batches: Batches) -> int:
-    group = placement.hardware.steps_in_group
-    return group if batches.slots >= group else 1
 
 
 def _widened(x: Any, new: Any) -> Any:
