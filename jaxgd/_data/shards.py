@@ -60,18 +60,6 @@ class Shards:
                 parts[corner] = Shard(corner, values.shape, _holding(values), is_first)
         return dataclasses.replace(self, parts=list(parts.values()))
 
-    def mapped(self, convert: Callable[[Any], Any], dtype: Any, axes: int = 0) -> "Shards":
-        """With `convert` applied on reading. It may add a last axis of length 2, or remove one."""
-
-        def changed(numbers: tuple[int, ...], new: int) -> tuple[int, ...]:
-            return (*numbers, new) if axes > 0 else numbers[: len(numbers) + axes]
-
-        def part(x: Shard) -> Shard:
-            read = lambda: np.asarray(convert(x.read()))  # noqa: E731
-            return Shard(changed(x.corner, 0), changed(x.shape, 2), read, x.is_first)
-
-        return Shards(changed(self.shape, 2), np.dtype(dtype), list(map(part, self.parts)))
-
     def read(self, region: Any = ()) -> np.ndarray:
         """A new array of a region, or of the whole. Only the shards that it touches are read."""
         region += (slice(None),) * (self.ndim - len(region))

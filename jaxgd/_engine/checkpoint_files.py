@@ -5,6 +5,8 @@ The main file is written last and names the others, so it exists only once all o
 
 import collections
 import dataclasses
+import functools
+import re
 import secrets
 from pathlib import Path
 from typing import Any
@@ -37,7 +39,16 @@ class Checkpoint:
         return found if any_shape or all(map(fits, found, like)) else None
 
     def array(self, name: str, dtype: Any) -> Shards:
-        return _decoded(self.arrays[name], dtype)
+        """The array as `dtype`, or as its data if that is a key's."""
+        x = self.arrays[name]
+        if _is_key(dtype) or x.dtype == dtype:
+            return x
+        axes = slice(-1 if dtype.kind == "c" else None)
+        parts = [
+            Shard(part.corner[axes], part.shape[axes], functools.partial(_decoded, part, dtype))
+            for part in x.parts
+        ]
+        return Shards(x.shape[axes], dtype, parts)
 
 
 def fits(stored: Shards, like: Any) -> bool:
@@ -48,13 +59,11 @@ def write(file: Path, checkpoint: Checkpoint, lockstep: Lockstep) -> list[str]:
     """Every process must call it. Returns the names of the files of shards."""
     whole, split = {}, {}
     for name, x in checkpoint.arrays.items():
-        x = _encoded(x)
         for part in x.parts:
-            lazy = storage.Lazy(part.shape, x.dtype, part.read)
             if part.shape == x.shape:
-                whole[name] = lazy
+                whole[name] = _encoded(part, x.dtype)
             elif part.is_first:
-                split[f"{name}@{','.join(map(str, part.corner))}"] = lazy
+                split[f"{name}@{','.join(map(str, part.corner))}"] = _encoded(part, x.dtype)
     description = checkpoint.description | {"loaders": checkpoint.loaders, "shards": []}
     votes = lockstep.vote(secrets.randbits(31), bool(split or checkpoint.loaders))
     if lockstep.size > 1 and votes[:, 1].any():
@@ -86,9 +95,9 @@ def read(file: Path, lockstep: Lockstep) -> Checkpoint:
         loaders, stored = loaders + own["loaders"], stored | shards
     parts, dtypes = collections.defaultdict(list), {}
     for label, x in stored.items():
-        name, _, corner = label.partition("@")
-        at = tuple(map(int, corner.split(","))) if corner else (0,) * len(x.shape)
-        parts[name].append(Shard(at, x.shape, x.read))
+        name, *at = re.split("[@,]", label)
+        corner = (*map(int, at), *[0] * (len(x.shape) - len(at)))
+        parts[name].append(Shard(corner, x.shape, x.read))
         dtypes[name] = x.dtype
     arrays = {name: Shards(_extent(each), dtypes[name], each) for name, each in parts.items()}
     return Checkpoint(description, arrays, loaders)
@@ -99,25 +108,22 @@ def not_shared(folder: Path) -> ValueError:
 
 
 def _extent(parts: list[Shard]) -> tuple[int, ...]:
-    return tuple(
-        max(at.stop for at in axis) for axis in zip(*(x.region for x in parts), strict=True)
-    )
+    return tuple(at.stop for at in max(parts, key=lambda part: part.corner).region)
 
 
-def _encoded(x: Shards) -> Shards:
+def _encoded(part: Shard, dtype: np.dtype) -> storage.Lazy:
     """In a type of safetensors': complex as (real, imaginary), and 8 bits or fewer as a byte."""
-    if x.dtype.kind == "c":
-        real = np.finfo(x.dtype).dtype
-        return x.mapped(lambda z: np.stack([z.real, z.imag], -1), real, axes=1)
-    return x.mapped(lambda y: y.view(np.uint8), np.uint8) if _is_narrow(x.dtype) else x
-
-
-def _decoded(x: Shards, dtype: Any) -> Shards:
-    if _is_key(dtype) or x.dtype == dtype:
-        return x
     if dtype.kind == "c":
-        return x.mapped(lambda z: z[..., 0] + 1j * z[..., 1], dtype, axes=-1)
-    return x.mapped(lambda y: y.view(dtype) if _is_narrow(dtype) else y.astype(dtype), dtype)
+        real = np.finfo(dtype).dtype
+        return storage.Lazy((*part.shape, 2), real, lambda: part.read()[..., None].view(real))
+    stored = np.dtype(np.uint8) if _is_narrow(dtype) else dtype
+    return storage.Lazy(part.shape, stored, lambda: part.read().view(stored))
+
+
+def _decoded(part: Shard, dtype: np.dtype) -> np.ndarray:
+    if dtype.kind == "c":
+        return np.asarray(part.read(), np.finfo(dtype).dtype).view(dtype)[..., 0]
+    return part.read().view(dtype) if _is_narrow(dtype) else part.read().astype(dtype)
 
 
 def _is_key(dtype: Any) -> bool:

@@ -183,6 +183,13 @@ def test_bfloat16_complex_and_key_leaves_are_kept_exactly(tmp_path):
     assert resumed.state == unbroken.state
 
 
+def test_a_complex_leaf_keeps_the_signs_of_its_zeros(tmp_path):
+    state = np.array([complex(-0.0, 1), complex(1, -0.0)])
+    options = {"loss": lambda w, batch, state: (squared_error(w, batch), state), "state": state}
+    run(tmp_path, steps=7, **options)
+    assert run(tmp_path, **options).state.tobytes() == state.tobytes()
+
+
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
