@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core.trees import is_key
@@ -29,10 +28,6 @@ class Shards:
     shape: tuple[int, ...]
     dtype: Any
     parts: list[Shard]
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
     @classmethod
     def of(cls, x: Any) -> "Shards":
@@ -62,17 +57,12 @@ class Shards:
 
     def read(self, region: Any = ()) -> np.ndarray:
         """A new array of a region, or of the whole. Only the shards that it touches are read."""
-        region += (slice(None),) * (self.ndim - len(region))
-        spans = [range(*at.indices(n)) for at, n in zip(region, self.shape, strict=True)]
-        out = empty_aligned(tuple(map(len, spans)), self.dtype)
+        region += (slice(None),) * (len(self.shape) - len(region))
+        region = [slice(*at.indices(n)) for at, n in zip(region, self.shape, strict=True)]
+        out = empty_aligned(tuple(at.stop - at.start for at in region), self.dtype)
         for part in self.parts:
-            shared = [
-                range(max(span.start, at.start), min(span.stop, at.stop))
-                for span, at in zip(spans, part.region, strict=True)
-            ]
-            if all(shared):
-                origin = [span.start for span in spans]
-                out[_from(origin, shared)] = part.read()[_from(part.corner, shared)]
+            if (shared := out[_index(part.region, within=region)]).size:
+                shared[...] = part.read()[_index(region, within=part.region)]
         return out
 
     def to_device(self, like: Any, sharding: Any = None) -> jax.Array:
@@ -81,9 +71,11 @@ class Shards:
             x = jax.device_put(self.read())
         else:
             x = jax.make_array_from_callback(self.shape, sharding, self.read)
-        if not jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key):
-            return x
-        return jax.random.wrap_key_data(x, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
+        return jax.random.wrap_key_data(x, dtype=like.dtype) if is_key_dtype(like.dtype) else x
+
+
+def is_key_dtype(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def is_split_among_processes(x: Any) -> bool:
@@ -122,5 +114,7 @@ def _holding(values: np.ndarray) -> Callable[[], np.ndarray]:
     return lambda: values
 
 
-def _from(origin: Any, spans: list[range]) -> tuple[slice, ...]:
-    return tuple(slice(x.start - a, x.stop - a) for a, x in zip(origin, spans, strict=True))
+def _index(region: Any, within: Any) -> tuple[Any, ...]:
+    """Views what an array that covers `within` has of `region`. Slicing clips the far ends."""
+    pairs = zip(region, within, strict=True)
+    return *(slice(max(0, a.start - b.start), max(0, a.stop - b.start)) for a, b in pairs), ...

@@ -11,12 +11,11 @@ import secrets
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxgd._core import storage
 from jaxgd._data.lockstep import Lockstep
-from jaxgd._data.shards import Shard, Shards
+from jaxgd._data.shards import Shard, Shards, is_key_dtype
 
 KIND, SHARDS_KIND = "checkpoint", "checkpoint's shards"
 VERSION = 2
@@ -41,7 +40,7 @@ class Checkpoint:
     def array(self, name: str, dtype: Any) -> Shards:
         """The array as `dtype`, or as its data if that is a key's."""
         x = self.arrays[name]
-        if _is_key(dtype) or x.dtype == dtype:
+        if is_key_dtype(dtype) or x.dtype == dtype:
             return x
         axes = slice(-1 if dtype.kind == "c" else None)
         parts = [
@@ -52,7 +51,7 @@ class Checkpoint:
 
 
 def fits(stored: Shards, like: Any) -> bool:
-    return stored.shape[: stored.ndim - _is_key(like.dtype)] == like.shape
+    return (stored.shape[:-1] if is_key_dtype(like.dtype) else stored.shape) == like.shape
 
 
 def write(file: Path, checkpoint: Checkpoint, lockstep: Lockstep) -> list[str]:
@@ -124,10 +123,6 @@ def _decoded(part: Shard, dtype: np.dtype) -> np.ndarray:
     if dtype.kind == "c":
         return np.asarray(part.read(), np.finfo(dtype).dtype).view(dtype)[..., 0]
     return part.read().view(dtype) if _is_narrow(dtype) else part.read().astype(dtype)
-
-
-def _is_key(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def _is_narrow(dtype: np.dtype) -> bool:

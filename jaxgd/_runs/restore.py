@@ -14,7 +14,7 @@ from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, is_inexact, named_leaves
 from jaxgd._data.placement import placement_of
-from jaxgd._data.shards import Shards
+from jaxgd._data.shards import Shards, is_key_dtype
 from jaxgd._engine import checkpoint_files
 from jaxgd._engine.checkpoint_files import Checkpoint
 from jaxgd._engine.checkpoint_folder import CheckpointFolder
@@ -176,7 +176,7 @@ def _model_state(saved: Checkpoint, name: str, like: PyTree) -> PyTree:
         x = x if hasattr(x, "dtype") else np.asarray(x)
         label = f"{name}/{paths.index(path)}"
         # The run may have widened the dtype, as when a state starts from int 0.
-        is_encoded = jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) or x.dtype.kind == "c"
+        is_encoded = is_key_dtype(x.dtype) or x.dtype.kind == "c"
         is_encoded |= saved.arrays[label].dtype == np.uint8
         stored.append(saved.array(label, x.dtype) if is_encoded else saved.arrays[label])
         if not checkpoint_files.fits(stored[-1], x):
