@@ -84,10 +84,7 @@ def _weighted_sum(shards: Shards, parts: list[Any], dtype: Any, sampled: bool) -
 
 @functools.lru_cache(32)
 def _weights(axis: int, first: int, count: int) -> np.ndarray:
-    u64 = np.uint64
-    x = (np.arange(first + 1, first + 1 + count, dtype=u64) + u64(axis << 48)) * u64(_GOLDEN)
-    x = (x ^ (x >> u64(31))) * u64(0xBF58476D1CE4E5B9)
-    return x ^ (x >> u64(29)) | u64(1)
-
-
-_GOLDEN = 0x9E3779B97F4A7C15
+    index = np.arange(first + 1, first + 1 + count, dtype=np.uint64)
+    x = (index + (axis << 48)) * 0x9E3779B97F4A7C15
+    x = (x ^ (x >> 31)) * 0xBF58476D1CE4E5B9
+    return x ^ (x >> 29) | 1

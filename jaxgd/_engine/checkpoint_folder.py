@@ -29,11 +29,9 @@ class CheckpointFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         if self._lockstep.rank == 0:
             self._lock = _lock(self.path)
-            for leftover in [
-                *self.path.glob(".step-*.partial"),
-                *self.path.glob(".shards-*.partial"),
-            ]:
-                leftover.unlink()
+            for kind in ("step", "shards"):
+                for leftover in self.path.glob(f".{kind}-*.partial"):
+                    leftover.unlink()
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -98,7 +98,6 @@ def _sketch(tree: PyTree) -> np.ndarray:
 
 
 def _weights(size: int) -> np.ndarray:
-    u32 = np.uint32
-    x = np.arange(1, size + 1, dtype=u32) * u32(0x9E3779B9)
-    x = (x ^ (x >> u32(15))) * u32(0x85EBCA6B)
-    return (x >> u32(16)).astype(np.float32) / 32768 - 1
+    x = np.arange(1, size + 1, dtype=np.uint32) * 0x9E3779B9
+    x = (x ^ (x >> 15)) * 0x85EBCA6B
+    return (x >> 16).astype(np.float32) / 32768 - 1

@@ -229,6 +229,6 @@ def _size(x: Any) -> float:
     """The norm of a leaf's first numbers; NaN where this process may not have them."""
     if is_split_among_processes(x):
         return np.nan
-    rows = max(1, _SIZED_NUMBERS // max(1, x.size // max(1, *x.shape[:1], 1)))
+    rows = max(1, _SIZED_NUMBERS // max(1, int(np.prod(x.shape[1:]))))
     first = Shards.of(x).read((slice(rows),) * min(1, x.ndim))
     return float(np.linalg.norm(np.abs(first).astype(np.float64).ravel()))
