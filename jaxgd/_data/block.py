@@ -89,8 +89,8 @@ class Block:
     size: int
     tail: tuple[int, ...] = ()
     epoch_steps: int | None = None
-    checksums: tuple[int, ...] = ()
-    positions: tuple[Any, ...] = ()
+    checksums: Sequence[int] = ()
+    positions: Sequence[Any] = ()
 
     @property
     def end(self) -> int:

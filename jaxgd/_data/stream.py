@@ -15,7 +15,7 @@ from jaxgd._data.block import Batches, Block
 from jaxgd._data.checksums import Checksum
 from jaxgd._data.loader_state import decoded, encoded, has_state
 from jaxgd._data.placement import Placement
-from jaxgd._data.stacking import Stack, ready_to_stack
+from jaxgd._data.stacking import ready_to_stack, stacked
 from jaxgd._data.table import Table, table_of
 
 
@@ -58,7 +58,8 @@ class StreamSource:
         self.repeats = not isinstance(batches, Iterator)
         self.schema: Any = None
         self._owner: Any = None  # whichever has the state: the loader or its iterator
-        self._position, self._summed_bytes, self._replayed = Position(), 0, 0
+        self.position = Position(reading.loader)  # it moves only as batches are summed
+        self._summed_bytes = self._replayed = 0
         self._full_rows = reading.shapes[0][0] if reading.shapes else 0
         self._resumes_at_end = False
         opened, self.first = self._open_first()
@@ -104,19 +105,19 @@ class StreamSource:
             skip = step - (self._replayed if epoch == 0 or not self.repeats else epoch_start)
         elif self._resumes_at_end:
             if step > epoch_start:
-                yield Block(Batches([]), step, 0, 0, positions=(Position(self._reading.loader),))
+                yield Block(Batches([]), step, 0, 0, positions=[self.position])
                 epoch, epoch_start = epoch + 1, step
             if not self.repeats:
                 return
         while step < stop and (epochs is None or epoch < epochs):
             tables = self._open()
             yield from self._skip(tables, skip)
-            for block in self._stack(tables, step, stop):
+            for block in stacked(self._watched(tables, stop - step), step, self._placement):
                 step = block.end
                 yield block
             if step in (stop, epoch_start):
                 return
-            yield Block(Batches([]), step, 0, 0, positions=(self._where(self._loader_state()),))
+            yield Block(Batches([]), step, 0, 0, positions=[self._here()])
             if not self.repeats:
                 return
             epoch, epoch_start, skip = epoch + 1, step, 0
@@ -125,7 +126,7 @@ class StreamSource:
         """Nothing to do: each batch is checked as it comes."""
 
     def one_pass(self) -> Iterator[Block]:
-        return self._stack(self._open(), 0, MAX_COUNT)
+        return stacked(self._watched(self._open(), MAX_COUNT), 0, self._placement)
 
     def in_background(self, steps: int) -> bool:
         return True
@@ -139,13 +140,8 @@ class StreamSource:
             return {}, []
         for _ in self._summed(self._open()):
             if self.is_past_checksums:
-                return {self._name: self._position.checksum}, [f"the later batches of {self._name}"]
-        return {self._name: self._position.checksum}, []
-
-    @property
-    def position(self) -> Position:
-        """Where a resumed run is, before it reads on."""
-        return self._where(self._reading.loader)
+                return {self._name: self.position.checksum}, [f"the later batches of {self._name}"]
+        return {self._name: self.position.checksum}, []
 
     @property
     def is_past_checksums(self) -> bool:
@@ -155,7 +151,7 @@ class StreamSource:
         """Read again what a `Position` counted. If it differs, words for that."""
         assert self._opened is not None
         self._replayed = sum(1 for _ in itertools.islice(self._opened, count))
-        if self._position.checksum.total(self._placement.lockstep) == expected:
+        if self.position.checksum.total(self._placement.lockstep) == expected:
             return None
         if self._replayed < count - 1:
             return (
@@ -197,61 +193,40 @@ class StreamSource:
                 f"but the first had {self.schema.structure}"
             )
         table.check_values(self._allow_nan)
-        return dataclasses.replace(
-            ready_to_stack(table, self._placement), state=self._loader_state()
-        )
+        leaves = [ready_to_stack(x, self._placement) for x in table.leaves]
+        return dataclasses.replace(table, leaves=leaves, position=self._here())
 
-    def _loader_state(self) -> list[Any] | None:
-        is_wanted = self._reading.is_saved and self._owner is not None
-        return [encoded(self._owner.get_state())] if is_wanted else None
-
-    def _where(self, loader: list[Any] | None) -> Position:
-        return self._position if loader is None else Position(loader)
+    def _here(self) -> Position:
+        if self._reading.is_saved and self._owner is not None:
+            return Position([encoded(self._owner.get_state())])
+        return self.position
 
     def _summed(self, tables: Iterator[Table]) -> Iterator[Table]:
         for table in tables:
             if not self.is_past_checksums:
-                _, count, checksum = self._position
-                self._position = Position(None, count + 1, checksum.add_rows(table.leaves))
+                _, count, checksum = self.position
+                self.position = Position(None, count + 1, checksum.add_rows(table.leaves))
                 self._summed_bytes += total_bytes(table.leaves)
-            yield table
+            yield dataclasses.replace(table, position=self.position)
         if self.repeats and not self.is_past_checksums:  # a longer pass is other data
-            self._position = self._position._replace(batches=self._position.batches + 1)
+            self.position = self.position._replace(batches=self.position.batches + 1)
 
     def _skip(self, tables: Iterator[Table], count: int) -> Iterator[None]:
-        skipped = 0
-        for _ in itertools.islice(tables, count):
-            skipped += 1
-            if skipped % 64 == 0:
-                yield None
-        if skipped < count:
-            raise ValueError(
-                f"{self._name} ended after {skipped:,} batches, but the checkpoint had used "
-                f"{count:,} of them. Pass the iterable from its beginning."
-            )
+        for skipped in range(count):
+            if next(tables, None) is None:
+                raise ValueError(
+                    f"{self._name} ended after {skipped:,} batches, but the checkpoint had used "
+                    f"{count:,} of them. Pass the iterable from its beginning."
+                )
+            yield None
 
-    def _stack(self, tables: Iterator[Table], step: int, stop: int) -> Iterator[Block]:
-        """Join neighbours of equal shape."""
-        stack = None
-        try:
-            for number, table in enumerate(itertools.islice(tables, stop - step), step):
-                for columns, leaf in zip(self._columns, table.leaves, strict=True):
-                    columns.add(leaf)
-                    if number + 1 == stop:  # after its last batch a run asks for no more
-                        columns.close()
-                if stack is not None and not stack.suits(table):
-                    yield stack.block()
-                    stack = None
-                stack = stack or Stack(table, number, self._placement)
-                stack.add(table, self._where(table.state))
-                if stack.is_ready():
-                    yield stack.block()
-                    stack = None
-            for columns in self._columns:
-                columns.close()
-        except Exception:
-            if stack is not None:
-                yield stack.block()  # the batches before the error still count
-            raise
-        if stack is not None:
-            yield stack.block()
+    def _watched(self, tables: Iterator[Table], count: int) -> Iterator[Table]:
+        """At most `count` batches, whose columns must keep their spread in the run's precision."""
+        for number, table in enumerate(itertools.islice(tables, count), 1):
+            for columns, leaf in zip(self._columns, table.leaves, strict=True):
+                columns.add(leaf)
+                if number == count:  # after its last batch a run asks for no more
+                    columns.close()
+            yield table
+        for columns in self._columns:
+            columns.close()

@@ -40,7 +40,7 @@ class Table:
     leaves: list[Any]
     paths: list[str]
     schema: Schema
-    state: Any = None  # of the loader, after it gave this batch
+    position: Any = None  # of a stream, after it gave this batch
 
     @property
     def rows(self) -> int:
