@@ -61,23 +61,13 @@ class ArraySource:
 
     def blocks(self, step: int, stop: int, epoch: int = 0, epoch_start: int = 0) -> Iterator[Block]:
         """The batches of the steps from `step` up to `stop`."""
-        order, capacity, sample = self.order, self._capacity, self._sample_checksums()
-        for first in range(step, stop, capacity):
-            count = min(capacity, stop - first)
-            batches = self._read(first, count, capacity)
-            yield Block(batches, first, count, order.size, order.tail, order.epoch_steps, sample)
+        return self._blocks(step, stop, self._capacity, self.order.size)
 
     def one_pass(self) -> Iterator[Block]:
         """An epoch in blocks of equal batches; the short batch is a block of its own."""
-        order = self.order
-        full = order.rows // order.size
-        capacity, sample = min(self._capacity, full), self._sample_checksums()
-        for first in range(0, full, capacity):
-            count = min(capacity, full - first)
-            batches = self._read(first, count, capacity)
-            yield Block(batches, first, count, order.size, checksums=sample)
-        if order.short_size:
-            yield Block(self._read(full, 1, 1), full, 1, order.short_size)
+        order, full = self.order, self.order.rows // self.order.size
+        yield from self._blocks(0, full, min(self._capacity, full), order.size)
+        yield from self._blocks(full, order.epoch_steps, 1, order.short_size)
 
     def in_background(self, steps: int) -> bool:
         """Whether a thread should read ahead for a run of this many steps."""
@@ -99,6 +89,13 @@ class ArraySource:
             for path, x in leaves.items()
         }
         return sums, [f"more than a sample of {path}, for its size" for path in sampled]
+
+    def _blocks(self, step: int, stop: int, capacity: int, size: int) -> Iterator[Block]:
+        order, sample = self.order, self._sample_checksums()
+        for first in range(step, stop, capacity):
+            count = min(capacity, stop - first)
+            batches = self._read(first, count, capacity)
+            yield Block(batches, first, count, size, order.tail, order.epoch_steps, sample)
 
     def _sample_checksums(self) -> tuple[int, ...]:
         """Of a few rows, to notice processes that were each given a part of the data."""
