@@ -5,7 +5,6 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import jax
@@ -35,33 +34,29 @@ def prefetch(
     cancelled = threading.Event()
 
     def read() -> None:
-        outcome: Any = _END
         try:
             for block in blocks:
-                if block is not None and not cancelled.is_set():
+                if block is not None:
                     ready.put(block)
                 if cancelled.is_set():
                     return
+            ready.put(_END)
         except BaseException as error:
-            outcome = error
-        ready.put(outcome)
+            ready.put(error)
 
-    def receive() -> Iterator[Block | None]:
-        while True:
-            try:
-                item = ready.get(timeout=_POLL_SECONDS)
-            except queue.Empty:
-                item = None
-            if item is _END:
-                return
-            if isinstance(item, BaseException):
-                raise item
-            yield item
+    def receive() -> Block | None:
+        try:
+            item = ready.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            return None
+        if isinstance(item, BaseException):
+            raise item
+        return item
 
     thread = threading.Thread(target=_in_this_scope(read), name="jaxgd-prefetch", daemon=True)
     thread.start()
     try:
-        yield receive()
+        yield iter(receive, _END)
     finally:
         cancelled.set()
         with contextlib.suppress(queue.Empty):
@@ -87,15 +82,14 @@ def in_parts(copy: Callable[[slice], Any], rows: int, size: int, placement: Plac
         copy(slice(0, rows))
         return
     stretches = [slice(rows * i // parts, rows * (i + 1) // parts) for i in range(parts)]
-    for done in [_copiers.submit(_in_this_scope(partial(copy, at))) for at in stretches]:
-        done.result()
+    list(_copiers.map(_in_this_scope(copy), stretches))
 
 
-def _in_this_scope(work: Callable[[], Any]) -> Callable[[], None]:
+def _in_this_scope(work: Callable[..., Any]) -> Callable[..., None]:
     x64, device = precision.x64_enabled(), jax.default_device.value  # both are thread-local
 
-    def scoped() -> None:
+    def scoped(*args: Any) -> None:
         with jax.enable_x64(x64), jax.default_device(device):
-            work()
+            work(*args)
 
     return scoped
