@@ -111,8 +111,8 @@ class TrainDriver(Driver):
         if self._saver and not diverged:
             self._saver.save(run)
         self._saver = None  # the closing validation must not reach the checkpoint's own list
-        if closing := progress.closing_score:
-            validations.add(progress.step, closing)
+        if progress.closing:
+            validations.add(progress.step, progress.closing)
         if self._logger:
             self._logger.observe(run, is_over=True)
         best = validations.best_point if run.settings.patience else None

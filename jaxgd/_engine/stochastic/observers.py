@@ -8,7 +8,7 @@ from jaxgd._core.status import Cause
 from jaxgd._engine.driver import asks_to_stop
 from jaxgd._engine.stochastic import logging
 from jaxgd._engine.stochastic.run import Run
-from jaxgd._engine.stochastic.validation import Score, Validator
+from jaxgd._engine.stochastic.validation import Validator
 
 _COPIED_BYTES = 2**23  # for each chunk, on average, to keep a point to fall back on
 
@@ -37,17 +37,17 @@ class Validation(Observer):
         progress, patience = run.progress, run.settings.patience
         step, validations = progress.step, progress.validations
         is_due = step % self.period == 0 if self.period else step == progress.epoch_start
-        score = is_due and validations.value_at(step) is None and self.score(run.point)
-        if score and validations.add(step, score, run.idle_steps) and self._keeps_best:
-            validations.best_point = run.snapshot()
+        if is_due and validations.value_at(step) is None and (score := self.score(run.point)):
+            progress.closing = None
+            if validations.add(step, score, run.idle_steps) and self._keeps_best:
+                validations.best_point = run.snapshot()
         return Cause.PATIENCE if patience and validations.checks_since_best >= patience else None
 
     def close(self, run: Run) -> None:
         """Validate the last point. It is kept apart, as a longer run would not have done so."""
         progress = run.progress
-        if progress.validations.value_at(progress.step) is None and not progress.closing_score:
-            score: Score | None = self.score(run.point)
-            progress.closing = score and (progress.step, score)
+        if progress.validations.value_at(progress.step) is None:
+            progress.closing = progress.closing or self.score(run.point)
 
 
 class Logger(Observer):
@@ -58,7 +58,7 @@ class Logger(Observer):
         self._step = progress.step if progress.records.used else -1
         # What an earlier call has logged is not logged again.
         self._validated = max(progress.validations.steps, default=-1)
-        self._validated = progress.step if progress.closing_score else self._validated
+        self._validated = progress.step if progress.closing else self._validated
 
     def next_pause(self, step: int) -> int | None:
         """Before the history is thinned."""

@@ -32,7 +32,7 @@ class Progress:
     records: Records
     stride: int
     validations: Validations = dataclasses.field(default_factory=Validations)
-    closing: tuple[int, Score] | None = None  # a validation for no reason but the run's end
+    closing: Score | None = None  # a validation of this step, for no reason but the run's end
     step: int = 0
     epoch: int = 0
     epoch_start: int = 0
@@ -45,12 +45,6 @@ class Progress:
         kept = jax.tree.leaves(stepper.shapes.params) * settings.record_params
         records = Records.blank(np, 2, stepper.outcome.figures, stepper.plan.gauges, kept)
         return cls(records, settings.record_every or default_stride(step), step=step)
-
-    @property
-    def closing_score(self) -> Score | None:
-        """That of `closing`, if it is of this step and no other validation is."""
-        step, score = self.closing or (None, None)
-        return score if step == self.step and self.validations.value_at(self.step) is None else None
 
 
 def pack(stepper: Stepper, leaves: Leaves, progress: Progress) -> Checkpoint:
@@ -85,7 +79,7 @@ def pack(stepper: Stepper, leaves: Leaves, progress: Progress) -> Checkpoint:
         "epoch_start": progress.epoch_start,
         "stride": progress.stride,
         "best_index": validations.best_index,
-        "closing": progress.closing_score,
+        "closing": progress.closing,
         "paths": {name: paths_of(part) for name, part in state.items()},
         "metrics": metric_names(stepper.outcome.aux),
         "validation_metrics": list(scores.metrics),
@@ -129,7 +123,7 @@ def unpack_progress(
     if not any(name.startswith(("validation", "patience")) for name in differences):
         progress.validations = stored_validations(saved)
         if closing := description["closing"]:
-            progress.closing = progress.step, Score(*closing)
+            progress.closing = Score(*closing)
         with contextlib.suppress(_Misfit):
             like = stepper.point_shapes._asdict()
             best = Point(*(_stored(saved, f"best_{name}", x) for name, x in like.items()))
@@ -177,7 +171,7 @@ def _stored(saved: Checkpoint, name: str, like: PyTree, any_shape: bool = False)
     leaves, structure = jax.tree.flatten(like)
     if (stored := saved.group(name, leaves, any_shape)) is None:
         raise _Misfit(f"the checkpoint's {name} has another structure than this run's")
-    return structure.unflatten(stored)
+    return jax.tree.unflatten(structure, stored)
 
 
 def paths_of(tree: Any) -> list[str]:

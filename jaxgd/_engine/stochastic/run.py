@@ -144,7 +144,8 @@ class Run:
 
         sound = report.rows[: hi - lo - self.failed, 0]
         self.fallback.judge(start, sound, point_after if stepper.replays else None)
-        progress.step, sizes = block.first + hi, batch_sizes(block, start, hi - lo)
+        progress.step, progress.closing = block.first + hi, None
+        sizes = batch_sizes(block, start, hi - lo)
         if block.epoch_steps:
             epoch_start = (progress.step - 1) // block.epoch_steps * block.epoch_steps
         else:

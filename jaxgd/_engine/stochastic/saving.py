@@ -130,5 +130,4 @@ class Saver(Observer):
 
 
 def _mark(progress: Progress) -> tuple[int, ...]:
-    closed = progress.closing_score is not None
-    return progress.step, progress.epoch, len(progress.validations.steps), closed
+    return progress.step, progress.epoch, len(progress.validations.steps), bool(progress.closing)

@@ -1,6 +1,7 @@
 """A run's step, staged for each shape of batch that it meets, and the programs made from it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -51,7 +52,7 @@ class Stepper:
         self._start, self._placed = start, dict[int, tuple[Any, jax.Array]]()
         self._starter = self.stage(step.start, *start)
         self.shapes: TrainState = self._starter.out_shape
-        self.unflatten = jax.tree.structure(self.shapes).unflatten
+        self.unflatten = functools.partial(jax.tree.unflatten, jax.tree.structure(self.shapes))
         self._steps: dict[BatchShapes, _StagedStep] = {}
         self.outcome: Any = None
         self.while_compiling: Callable[[], Any] | None = None
@@ -162,9 +163,8 @@ class Stepper:
         """A report's aux, if its last step had a batch of these shapes."""
         shapes, structure = jax.tree.flatten(self._step_for(batch).step.out_shape[1].aux)
         pairs = zip(aux, shapes, strict=True)
-        return structure.unflatten(
-            x if x.shape == to.shape else x[tuple(map(slice, to.shape))] for x, to in pairs
-        )
+        cut = [x if x.shape == to.shape else x[tuple(map(slice, to.shape))] for x, to in pairs]
+        return jax.tree.unflatten(structure, cut)
 
     def _step_for(self, batch: BatchShapes) -> _StagedStep:
         def flat_step(leaves: Leaves, rows: Leaves, number: jax.Array) -> tuple[Leaves, Any]:
