@@ -65,7 +65,6 @@ def run_eagerly(
         small=small,
         kind=kind,
     )
-    tester = Tester(solver, seldom)
 
     def result(cause: Cause | None = None) -> Result:
         last = jax.device_get(solver.record(carry))
@@ -79,15 +78,11 @@ def run_eagerly(
         ending = so_far.cause if cause is None else np.int32(cause)
         return export(dataclasses.replace(so_far, cause=ending), history)
 
-    def show_test(carry: SolverState, calls: int) -> bool:
-        """Keep the bar alive during an optimality test, and say whether Ctrl-C has come."""
-        driver.end_chunk(step, value=float(carry.iterate.value), testing=calls)
-        return driver.interrupted
-
     step = 0
     with Driver(max_steps, progress) as driver:
+        tester = Tester(solver, driver, seldom)
         while True:
-            carry = tester.finish(carry, show_test)
+            carry = tester.finish(carry)
             if int(carry.cause) in (EXAMINE, LOOK_CLOSELY):
                 return result(Cause.CTRL_C)
             if int(carry.cause) > NEXT_ROUND or step == max_steps:

@@ -78,10 +78,6 @@ class Solver:
         nodes = jax.tree.leaves(self, is_leaf=lambda x: isinstance(x, Staged))
         return [x for x in nodes if isinstance(x, Staged)]
 
-    @property
-    def work(self) -> float:
-        return sum(work_of(x.program.jaxpr) for x in self.functions)
-
     def begin(self, params: PyTree, rule_state: PyTree) -> SolverState:
         iterate = self.method.init(self.method.problem.clip(params), rule_state)
         iterate = self._judged(iterate, Cause.BAD_START, stopped=False)

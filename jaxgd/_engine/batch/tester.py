@@ -6,13 +6,14 @@ its tests compiled whole. That goes by counts and not by the clock, so that runs
 """
 
 import collections
+import contextlib
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from jaxgd._core.hosting import launch_hosted, plan_hosted
 from jaxgd._core.launch import launch
-from jaxgd._engine.batch.solver import Solver, SolverState
+from jaxgd._engine.batch.solver import Solver, SolverState, work_of
+from jaxgd._engine.driver import Driver
 from jaxgd._methods.base import EXAMINE, LOOK_CLOSELY, Goal
 
 HOSTED_CALLS = 20_000  # by one kind of test, which then has cost about what compiling it would
@@ -21,12 +22,12 @@ CHEAP_WORK = 2**17  # an evaluation then takes about as long as the host's call
 
 
 class _Abandoned(Exception):
-    """The watcher has asked for the test to end."""
+    """Ctrl-C has come during a test."""
 
 
 class Tester:
-    def __init__(self, solver: Solver, cpu_options: tuple[tuple[str, Any], ...]) -> None:
-        self._solver, self._options = solver, cpu_options
+    def __init__(self, solver: Solver, driver: Driver, cpu_options: tuple[Any, ...]) -> None:
+        self._solver, self._driver, self._options = solver, driver, cpu_options
         self._calls: collections.Counter[Any] = collections.Counter()
 
     def prepare(self, carry: SolverState) -> None:
@@ -34,32 +35,24 @@ class Tester:
         if self._solver.method.goal is Goal.PRECISION:
             plan_hosted(Solver.examine, self._solver, carry, cpu_options=self._options)
 
-    def finish(
-        self, carry: SolverState, watcher: Callable[[SolverState, int], bool]
-    ) -> SolverState:
-        """Run the tests that `carry` waits for. It goes on waiting if `watcher` returns `True`.
-
-        `watcher` is told often how many pieces of the test in progress have been computed.
-        """
-        try:
+    def finish(self, carry: SolverState) -> SolverState:
+        """Run the tests that `carry` waits for. After Ctrl-C it may go on waiting."""
+        with contextlib.suppress(_Abandoned):
             for cause, test in (EXAMINE, Solver.examine), (LOOK_CLOSELY, Solver.look_closely):
                 if int(carry.cause) == cause:
-                    carry = self._launch(test, carry, watcher)
-        except _Abandoned:
-            pass
+                    carry = self._launch(test, carry)
         return carry
 
-    def _launch(
-        self, test: Any, carry: SolverState, watcher: Callable[[SolverState, int], bool]
-    ) -> SolverState:
+    def _launch(self, test: Any, carry: SolverState) -> SolverState:
         if self._calls[test] >= HOSTED_CALLS and self._is_cheap:
             return launch(test, self._solver, carry, cpu_options=self._options)
         self._calls[test] += CALLS_PER_TEST
-        before = self._calls[test]
+        before, step, value = self._calls[test], int(carry.step), float(carry.iterate.value)
 
         def observer() -> None:
             self._calls[test] += 1
-            if watcher(carry, self._calls[test] - before):
+            self._driver.end_chunk(step, value=value, testing=self._calls[test] - before)
+            if self._driver.interrupted:
                 raise _Abandoned
 
         return launch_hosted(
@@ -68,4 +61,4 @@ class Tester:
 
     @functools.cached_property
     def _is_cheap(self) -> bool:
-        return self._solver.work <= CHEAP_WORK
+        return sum(work_of(x.program.jaxpr) for x in self._solver.functions) <= CHEAP_WORK
