@@ -38,7 +38,7 @@ def fits_one_kernel(step: Staged) -> bool:
         return False
     jaxpr = step.program.jaxpr
     # XLA drops every use of an empty array, which would leave the kernel with an unused input.
-    return all(x.aval.size for x in jaxpr.invars) and _is_small(jaxpr)
+    return all(x.aval.size for x in jaxpr.invars) and all(map(_is_small, jaxpr.eqns))
 
 
 def as_one_kernel(loop: Callable[[Any], Any], state: Any) -> Any:
@@ -65,17 +65,13 @@ def as_one_step(body: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *carry: set_xla_metadata(jax.jit(lambda: body(*carry))(), **_TAGS)
 
 
-def _is_small(jaxpr: Any) -> bool:
-    for equation in jaxpr.eqns:
-        if equation.primitive.name not in _INLINE:
-            return False
-        if any(x.aval.size > _MAX_ELEMENTS for x in (*equation.invars, *equation.outvars)):
-            return False
-        if equation.primitive.name == "dot_general" and _is_matrix_product(equation):
-            return False
-        if not all(map(_is_small, jaxprs_in_params(equation.params))):
-            return False
-    return True
+def _is_small(equation: Any) -> bool:
+    return (
+        equation.primitive.name in _INLINE
+        and all(x.aval.size <= _MAX_ELEMENTS for x in (*equation.invars, *equation.outvars))
+        and not (equation.primitive.name == "dot_general" and _is_matrix_product(equation))
+        and all(_is_small(x) for inner in jaxprs_in_params(equation.params) for x in inner.eqns)
+    )
 
 
 def _is_matrix_product(equation: Any) -> bool:
