@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd._core.result import Result
-from jaxgd._core.trees import PyTree, max_abs, shapes_of
+from jaxgd._core.trees import max_abs, shapes_of
 from jaxgd._core.widening import in_float64
 from jaxgd._methods.augmented_lagrangian import AugmentedLagrangian, Terms
 from jaxgd._methods.base import Method
@@ -126,18 +126,3 @@ def _shifts(
 
 def _or_nan(x: Vector, valid: jax.Array) -> Vector:
     return x * jnp.where(valid, 1, jnp.nan).astype(x.dtype)
-
-
-def without_derivatives(tree: PyTree, reason: str) -> PyTree:
-    """`tree`, with `reason` raised if JAX tries to differentiate with respect to it."""
-
-    @jax.custom_jvp
-    def guard(leaves: list[Any]) -> list[Any]:
-        return leaves
-
-    @guard.defjvp
-    def _(*_: Any) -> Any:
-        raise ValueError(reason)
-
-    leaves, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, guard(leaves))

@@ -4,6 +4,7 @@ A run that ends early repeats its last record to the end of the history.
 """
 
 import dataclasses
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jaxgd._core import hardware
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, select
-from jaxgd._engine.batch.implicit import with_implicit_derivatives, without_derivatives
+from jaxgd._engine.batch.implicit import with_implicit_derivatives
 from jaxgd._engine.batch.loop import Span, take_steps
 from jaxgd._engine.batch.solver import Solver, SolverState, as_table
 from jaxgd._methods.augmented_lagrangian import AugmentedLagrangian
@@ -25,12 +26,6 @@ from jaxgd._methods.optax_rule import line_searches
 from jaxgd._methods.rule_method import RuleMethod
 
 _State = tuple[SolverState, History]
-
-_CANNOT_UNROLL = (
-    "a line search, as the default method has, cannot be differentiated step by step. Give a rule "
-    "without one, such as optax.sgd(0.1), or differentiate the minimum: tol=None with "
-    "adjoint='implicit'."
-)
 
 
 def run_traced(
@@ -49,10 +44,24 @@ def run_traced(
         method = solver.method
         if isinstance(method, RuleMethod) and not line_searches(method.rule.init.out_shape):
             return _by_scan(solver, params, rule_state, steps, stride)
-        solver, params, rule_state = without_derivatives(inputs, _CANNOT_UNROLL)
+        solver, params, rule_state = jax.tree.unflatten(structure, _not_differentiable(leaves))
         return _by_while(solver, params, rule_state, steps, stride)
 
     return minimize(leaves)
+
+
+@jax.custom_jvp
+def _not_differentiable(leaves: list[jax.Array]) -> list[jax.Array]:
+    return leaves
+
+
+@_not_differentiable.defjvp
+def _refuse(*_: object) -> NoReturn:
+    raise ValueError(
+        "a line search, as the default method has, cannot be differentiated step by step. Give a "
+        "rule without one, such as optax.sgd(0.1), or differentiate the minimum: tol=None with "
+        "adjoint='implicit'."
+    )
 
 
 def _by_scan(solver: Solver, params: PyTree, rule_state: PyTree, steps: int, stride: int) -> Result:
@@ -93,14 +102,11 @@ def _by_while(
     span, kind = Span(steps, np.int32(stride), 0), hardware.of(hardware.default_device())
 
     def stretch(state: _State) -> _State:
-        return take_steps(solver, *state, span, kind, has_lanes=True)
-
-    def stretch_then_test(state: _State) -> _State:
-        carry, table = stretch(state)
-        carry = _tested(solver, carry)
+        carry, table = take_steps(solver, *state, span, kind, has_lanes=True)
+        carry = _tested(solver, carry) if solver.method.examines else carry
         if isinstance(solver.method, AugmentedLagrangian):
             due = (carry.cause == NEXT_ROUND) & (carry.step < steps)
-            return when(due, lambda: solver.next_round(carry), carry), table
+            carry = when(due, lambda: solver.next_round(carry), carry)
         return carry, table
 
     def unfinished(state: _State) -> jax.Array:
@@ -112,7 +118,7 @@ def _by_while(
     count = -(-steps // stride) + 1
     table = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), solver.record(first))
     if solver.method.examines:
-        carry, table = lax.while_loop(unfinished, stretch_then_test, (first, table))
+        carry, table = lax.while_loop(unfinished, stretch, (first, table))
     else:
         carry, table = stretch((first, table))
     reached = jnp.arange(count) * stride < carry.step
