@@ -51,11 +51,10 @@ class Driver:
         self.interrupted = False
         # Without `miniters`, tqdm would draw nothing new until another step is taken.
         self._bar_options = {"total": total, "unit": unit, "miniters": 0}
-        self._bar_delay = _bar_delay(progress)
+        self._bar_due = time.perf_counter() + _bar_delay(progress)
         self._bar: Any = None
         self._step = first_step
         self._pacer = Pacer()
-        self._run_start = time.perf_counter()
         self._handles_signal = False
 
     def __enter__(self) -> Self:
@@ -86,10 +85,8 @@ class Driver:
         """Note that the device has finished `step` steps; `figures` go beside the bar."""
         self._pacer.end_chunk(step - self._step)
         self._step = step
-        if time.perf_counter() - self._run_start >= self._bar_delay:
-            self._show(step, figures)
-
-    def _show(self, step: int, figures: dict[str, float]) -> None:
+        if time.perf_counter() < self._bar_due:
+            return
         if self._bar is None:
             from tqdm.auto import tqdm
 
@@ -100,9 +97,8 @@ class Driver:
 
 def asks_to_stop(returned: Any) -> bool:
     """Only a boolean counts: a callback that ends in `file.write(...)` returns a number."""
-    return (isinstance(returned, bool) or getattr(returned, "dtype", None) == "bool") and bool(
-        returned
-    )
+    is_boolean = isinstance(returned, bool) or getattr(returned, "dtype", None) == "bool"
+    return is_boolean and bool(returned)
 
 
 def _bar_delay(progress: bool | None) -> float:
