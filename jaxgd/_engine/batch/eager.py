@@ -78,30 +78,25 @@ def run_eagerly(
         ending = so_far.cause if cause is None else np.int32(cause)
         return export(dataclasses.replace(so_far, cause=ending), history)
 
-    step = 0
     with Driver(max_steps, progress) as driver:
         tester = Tester(solver, driver, seldom)
         while True:
             carry = tester.finish(carry)
             if int(carry.cause) in (EXAMINE, LOOK_CLOSELY):
                 return result(Cause.CTRL_C)
-            if int(carry.cause) > NEXT_ROUND or step == max_steps:
+            if int(carry.cause) > NEXT_ROUND or log.step == max_steps:
                 return result()
             if driver.interrupted:
                 return result(Cause.CTRL_C)
             if int(carry.cause) == NEXT_ROUND:
                 carry = hosted(Solver.next_round, solver, carry)
-            length = max(driver.start_chunk(), SMALL_CHUNK * tiny)
-            until = min(max_steps, step + length, log.limit(step, ahead))
-            span = np.array([until, log.stride, step // log.stride + 1], np.int32)
+            until = min(max_steps, log.step + max(driver.start_chunk(), SMALL_CHUNK * tiny))
             carry = _unshared(carry, (solver, params, rule_state, start))
             prepare_test = functools.partial(tester.prepare, carry)
-            carry, rows = advance(solver, carry, span, meanwhile=prepare_test)
-            before, step = step, int(carry.step)
-            log.add(rows, before, step)
-            driver.end_chunk(step, value=float(carry.iterate.value))
-            on_record = record_every is None or step % record_every == 0
-            if callback is not None and on_record:
+            carry, rows = advance(solver, carry, log.span(until, ahead), meanwhile=prepare_test)
+            log.add(rows, int(carry.step))
+            driver.end_chunk(log.step, value=float(carry.iterate.value))
+            if callback is not None and (record_every is None or log.step % record_every == 0):
                 answer = callback(result(Cause.RUNNING))
                 if int(carry.cause) <= NEXT_ROUND and asks_to_stop(answer):
                     return result(Cause.CALLBACK)
@@ -148,21 +143,24 @@ class _Log:
     """The records at each multiple of the stride, which doubles unless the caller chose it."""
 
     def __init__(self, first: History, record_every: int | None) -> None:
-        self.stride = record_every or 1
+        self.step, self._stride = 0, record_every or 1
         self.chunk_rows = max(1, min(CHUNK_RECORDS, CHUNK_RECORD_BYTES // total_bytes(first)))
         self._thins = record_every is None
         self._blocks = [as_table(first)]
 
-    def limit(self, step: int, records: int) -> int:
-        """The step of the last of the next `records` records."""
-        return (step // self.stride + records) * self.stride
+    def span(self, until: int, records: int) -> np.ndarray:
+        """A `Span` up to step `until`, or to the last of the next `records` records if sooner."""
+        done = self.step // self._stride
+        until = min(until, (done + records) * self._stride)
+        return np.array([until, self._stride, done + 1], np.int32)
 
-    def add(self, rows: History, before: int, step: int) -> None:
-        if count := step // self.stride - before // self.stride:
+    def add(self, rows: History, step: int) -> None:
+        if count := step // self._stride - self.step // self._stride:
             self._blocks.append(jax.tree.map(lambda x: np.asarray(x)[:count].copy(), rows))
-        if self._thins and (factor := default_stride(step) // self.stride) > 1:
+        if self._thins and (factor := default_stride(step) // self._stride) > 1:
             self._blocks = [jax.tree.map(lambda x: x[::factor].copy(), _joined(self._blocks))]
-            self.stride *= factor
+            self._stride *= factor
+        self.step = step
 
     def history(self, last: History) -> History:
         self._blocks = [_joined(self._blocks)]
