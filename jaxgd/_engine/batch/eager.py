@@ -1,8 +1,8 @@
 """An ordinary call: compiled chunks of steps, with the host between them."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import jax
@@ -55,7 +55,7 @@ def run_eagerly(
     small = tiny and isinstance(solver.method, RuleMethod)
     ahead = 1 if callback is not None and record_every else log.chunk_rows  # records in a chunk
     if ahead < kind.steps_in_group:  # most of a group would be dropped at the end of each chunk
-        kind = dataclasses.replace(kind, steps_in_group=1)
+        kind = replace(kind, steps_in_group=1)
     advance = functools.partial(
         launch,
         _advance,
@@ -76,7 +76,7 @@ def run_eagerly(
         if cause is Cause.RUNNING:  # the next chunk will reuse the carry's buffers
             so_far = _unshared(so_far, carry)
         ending = so_far.cause if cause is None else np.int32(cause)
-        return export(dataclasses.replace(so_far, cause=ending), history)
+        return export(replace(so_far, cause=ending), history)
 
     with Driver(max_steps, progress) as driver:
         tester = Tester(solver, driver, seldom)
@@ -123,7 +123,11 @@ def _advance(
     small: bool,
     kind: hardware.Hardware,
 ) -> tuple[SolverState, History]:
-    solver, limits = _with_columns(solver) if small else solver, Span(*span)
+    if small:
+        method: Any = solver.method
+        problem = replace(method.problem, objective=by_columns(method.problem.objective))
+        solver = replace(solver, method=replace(method, problem=problem))
+    limits = Span(*span)
 
     def loop(carry: SolverState) -> tuple[SolverState, History]:
         # Unlike zeros, these lie on the mesh of the records that replace them.
@@ -131,12 +135,6 @@ def _advance(
         return take_steps(solver, carry, blank, limits, kind, one_kernel=small)
 
     return as_one_kernel(loop, carry) if small else loop(carry)
-
-
-def _with_columns(solver: Solver) -> Solver:
-    method: Any = solver.method
-    problem = dataclasses.replace(method.problem, objective=by_columns(method.problem.objective))
-    return dataclasses.replace(solver, method=dataclasses.replace(method, problem=problem))
 
 
 class _Log:
