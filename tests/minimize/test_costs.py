@@ -15,7 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxgd
 from jaxgd import Status, minimize
 from jaxgd._core import hosting, launch
-from jaxgd._engine.batch import eager, tester
+from jaxgd._core.staging import stage
+from jaxgd._engine.batch import columns, eager, tester
 from jaxgd._methods.flow import StraightFlow
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -151,3 +152,17 @@ def test_passes_of_a_straight_flow_end_where_its_loops_would():
         assert total == (1 + sum(range(first)) + wanted * sum(range(second))) * (2 * wanted - 1)
         assert passes == max(first, 1) + wanted * max(second - 1, 0)
         assert not any(under_way for under_way, _ in flow.progress)
+
+
+def test_a_tall_matrix_is_stored_by_columns_if_it_is_only_multiplied():
+    first, second, summed = jnp.asarray(np.random.default_rng(0).normal(size=(3, 20, 2)))
+
+    def objective(w):
+        by_rows = jnp.dot(first, w) + jnp.dot(summed, w) + jnp.sum(summed)
+        return jnp.dot(by_rows, second) + jnp.einsum("ij,ik->jk", first, second)[0]
+
+    w = jnp.array([1.0, -2.0])
+    turned = columns.by_columns(stage(objective, w))
+    assert [x.shape for x in turned.constants] == [(2, 20), (20, 2), (2, 20)]
+    assert_allclose(turned(w), objective(w), 1e-5)
+    assert_allclose(jax.jacrev(turned)(w), jax.jacrev(objective)(w), 1e-5)
