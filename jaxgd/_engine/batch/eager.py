@@ -1,8 +1,8 @@
 """An ordinary call: compiled chunks of steps, with the host between them."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import jax
@@ -55,7 +55,7 @@ def run_eagerly(
     small = tiny and isinstance(solver.method, RuleMethod)
     ahead = 1 if callback is not None and record_every else log.chunk_rows  # records in a chunk
     if ahead < kind.steps_in_group:  # most of a group would be dropped at the end of each chunk
-        kind = dataclasses.replace(kind, steps_in_group=1)
+        kind = replace(kind, steps_in_group=1)
     advance = functools.partial(
         launch,
         _advance,
@@ -65,7 +65,6 @@ def run_eagerly(
         small=small,
         kind=kind,
     )
-    tester = Tester(solver, seldom)
 
     def result(cause: Cause | None = None) -> Result:
         last = jax.device_get(solver.record(carry))
@@ -77,36 +76,27 @@ def run_eagerly(
         if cause is Cause.RUNNING:  # the next chunk will reuse the carry's buffers
             so_far = _unshared(so_far, carry)
         ending = so_far.cause if cause is None else np.int32(cause)
-        return export(dataclasses.replace(so_far, cause=ending), history)
+        return export(replace(so_far, cause=ending), history)
 
-    def show_test(carry: SolverState, calls: int) -> bool:
-        """Keep the bar alive during an optimality test, and say whether Ctrl-C has come."""
-        driver.end_chunk(step, value=float(carry.iterate.value), testing=calls)
-        return driver.interrupted
-
-    step = 0
     with Driver(max_steps, progress) as driver:
+        tester = Tester(solver, driver, seldom)
         while True:
-            carry = tester.finish(carry, show_test)
+            carry = tester.finish(carry)
             if int(carry.cause) in (EXAMINE, LOOK_CLOSELY):
                 return result(Cause.CTRL_C)
-            if int(carry.cause) > NEXT_ROUND or step == max_steps:
+            if int(carry.cause) > NEXT_ROUND or log.step == max_steps:
                 return result()
             if driver.interrupted:
                 return result(Cause.CTRL_C)
             if int(carry.cause) == NEXT_ROUND:
                 carry = hosted(Solver.next_round, solver, carry)
-            length = max(driver.start_chunk(), SMALL_CHUNK * tiny)
-            until = min(max_steps, step + length, log.limit(step, ahead))
-            span = np.array([until, log.stride, step // log.stride + 1], np.int32)
+            until = min(max_steps, log.step + max(driver.start_chunk(), SMALL_CHUNK * tiny))
             carry = _unshared(carry, (solver, params, rule_state, start))
             prepare_test = functools.partial(tester.prepare, carry)
-            carry, rows = advance(solver, carry, span, meanwhile=prepare_test)
-            before, step = step, int(carry.step)
-            log.add(rows, before, step)
-            driver.end_chunk(step, value=float(carry.iterate.value))
-            on_record = record_every is None or step % record_every == 0
-            if callback is not None and on_record:
+            carry, rows = advance(solver, carry, log.span(until, ahead), meanwhile=prepare_test)
+            log.add(rows, int(carry.step))
+            driver.end_chunk(log.step, value=float(carry.iterate.value))
+            if callback is not None and (record_every is None or log.step % record_every == 0):
                 answer = callback(result(Cause.RUNNING))
                 if int(carry.cause) <= NEXT_ROUND and asks_to_stop(answer):
                     return result(Cause.CALLBACK)
@@ -133,7 +123,11 @@ def _advance(
     small: bool,
     kind: hardware.Hardware,
 ) -> tuple[SolverState, History]:
-    solver, limits = _with_columns(solver) if small else solver, Span(*span)
+    if small:
+        method: Any = solver.method
+        problem = replace(method.problem, objective=by_columns(method.problem.objective))
+        solver = replace(solver, method=replace(method, problem=problem))
+    limits = Span(*span)
 
     def loop(carry: SolverState) -> tuple[SolverState, History]:
         # Unlike zeros, these lie on the mesh of the records that replace them.
@@ -143,31 +137,28 @@ def _advance(
     return as_one_kernel(loop, carry) if small else loop(carry)
 
 
-def _with_columns(solver: Solver) -> Solver:
-    method: Any = solver.method
-    problem = dataclasses.replace(method.problem, objective=by_columns(method.problem.objective))
-    return dataclasses.replace(solver, method=dataclasses.replace(method, problem=problem))
-
-
 class _Log:
     """The records at each multiple of the stride, which doubles unless the caller chose it."""
 
     def __init__(self, first: History, record_every: int | None) -> None:
-        self.stride = record_every or 1
+        self.step, self._stride = 0, record_every or 1
         self.chunk_rows = max(1, min(CHUNK_RECORDS, CHUNK_RECORD_BYTES // total_bytes(first)))
         self._thins = record_every is None
         self._blocks = [as_table(first)]
 
-    def limit(self, step: int, records: int) -> int:
-        """The step of the last of the next `records` records."""
-        return (step // self.stride + records) * self.stride
+    def span(self, until: int, records: int) -> np.ndarray:
+        """A `Span` up to step `until`, or to the last of the next `records` records if sooner."""
+        done = self.step // self._stride
+        until = min(until, (done + records) * self._stride)
+        return np.array([until, self._stride, done + 1], np.int32)
 
-    def add(self, rows: History, before: int, step: int) -> None:
-        if count := step // self.stride - before // self.stride:
+    def add(self, rows: History, step: int) -> None:
+        if count := step // self._stride - self.step // self._stride:
             self._blocks.append(jax.tree.map(lambda x: np.asarray(x)[:count].copy(), rows))
-        if self._thins and (factor := default_stride(step) // self.stride) > 1:
+        if self._thins and (factor := default_stride(step) // self._stride) > 1:
             self._blocks = [jax.tree.map(lambda x: x[::factor].copy(), _joined(self._blocks))]
-            self.stride *= factor
+            self._stride *= factor
+        self.step = step
 
     def history(self, last: History) -> History:
         self._blocks = [_joined(self._blocks)]
