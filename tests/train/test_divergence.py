@@ -96,6 +96,18 @@ def test_a_loss_with_a_bounded_gradient_is_told_too_and_again_on_a_repeat(tmp_pa
             jaxgd.train(loss, jnp.zeros(3), (X, labels), optax.sgd(100.0), checkpoint=tmp_path)
 
 
+@pytest.mark.parametrize("train", [eagerly, under_jit])
+def test_a_few_lucky_rows_at_the_end_do_not_hide_a_worse_run(train):
+    def loss(w, batch):
+        return optax.sigmoid_binary_cross_entropy(batch[0] @ w, batch[1]).mean()
+
+    data = X, np.float32(X.sum(1) + np.random.default_rng(1).logistic(size=640) > 0)
+    for seed in range(10):
+        options = {"batch_size": 1, "steps": 60, "seed": seed}
+        result, _ = train(loss, jnp.zeros(3), data, optax.sgd(20.0), **options)
+        assert loss(result.params, data) > 3 * np.log(2) and result.worsened
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_noise_around_the_minimum_is_not_worse_than_the_start(seed):
     best = jnp.asarray(np.linalg.lstsq(X, Y)[0])

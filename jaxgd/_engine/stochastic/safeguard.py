@@ -21,6 +21,7 @@ _STEEPER, _EXPLODED = 3, 100  # factors of the gradient; a quadratic's grows as 
 _SURGE = 10  # the last loss over the recent mean, as when a blow-up has only just begun
 _BEYOND_ROUNDING = 1e-3
 _FEWEST_STEPS = 8
+_POOLED_ROWS = 32  # the loss of fewer is mostly noise
 
 
 def skips_bad_steps(rule_state: PyTree) -> bool:
@@ -75,13 +76,21 @@ def rise_of(records: Records, start: PyTree, end: PyTree, mean_losses: Callable[
         exploded = rose_by(_BLOW_UP) & steepened(_EXPLODED)
         return Rise(uphill & (travel > _BEYOND_ROUNDING), exploded & (travel > 1))
 
-    seen = between(first, xp.maximum(recent, last), np.inf)
+    seen = between(first, xp.maximum(recent, _final_loss(records)), np.inf)
     is_suspect = seen.worsened | seen.blown_up | (last > _SURGE * abs(recent))
     if xp is np and not is_suspect:
         return Rise(False, False)
     before, after = mean_losses()
     found = between(xp.fmax(before, first), after, _travel(xp, start, end))
     return Rise(found.worsened & is_suspect, found.blown_up & is_suspect)
+
+
+def _final_loss(records: Records) -> Any:
+    """The mean over the last few rows of the epoch, unless the last batch is a new peak."""
+    xp, (rows, totals) = records.xp, records.last_batches[::-1].T
+    is_pooled = xp.cumsum(rows) - rows < xp.minimum(_POOLED_ROWS, records.epoch_sums[0])
+    losses = xp.where(rows > 0, totals / xp.maximum(rows, 1), -np.inf)
+    return records.recent_loss(xp.where(losses.argmax() == 0, 1, is_pooled.sum()))
 
 
 def has_not_moved(records: Records, start: PyTree, end: PyTree) -> Any:
