@@ -102,10 +102,8 @@ def workload_20():
     step = TrainStep(model.loss, RULE, layout, view, None, False, False, None, None)
     schema, settings = table_of(model.text(rows), "data").schema, Settings(steps=1000)
     stepper = Stepper(step, schema, (text,), (x0, None, None), settings)
-    placed = jax.tree.map(
-        lambda x, to: _placed(x.shape, x.dtype, to), stepper.shapes, stepper.shardings
-    )
-    carry = jax.tree.leaves(placed)
+    shapes = jax.tree.leaves(stepper.shapes)
+    carry = [_placed(x.shape, x.dtype, to) for x, to in zip(shapes, stepper.shardings, strict=True)]
     block = Block(
         Batches([_placed((1000, *text.shape), np.int32, placement.sharding(None, "rows"))]),
         0,

@@ -262,3 +262,38 @@ def test_an_integer_seed_gives_keys_of_jaxs_default_kind():
         study = jaxgd.sweep(*call, optax.sgd, {"learning_rate": [0.1, 0.5, 0.8]}, **options)
     for run in (run for candidate in study.candidates for run in candidate.runs):
         assert_array_equal(run.result.history.metrics[1:], expected[run.seed])
+
+
+@jax.tree_util.register_pytree_node_class
+class Weights:
+    """It reads its leaf when it is built, so it can hold nothing but an array or a shape."""
+
+    def __init__(self, w):
+        self.w, self.length = w, w.shape[0]
+
+    def tree_flatten(self):
+        return (self.w,), self.length
+
+    @classmethod
+    def tree_unflatten(cls, _, leaves):
+        return cls(*leaves)
+
+
+def test_a_class_that_reads_its_leaves_trains_and_resumes(tmp_path):
+    def loss(model, batch):
+        return squared_error(model.w, batch)
+
+    call = loss, Weights(jnp.zeros(3)), DATA, optax.adam(0.1)
+    options = {"validation": DATA, "patience": 5, "checkpoint": tmp_path}
+    jaxgd.train(*call, epochs=1, **options)
+    resumed = jaxgd.train(*call, epochs=2, **options)
+    plain = jaxgd.train(squared_error, jnp.zeros(3), DATA, optax.adam(0.1), epochs=2)
+    assert_allclose(resumed.params.w, plain.params, rtol=1e-5)
+
+
+def test_a_callback_may_edit_the_aux_that_it_gets():
+    def loss(w, batch):
+        return squared_error(w, batch), {"w": w}
+
+    options = {"has_aux": True, "callback": lambda result: result.aux.clear()}
+    assert list(jaxgd.train(loss, jnp.zeros(3), DATA, optax.sgd(0.1), **options).aux) == ["w"]

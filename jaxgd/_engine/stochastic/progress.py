@@ -1,6 +1,5 @@
 """How far a stochastic run has come, and that with its state as the contents of a checkpoint."""
 
-import contextlib
 import dataclasses
 from typing import Any
 
@@ -8,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxgd._core.recording import default_stride
-from jaxgd._core.trees import PyTree, named_leaves
+from jaxgd._core.trees import named_leaves
 from jaxgd._data.shards import Shards
 from jaxgd._data.stream import Position
 from jaxgd._engine.checkpoint_files import Checkpoint
@@ -16,13 +15,9 @@ from jaxgd._engine.stochastic.history import Columns, Records
 from jaxgd._engine.stochastic.identity import METRICS
 from jaxgd._engine.stochastic.logging import metric_names
 from jaxgd._engine.stochastic.settings import Settings
-from jaxgd._engine.stochastic.step import Point, TrainState
+from jaxgd._engine.stochastic.step import TrainState
 from jaxgd._engine.stochastic.stepper import Leaves, Stepper
 from jaxgd._engine.stochastic.validation import Score, Validations
-
-
-class _Misfit(ValueError):
-    """A checkpoint lacks a part of the run, or has it in other shapes."""
 
 
 @dataclasses.dataclass
@@ -37,7 +32,7 @@ class Progress:
     epoch: int = 0
     epoch_start: int = 0
     position: Position | None = None
-    aux: PyTree = None
+    aux: list[Any] = dataclasses.field(default_factory=list)
     worsened: bool = False
 
     @classmethod
@@ -49,19 +44,12 @@ class Progress:
 
 def pack(stepper: Stepper, leaves: Leaves, progress: Progress) -> Checkpoint:
     """The arrays are not copied, so the checkpoint must be written before the next step."""
-    state, validations = stepper.unflatten(leaves)._asdict(), progress.validations
+    state, validations = stepper.structure.unflatten(leaves)._asdict(), progress.validations
     records, scores = progress.records.trimmed(progress.records.used), validations.columns()
-    best_params, best_state = validations.best_point or (None, None)
-    trees = state | {
-        "best_params": best_params,
-        "best_state": best_state,
-        "aux": progress.aux,
-        "history/params": records.columns.params,
-        "validation/metrics": list(scores.metrics.values()),
-    }
-    arrays = {
-        f"{name}/{i}": x for name in trees for i, x in enumerate(jax.tree.leaves(trees[name]))
-    }
+    groups = {name: jax.tree.leaves(part) for name, part in state.items()}
+    groups |= {"aux": progress.aux, "history/params": records.columns.params}
+    groups["validation/metrics"] = list(scores.metrics.values())
+    arrays = {f"{name}/{i}": x for name, group in groups.items() for i, x in enumerate(group)}
     arrays |= {
         "history/step": records.columns.step,
         "history/sums": records.columns.sums,
@@ -72,7 +60,9 @@ def pack(stepper: Stepper, leaves: Leaves, progress: Progress) -> Checkpoint:
         "validation/value": scores.value,
         "validation/counted": np.array(validations.counted, bool),
     }
-    shards = {name: x if isinstance(x, Shards) else Shards.of(x) for name, x in arrays.items()}
+    shards, best = {name: Shards.of(x) for name, x in arrays.items()}, validations.best_point or []
+    shards |= {f"best_params/{i}": x for i, x in enumerate(best[: stepper.params_count])}
+    shards |= {f"best_state/{i}": x for i, x in enumerate(best[stepper.params_count :])}
     description = {
         "step": progress.step,
         "epoch": progress.epoch,
@@ -90,23 +80,24 @@ def pack(stepper: Stepper, leaves: Leaves, progress: Progress) -> Checkpoint:
 
 def unpack_state(saved: Checkpoint, stepper: Stepper, new_rule: bool) -> Leaves:
     """With a `new_rule`, the rule's state starts afresh unless it has the saved one's structure."""
-
-    def part(name: str) -> PyTree:
-        like, shardings = getattr(stepper.shapes, name), getattr(stepper.shardings, name)
-        return jax.tree.map(Shards.to_device, _stored(saved, name, like), like, shardings)
-
-    def merged(path: Any, new: Any, old: Any) -> Any:
-        # `inject_hyperparams` keeps the rate in the state, and the new one counts.
-        return new if ".hyperparams[" in jax.tree_util.keystr(path) else old
-
-    params = part("params")
-    rule_state = (
-        stepper.unflatten(stepper.start(params)).rule_state if new_rule else part("rule_state")
-    )
-    if new_rule and saved.description["paths"]["rule_state"] == paths_of(rule_state):
-        with contextlib.suppress(_Misfit):
-            rule_state = jax.tree.map_with_path(merged, rule_state, part("rule_state"))
-    return jax.tree.leaves(TrainState(params, rule_state, part("state"), part("average")))
+    shardings, parts = iter(stepper.shardings), dict[str, Any]()
+    for name, like in stepper.shapes._asdict().items():
+        is_new = new_rule and name == "rule_state"
+        shapes = jax.tree.leaves(like)
+        stored, own_shardings = saved.group(name, shapes), [next(shardings) for _ in shapes]
+        if stored is None and not is_new:
+            raise ValueError(f"the checkpoint's {name} has another structure than this run's")
+        if is_new:
+            fresh = stepper.structure.unflatten(stepper.start(parts["params"])).rule_state
+            if stored is None or saved.description["paths"][name] != paths_of(like):
+                parts[name] = fresh
+                continue
+        leaves = list(map(Shards.to_device, stored or (), shapes, own_shardings))
+        if is_new:  # `inject_hyperparams` keeps the rate in the state, and the new one counts
+            pairs = zip(named_leaves(fresh, ""), leaves, strict=True)
+            leaves = [new if ".hyperparams[" in path else old for (path, new), old in pairs]
+        parts[name] = jax.tree.unflatten(jax.tree.structure(like), leaves)
+    return jax.tree.leaves(TrainState(**parts))
 
 
 def unpack_progress(
@@ -117,19 +108,17 @@ def unpack_progress(
     progress = Progress.blank(stepper, settings, description["step"])
     progress.epoch, progress.epoch_start = description["epoch"], description["epoch_start"]
     progress.worsened = description["worsened"]
-    with contextlib.suppress(_Misfit):
-        aux = _stored(saved, "aux", stepper.outcome.aux, any_shape=True)
-        progress.aux = jax.tree.map(Shards.to_device, aux, stepper.outcome.aux)
+    shapes = jax.tree.leaves(stepper.outcome.aux)
+    if stored := saved.group("aux", shapes, any_shape=True):
+        progress.aux = list(map(Shards.to_device, stored, shapes))
     if not any(name.startswith(("validation", "patience")) for name in differences):
         progress.validations = stored_validations(saved)
         if closing := description["closing"]:
             progress.closing = Score(*closing)
-        with contextlib.suppress(_Misfit):
-            like = stepper.point_shapes._asdict()
-            best = Point(*(_stored(saved, f"best_{name}", x) for name, x in like.items()))
-            progress.validations.best_point = jax.tree.map(
-                Shards.kept, best, stepper.point_shardings
-            )
+        params, state = (jax.tree.leaves(x) for x in (stepper.shapes.params, stepper.shapes.state))
+        if best := saved.group("best_params", params):
+            best += saved.group("best_state", state) or []
+            progress.validations.best_point = list(map(Shards.kept, best, stepper.point_shardings))
 
     # The history goes on at this call's `record_every` and `record_params`.
     blank, records = progress.records.columns, stored_records(saved)
@@ -164,14 +153,6 @@ def stored_validations(saved: Checkpoint) -> Validations:
     rows = zip(column("value"), *(column(f"metrics/{i}") for i in range(len(names))), strict=True)
     scores = [Score(value, dict(zip(names, metrics, strict=True))) for value, *metrics in rows]
     return Validations(column("step"), scores, column("counted"), saved.description["best_index"])
-
-
-def _stored(saved: Checkpoint, name: str, like: PyTree, any_shape: bool = False) -> PyTree:
-    """A group of the checkpoint's arrays, in the structure of `like`."""
-    leaves, structure = jax.tree.flatten(like)
-    if (stored := saved.group(name, leaves, any_shape)) is None:
-        raise _Misfit(f"the checkpoint's {name} has another structure than this run's")
-    return jax.tree.unflatten(structure, stored)
 
 
 def paths_of(tree: Any) -> list[str]:

@@ -13,7 +13,7 @@ from jaxgd._core import checks
 from jaxgd._core.recording import default_stride
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree, is_key
+from jaxgd._core.trees import is_key
 from jaxgd._data.block import Block, batch_sizes
 from jaxgd._data.shards import Shards
 from jaxgd._engine.stochastic import safeguard
@@ -22,7 +22,6 @@ from jaxgd._engine.stochastic.loop import BlockReport
 from jaxgd._engine.stochastic.progress import Progress
 from jaxgd._engine.stochastic.report import result_of
 from jaxgd._engine.stochastic.settings import Settings
-from jaxgd._engine.stochastic.step import Point
 from jaxgd._engine.stochastic.stepper import Leaves, Stepper
 from jaxgd._engine.stochastic.validation import Scorer
 
@@ -42,21 +41,24 @@ class Run:
         self._pending: collections.deque[tuple[Any, ...]] = collections.deque()
         self._block: Block | None = None
         self._sample: Block | None = None  # the largest block so far
+        self._rise, self._measured_at = safeguard.Rise(progress.worsened, False), progress.step
 
     @property
-    def point(self) -> Point:
+    def point(self) -> Leaves:
         """The next steps may reuse its buffers."""
         return self.stepper.point(self.leaves)
 
-    def snapshot(self) -> Point:
+    def snapshot(self) -> list[Shards]:
         """The point, in a form that lasts and takes no memory of the devices."""
         if self.progress.step == 0:
-            return jax.tree.map(Shards.of, self.stepper.origin())
-        return jax.tree.map(lambda x: Shards.of(x).on_host(), self.point)
+            return list(map(Shards.of, self.stepper.origin()))
+        return [Shards.of(x).on_host() for x in self.point]
 
     @property
     def idle_steps(self) -> int:
-        return safeguard.steps_since_update(self.stepper.unflatten(self.leaves).rule_state)
+        return safeguard.steps_since_update(
+            self.stepper.structure.unflatten(self.leaves).rule_state
+        )
 
     @property
     def is_at_budget(self) -> bool:
@@ -137,7 +139,7 @@ class Run:
             for x in report.kept:
                 x[(block.first + hi - 1) // stride - start // stride + 1] = np.nan
 
-        def point_after(steps: int) -> Point:
+        def point_after(steps: int) -> Leaves:
             return stepper.point(
                 stepper.advance(before, block, start, start + steps, stride)[0] if steps else before
             )
@@ -161,7 +163,7 @@ class Run:
         seen: Any = {"loss": report.rows[0, 0], "gradient of the loss": report.rows[0, width]}
         if report.failed > 0 and np.isfinite(list(seen.values())).all():
             return
-        checks.finite("x0", self.stepper.origin().params)
+        checks.finite("x0", self.stepper.unflatten_point(self.stepper.origin())[0])
         for name, number in seen.items():
             if not (self.stepper.plan.tolerant or np.isfinite(number)):
                 raise ValueError(f"the {name} at x0 is not finite on the first batch: got {number}")
@@ -171,44 +173,50 @@ class Run:
         return self.progress.records.trimmed(self.progress.records.used)
 
     @property
-    def ends(self) -> tuple[PyTree, PyTree]:
+    def ends(self) -> tuple[Leaves, Leaves]:
         """The parameters at the start and now."""
-        return self.stepper.origin().params, self.point.params
+        count = self.stepper.params_count
+        return self.stepper.origin()[:count], self.point[:count]
 
     def rise(self) -> safeguard.Rise:
-        if (block := self._sample) is None:  # it was resumed, and has taken no step since
-            return safeguard.Rise(self.progress.worsened, False)
-        scorer = Scorer(self.stepper, self.stepper.schema, None)
-        span = np.int32([0, count := min(block.count, _COMPARED_BATCHES)])
-
         def mean_losses() -> list[float]:
+            block, scorer = self._sample, Scorer(self.stepper, self.stepper.schema, None)
+            assert block is not None
+            span = np.int32([0, count := min(block.count, _COMPARED_BATCHES)])
             points = self.stepper.origin(), self.point
             scores = (scorer.on_slots(x, block.batches, block.size, span) for x in points)
             return [np.asarray(x)[:count, 0].mean(dtype=float) for x in scores]
 
-        rise = safeguard.rise_of(self.records, *self.ends, mean_losses)
-        self.progress.worsened = bool(rise.worsened)
-        return rise
+        if self.progress.step > self._measured_at:
+            self._rise = safeguard.rise_of(self.records, *self.ends, mean_losses)
+            self._measured_at = self.progress.step
+            self.progress.worsened = bool(self._rise.worsened)
+        return self._rise
 
-    def result(self, cause: Cause, earlier: Point | None = None, value: Any = None) -> Result:
+    def result(self, cause: Cause, earlier: Leaves | None = None, value: Any = None) -> Result:
         """At the run's point, or at an `earlier` one whose validation loss is `value`."""
-        stepper, progress, now = self.stepper, self.progress, self.stepper.unflatten(self.leaves)
+        stepper, progress, records = self.stepper, self.progress, self.records
         layout, is_running = stepper.step.layout, cause == Cause.RUNNING
 
-        def exported(x: jax.Array, sharding: Any) -> Any:
-            # The next steps reuse these buffers. NumPy copies all but keys anyway.
-            if is_running and not stepper.replays and (is_key(x) or not layout.returns_numpy):
-                x = jnp.copy(x)
-            return layout.export(stepper.placement.export(x, sharding))
+        def exported(leaves: Leaves, shardings: list[Any]) -> Any:
+            if is_running and not stepper.replays:  # the next steps reuse these buffers
+                to_numpy = layout.returns_numpy  # which copies all but keys
+                leaves = [x if to_numpy and not is_key(x) else jnp.copy(x) for x in leaves]
+            return layout.export(list(map(stepper.placement.export, leaves, shardings)))
 
-        point = last = jax.tree.map(exported, earlier or now.point, stepper.point_shardings)
+        if is_running:
+            records = jax.tree.map(np.array, records)
+        point = last = exported(earlier or self.point, stepper.point_shardings)
         if earlier and cause != Cause.NOT_FINITE:
-            last = jax.tree.map(exported, now.point, stepper.point_shardings)
-        # What a rule has learnt from a divergence is of no use at the point that is returned.
+            last = exported(self.point, stepper.point_shardings)
         rule_state = None
+        # What a rule has learnt from a divergence is of no use at the point that is returned.
         if cause not in safeguard.DIVERGED:
-            rule_state = jax.tree.map(exported, now.rule_state, stepper.shardings.rule_state)
-        records = jax.tree.map(np.array, self.records) if is_running else self.records
+            leaves, structure = jax.tree.flatten(stepper.shapes.rule_state)
+            own = slice(stepper.params_count, stepper.params_count + len(leaves))
+            rule_state = jax.tree.unflatten(
+                structure, exported(self.leaves[own], stepper.shardings[own])
+            )
         history = records.history(stepper.outcome.aux, stepper.shapes.params)
         result = result_of(
             stepper,

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -53,7 +52,9 @@ class Rise(NamedTuple):
     blown_up: Any
 
 
-def rise_of(records: Records, start: PyTree, end: PyTree, mean_losses: Callable[[], Any]) -> Rise:
+def rise_of(
+    records: Records, start: list[Any], end: list[Any], mean_losses: Callable[[], Any]
+) -> Rise:
     """From trimmed records, the parameters at both ends, and their losses on the same rows.
 
     Single batches differ widely, so the records only raise a suspicion. Each of their losses is
@@ -81,7 +82,7 @@ def rise_of(records: Records, start: PyTree, end: PyTree, mean_losses: Callable[
     if xp is np and not is_suspect:
         return Rise(False, False)
     before, after = mean_losses()
-    found = between(xp.fmax(before, first), after, _travel(xp, start, end))
+    found = between(xp.fmax(before, first), after, xp.asarray(launch(_travel, start, end)))
     return Rise(found.worsened & is_suspect, found.blown_up & is_suspect)
 
 
@@ -93,25 +94,21 @@ def _final_loss(records: Records) -> Any:
     return records.recent_loss(xp.where(losses.argmax() == 0, 1, is_pooled.sum()))
 
 
-def has_not_moved(records: Records, start: PyTree, end: PyTree) -> Any:
+def has_not_moved(records: Records, start: list[Any], end: list[Any]) -> Any:
     """Whether the parameters are where they began, although there is a gradient."""
     has_gradient = records.columns.gauges[-1, 0] > 0
-    return has_gradient & (_travel(records.xp, start, end) == 0)
+    return has_gradient & (records.xp.asarray(launch(_travel, start, end)) == 0)
 
 
-def verdict(records: Records, start: PyTree, end: PyTree, rise: Rise, cause: Cause) -> Any:
+def verdict(records: Records, start: list[Any], end: list[Any], rise: Rise, cause: Cause) -> Any:
     """The cause of the end of a run that stayed finite, and seemed to end for `cause`."""
     is_frozen = in_half_precision(start) and has_not_moved(records, start, end)
     ended = records.xp.where(is_frozen, int(Cause.NO_PROGRESS), int(cause))
     return records.xp.where(rise.blown_up, int(Cause.BLOW_UP), ended)
 
 
-def _travel(xp: Any, start: PyTree, end: PyTree) -> Any:
+def _travel(start: list[Any], end: list[Any]) -> Any:
     """The largest move of a parameter, over the largest parameter at the start."""
-    return xp.asarray(launch(_relative_distance, jax.tree.leaves(start), jax.tree.leaves(end)))
-
-
-def _relative_distance(start: list[Any], end: list[Any]) -> Any:
     distance = max_abs([b - a for a, b in zip(start, end, strict=True)]).astype(float)
     return distance / jnp.maximum(max_abs(start).astype(float), 1e-30)
 

@@ -13,7 +13,7 @@ from jaxgd._core.trees import PyTree
 from jaxgd._data.placement import Placement
 
 
-def following(placement: Placement, params: PyTree, tree: PyTree) -> PyTree:
+def following(placement: Placement, params: PyTree, tree: PyTree) -> list[Any]:
     """Shardings for a rule's state or an average, in which a copy of a parameter is split alike.
 
     A leaf is a copy, or a stack of copies, if its path and its shape end in the parameter's.
@@ -28,7 +28,7 @@ def following(placement: Placement, params: PyTree, tree: PyTree) -> PyTree:
                 return placement.sharding(*stacked, *placement.sharding_of(x).spec)
         return placement.sharding()
 
-    return jax.tree.map_with_path(sharding, tree)
+    return [sharding(*named) for named in jax.tree.leaves_with_path(tree)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,13 +26,6 @@ from jaxgd._engine.stochastic.sharding import CallersView
 from jaxgd._methods import optax_rule
 
 
-class Point(NamedTuple):
-    """What a run validates and returns."""
-
-    params: PyTree
-    state: PyTree
-
-
 class TrainState(NamedTuple):
     """All that one step hands to the next."""
 
@@ -42,11 +35,12 @@ class TrainState(NamedTuple):
     average: PyTree
 
     @property
-    def point(self) -> Point:
-        """It may share this state's buffers."""
+    def point(self) -> list[jax.Array]:
+        """The leaves of the parameters that a run would return now, then of the model state."""
         if self.average is not None:
-            return Point(cast_like(self.average[0], self.params), self.state)
-        return Point(optax_rule.evaluation_point(self.rule_state, self.params), self.state)
+            return jax.tree.leaves((cast_like(self.average[0], self.params), self.state))
+        answer = optax_rule.evaluation_point(self.rule_state, self.params)
+        return jax.tree.leaves((answer, self.state))
 
 
 class Outcome(NamedTuple):

@@ -1,7 +1,6 @@
 """A run's step, staged for each shape of batch that it meets, and the programs made from it."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,14 +20,14 @@ from jaxgd._engine.kernel import fits_one_kernel
 from jaxgd._engine.stochastic import loop, safeguard, sharding
 from jaxgd._engine.stochastic.logging import hyperparameters
 from jaxgd._engine.stochastic.settings import Settings
-from jaxgd._engine.stochastic.step import Point, TrainState, TrainStep
+from jaxgd._engine.stochastic.step import TrainState, TrainStep
 
 _KEPT_PARAMS_BYTES = 2**24
 _REPLAYED_BYTES = 2**22
 _QUICKLY_FILLED_BYTES = 2**25
 _STEP_NUMBER = jax.ShapeDtypeStruct((), np.int32)
 
-Leaves = list[jax.Array]  # a flat `TrainState`, since a caller's tree may be slow to walk
+Leaves = list[jax.Array]  # of a `TrainState`, or of its `point`
 BatchShapes = tuple[jax.ShapeDtypeStruct, ...]
 
 
@@ -39,7 +38,9 @@ class _StagedStep(NamedTuple):
 
 
 class Stepper:
-    """Holds no state of the run, which it takes and gives as `Leaves`.
+    """Holds no state of the run, which it takes and gives as a flat list.
+
+    Shardings and snapshots are flat too, since a caller's class may accept only arrays as leaves.
 
     Each launch reuses a large state's buffers. A small one takes thousands of steps in a launch,
     and is left intact, so that the run `replays` them if it needs a point in between.
@@ -52,34 +53,37 @@ class Stepper:
         self._start, self._placed = start, dict[int, tuple[Any, jax.Array]]()
         self._starter = self.stage(step.start, *start)
         self.shapes: TrainState = self._starter.out_shape
-        self.unflatten = functools.partial(jax.tree.unflatten, jax.tree.structure(self.shapes))
+        self.structure: Any = jax.tree.structure(self.shapes)
         self._steps: dict[BatchShapes, _StagedStep] = {}
         self.outcome: Any = None
         self.while_compiling: Callable[[], Any] | None = None
         new, self.outcome = self._step_for(batch).step.out_shape
         if [x.dtype for x in new] != [x.dtype for x in jax.tree.leaves(self.shapes)]:
-            self.shapes = jax.tree.map(_widened, self.shapes, self.unflatten(new))
+            self.shapes = jax.tree.map(
+                _widened, self.shapes, jax.tree.unflatten(self.structure, new)
+            )
             self._steps.clear()
 
-        params, rule_state, state, average = self.shapes
-        own = jax.tree.map(self.placement.sharding_of, Point(*start[:2]))
-        copies = sharding.following(self.placement, start[0], (rule_state, average))
-        self.shardings = TrainState(own.params, copies[0], own.state, copies[1])
-        self.point_shapes, self.point_shardings = Point(params, state), own
+        params, rule_state, _, average = self.shapes
+        own = [list(map(self.placement.sharding_of, jax.tree.leaves(x))) for x in start[:2]]
+        copies = [sharding.following(self.placement, start[0], x) for x in (rule_state, average)]
+        self.shardings = [*own[0], *copies[0], *own[1], *copies[1]]
+        self.point_shapes = jax.tree.leaves((params, self.shapes.state))
+        self.point_shardings, self.params_count = own[0] + own[1], len(own[0])
         self.params_bytes = total_bytes(params)
         self.replays = total_bytes(self.shapes) <= _REPLAYED_BYTES
         self.hyperparameters = hyperparameters(rule_state) if settings.log else {}
 
         self._recorded = None
         if settings.record_params:
-            recorded = lambda leaves: jax.tree.leaves(self.point(leaves).params)  # noqa: E731
+            recorded = lambda leaves: self.point(leaves)[: self.params_count]  # noqa: E731
             self._recorded = self.stage(recorded, jax.tree.leaves(self.shapes))
-        logged = tuple(len(jax.tree.leaves(params)) + i for i in self.hyperparameters.values())
+        logged = tuple(self.params_count + i for i in self.hyperparameters.values())
         self.plan = loop.Plan(
             size=batch[0].shape[0],
             tail=(),
             placement=self.placement,
-            shardings=tuple(jax.tree.leaves(self.shardings)) if self.placement.mesh else (),
+            shardings=tuple(self.shardings) if self.placement.mesh else (),
             tolerant=safeguard.skips_bad_steps(rule_state),
             logged=logged if settings.log else None,
             kept=max(1, _KEPT_PARAMS_BYTES // self.params_bytes) if self._recorded else 0,
@@ -107,15 +111,21 @@ class Stepper:
         inputs = self._starter, jax.tree.leaves(start)
         return launch(_started, *inputs, cpu_options=quick, dtypes=dtypes, plan=self.plan)
 
-    def origin(self) -> Point:
+    def origin(self) -> Leaves:
         """The point at which the run starts, in the caller's buffers."""
-        return cast_like(Point(*self._start[:2]), self.point_shapes)
+        return cast_like(jax.tree.leaves(self._start[:2]), self.point_shapes)
 
-    def point(self, leaves: Leaves) -> Point:
-        return self.unflatten(leaves).point
+    def point(self, leaves: Leaves) -> Leaves:
+        """It may share the state's buffers."""
+        return self.structure.unflatten(leaves).point
 
-    def on_device(self, snapshot: Point) -> Point:
-        return jax.tree.map(Shards.to_device, snapshot, self.point_shapes, self.point_shardings)
+    def unflatten_point(self, point: Leaves) -> tuple[PyTree, PyTree]:
+        return jax.tree.unflatten(
+            jax.tree.structure((self.shapes.params, self.shapes.state)), point
+        )
+
+    def on_device(self, snapshot: list[Shards]) -> Leaves:
+        return list(map(Shards.to_device, snapshot, self.point_shapes, self.point_shardings))
 
     def steps(self, batches: Batches, plan: loop.Plan) -> loop.Steps:
         by_size = {x: self._step_for(batches.shapes(x)).step for x in (plan.size, *plan.tail)}
@@ -159,16 +169,15 @@ class Stepper:
             plan=plan,
         )
 
-    def unpadded(self, aux: Leaves, batch: BatchShapes) -> PyTree:
+    def unpadded(self, aux: Leaves, batch: BatchShapes) -> Leaves:
         """A report's aux, if its last step had a batch of these shapes."""
-        shapes, structure = jax.tree.flatten(self._step_for(batch).step.out_shape[1].aux)
+        shapes = jax.tree.leaves(self._step_for(batch).step.out_shape[1].aux)
         pairs = zip(aux, shapes, strict=True)
-        cut = [x if x.shape == to.shape else x[tuple(map(slice, to.shape))] for x, to in pairs]
-        return jax.tree.unflatten(structure, cut)
+        return [x if x.shape == to.shape else x[tuple(map(slice, to.shape))] for x, to in pairs]
 
     def _step_for(self, batch: BatchShapes) -> _StagedStep:
         def flat_step(leaves: Leaves, rows: Leaves, number: jax.Array) -> tuple[Leaves, Any]:
-            old = self.unflatten(leaves)
+            old = self.structure.unflatten(leaves)
             new, seen = self.step(old, self.schema, rows, number, self.outcome and self.outcome.aux)
             # The first trace shows which dtypes the state needs.
             return jax.tree.leaves(cast_like(new, old) if self.outcome else new), seen

@@ -20,7 +20,6 @@ from jaxgd._engine.stochastic import loop, safeguard
 from jaxgd._engine.stochastic.history import RECENT_STEPS, Records, records_touched
 from jaxgd._engine.stochastic.report import result_of
 from jaxgd._engine.stochastic.settings import Settings
-from jaxgd._engine.stochastic.step import Point
 from jaxgd._engine.stochastic.stepper import Leaves, Stepper
 from jaxgd._engine.stochastic.validation import Score, Scorer, with_validations
 
@@ -33,7 +32,7 @@ class _Scanned(NamedTuple):
     leaves: Leaves
     aux: Leaves
     records: Records
-    fallback: Point  # as in `safeguard.Fallback`, among the points at which stretches begin
+    fallback: Leaves  # as in `safeguard.Fallback`, among the points at which stretches begin
     fallback_loss: jax.Array
     failed_at: jax.Array
 
@@ -58,10 +57,10 @@ class TracedRun:
             schedule="gaps" if self._period % self._length or total % self._period else "all",
         )
 
-    def execute(self, validate: Callable[[Point], Score] | None) -> Result:
+    def execute(self, validate: Callable[[Leaves], Score] | None) -> Result:
         stepper, total, records = self._stepper, self._total, -(-self._total // self._stride) + 1
         start, origin, figures = stepper.start(), stepper.origin(), stepper.outcome.figures
-        kept = jax.tree.leaves(origin.params) if stepper.plan.kept else []
+        kept = origin[: stepper.params_count] if stepper.plan.kept else []
         carry = _Scanned(
             start,
             loop.zeros(jax.tree.leaves(stepper.outcome.aux)),
@@ -87,7 +86,7 @@ class TracedRun:
             )
             history = with_validations(history, at, scores)
         # What a rule has learnt from a divergence is of no use at the point that is returned.
-        rule_states = (stepper.unflatten(x).rule_state for x in (start, carry.leaves))
+        rule_states = (stepper.structure.unflatten(x).rule_state for x in (start, carry.leaves))
         last_batch = self._table.batch_shapes(int(batch_sizes(self._order, total - 1, 1)[0]))
         return result_of(
             stepper,
@@ -140,13 +139,13 @@ class TracedRun:
         failed_at = jnp.minimum(failed_at, carry.failed_at)
         return _Scanned(leaves, report.aux, records, fallback, loss, failed_at), None
 
-    def _verdict(self, records: Records, origin: Point, end: Point, failed: Any) -> Any:
+    def _verdict(self, records: Records, origin: Leaves, end: Leaves, failed: Any) -> Any:
         """The cause, and whether the run has worsened."""
         stepper, order, count = self._stepper, self._order, min(self._length, RECENT_STEPS)
         records, origin, end = lax.stop_gradient((records, origin, end))
-        params = origin.params, end.params
+        params = origin[: stepper.params_count], end[: stepper.params_count]
 
-        def mean_loss(point: Point) -> jax.Array:
+        def mean_loss(point: Leaves) -> jax.Array:
             scorer = Scorer(stepper, self._table.schema, None)
             return scorer.on_slots(point, batches, order.size, (0, count))[:, 0].mean()
 
@@ -174,6 +173,6 @@ def _lengths(total: int, period: int, fitting: int) -> tuple[int, int]:
     return min(choices, key=lambda choice: -period % choice[1])
 
 
-def _stacked(*points: Point) -> Point:
+def _stacked(*points: Leaves) -> Leaves:
     """For `lax.map`, which compiles its function once."""
     return jax.tree.map(lambda *x: jnp.stack(x), *points)

@@ -15,11 +15,11 @@ from jaxgd._core.staging import Staged
 from jaxgd._core.trees import PyTree, at_least_float32, is_array
 from jaxgd._data.block import Batches, Block
 from jaxgd._data.consensus import agreed
+from jaxgd._data.shards import Shards
 from jaxgd._data.table import Schema, Table
 from jaxgd._engine.driver import Pacer
 from jaxgd._engine.stochastic.loop import score_batches
 from jaxgd._engine.stochastic.microbatch import in_pieces, is_metric
-from jaxgd._engine.stochastic.step import Point
 from jaxgd._engine.stochastic.stepper import Leaves, Stepper
 
 _KEPT_BLOCKS_BYTES = 2**27
@@ -47,7 +47,7 @@ class Scorer:
         names = [k for k, x in full.items() if _is_scalar(x)] if isinstance(full, dict) else []
         return Score(at_least_float32(value), {str(name): aux[name] for name in names})
 
-    def on_slots(self, point: Point, batches: Batches, size: int, span: Any) -> Any:
+    def on_slots(self, point: Leaves, batches: Batches, size: int, span: Any) -> Any:
         """For batches of `size` rows in the `span` of slots, a row of scalars for each slot."""
 
         stepper, batch = self._stepper, batches.shapes(size)
@@ -60,14 +60,13 @@ class Scorer:
                     f"got {self._names} and then {names}"
                 )
             self._names = names
-        leaves = jax.tree.leaves(point)
         options: Any = {"size": size, "placement": stepper.placement}
-        return launch(score_batches, self._staged[batch], leaves, batches, span, **options)
+        return launch(score_batches, self._staged[batch], point, batches, span, **options)
 
-    def _on_rows(self, point: Point, rows: Leaves) -> Score:
+    def _on_rows(self, point: Leaves, rows: Leaves) -> Score:
         """In microbatches, as a batch that is too large for a step may be so here too."""
         stepper, size, most = self._stepper, len(rows[0]), self._stepper.step.microbatch
-        score = functools.partial(self.score, *point)
+        score = functools.partial(self.score, *stepper.unflatten_point(point))
         if most is None or size <= most:
             return score(self._schema.batch(rows))
 
@@ -83,7 +82,7 @@ class Scorer:
     def named(self, scalars: Any) -> Score:
         return Score(scalars[0], dict(zip(self._names or (), scalars[1:], strict=True)))
 
-    def over_table(self, point: Point, table: Table, batch_size: int) -> Score:
+    def over_table(self, point: Leaves, table: Table, batch_size: int) -> Score:
         """Under a transformation, the row-weighted mean over a table on the device."""
         size, total = min(batch_size, table.rows), 0
         whole, rest = divmod(table.rows, size)
@@ -122,7 +121,7 @@ class Validator:
         self._pacer = Pacer()  # counts rows, as a short batch says little of a full one's time
         self._lockstep = stepper.placement.lockstep
 
-    def __call__(self, point: Point, interrupted: Callable[[], bool]) -> Score | None:
+    def __call__(self, point: Leaves, interrupted: Callable[[], bool]) -> Score | None:
         """`None` if the run is interrupted first."""
         weighted, rows, seen, seen_bytes = [], 0, [], 0
         is_alone = self._lockstep.size == 1
@@ -156,7 +155,7 @@ class Validations:
     scores: list[Score] = dataclasses.field(default_factory=list)
     counted: list[bool] = dataclasses.field(default_factory=list)
     best_index: int = 0
-    best_point: Point | None = None  # of `Shards`
+    best_point: list[Shards] | None = None
 
     def add(self, step: int, score: Score, idle_steps: int = 0) -> bool:
         """Whether it is the best. The best point is then dropped, for the caller to replace."""
