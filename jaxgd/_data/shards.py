@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgd._core.trees import is_key
+from jaxgd._core.trees import is_key, is_key_dtype
 
 
 class Shard(NamedTuple):
@@ -72,10 +72,6 @@ class Shards:
         else:
             x = jax.make_array_from_callback(self.shape, sharding, self.read)
         return jax.random.wrap_key_data(x, dtype=like.dtype) if is_key_dtype(like.dtype) else x
-
-
-def is_key_dtype(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def is_split_among_processes(x: Any) -> bool:

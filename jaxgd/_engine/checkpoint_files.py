@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from jaxgd._core import storage
+from jaxgd._core.trees import is_key_dtype
 from jaxgd._data.lockstep import Lockstep
-from jaxgd._data.shards import Shard, Shards, is_key_dtype
+from jaxgd._data.shards import Shard, Shards
 
 KIND, SHARDS_KIND = "checkpoint", "checkpoint's shards"
 VERSION = 2

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxgd._core.hosting import outlined
 from jaxgd._core.staging import Staged
-from jaxgd._core.trees import PyTree, static
+from jaxgd._core.trees import PyTree, is_key_dtype, static
 from jaxgd._methods.flow import Flow
 
 # A method's `cause` when it wants `examine`, `look_closely` or `next_round` called next. No caller
@@ -106,7 +106,7 @@ def metrics_of(aux: PyTree) -> PyTree:
     """The scalars of `aux`, which go into the history."""
 
     def keep(x: jax.Array) -> jax.Array | None:
-        return x if x.ndim == 0 and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else None
+        return x if x.ndim == 0 and not is_key_dtype(x.dtype) else None
 
     metrics = jax.tree.map(keep, aux)
     return metrics if jax.tree.leaves(metrics) else None

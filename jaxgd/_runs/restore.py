@@ -12,9 +12,9 @@ from jaxgd._core import checks, precision
 from jaxgd._core.layout import Layout, layout_of
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree, is_inexact, named_leaves
+from jaxgd._core.trees import PyTree, is_inexact, is_key_dtype, named_leaves
 from jaxgd._data.placement import placement_of
-from jaxgd._data.shards import Shards, is_key_dtype
+from jaxgd._data.shards import Shards
 from jaxgd._engine import checkpoint_files
 from jaxgd._engine.checkpoint_files import Checkpoint
 from jaxgd._engine.checkpoint_folder import CheckpointFolder

@@ -42,6 +42,10 @@ def in_a_study(loss, x0, data, rule, **options):
 every_way = pytest.mark.parametrize("train", [eagerly, under_jit, in_a_study])
 
 
+def log_loss(w, batch):
+    return optax.sigmoid_binary_cross_entropy(batch[0] @ w, batch[1]).mean()
+
+
 def full_loss(w, data=DATA):
     return np.mean((np.float64(data[0]) @ np.asarray(w) - data[1]) ** 2) / 2
 
@@ -87,25 +91,19 @@ def test_a_blow_up_in_the_last_few_steps_is_told(train, jump, rate, after):
 
 
 def test_a_loss_with_a_bounded_gradient_is_told_too_and_again_on_a_repeat(tmp_path):
-    def loss(w, batch):
-        return optax.sigmoid_binary_cross_entropy(batch[0] @ w, batch[1]).mean()
-
     labels = np.random.default_rng(1).integers(2, size=640)
     for _ in range(2):
         with pytest.warns(ConvergenceWarning, match="well above its value at the start"):
-            jaxgd.train(loss, jnp.zeros(3), (X, labels), optax.sgd(100.0), checkpoint=tmp_path)
+            jaxgd.train(log_loss, jnp.zeros(3), (X, labels), optax.sgd(100.0), checkpoint=tmp_path)
 
 
 @pytest.mark.parametrize("train", [eagerly, under_jit])
 def test_a_few_lucky_rows_at_the_end_do_not_hide_a_worse_run(train):
-    def loss(w, batch):
-        return optax.sigmoid_binary_cross_entropy(batch[0] @ w, batch[1]).mean()
-
     data = X, np.float32(X.sum(1) + np.random.default_rng(1).logistic(size=640) > 0)
     for seed in range(10):
         options = {"batch_size": 1, "steps": 60, "seed": seed}
-        result, _ = train(loss, jnp.zeros(3), data, optax.sgd(20.0), **options)
-        assert loss(result.params, data) > 3 * np.log(2) and result.worsened
+        result, _ = train(log_loss, jnp.zeros(3), data, optax.sgd(20.0), **options)
+        assert log_loss(result.params, data) > 3 * np.log(2) and result.worsened
 
 
 @pytest.mark.parametrize("seed", range(10))
