@@ -19,13 +19,13 @@ from benchmarks.harness import print_table
 from benchmarks.transformer import Transformer
 from jaxgd._core import hardware
 from jaxgd._core.layout import Layout
-from jaxgd._data.block import Batches, Block
-from jaxgd._data.placement import Placement
-from jaxgd._data.table import table_of
-from jaxgd._engine.stochastic.settings import Settings
-from jaxgd._engine.stochastic.sharding import CallersView
-from jaxgd._engine.stochastic.step import TrainStep
-from jaxgd._engine.stochastic.stepper import Stepper
+from jaxgd._train.data.block import Batches, Block
+from jaxgd._train.data.table import table_of
+from jaxgd._train.devices.placement import Placement
+from jaxgd._train.devices.sharding import CallersView
+from jaxgd._train.settings import Settings
+from jaxgd._train.step import TrainStep
+from jaxgd._train.stepper import Stepper
 
 RULE = optax.adam(1e-3)
 COMPILE_RATIO, MEMORY_RATIO = 0.67, 1.15

@@ -10,7 +10,8 @@ import jax
 from jax.experimental import topologies
 
 from benchmarks import hlo
-from jaxgd._core import hardware, launch
+from jaxgd._core import hardware
+from jaxgd._jax import launch
 
 _H100 = """
 gpu_device_info {

@@ -31,7 +31,8 @@ def _least_squares():
     return jaxgd.least_squares(lambda p: p[0] * jnp.exp(-p[1] * t) - y, [1.0, 1.0]).params
 
 
-@mock.patch("jaxgd._model.device.SMALLEST_TO_MOVE", 0)  # or an X this small would stay on the host
+# An X this small would otherwise stay on the host.
+@mock.patch("jaxgd._models.additive.device.SMALLEST_TO_MOVE", 0)
 def _glm():
     return jaxgd.glm.fit(X, Y, family="binomial", l2=1e-3).predict(X[:20])
 

@@ -6,16 +6,16 @@ from types import ModuleType
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import ConvergenceWarning, Interrupted, Status
 from jaxgd._load import load
-from jaxgd._methods.constraints import Constraint
-from jaxgd._runs.benchmark import benchmark
-from jaxgd._runs.compare import compare, sweep
-from jaxgd._runs.least_squares import least_squares
-from jaxgd._runs.minimize import minimize
-from jaxgd._runs.restore import restore
-from jaxgd._runs.shard import shard
-from jaxgd._runs.study.report import Report
-from jaxgd._runs.study.study import Study
-from jaxgd._runs.train import train
+from jaxgd._minimize.call import minimize
+from jaxgd._minimize.constraints import Constraint
+from jaxgd._minimize.least_squares_call import least_squares
+from jaxgd._studies.benchmark import benchmark
+from jaxgd._studies.compare import compare, sweep
+from jaxgd._studies.report import Report
+from jaxgd._studies.study import Study
+from jaxgd._train.call import train
+from jaxgd._train.checkpoint.restore import restore
+from jaxgd._train.devices.shard import shard
 
 __version__ = "0.2.0"
 

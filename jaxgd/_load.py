@@ -16,10 +16,10 @@ def load(path: str | os.PathLike[str]) -> Any:
     """
     # Imported here, so that `import jaxgd` does not pay for models.
     from jaxgd._core import storage
-    from jaxgd._model.model import shared_fields
-    from jaxgd._runs.study import files
-    from jaxgd._runs.study.report import Report
-    from jaxgd._runs.study.study import Study
+    from jaxgd._models.additive.model import shared_fields
+    from jaxgd._studies import files
+    from jaxgd._studies.report import Report
+    from jaxgd._studies.study import Study
     from jaxgd.boosting import BoostedModel
     from jaxgd.glm import GLM
 

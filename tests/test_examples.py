@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxgd._data.order import Order, seed_words
+from jaxgd._train.data.order import Order, seed_words
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -1,8 +1,5 @@
 """Componentwise boosting: each step fits every learner and takes a small step with the best."""
 
-from jaxgd.boosting._aic import Criterion, aic
-from jaxgd.boosting._bands import Bands, bands
-from jaxgd.boosting._cross_validation import CrossValidation, cross_validate
 from jaxgd.boosting._fit import fit
 from jaxgd.boosting._learners.categorical import categorical
 from jaxgd.boosting._learners.linear import linear
@@ -10,7 +7,10 @@ from jaxgd.boosting._learners.random import random
 from jaxgd.boosting._learners.spline import spline
 from jaxgd.boosting._learners.surface import surface
 from jaxgd.boosting._model import BoostedModel
-from jaxgd.boosting._stability import Stability, stability
+from jaxgd.boosting._selection.aic import Criterion, aic
+from jaxgd.boosting._selection.bands import Bands, bands
+from jaxgd.boosting._selection.cross_validation import CrossValidation, cross_validate
+from jaxgd.boosting._selection.stability import Stability, stability
 
 __all__ = [
     "Bands",

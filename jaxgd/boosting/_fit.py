@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from jaxgd._core import checks, precision
+from jaxgd._core.driver import Driver
 from jaxgd._core.status import Interrupted, warn_short
-from jaxgd._design.columns import first_few
-from jaxgd._engine.driver import Driver
-from jaxgd._model.folds import read_folds
-from jaxgd._model.model import fitted_on, with_baseline_hazard
-from jaxgd.boosting import _aic, _cross_validation
-from jaxgd.boosting._boost import boost
+from jaxgd._models.additive.folds import read_folds
+from jaxgd._models.additive.model import fitted_on, with_baseline_hazard
+from jaxgd._models.design.columns import first_few
+from jaxgd.boosting._engine.boost import boost
 from jaxgd.boosting._model import BoostedModel
 from jaxgd.boosting._requests import Learners
+from jaxgd.boosting._selection import aic as _aic
+from jaxgd.boosting._selection import cross_validation as _cross_validation
 from jaxgd.boosting._specification import Specification, read_specification
 from jaxgd.families import Family
 

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxgd.boosting._parts import Part
-from jaxgd.boosting._winner import widest
+from jaxgd.boosting._engine.parts import Part
+from jaxgd.boosting._engine.winner import widest
 
 WINNER, PREDICTOR, RATE, RISK, FALL, COEFFICIENTS = range(6)
 _MOST_STEPS, _MOST_ENTRIES = 1024, 2**18

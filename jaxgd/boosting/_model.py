@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._model import term
-from jaxgd._model.model import Model
-from jaxgd._model.summary import INTERCEPT, SUMMARY_ROWS, summary
+from jaxgd._models.additive import term
+from jaxgd._models.additive.model import Model
+from jaxgd._models.additive.summary import INTERCEPT, SUMMARY_ROWS, summary
 from jaxgd.boosting import _old_files
-from jaxgd.boosting._candidates import Candidates
+from jaxgd.boosting._engine.candidates import Candidates
 from jaxgd.boosting._path import ARRAYS, BoostingPath
 
 _SHARED = ("family", "design", "classes", "strata", "has_weights", "has_offset", "rows")

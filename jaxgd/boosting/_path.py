@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd._design.table import FeatureTable
-from jaxgd._model.predictor import Predictor
-from jaxgd._model.term import Curve
-from jaxgd.boosting._candidates import Candidates
+from jaxgd._models.additive.predictor import Predictor
+from jaxgd._models.additive.term import Curve
+from jaxgd._models.design.table import FeatureTable
+from jaxgd.boosting._engine.candidates import Candidates
 
 _FOR_EACH_STEP = ("winners", "predictors", "centres", "spreads", "rates", "falls")
 _FROM_STEP_ZERO = ("risk", "nuisance", "mandatory")

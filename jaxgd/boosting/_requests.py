@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd._design.columns import first_few
-from jaxgd._design.design import Design
-from jaxgd._design.table import FeatureTable
-from jaxgd._model.summary import INTERCEPT
-from jaxgd._model.term import Term
-from jaxgd.boosting._candidates import Candidates
+from jaxgd._models.additive.summary import INTERCEPT
+from jaxgd._models.additive.term import Term
+from jaxgd._models.design.columns import first_few
+from jaxgd._models.design.design import Design
+from jaxgd._models.design.table import FeatureTable
+from jaxgd.boosting._engine.candidates import Candidates
 from jaxgd.boosting._learners.linear import Linear
 
 #: The learners of each column or tuple of columns. The key () stands for every column they suit.

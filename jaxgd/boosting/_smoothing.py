@@ -11,7 +11,7 @@ import scipy.linalg
 import scipy.sparse
 from scipy.optimize import brentq
 
-from jaxgd._model.term import Term
+from jaxgd._models.additive.term import Term
 
 _UNSEEN = 1e-11  # a direction of which the data hold a smaller share than this is the penalty's
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._design.columns import first_few
-from jaxgd._design.reading import read_table
-from jaxgd._model.observations import Dataset, read_observations, weighted_rows
-from jaxgd._model.options import refuse_transformation, refuse_unknown, up_to_one
+from jaxgd._models.additive.observations import Dataset, read_observations, weighted_rows
+from jaxgd._models.additive.options import refuse_transformation, refuse_unknown, up_to_one
+from jaxgd._models.design.columns import first_few
+from jaxgd._models.design.reading import read_table
 from jaxgd.boosting import _log
-from jaxgd.boosting._candidates import Candidates
+from jaxgd.boosting._engine.candidates import Candidates
 from jaxgd.boosting._requests import factors_among, make_candidates, read_learners, read_mandatory
 from jaxgd.boosting._store import Store
 from jaxgd.families import _names

@@ -12,14 +12,14 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core import checks
-from jaxgd._core.launch import launch
-from jaxgd._core.products import dot
-from jaxgd._core.xla_options import LIGHTLY_OPTIMISED
-from jaxgd._design.table import FeatureTable
-from jaxgd._model.padding import pad, round_up, zeros_around
-from jaxgd.boosting._candidates import Candidates
-from jaxgd.boosting._parts import Lines
-from jaxgd.boosting._stacks import (
+from jaxgd._jax.launch import launch
+from jaxgd._jax.products import dot
+from jaxgd._jax.xla_options import LIGHTLY_OPTIMISED
+from jaxgd._models.additive.padding import pad, round_up, zeros_around
+from jaxgd._models.design.table import FeatureTable
+from jaxgd.boosting._engine.candidates import Candidates
+from jaxgd.boosting._engine.parts import Lines
+from jaxgd.boosting._engine.stacks import (
     MANY_LEVELS,
     IndicatorStack,
     SparseStack,

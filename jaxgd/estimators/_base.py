@@ -11,8 +11,8 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from jaxgd._design import columns
-from jaxgd._model.model import Model
+from jaxgd._models.additive.model import Model
+from jaxgd._models.design import columns
 from jaxgd.families import Binomial, Family, Multinomial, Ordinal, _names
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._design import columns
+from jaxgd._models.design import columns
 from jaxgd.families._best_constant import search_constant
 from jaxgd.families._curvature import Derivatives
 from jaxgd.families._sample import Sample, mean, weighted_quantile

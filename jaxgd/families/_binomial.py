@@ -7,7 +7,7 @@ import numpy as np
 from jax.scipy.special import xlogy
 from scipy import special
 
-from jaxgd._design import columns
+from jaxgd._models.design import columns
 from jaxgd.families._base import Classes, Family, Reader, settings_only
 from jaxgd.families._best_constant import search_constant
 from jaxgd.families._classes import class_codes

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxgd._core.checks import fits_in_memory
-from jaxgd._design import columns
+from jaxgd._models.design import columns
 from jaxgd.families._base import Classes, Family
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._design import columns
+from jaxgd._models.design import columns
 from jaxgd.families import _risk_sets
 from jaxgd.families._base import Classes, Reader, numbers, settings_only
 from jaxgd.families._curvature import Derivatives

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg
 
-from jaxgd._design.matrix import BLOCK_ENTRIES, Matrix
+from jaxgd._models.design.matrix import BLOCK_ENTRIES, Matrix
 
 
 class Curvature:

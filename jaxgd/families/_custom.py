@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxgd._core import checks, precision
-from jaxgd._core.staging import Staged, stage
+from jaxgd._jax.staging import Staged, stage
 from jaxgd.families._base import Family, risk_at
 from jaxgd.families._best_constant import search_constant
 from jaxgd.families._sample import Sample, mean, weighted_quantile

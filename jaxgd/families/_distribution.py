@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._core.staging import Staged, stage
 from jaxgd._core.trees import static
+from jaxgd._jax.staging import Staged, stage
 from jaxgd.families._base import Family, refuse_rows, risk_at
 from jaxgd.families._custom import not_saved
 from jaxgd.families._joint import LINKS, Joint

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from jaxgd._design import columns
+from jaxgd._models.design import columns
 from jaxgd.families._base import Classes, Family, Reader, settings_only
 from jaxgd.families._classes import class_indicators
 from jaxgd.families._curvature import Derivatives, Diagonal, Profiled

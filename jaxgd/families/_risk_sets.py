@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from scipy.linalg import lapack
 
-from jaxgd._core.products import sum_by_cell
+from jaxgd._jax.products import sum_by_cell
 from jaxgd.families._curvature import Curvature
 
 

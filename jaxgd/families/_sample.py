@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core.launch import launch
 from jaxgd._core.trees import PyTree
-from jaxgd._core.xla_options import QUICK_TO_COMPILE
+from jaxgd._jax.launch import launch
+from jaxgd._jax.xla_options import QUICK_TO_COMPILE
 
 FEW_ROWS = 512
 

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from jaxgd._core.driver import Driver
 from jaxgd._core.status import Interrupted
-from jaxgd._engine.driver import Driver
-from jaxgd._model.folds import Folds, naming, read_folds
-from jaxgd._model.observations import weighted_rows
-from jaxgd._model.options import refuse_unknown
-from jaxgd._model.summary import table
+from jaxgd._models.additive.folds import Folds, naming, read_folds
+from jaxgd._models.additive.observations import weighted_rows
+from jaxgd._models.additive.options import refuse_unknown
+from jaxgd._models.additive.summary import table
 from jaxgd.glm._model import GLM
 from jaxgd.glm._options import FitInputs, read_inputs
 from jaxgd.glm._path import Path, path, whole_path
-from jaxgd.glm._path_following import PathFollower, read_grid
 from jaxgd.glm._regression import Estimate
 from jaxgd.glm._response import Response
+from jaxgd.glm._solver.path_following import PathFollower, read_grid
 from jaxgd.glm._warnings import warn
 
 

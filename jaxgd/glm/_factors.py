@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from jaxgd._design.table import FeatureTable
+from jaxgd._models.design.table import FeatureTable
 
 
 class Coding:

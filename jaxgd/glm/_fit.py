@@ -7,15 +7,15 @@ import numpy as np
 from jaxgd._core import checks
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause, ConvergenceWarning, Interrupted
-from jaxgd._model.model import fitted_on, with_baseline_hazard
-from jaxgd._model.options import not_negative
-from jaxgd.glm._inference import infer
+from jaxgd._models.additive.model import fitted_on, with_baseline_hazard
+from jaxgd._models.additive.options import not_negative
+from jaxgd.glm._inference.errors import infer
 from jaxgd.glm._model import GLM
-from jaxgd.glm._newton import NewtonSolver
 from jaxgd.glm._options import FitInputs, read_inputs, smooth_family
 from jaxgd.glm._regression import TOLERANCE, Estimate, Regression
-from jaxgd.glm._rounds import Rounds, RoundSolver
-from jaxgd.glm._stochastic import StochasticSolver
+from jaxgd.glm._solver.newton import NewtonSolver
+from jaxgd.glm._solver.rounds import Rounds, RoundSolver
+from jaxgd.glm._solver.stochastic import StochasticSolver
 from jaxgd.glm._warnings import warn
 
 FEW_ROWS = 4096  # a smooth fit of no more can afford its last digits

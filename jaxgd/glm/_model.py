@@ -8,13 +8,13 @@ from scipy import special
 
 from jaxgd._core import checks
 from jaxgd._core.result import History, Result
-from jaxgd._design.columns import level_name
-from jaxgd._design.design import refuse_duplicates
-from jaxgd._model.model import Model
-from jaxgd._model.predictor import Predictor
-from jaxgd._model.summary import INTERCEPT, SUMMARY_ROWS, Text, summary, table
-from jaxgd.glm import _intervals
-from jaxgd.glm._covariance import Covariance, Inference, Mark
+from jaxgd._models.additive.model import Model
+from jaxgd._models.additive.predictor import Predictor
+from jaxgd._models.additive.summary import INTERCEPT, SUMMARY_ROWS, Text, summary, table
+from jaxgd._models.design.columns import level_name
+from jaxgd._models.design.design import refuse_duplicates
+from jaxgd.glm._inference import intervals as _intervals
+from jaxgd.glm._inference.covariance import Covariance, Inference, Mark
 
 _FIGURES = ("value", "steps", "evaluations", "grad_norm", "cause")
 _RECORDS = ("step", "value", "grad_norm")

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from jaxgd._core import checks, precision
-from jaxgd._design.design import Design
-from jaxgd._design.reading import read_table
-from jaxgd._design.table import FeatureTable
-from jaxgd._model.observations import Observations, read_observations
-from jaxgd._model.options import not_negative, refuse_transformation, switch
+from jaxgd._models.additive.observations import Observations, read_observations
+from jaxgd._models.additive.options import not_negative, refuse_transformation, switch
+from jaxgd._models.design.design import Design
+from jaxgd._models.design.reading import read_table
+from jaxgd._models.design.table import FeatureTable
 from jaxgd.families import Family, _names
-from jaxgd.glm._threads import threads_for
+from jaxgd.glm._solver.threads import threads_for
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from jaxgd._core import checks
+from jaxgd._core.driver import Driver
 from jaxgd._core.status import Cause, Interrupted
-from jaxgd._engine.driver import Driver
-from jaxgd._model.options import not_negative
-from jaxgd._model.summary import table
+from jaxgd._models.additive.options import not_negative
+from jaxgd._models.additive.summary import table
 from jaxgd.glm._fit import fit_inputs
 from jaxgd.glm._model import GLM
 from jaxgd.glm._options import FitInputs, read_inputs
-from jaxgd.glm._path_following import Grid, PathFollower, read_grid
 from jaxgd.glm._regression import Regression
+from jaxgd.glm._solver.path_following import Grid, PathFollower, read_grid
 from jaxgd.glm._warnings import warn
 
 SHOWN = 10

@@ -9,26 +9,26 @@ import numpy as np
 from jaxgd._core.hardware import on_cpu
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause, Interrupted
-from jaxgd._design.matrix import Matrix
-from jaxgd._model.device import placed
-from jaxgd._model.predictor import Predictor
+from jaxgd._models.additive.device import placed
+from jaxgd._models.additive.predictor import Predictor
+from jaxgd._models.design.matrix import Matrix
 from jaxgd.glm import _warnings
-from jaxgd.glm._basis import Basis
 from jaxgd.glm._collinearity import NONE_COLLINEAR, Collinear
-from jaxgd.glm._conditioning import (
+from jaxgd.glm._factors import Coding
+from jaxgd.glm._options import FitInputs
+from jaxgd.glm._response import Response
+from jaxgd.glm._solver.basis import Basis
+from jaxgd.glm._solver.conditioning import (
     centred_basis,
     conditioned_basis,
     independent_basis,
     with_diagonal_ridge,
 )
-from jaxgd.glm._factors import Coding
-from jaxgd.glm._hessian import refuse_large_square
-from jaxgd.glm._metric import EPS
-from jaxgd.glm._newton import NewtonSolver
-from jaxgd.glm._options import FitInputs
-from jaxgd.glm._problem import NullFit, Penalty, Point, WorkingProblem
-from jaxgd.glm._response import Response
-from jaxgd.glm._rounds import Rounds
+from jaxgd.glm._solver.hessian import refuse_large_square
+from jaxgd.glm._solver.metric import EPS
+from jaxgd.glm._solver.newton import NewtonSolver
+from jaxgd.glm._solver.problem import NullFit, Penalty, Point, WorkingProblem
+from jaxgd.glm._solver.rounds import Rounds
 
 # Of a typical residual: how far Newton's step may still be from nothing.
 TOLERANCE = {"float64": 1e-10, "float32": 1e-6}

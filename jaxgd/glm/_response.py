@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._model.observations import Observations
-from jaxgd._model.padding import coarse, next_size, pad
+from jaxgd._models.additive.observations import Observations
+from jaxgd._models.additive.padding import coarse, next_size, pad
 from jaxgd.families import Family
 from jaxgd.families._curvature import Derivatives, Diagonal
 from jaxgd.families._sample import Sample

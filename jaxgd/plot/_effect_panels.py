@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm
 from matplotlib.transforms import blended_transform_factory
 
-from jaxgd._design.table import FeatureTable
-from jaxgd._model.model import Model
+from jaxgd._models.additive.model import Model
+from jaxgd._models.design.table import FeatureTable
 from jaxgd.boosting import Bands
 from jaxgd.plot._axes import MOST_LINES, VERBATIM, label_axes, legend
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxgd._design.reading import read_table
-from jaxgd._design.table import FeatureTable
-from jaxgd._model.model import Model
+from jaxgd._models.additive.model import Model
+from jaxgd._models.design.reading import read_table
+from jaxgd._models.design.table import FeatureTable
 from jaxgd.boosting import Bands
 from jaxgd.plot._axes import VERBATIM, axes_or_new, label_axes, legend
 from jaxgd.plot._effect_panels import Panel

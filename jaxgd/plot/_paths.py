@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxgd import glm
-from jaxgd._design.columns import level_name
-from jaxgd._model.model import Model
-from jaxgd._model.summary import INTERCEPT
+from jaxgd._models.additive.model import Model
+from jaxgd._models.additive.summary import INTERCEPT
+from jaxgd._models.design.columns import level_name
 from jaxgd.boosting import BoostedModel
 from jaxgd.plot._axes import MOST_LINES, axes_or_new, count_axis, label_axes, legend
 from jaxgd.plot._penalty_axis import mark_choices, penalty_axis

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
-from jaxgd._runs.study.report import LARGEST_RATIO, Report
+from jaxgd._studies.report import LARGEST_RATIO, Report
 from jaxgd.plot._axes import axes_or_new, label_axes, legend
 
 DASHES = ((0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)), (0, (2, 2)), (0, (8, 3)))

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from jaxgd import glm
 from jaxgd.boosting import BoostedModel, Criterion, CrossValidation, Stability
-from jaxgd.boosting._aic import TITLES
+from jaxgd.boosting._selection.aic import TITLES
 from jaxgd.plot._axes import VERBATIM, axes_or_new, count_axis, drawable, label_axes, legend
 from jaxgd.plot._penalty_axis import mark_choices, penalty_axis
 

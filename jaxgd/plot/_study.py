@@ -4,9 +4,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxgd._core import checks
-from jaxgd._runs.study.runs import COSTS, Candidate
-from jaxgd._runs.study.settings import as_text
-from jaxgd._runs.study.study import Study
+from jaxgd._studies.runs import COSTS, Candidate
+from jaxgd._studies.settings import as_text
+from jaxgd._studies.study import Study
 from jaxgd.plot._axes import COST_LABELS, axes_or_new, count_axis, label_axes, legend
 from jaxgd.plot._study_canvas import Canvas, colour_of, start_of, varied
 from jaxgd.plot._study_scores import draw_scores

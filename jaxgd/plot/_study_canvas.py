@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxgd._runs.study.runs import Candidate
-from jaxgd._runs.study.settings import columns, identity
-from jaxgd._runs.study.study import Study
+from jaxgd._studies.runs import Candidate
+from jaxgd._studies.settings import columns, identity
+from jaxgd._studies.study import Study
 from jaxgd.plot._axes import MOST_LINES, drawable, spans_ratio
 
 WIDEST_RANGE = 1e40

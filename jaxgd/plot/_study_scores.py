@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
-from jaxgd._runs.study.runs import Candidate
-from jaxgd._runs.study.settings import identity, is_number, labels
-from jaxgd._runs.study.study import Study
+from jaxgd._studies.runs import Candidate
+from jaxgd._studies.settings import identity, is_number, labels
+from jaxgd._studies.study import Study
 from jaxgd.plot._axes import VERBATIM
 from jaxgd.plot._study_canvas import Canvas, colour_of, start_of, varied
 

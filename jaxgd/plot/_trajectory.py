@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxgd._core import precision
 from jaxgd._core.arguments import prepare_args
-from jaxgd._core.launch import launch
 from jaxgd._core.result import Result
-from jaxgd._core.staging import Staged, stage
 from jaxgd._core.status import Status
 from jaxgd._core.trees import PyTree, is_inexact
+from jaxgd._jax.launch import launch
+from jaxgd._jax.staging import Staged, stage
 
 POINTS_AT_ONCE = 64  # bounds the memory of an objective over many rows
 

@@ -6,16 +6,10 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 from jaxgd import boosting
-from jaxgd.boosting import (
-    _gradient_loop,
-    _gram_loop,
-    _shortlist,
-    _store,
-    categorical,
-    random,
-    spline,
-    surface,
-)
+from jaxgd.boosting import _store, categorical, random, spline, surface
+from jaxgd.boosting._engine import gradient_loop as _gradient_loop
+from jaxgd.boosting._engine import gram_loop as _gram_loop
+from jaxgd.boosting._engine import shortlist as _shortlist
 
 ROWS, COLUMNS, STEPS = 500, 300, 400
 

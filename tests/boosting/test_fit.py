@@ -20,7 +20,7 @@ from scipy.special import huber
 
 import jaxgd
 from jaxgd import boosting, families
-from jaxgd._engine.driver import Driver
+from jaxgd._core.driver import Driver
 from jaxgd.boosting import categorical, spline
 
 RNG = np.random.default_rng(0)

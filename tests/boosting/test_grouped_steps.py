@@ -6,8 +6,9 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 from jaxgd import boosting
-from jaxgd._core import hardware, launch
-from jaxgd.boosting import _gradient_loop
+from jaxgd._core import hardware
+from jaxgd._jax import launch
+from jaxgd.boosting._engine import gradient_loop as _gradient_loop
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(200, 15))
@@ -47,7 +48,7 @@ def test_a_shortlist_of_a_large_x_halves_its_steps_too(monkeypatch):
 
 
 def test_a_gaussian_fit_leaves_the_gram_matrix_if_a_learner_has_no_rows_in_it(monkeypatch):
-    monkeypatch.setattr("jaxgd.boosting._gram_loop.FEW_ROWS", 0)
+    monkeypatch.setattr("jaxgd.boosting._engine.gram_loop.FEW_ROWS", 0)
     learners = {"x0": boosting.linear(by="x1")}
     model, grouped = on_both(X[:, :3], SIGNAL + X[:, 0] * X[:, 1] + X[:, 2], learners=learners)
     assert grouped == {"turn"} and {"x0:x1", "x2"} <= set(model.selected)

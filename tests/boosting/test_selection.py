@@ -5,7 +5,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import boosting, families
-from jaxgd.boosting import _degrees_of_freedom, _fit, categorical, spline
+from jaxgd.boosting import _fit, categorical, spline
+from jaxgd.boosting._selection import degrees_of_freedom as _degrees_of_freedom
 
 RNG = np.random.default_rng(1)
 X = RNG.normal(size=(90, 12))

@@ -12,16 +12,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import boosting, families, glm
-from jaxgd.boosting import (
-    _degrees_of_freedom,
-    _stacks,
-    _store,
-    categorical,
-    linear,
-    random,
-    spline,
-    surface,
-)
+from jaxgd.boosting import _store, categorical, linear, random, spline, surface
+from jaxgd.boosting._engine import stacks as _stacks
+from jaxgd.boosting._selection import degrees_of_freedom as _degrees_of_freedom
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lowest at the last step")
 

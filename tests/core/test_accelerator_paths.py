@@ -10,9 +10,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxgd import boosting
-from jaxgd._core import hardware, launch, trees
-from jaxgd._core.products import sum_by_cell
+from jaxgd._core import hardware, trees
 from jaxgd._core.trees import max_abs
+from jaxgd._jax import launch
+from jaxgd._jax.products import sum_by_cell
 
 
 @pytest.fixture(autouse=True)

@@ -268,7 +268,7 @@ def test_data_that_loses_its_spread_is_refused(call, name, times):
 
 
 def test_a_file_that_is_checked_as_it_is_read_is_refused_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxgd._data.arrays.CHECKED_FIRST_BYTES", 0)
+    monkeypatch.setattr("jaxgd._train.data.arrays.CHECKED_FIRST_BYTES", 0)
     np.save(tmp_path / "times.npy", TIMES)
     with pytest.raises(ValueError, match=LOST):
         train({"x": np.load(tmp_path / "times.npy", mmap_mode="r"), "y": np.ones(4)})

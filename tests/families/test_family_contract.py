@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import boosting, families
-from jaxgd._design import columns
+from jaxgd._models.design import columns
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(80, 2))

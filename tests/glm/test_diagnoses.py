@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import jaxgd
 from jaxgd import families, glm
-from jaxgd.glm._newton import NewtonSolver
+from jaxgd.glm._solver.newton import NewtonSolver
 from tests.glm.problems import coefficients, data, kkt_violation
 
 

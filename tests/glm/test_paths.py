@@ -14,7 +14,7 @@ from sklearn.model_selection import TimeSeriesSplit
 
 import jaxgd
 from jaxgd import families, glm
-from jaxgd.glm._newton import NewtonSolver
+from jaxgd.glm._solver.newton import NewtonSolver
 from tests.glm.problems import classes, coefficients, data, kkt_violation, reference
 
 R = reference()

@@ -45,8 +45,8 @@ def test_a_large_x_that_is_read_in_place_gives_the_fit_of_a_copy(monkeypatch, op
     X = np.array(X + 5, order=order)
     X[:, 1] = X[:, 1] > 4
     copied = glm.fit(X, y, **options)
-    monkeypatch.setattr("jaxgd.glm._basis.LARGE_ENTRIES", 0)
-    monkeypatch.setattr("jaxgd.glm._basis.Centred.stored", None)
+    monkeypatch.setattr("jaxgd.glm._solver.basis.LARGE_ENTRIES", 0)
+    monkeypatch.setattr("jaxgd.glm._solver.basis.Centred.stored", None)
     model = glm.fit(X, y, **options)
     assert_allclose(model.slopes, copied.slopes, atol=1e-12)
     assert_allclose(model.predict(X), copied.predict(X), atol=1e-12)

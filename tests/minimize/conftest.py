@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxgd._core import launch
 from jaxgd._core.hardware import ACCELERATOR, Hardware
 from jaxgd._core.status import Cause
-from jaxgd._core.xla_options import QUICK_TO_COMPILE
-from jaxgd._engine.batch.solver import Solver
+from jaxgd._jax import launch
+from jaxgd._jax.xla_options import QUICK_TO_COMPILE
+from jaxgd._minimize.solver import Solver
 
 
 @pytest.fixture

@@ -14,10 +14,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import Status, minimize
-from jaxgd._core import hosting, launch
-from jaxgd._core.staging import stage
-from jaxgd._engine.batch import columns, eager, tester
-from jaxgd._methods.flow import StraightFlow
+from jaxgd._jax import columns, hosting, launch
+from jaxgd._jax.staging import stage
+from jaxgd._minimize import eager, tester
+from jaxgd._minimize.flow import StraightFlow
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 

@@ -8,7 +8,7 @@ import scipy.optimize
 from numpy.testing import assert_allclose
 
 from jaxgd import ConvergenceWarning, Status, minimize
-from jaxgd._methods.inverse_hessian import RecentSteps
+from jaxgd._minimize.methods.inverse_hessian import RecentSteps
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning"),

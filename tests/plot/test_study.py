@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxgd
 from jaxgd import plot
 from tests.plot.looking import assert_nothing_is_clipped, legend_of
-from tests.study.problems import SHARED, any_winner, bowl, descended, fixed, random_start, rates
+from tests.studies.problems import SHARED, any_winner, bowl, descended, fixed, random_start, rates
 
 RATES = [0.01, 0.1, 1.5, 1.99, 1e12]
 

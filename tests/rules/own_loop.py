@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import optax
 
-from jaxgd._core.xla_options import QUICK_TO_COMPILE
+from jaxgd._jax.xla_options import QUICK_TO_COMPILE
 
 
 def jit(fun):

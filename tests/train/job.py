@@ -163,7 +163,7 @@ def failures_of_one(folder, rank):
         if broken:
             raise OSError("the share is gone")
 
-    with mock.patch("jaxgd._data.block.MAX_BLOCK_STEPS", 2):
+    with mock.patch("jaxgd._train.data.block.MAX_BLOCK_STEPS", 2):
         found = {
             "row": failure(holed, checkpoint=folder / "row"),
             "validation": failure(validation=holed),

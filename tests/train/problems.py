@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._data.order import Order, seed_words
+from jaxgd._train.data.order import Order, seed_words
 
 
 def regression(rows=103, columns=3, seed=0, dtype=np.float64):

@@ -188,7 +188,7 @@ def resumed(folder, port, rank):
         "global arrays": fit(x0, whole),
         "from four devices": fit(x0, checkpoint=Path(folder, "../four")),
     }
-    with mock.patch("jaxgd._engine.stochastic.stepper._REPLAYED_BYTES", 0):
+    with mock.patch("jaxgd._train.stepper._REPLAYED_BYTES", 0):
         watchers = {"log": None} if rank == "1" else {"callback": (seen := []).append}
         results["watched by one"] = fit(x0, **watchers)
     assert rank == "1" or not any(x.is_deleted() for x in jax.tree.leaves(seen[0].params))

@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 
 import jaxgd
 from jaxgd import ConvergenceWarning, Status
-from jaxgd._core.launch import run_once
-from jaxgd._engine.stochastic import stepper
+from jaxgd._jax.launch import run_once
+from jaxgd._train import stepper
 from tests.train.problems import batches_of, plain_sgd, regression, squared_error
 
 X, Y = DATA = regression(640, dtype=np.float32)

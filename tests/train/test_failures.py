@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import jaxgd
-from jaxgd._data import arrays
+from jaxgd._train.data import arrays
 from tests.train.problems import regression, squared_error
 
 X, Y = regression(100)

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
-from jaxgd._data import checksums
+from jaxgd._train.devices import checksums
 from tests.train import job
 from tests.train.problems import assert_same_bits, regression, squared_error
 from tests.train.test_processes import answer, started

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import jaxgd
-from jaxgd._data import loader_state
+from jaxgd._train.data import loader_state
 from tests.train.problems import assert_same_bits, regression, squared_error
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

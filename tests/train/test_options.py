@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
-from jaxgd._engine.stochastic import stepper
+from jaxgd._train import stepper
 from tests.train.problems import assert_same_bits, batches_of, plain_sgd, regression, squared_error
 
 X, Y = DATA = regression()

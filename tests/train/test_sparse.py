@@ -10,7 +10,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose
 
 import jaxgd
-from jaxgd._data import sparse
+from jaxgd._train.data import sparse
 from tests.train.problems import batches_of, plain_sgd, regression, squared_error
 
 X, Y = regression(103, 40)

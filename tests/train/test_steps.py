@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd._core import hardware
-from jaxgd._data import arrays, block, resident
+from jaxgd._train.data import arrays, block, resident
 from tests.train.problems import assert_same_bits, batches_of, plain_sgd, regression, squared_error
 
 DATA = regression()

@@ -11,10 +11,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
-from jaxgd._core import hardware
+from jaxgd._core import driver, hardware
 from jaxgd._core.trees import total_bytes
-from jaxgd._data import arrays, block
-from jaxgd._engine import driver
+from jaxgd._train.data import arrays, block
 from tests.train.problems import plain_sgd, regression, squared_error
 
 X, Y = regression()

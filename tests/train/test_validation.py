@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
-from jaxgd._engine.driver import Pacer
+from jaxgd._core.driver import Pacer
 from tests.train.problems import batches_of, plain_sgd, regression, squared_error
 
 DATA, HELD_OUT = regression(), regression(47, seed=1)

@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._design.splines import BSplines
-from jaxgd._model.term import Term, term_kind
+from jaxgd._models.additive.term import Term, term_kind
+from jaxgd._models.design.splines import BSplines
 
 
 def categorical(df: float | None = None) -> Term:

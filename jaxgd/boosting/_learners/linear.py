@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxgd._design.splines import BSplines
-from jaxgd._model.term import Term, read_by, term_kind
+from jaxgd._models.additive.term import Term, read_by, term_kind
+from jaxgd._models.design.splines import BSplines
 
 
 def linear(by: str | None = None) -> Term:

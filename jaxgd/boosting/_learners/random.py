@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._model.term import Term, read_by, term_kind
+from jaxgd._models.additive.term import Term, read_by, term_kind
 from jaxgd.boosting._learners.categorical import Levels
 
 

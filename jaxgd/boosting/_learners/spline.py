@@ -3,9 +3,9 @@
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._design.splines import BSplines
-from jaxgd._model.options import switch
-from jaxgd._model.term import Term, read_by, term_kind
+from jaxgd._models.additive.options import switch
+from jaxgd._models.additive.term import Term, read_by, term_kind
+from jaxgd._models.design.splines import BSplines
 
 MAX_DEGREE = 10
 

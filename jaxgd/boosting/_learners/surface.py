@@ -3,8 +3,8 @@
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._design.splines import BSplines
-from jaxgd._model.term import Term, read_by, term_kind
+from jaxgd._models.additive.term import Term, read_by, term_kind
+from jaxgd._models.design.splines import BSplines
 
 DEGREE = 3
 

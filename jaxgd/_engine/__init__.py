@@ -1,1 +1,0 @@
-"""Compiled loops and the host code that drives them."""

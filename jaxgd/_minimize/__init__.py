@@ -1,0 +1,1 @@
+"""`minimize` and `least_squares`: descent on the whole objective."""

@@ -1,0 +1,125 @@
+"""`jaxgd.minimize`: descent on the whole objective."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxgd._core import checks
+from jaxgd._core.result import Result
+from jaxgd._core.trees import PyTree
+from jaxgd._minimize.base import CompositeProblem, Goal, Method
+from jaxgd._minimize.batch_call import Options, Start, solve
+from jaxgd._minimize.constraints import Constraint, as_list, stage_constraints
+from jaxgd._minimize.flat import Flat
+from jaxgd._minimize.methods.augmented_lagrangian import AugmentedLagrangian
+from jaxgd._minimize.methods.proximal import Proximal
+from jaxgd._minimize.methods.quasi_newton import QuasiNewton
+from jaxgd._minimize.methods.rule_method import RuleMethod
+from jaxgd._minimize.methods.staged_rule import stage_rule
+from jaxgd._minimize.problem import stage_problem
+from jaxgd.stop import Stop
+
+
+def minimize(
+    fun: Callable[..., Any],
+    x0: PyTree,
+    rule: Any = None,
+    *,
+    args: tuple[Any, ...] = (),
+    max_steps: int = 10_000,
+    tol: float | None = None,
+    stop: Stop | None = None,
+    bounds: tuple[PyTree, PyTree] | None = None,
+    constraints: Constraint | Sequence[Constraint] | None = None,
+    penalty: Any = None,
+    has_aux: bool = False,
+    adjoint: str = "auto",
+    rule_state: PyTree = None,
+    record_every: int | None = None,
+    record_params: bool = False,
+    progress: bool | None = None,
+    callback: Callable[[Result], Any] | None = None,
+) -> Result:
+    """Find a minimum of `fun`, starting from `x0`. Works under `jit`, `vmap` and `grad`.
+
+    Args:
+        fun: `fun(params, *args)`, a real scalar, or `(scalar, aux)` with `has_aux`.
+        x0: The start, any pytree. Its floating and complex leaves are optimised, and set the
+            precision. A start outside `bounds` is moved on to them.
+        rule: Any optax `GradientTransformation`. `None` needs no tuning: it is BFGS, or FISTA for
+            a penalty that is not smooth.
+        args: Further arguments of `fun`.
+        max_steps: The most steps to take.
+        tol: `None` is as near to a minimum as the precision allows, in any units. A number bounds
+            the largest entry of the gradient (projected or proximal). 0 takes all `max_steps`.
+        stop: A further reason to end, from `jaxgd.stop`.
+        bounds: `(lower, upper)`, each a scalar, `None` or a tree like `x0`.
+        constraints: A `Constraint`, or a list of them. The start need not meet them, and the
+            result has their `violation` and `multipliers`.
+        penalty: From `jaxgd.penalties`. The result's value includes it.
+        has_aux: `fun` returns `(value, aux)`. The scalars of `aux` go into `history.metrics`.
+        adjoint: How derivatives pass the call: `"implicit"` (at the minimum; NaN if it was not
+            reached) or `"unrolled"` (through the steps). `"auto"` unrolls only if `tol=0`.
+        rule_state: An earlier result's `rule_state`, to go on from its `params`.
+        record_every: Steps between records; `None` keeps at most about 10,000, evenly spaced.
+        record_params: Keep the parameters in each record.
+        progress: Show a bar; `None` shows one after two seconds in a terminal or a notebook.
+        callback: Gets the `Result` so far after each chunk of steps, or at each record if
+            `record_every` is given. Returning `True` stops the run.
+
+    Returns:
+        A `Result`. An ordinary call that falls short also gives a `ConvergenceWarning`.
+
+    Raises:
+        Interrupted: On Ctrl-C. Its `result` holds the run so far.
+    """
+    checks.function("fun", fun)
+    if rule is not None:
+        checks.rule(rule)
+    limits = () if constraints is None else as_list(constraints)
+
+    def method_for(start: Start) -> Method:
+        layout, params, given, goal = start
+        problem = stage_problem(
+            lambda tree: fun(tree, *given),
+            layout,
+            params,
+            has_aux=has_aux,
+            bounds=bounds,
+            penalty=penalty,
+            derivatives=2 if rule is None or goal is Goal.PRECISION else 1,
+        )
+        if not limits:
+            return _method_for(rule, problem, params, goal)
+        if rule is not None or goal is Goal.BUDGET:
+            raise ValueError(
+                "constraints need rounds that each end at a minimum, so they cannot be used with "
+                "a rule or with tol=0. Leave both as None."
+            )
+        staged = stage_constraints(limits, given, layout, params, Flat(problem, params).dtype)
+        return AugmentedLagrangian(problem, staged, goal)
+
+    options = Options(
+        args=args,
+        max_steps=max_steps,
+        tol=tol,
+        stop=stop,
+        adjoint=adjoint,
+        rule_state=rule_state,
+        record_every=record_every,
+        record_params=record_params,
+        progress=progress,
+        callback=callback,
+    )
+    suspects = {f"constraints[{i}] at x0": limit.g for i, limit in enumerate(limits)}
+    return solve(x0, method_for, options, suspects, has_rule=rule is not None)
+
+
+def _method_for(rule: Any, problem: CompositeProblem, params: PyTree, goal: Goal) -> Method:
+    if rule is None:
+        return QuasiNewton(problem, goal) if problem.penalty is None else Proximal(problem, goal)
+    if problem.penalty is not None:
+        raise ValueError(
+            "this penalty is not smooth, so it cannot be used with a rule: a prox after momentum "
+            "or Adam converges to a wrong point. Leave rule as None."
+        )
+    return RuleMethod(problem, stage_rule(rule, problem, params), goal)

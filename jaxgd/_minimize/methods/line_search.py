@@ -1,0 +1,111 @@
+"""A Wolfe line search that stays within bounds, and still works where values are only noise.
+
+Optax's search cannot follow a clipped path or hand back `aux`, and it needs a fall in the value
+that rounding hides long before the gradient is exhausted.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgd._core.trees import select
+from jaxgd._minimize.flat import Evaluation, Flat, Vector, inner
+from jaxgd._minimize.flow import Flow
+
+DECREASE, CURVATURE = 1e-4, 0.9
+MAX_TRIALS = 60
+STRICT_TRIALS = 4  # after these, any flattening of the slope will do, as it must at a kink
+
+
+class _End(NamedTuple):
+    length: jax.Array
+    value: jax.Array
+    slope: jax.Array
+
+
+class _Search(NamedTuple):
+    length: jax.Array
+    low: _End  # the slope is still negative here
+    high: _End  # a minimum lies before this; at infinity until one is seen
+    best: Evaluation
+    trials: jax.Array
+    done: jax.Array
+
+
+def search(
+    flat: Flat,
+    here: Evaluation,
+    direction: Vector,
+    slack: jax.Array,
+    jump: jax.Array,
+    target: Vector,
+    flow: Flow,
+) -> tuple[Evaluation, jax.Array]:
+    """A better point along `direction`, or `here` again, and the number of evaluations.
+
+    `slack` is a rise that rounding could explain. With `jump`, only `target` is tried, and
+    then a point just short of it if its gradient is not finite.
+    """
+
+    def slope_at(there: Evaluation) -> jax.Array:
+        return inner(jnp.where(flat.held(there.x, -direction), 0, direction), there.grad)
+
+    first = slope_at(here)
+
+    def attempt(now: _Search) -> _Search:
+        landing = target + now.trials * flat.tol.eps * (here.x - target)
+        point = flat.feasible(jnp.where(jump, landing, here.x + now.length * direction))
+        trial = flat.evaluate(point)
+        end = _End(now.length, trial.value, slope_at(trial))
+        finite = jnp.isfinite(end.value) & jnp.all(jnp.isfinite(trial.grad) & jnp.isfinite(point))
+        promised = jnp.minimum(DECREASE * inner(here.grad, point - here.x), 0)
+        ceiling = jnp.where(jump, jnp.inf, jnp.minimum(here.value + promised, now.low.value))
+        low_enough = finite & (end.value <= ceiling + slack)
+        fell = end.value < here.value - slack
+        flatter = end.slope >= CURVATURE * first
+        gentle = (end.slope <= -CURVATURE * first) | (fell & (now.trials >= STRICT_TRIALS))
+        accepted = low_enough & (jump | (flatter & gentle))
+
+        beyond = ~low_enough | (end.slope > 0)
+        low, high = select(beyond, now.low, end), select(beyond, end, now.high)
+        length = _next_length(now.low, low, high, slack)
+        shorter, longer = (flat.feasible(here.x + side.length * direction) for side in (low, high))
+        exhausted = jnp.isfinite(high.length) & (
+            jnp.all(shorter == longer) | ((now.trials >= 8) & (-first * high.length <= slack))
+        )
+        keep = accepted | (low_enough & (end.value < now.best.value))
+        done = accepted | jnp.where(
+            jump, now.trials > 0, exhausted | (now.trials + 1 >= MAX_TRIALS)
+        )
+        return _Search(length, low, high, select(keep, trial, now.best), now.trials + 1, done)
+
+    zero = jnp.zeros_like(first)
+    start = _Search(
+        length=zero + 1,
+        low=_End(zero, here.value, first),
+        high=_End(zero + jnp.inf, zero, zero),
+        best=here,
+        trials=jnp.int32(0),
+        done=~(jump | (first < 0)),
+    )
+    end = flow.while_loop(lambda now: ~now.done, attempt, start)
+    return end.best, end.trials
+
+
+def _next_length(earlier: _End, low: _End, high: _End, slack: jax.Array) -> jax.Array:
+    onward = (low.length - earlier.length) * low.slope / (earlier.slope - low.slope)
+    onward = jnp.where(low.slope > earlier.slope, onward, jnp.inf)
+    further = low.length + jnp.clip(onward, low.length, 7 * low.length)
+
+    # The minimum of the cubic through both ends, as a share of the bracket.
+    width, rise = high.length - low.length, high.value - low.value
+    size = jnp.maximum(jnp.maximum(-low.slope, abs(high.slope)), abs(rise / width))
+    left, right = low.slope / size, high.slope / size
+    bend = left + right - 3 * (rise / width) / size
+    root = jnp.sqrt(bend**2 - left * right)
+    cubic = (root - left + bend) / (right - left + 2 * root)
+    secant = left / (left - right)
+    share = jnp.where((abs(rise) <= 4 * slack) & (right > 0), secant, cubic)
+    share = jnp.where(jnp.isfinite(share), jnp.clip(share, 0.05, 0.9), 0.1)
+    return jnp.where(jnp.isfinite(high.length), low.length + share * width, further)

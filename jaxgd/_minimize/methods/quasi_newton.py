@@ -1,0 +1,87 @@
+"""The default method: BFGS with a Wolfe search, projected on to the bounds if there are any."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxgd._core.status import Cause
+from jaxgd._core.trees import PyTree, all_finite, max_abs, select
+from jaxgd._minimize.base import EXAMINE, Iterate, first_that_holds
+from jaxgd._minimize.flat import DENSE_LIMIT, Evaluation, Flat, Vector, inner, or_one
+from jaxgd._minimize.flow import Flow
+from jaxgd._minimize.methods import termination
+from jaxgd._minimize.methods.descent import Descent
+from jaxgd._minimize.methods.inverse_hessian import InverseHessian, first_estimate
+from jaxgd._minimize.methods.line_search import search
+from jaxgd._minimize.optimality.newton import CAUTIOUS_MOVE, NewtonStep
+from jaxgd._minimize.optimality.probes import looks_settled
+
+
+class _State(NamedTuple):
+    grad: Vector
+    own: InverseHessian
+    monitor: termination.Monitor
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class QuasiNewton(Descent):
+    def first_rule_state(self, params: PyTree) -> InverseHessian:
+        flat = Flat(self.problem, params)
+        return first_estimate(flat, flat.ravel(params))
+
+    def init(self, params: PyTree, rule_state: InverseHessian | None) -> Iterate:
+        flat = Flat(self.problem, params)
+        here = flat.evaluate(flat.ravel(params))
+        inverse = self.first_rule_state(params) if rule_state is None else rule_state
+        interval = 50 + 2 * flat.size if flat.size <= DENSE_LIMIT else 100
+        state = _State(here.grad, inverse, termination.first_monitor(here.x, here.value, interval))
+        settled = looks_settled(flat, here.x, here.value, -flat.free_grad(here))
+        cause = first_that_holds((settled, EXAMINE), otherwise=Cause.RUNNING)
+        return flat.iterate(here, jnp.int32(1), state)._replace(cause=cause)
+
+    def descend(self, iterate: Iterate, last: jax.Array, flow: Flow) -> Iterate:
+        flat = Flat(self.problem, iterate.params)
+        grad, inverse, monitor = iterate.state
+        x = flat.ravel(iterate.params)
+        here = Evaluation(x, iterate.value.astype(flat.dtype), grad, iterate.metrics)
+        there, trials = search(
+            flat,
+            here,
+            _direction(flat, here, inverse, monitor),
+            termination.slack(flat, monitor, here.value),
+            monitor.jumps,
+            monitor.move,
+            flow,
+        )
+        step = there.x - x
+        change = jnp.where(flat.held(x, grad) & (step == 0), 0, there.grad - grad)
+        usable = (inner(step, change) > 0) & ~monitor.jumps
+        usable &= jnp.isfinite(inner(change, change / inner(step, change)))
+        inverse = flow.when(usable, functools.partial(inverse.updated, step, change), inverse)
+        after = flat.iterate(there, iterate.evaluations + trials, None)
+        patience = 3 if flat.size <= DENSE_LIMIT else 10
+        monitor, cause = termination.after_step(flat, monitor, iterate, after, last, patience)
+        return after._replace(cause=cause, state=_State(there.grad, inverse, monitor))
+
+    def learn(
+        self, own: InverseHessian, newton: NewtonStep, monitor: termination.Monitor
+    ) -> InverseHessian:
+        # Along kinks the Hessian is blind, and what BFGS has learnt is worth more.
+        restart = newton.level | (monitor.fruitless > 0) | (newton.flat.size > DENSE_LIMIT)
+        restart = (restart & newton.model.finite) | ~all_finite(own)
+        return select(restart, own.restarted(newton.model), own)
+
+
+def _direction(
+    flat: Flat, here: Evaluation, inverse: InverseHessian, monitor: termination.Monitor
+) -> Vector:
+    grad = flat.free_grad(here)
+    direction = jnp.where(flat.held(here.x, here.grad), 0, -inverse.times(grad))
+    first = CAUTIOUS_MOVE * (direction / or_one(max_abs(direction / flat.units(here.x))))
+    advised = jnp.where(flat.held(here.x, -monitor.move), 0, monitor.move)
+    follows = (monitor.advice == termination.NEWTON) & (inner(advised, here.grad) < 0)
+    return jnp.where(follows, advised, jnp.where(inverse.scaled, direction, first))

@@ -1,0 +1,1 @@
+"""The test that shows a point to be a minimum."""

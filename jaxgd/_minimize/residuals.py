@@ -1,0 +1,154 @@
+"""A sum of squared residuals as an objective, its Jacobian, and the covariance that it implies."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgd._core import checks
+from jaxgd._core.layout import Layout
+from jaxgd._core.trees import PyTree, is_inexact, named_leaves, static, unsharded
+from jaxgd._jax.hosting import outlined
+from jaxgd._jax.products import dot
+from jaxgd._jax.staging import Staged
+from jaxgd._jax.widening import in_float64
+from jaxgd._minimize.flat import Flat, Operator, Vector, or_one
+from jaxgd._minimize.problem import stage_differentiable
+
+LOSSES = ("squared", "huber", "cauchy")
+JACOBIAN_BATCH = 16  # columns computed together; each holds a copy of the residuals' workspace
+JACOBIAN_LIMIT = 2**27  # entries
+COVARIANCE_LIMIT = 2048  # parameters
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SumOfSquares:
+    """`residuals(params)` gives one real vector, and `aux`. A robust loss bends at `scale`."""
+
+    residuals: Staged
+    scale: jax.Array
+    loss: str = static()
+
+    @property
+    def rows(self) -> int:
+        return int(self.residuals.out_shape[0].size)
+
+    @property
+    def out_shape(self) -> PyTree:
+        residuals, aux = self.residuals.out_shape
+        return jax.ShapeDtypeStruct((), residuals.dtype), aux
+
+    def __call__(self, params: PyTree) -> tuple[jax.Array, PyTree]:
+        residuals, aux = self.residuals(params)
+        return jnp.sum(self._losses(residuals)), aux
+
+    def root_weights(self, residuals: Vector) -> Vector:
+        """With these on the residuals, plain squares have the robust loss's gradient."""
+        size = abs(residuals / self.scale)
+        if self.loss == "huber":
+            return lax.rsqrt(jnp.maximum(size, 1))
+        return 1 / jnp.hypot(1, size) if self.loss == "cauchy" else jnp.ones_like(size)
+
+    def _losses(self, residuals: Vector) -> Vector:
+        if self.loss == "huber":
+            size = abs(residuals)
+            return jnp.where(size <= self.scale, residuals**2, self.scale * (2 * size - self.scale))
+        if self.loss == "cauchy":
+            return self.scale**2 * jnp.log1p((residuals / self.scale) ** 2)
+        return residuals**2
+
+
+def stage_residuals(
+    fun: Callable[[PyTree], Any], layout: Layout, params: PyTree, has_aux: bool
+) -> Staged:
+    def as_vector(params: PyTree) -> tuple[Vector, PyTree]:
+        out = fun(layout.merge(params))
+        tree, aux = checks.pair("residuals", out, "(residuals, aux)") if has_aux else (out, None)
+        parts = []
+        for path, leaf in named_leaves(tree, "residuals(x0)"):
+            if not (is_inexact(leaf) or isinstance(leaf, float | complex)):
+                got = getattr(leaf, "dtype", type(leaf).__name__)
+                raise TypeError(f"{path} must be a floating array, got {got}")
+            leaf = jnp.ravel(jnp.asarray(leaf))
+            parts += [leaf.real, leaf.imag] if jnp.iscomplexobj(leaf) else [leaf]
+        if not sum(x.size for x in parts):
+            raise ValueError("residuals(x0) is empty, so there is nothing to fit")
+        return jnp.concatenate(list(map(unsharded, parts))), aux
+
+    return stage_differentiable(as_vector, params, derivatives=2)
+
+
+class Linearised:
+    """The weighted residuals at `x`, and products with their Jacobian."""
+
+    def __init__(self, flat: Flat, x: Vector) -> None:
+        self.flat, objective = flat, flat.problem.objective
+        assert isinstance(objective, SumOfSquares)
+
+        def residuals_at(x: Vector) -> Vector:
+            return objective.residuals(flat.unravel(x))[0].astype(flat.dtype)
+
+        residuals, self._pull = jax.vjp(residuals_at, x)
+        self._weights = objective.root_weights(residuals).astype(flat.dtype)
+        self.residuals = self._weights * residuals
+        try:
+            # Reverse mode twice, since forward mode cannot pass a `custom_vjp`.
+            push = jax.vjp(lambda v: self._pull(v)[0], jnp.zeros_like(residuals))[1]
+            jax.eval_shape(push, x)
+            self._push: Operator = lambda move: push(move)[0]
+            self.is_exact = True
+        except (ValueError, TypeError, NotImplementedError):
+            self._push = lambda move: flat.difference(residuals_at, x, move, or_one(abs(x)))
+            self.is_exact = False
+
+    def times(self, move: Vector) -> Vector:
+        return self._weights * self._push(move)
+
+    def transposed_times(self, change: Vector) -> Vector:
+        return self._pull(self._weights * change)[0]
+
+    def columns(self) -> jax.Array:
+        """The Jacobian, with a row for each parameter."""
+        axes = jnp.eye(self.flat.size, dtype=self.flat.dtype)
+        if not self.is_exact:  # residuals that JAX cannot differentiate twice may not batch either
+            return lax.map(self.times, axes)
+        if self.flat.size <= JACOBIAN_BATCH:
+            return jax.vmap(self.times)(axes)
+        return lax.map(self.times, axes, batch_size=JACOBIAN_BATCH)
+
+
+def covariance_at(flat: Flat, x: Vector, rows: int) -> jax.Array | None:
+    """s² (JᵀJ)⁻¹, with infinity for a parameter that the residuals do not determine."""
+    if flat.size > COVARIANCE_LIMIT or flat.size * rows > JACOBIAN_LIMIT:
+        return None
+
+    @outlined
+    def jacobian(x: Vector) -> tuple[jax.Array, bool]:
+        linear = Linearised(flat, x)
+        return linear.columns(), linear.is_exact
+
+    def compute() -> jax.Array:
+        fixed = jnp.zeros(x.shape, bool) if flat.bounds is None else jnp.equal(*flat.bounds)
+        columns, is_exact = jacobian(x)
+        columns = jnp.where(fixed[:, None], 0, columns)
+        lengths = or_one(jnp.linalg.norm(columns, axis=1))
+        # Rows of zeros leave a singular vector for each parameter, however few the residuals are.
+        scaled = jnp.pad((columns / lengths[:, None]).T, ((0, max(flat.size - rows, 0)), (0, 0)))
+        _, values, vectors = jnp.linalg.svd(jnp.linalg.qr(scaled, mode="r"))
+        least = max(4 * flat.tol.eps, max(scaled.shape) * float(np.finfo(np.float64).eps))
+        floor = jnp.where(is_exact, least, flat.tol.eps**0.5).astype(values.dtype)
+        seen = ~(values <= floor * values[0])
+        root = vectors * jnp.where(seen, 1 / values, 0)[:, None] / lengths
+        spare_rows = rows - jnp.sum(seen)
+        covariance = flat.smooth_value(x) / spare_rows * dot(root.T, root)
+        loose = jnp.linalg.norm(jnp.where(seen[:, None], 0, vectors), axis=0) > floor**0.5
+        loose |= spare_rows == 0
+        covariance = jnp.where(loose[:, None] | loose, jnp.inf, covariance)
+        return jnp.where(fixed[:, None] | fixed, 0, covariance)
+
+    return in_float64(compute) if flat.is_narrow else compute()

@@ -1,1 +1,0 @@
-"""What boosted models and GLMs share: reading a response, predicting, and their files."""

@@ -1,0 +1,1 @@
+"""What GLMs and boosted models share."""

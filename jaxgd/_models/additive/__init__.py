@@ -1,0 +1,1 @@
+"""An additive model: its response, terms, folds, predictions and file."""

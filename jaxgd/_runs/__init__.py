@@ -1,1 +1,0 @@
-"""The public calls: each checks its input, then hands it to the engine."""

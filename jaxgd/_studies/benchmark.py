@@ -1,0 +1,108 @@
+"""`jaxgd.benchmark`: race rules to the targets of several problems."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from jaxgd._core import checks, precision
+from jaxgd._core.driver import Driver
+from jaxgd._core.status import Interrupted
+from jaxgd._studies.checkpoint import StudyCheckpoint, folder_name, locked
+from jaxgd._studies.plan import plan_of
+from jaxgd._studies.problem import problem_of
+from jaxgd._studies.program import plain_program
+from jaxgd._studies.report import Report
+from jaxgd._studies.search import DEFAULT_TRIALS, searches_of
+from jaxgd._studies.starts import TEST_SEEDS, seeds_of
+from jaxgd._studies.study import Study
+from jaxgd._studies.tuning import run_study
+from jaxgd.problems import Problem, suite
+
+
+def benchmark(
+    rules: Mapping[str, Any],
+    problems: Iterable[Problem] | Mapping[str, Problem] | None = None,
+    *,
+    trials: int = DEFAULT_TRIALS,
+    seeds: int | Sequence[int] = 3,
+    test_seeds: int = TEST_SEEDS,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool | None = None,
+) -> Report:
+    """Tune each rule on each problem with one budget, and score it by its time to the targets.
+
+    Each problem is a `compare(..., target=)`. A rule's cost there is the median, over the test
+    seeds, of the gradient evaluations that its best setting needs. A rule that raises or diverges
+    on a problem fails there, and the rest goes on.
+
+    Args:
+        rules: As for `compare`. `jaxgd.problems.baselines()` gives optax's, to race against.
+        problems: `Problem`s, in a list or by name. The default is `jaxgd.problems.suite()`.
+        trials: The settings that each rule may try on each problem.
+        seeds: A count, or the seeds themselves, on which the settings are tried.
+        test_seeds: How many other seeds score the best setting.
+        checkpoint: A folder. Repeating the call resumes from it, and runs only the rules and the
+            problems that are new. One that has changed is refused.
+        progress: Show a bar; `None` shows one after two seconds in a terminal or a notebook.
+
+    Returns:
+        A `Report`, with `.scores`, `.table()`, `.failures` and `.studies`. It prints as a table,
+        and `jaxgd.plot.profile` draws it.
+
+    Raises:
+        Interrupted: On Ctrl-C, once the current group ends. Its `result` is the report of the
+            problems that were finished.
+    """
+    checks.host_only(**{"a benchmark": precision.under_transformation()})
+    seeds = seeds_of(seeds)
+    searches = searches_of(rules, trials, len(seeds))
+    plans, checkpoints = {}, {}
+    studies: dict[str, Study] = {}
+    with locked(checkpoint) as folder:
+        for name, problem in _by_name(suite() if problems is None else problems).items():
+            with _naming(name):
+                checked = problem_of(
+                    problem.objective, problem.budget, problem.data, problem.options
+                )
+                plan = plan_of(checked, problem.start, searches, seeds, test_seeds, problem.target)
+                with plan.scope():
+                    # A problem that cannot run is refused now, and not blamed on every rule.
+                    plain, plans[name] = plain_program(plan.problem, plan.starts[0]), plan
+                    if folder is not None:
+                        checkpoints[name] = StudyCheckpoint(folder / folder_name(name), plan, plain)
+        with Driver(sum(plan.runs for plan in plans.values()), progress, unit="run") as driver:
+            for name, plan in plans.items():
+                done = sum(plans[finished].runs for finished in studies)
+                with _naming(name), plan.scope():
+                    study = run_study(plan, driver, done, checkpoints.get(name), catch_errors=True)
+                if driver.interrupted:
+                    raise Interrupted(Report(studies))
+                studies[name] = study
+                for rule, cause in study.errors.items():
+                    warnings.warn(f"{rule} on {name} raised {cause}", RuntimeWarning, stacklevel=2)
+    return Report(studies)
+
+
+def _by_name(problems: Any) -> dict[str, Problem]:
+    given = problems.values() if isinstance(problems, Mapping) else problems
+    listed = list(given) if isinstance(given, Iterable) else [given]
+    if not listed or not all(isinstance(x, Problem) for x in listed):
+        raise TypeError(
+            "problems must hold at least one jaxgd.problems.Problem and nothing else, as "
+            f"jaxgd.problems.suite('mlp') does; got {problems!r}"
+        )
+    names = list(map(str, problems)) if isinstance(problems, Mapping) else [x.name for x in listed]
+    if len(set(names)) < len(names):
+        raise ValueError(f"the problems' names must all differ, got {names}; pass name= to each")
+    return dict(zip(names, listed, strict=True))
+
+
+@contextlib.contextmanager
+def _naming(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"in the problem {problem!r}")
+        raise

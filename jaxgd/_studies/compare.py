@@ -1,0 +1,139 @@
+"""`jaxgd.sweep` and `jaxgd.compare`: many runs of one problem, ranked fairly."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jaxgd._core.driver import Driver
+from jaxgd._core.status import Interrupted, warn_short
+from jaxgd._core.trees import PyTree
+from jaxgd._studies.checkpoint import StudyCheckpoint, locked
+from jaxgd._studies.plan import StudyPlan, plan_of
+from jaxgd._studies.problem import problem_of
+from jaxgd._studies.program import plain_program
+from jaxgd._studies.search import Search, name_of, searches_of
+from jaxgd._studies.starts import TEST_SEEDS, seeds_of
+from jaxgd._studies.study import Study
+from jaxgd._studies.tuning import run_study
+
+
+def sweep(
+    fun: Callable[..., Any],
+    x0: PyTree,
+    rule: Callable[..., Any],
+    settings: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+    *,
+    steps: int | None = None,
+    seeds: int | Sequence[int] = 1,
+    data: PyTree = None,
+    trials: int | None = None,
+    test_seeds: int | None = None,
+    target: float | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    runs_at_once: int | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Study:
+    """Tune one rule. The other arguments are `compare`'s.
+
+    By default it has test seeds only with `trials` or a distribution.
+
+    Args:
+        rule: A function that makes an optax rule, such as `optax.adam`.
+        settings: For each of its arguments, the values to try or a frozen `scipy.stats`
+            distribution, as in `{"learning_rate": rates}`; or a list of such dicts.
+
+    Returns:
+        A `Study`. `study.best.settings` holds the winning combination.
+    """
+    problem, seeds = problem_of(fun, steps, data, options), seeds_of(seeds)
+    searches = searches_of({name_of(rule): (rule, settings)}, trials, len(seeds))
+    if test_seeds is None:
+        test_seeds = TEST_SEEDS if _is_random_search(searches, trials) else 0
+    plan = plan_of(problem, x0, searches, seeds, test_seeds, target, runs_at_once)
+    return _study(plan, checkpoint, progress)
+
+
+def compare(
+    fun: Callable[..., Any],
+    x0: PyTree,
+    rules: Mapping[str, Any],
+    *,
+    steps: int | None = None,
+    seeds: int | Sequence[int] = 1,
+    data: PyTree = None,
+    trials: int | None = None,
+    test_seeds: int | None = None,
+    target: float | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    runs_at_once: int | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Study:
+    """Run several rules, each over its own settings, from the same starts on the same batches.
+
+    Each run is that of `minimize(..., max_steps=steps, tol=0)`, or with `data` that of
+    `train(..., seed=seed)`. Settings are ranked by the median over the seeds of the final value,
+    and one with a diverged seed never wins. Each rule's best is then scored on the test seeds.
+    A rule whose best setting is at an edge of its search, or that has none left, gives a
+    `ConvergenceWarning`.
+
+    Args:
+        fun: The objective `fun(params, *args)`; with `data`, the loss `fun(params, batch, *args)`.
+        x0: The start, or a function that makes one from `jax.random.key(seed)`.
+        rules: By name, an optax rule, or a pair such as `(optax.adam, {"learning_rate": rates})`.
+            A setting may be a frozen `scipy.stats` distribution, and the dict a list of dicts.
+            A function that requires `steps` is given the budget. `None` stands for `minimize`'s
+            own method.
+        steps: The budget of each run.
+        seeds: A count, or the seeds themselves.
+        data: A pytree of arrays, which makes the runs stochastic. Their value is then the mean loss
+            at the final parameters over all of `validation`, or else over all of `data`.
+        trials: The settings that each rule may try. They are quasi-random points of its
+            distributions and its grid. `None` runs each grid whole, and draws 20 otherwise.
+        test_seeds: How many other seeds score each rule's best setting. `None` means 10 if there
+            are several `seeds`, `trials` or a distribution, and else none.
+        target: Rank by the gradient evaluations needed to reach this value, not by the final one.
+        checkpoint: A folder. Repeating the call resumes from it, and runs only the rules that are
+            new. A problem or a rule that has changed is refused.
+        runs_at_once: The most runs in a group, on each device. The default suits the problem.
+        progress: Show a bar; `None` shows one after two seconds in a terminal or a notebook.
+        **options: For every run: `args`, `has_aux`, `record_every` and `record_params`. For batch
+            runs: `bounds` and `penalty`. With `data`: `batch_size`, `microbatch`, `drop_last`,
+            `epochs`, `sampling`, `keyed`, `state`, `trainable`, `average`, `allow_nan`,
+            `validation`, `validation_loss` and `validate_every`.
+
+    Returns:
+        A `Study`, with `.best`, `.leaders`, `.tests`, `.ties` and `.table()`. It prints as a
+        leaderboard.
+
+    Raises:
+        Interrupted: On Ctrl-C, once the current group ends. Its `result` is the study of the
+            settings that were finished.
+    """
+    problem, seeds = problem_of(fun, steps, data, options), seeds_of(seeds)
+    searches = searches_of(rules, trials, len(seeds))
+    if test_seeds is None:
+        test_seeds = TEST_SEEDS if len(seeds) > 1 or _is_random_search(searches, trials) else 0
+    plan = plan_of(problem, x0, searches, seeds, test_seeds, target, runs_at_once)
+    return _study(plan, checkpoint, progress)
+
+
+def _is_random_search(searches: list[Search], trials: int | None) -> bool:
+    return trials is not None or any(search.is_drawn for search in searches)
+
+
+def _study(
+    plan: StudyPlan, checkpoint: str | os.PathLike[str] | None, progress: bool | None
+) -> Study:
+    with locked(checkpoint) as folder, plan.scope():
+        saved = None
+        if folder is not None:
+            saved = StudyCheckpoint(folder, plan, plain_program(plan.problem, plan.starts[0]))
+        with Driver(plan.runs, progress, unit="run") as driver:
+            study = run_study(plan, driver, 0, saved, catch_errors=False)
+    if driver.interrupted:
+        raise Interrupted(study)
+    if notes := study.notes():
+        warn_short(" ".join(notes), stacklevel=4)
+    return study

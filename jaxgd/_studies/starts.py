@@ -1,0 +1,85 @@
+"""The seeds of a study and the start of each, which every rule shares."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._core import checks
+from jaxgd._core.layout import Layout, layout_of
+from jaxgd._core.trees import PyTree, is_array, is_inexact
+from jaxgd._studies.scores import FEWEST_TEST_SEEDS
+from jaxgd._studies.spaces import MAX_RUNS
+
+TEST_SEEDS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Starts:
+    """Seeds whose starts differ only in the leaves that are optimised, so `vmap` can map them."""
+
+    layout: Layout
+    seeds: list[int]
+    params: list[PyTree]
+
+
+def seeds_of(seeds: Any) -> list[int]:
+    """Read a count, or the seeds themselves."""
+    if not isinstance(seeds, list | tuple | range) and np.ndim(seeds) == 0:
+        seeds = range(checks.count("seeds", seeds))
+    if not 0 < len(seeds) <= MAX_RUNS:
+        raise ValueError(f"seeds must give from 1 to {MAX_RUNS:,} seeds, got {len(seeds):,}")
+    chosen = [checks.count("seeds", seed, minimum=0) for seed in seeds]
+    if len(set(chosen)) < len(chosen):
+        raise ValueError(f"seeds must all differ, got {chosen}")
+    return chosen
+
+
+def unused_seeds(count: Any, seeds: list[int]) -> list[int]:
+    """The test seeds: the lowest numbers that are not among `seeds`."""
+    count = checks.count("test_seeds", count, minimum=0)
+    if count and not FEWEST_TEST_SEEDS <= count <= MAX_RUNS:
+        raise ValueError(
+            f"test_seeds must be 0, or from {FEWEST_TEST_SEEDS} to {MAX_RUNS:,}, since fewer give "
+            f"no 95% interval; got {count:,}"
+        )
+    unused = itertools.filterfalse(set(seeds).__contains__, itertools.count())
+    return list(itertools.islice(unused, count))
+
+
+def takes_key(x0: Any) -> bool:
+    """Whether `x0` makes a start. A model can be called too, but it holds its weights."""
+    holds_weights = any(map(is_inexact, jax.tree.leaves(x0)))
+    return callable(x0) and (isinstance(x0, jax.tree_util.Partial) or not holds_weights)
+
+
+def starts_of(x0: Any, seeds: list[int], trainable: Any) -> list[Starts]:
+    """The start of each seed, drawn as the caller would draw it for a run made alone."""
+    found: list[Starts] = []
+    fixed = None if takes_key(x0) else layout_of(x0, trainable)
+    for seed in seeds:
+        layout = fixed or layout_of(x0(jax.random.key(seed)), trainable)
+        pairs = zip(layout.leaves, layout.optimised, strict=True)
+        params = layout.treedef.unflatten(np.asarray(x) if chosen else None for x, chosen in pairs)
+        checks.finite("x0" if fixed else f"x0(key({seed}))", params)
+        if not found or not _alike(found[-1].layout, layout):
+            found.append(Starts(layout, [], []))
+        found[-1].seeds.append(seed)
+        found[-1].params.append(params)
+    return found
+
+
+def _alike(a: Layout, b: Layout) -> bool:
+    def same(x: Any, y: Any, optimised: bool) -> bool:
+        if optimised:
+            return (x.shape, x.dtype) == (y.shape, y.dtype)
+        if isinstance(x, int | float | str) or (is_array(x) and isinstance(x.dtype, np.dtype)):
+            return type(x) is type(y) and np.array_equal(x, y)
+        return x is y
+
+    if a is b:
+        return True
+    same_tree = (a.treedef, a.optimised) == (b.treedef, b.optimised)
+    return same_tree and all(map(same, a.leaves, b.leaves, a.optimised))

@@ -1,0 +1,130 @@
+"""One checkpoint on disk: a main file, and for several processes a file of shards from each.
+
+The main file is written last and names the others, so it exists only once all of them are whole.
+"""
+
+import collections
+import dataclasses
+import functools
+import re
+import secrets
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxgd._core import storage
+from jaxgd._core.trees import is_key_dtype
+from jaxgd._train.devices.lockstep import Lockstep
+from jaxgd._train.devices.shards import Shard, Shards
+
+KIND, SHARDS_KIND = "checkpoint", "checkpoint's shards"
+VERSION = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """`loaders` has each process's loader state. When writing, it has this process's alone."""
+
+    description: dict[str, Any]
+    arrays: dict[str, Shards]
+    loaders: list[Any] = dataclasses.field(default_factory=list)
+
+    def group(self, name: str, like: list[Any], any_shape: bool = False) -> list[Shards] | None:
+        """The arrays `name/0`, `name/1` and so on, or `None` if they are not like `like`."""
+        names = [f"{name}/{i}" for i in range(len(like))]
+        if f"{name}/{len(like)}" in self.arrays or not all(x in self.arrays for x in names):
+            return None
+        found = [self.array(x, y.dtype) for x, y in zip(names, like, strict=True)]
+        return found if any_shape or all(map(fits, found, like)) else None
+
+    def array(self, name: str, dtype: Any) -> Shards:
+        """The array as `dtype`, or as its data if that is a key's."""
+        x = self.arrays[name]
+        if is_key_dtype(dtype) or x.dtype == dtype:
+            return x
+        axes = slice(-1 if dtype.kind == "c" else None)
+        parts = [
+            Shard(part.corner[axes], part.shape[axes], functools.partial(_decoded, part, dtype))
+            for part in x.parts
+        ]
+        return Shards(x.shape[axes], dtype, parts)
+
+
+def fits(stored: Shards, like: Any) -> bool:
+    return (stored.shape[:-1] if is_key_dtype(like.dtype) else stored.shape) == like.shape
+
+
+def write(file: Path, checkpoint: Checkpoint, lockstep: Lockstep) -> list[str]:
+    """Every process must call it. Returns the names of the files of shards."""
+    whole, split = {}, {}
+    for name, x in checkpoint.arrays.items():
+        for part in x.parts:
+            if part.shape == x.shape:
+                whole[name] = _encoded(part, x.dtype)
+            elif part.is_first:
+                split[f"{name}@{','.join(map(str, part.corner))}"] = _encoded(part, x.dtype)
+    description = checkpoint.description | {"loaders": checkpoint.loaders, "shards": []}
+    votes = lockstep.vote(secrets.randbits(31), bool(split or checkpoint.loaders))
+    if lockstep.size > 1 and votes[:, 1].any():
+        # A step may be saved twice, and the token keeps the earlier main file's shards apart.
+        stem = f"shards-{file.stem.removeprefix('step-')}-{votes[0, 0]:08x}"
+        names = [f"{stem}-{rank}.safetensors" for rank in range(lockstep.size)]
+        own = {"loaders": checkpoint.loaders}
+        storage.write(file.with_name(names[lockstep.rank]), SHARDS_KIND, VERSION, own, split)
+        lockstep.vote()
+        if lockstep.rank == 0 and not all(file.with_name(name).exists() for name in names):
+            raise not_shared(file.parent)
+        description, split = description | {"loaders": [], "shards": names}, {}
+    if lockstep.rank == 0:
+        storage.write(file, KIND, VERSION, description, whole | split)
+    return description["shards"]
+
+
+def read(file: Path, lockstep: Lockstep) -> Checkpoint:
+    """Arrays are read when they are used. The processes share the work of checking the files."""
+    _, description, stored = storage.open_lazily(file, {KIND: VERSION}, lockstep.rank == 0)
+    loaders = description.get("loaders", [])
+    for number, name in enumerate(description.get("shards", ())):
+        verify = number % lockstep.size == lockstep.rank
+        try:
+            path = file.with_name(name)
+            _, own, shards = storage.open_lazily(path, {SHARDS_KIND: VERSION}, verify)
+        except FileNotFoundError:
+            raise storage.DamagedFileError(f"{file} lacks its file of shards {name}") from None
+        loaders, stored = loaders + own["loaders"], stored | shards
+    parts, dtypes = collections.defaultdict(list), {}
+    for label, x in stored.items():
+        name, *at = re.split("[@,]", label)
+        corner = (*map(int, at), *[0] * (len(x.shape) - len(at)))
+        parts[name].append(Shard(corner, x.shape, x.read))
+        dtypes[name] = x.dtype
+    arrays = {name: Shards(_extent(each), dtypes[name], each) for name, each in parts.items()}
+    return Checkpoint(description, arrays, loaders)
+
+
+def not_shared(folder: Path) -> ValueError:
+    return ValueError(f"checkpoint {folder} must be a folder that all hosts share")
+
+
+def _extent(parts: list[Shard]) -> tuple[int, ...]:
+    return tuple(at.stop for at in max(parts, key=lambda part: part.corner).region)
+
+
+def _encoded(part: Shard, dtype: np.dtype) -> storage.Lazy:
+    """In a type of safetensors': complex as (real, imaginary), and 8 bits or fewer as a byte."""
+    if dtype.kind == "c":
+        real = np.finfo(dtype).dtype
+        return storage.Lazy((*part.shape, 2), real, lambda: part.read()[..., None].view(real))
+    stored = np.dtype(np.uint8) if _is_narrow(dtype) else dtype
+    return storage.Lazy(part.shape, stored, lambda: part.read().view(stored))
+
+
+def _decoded(part: Shard, dtype: np.dtype) -> np.ndarray:
+    if dtype.kind == "c":
+        return np.asarray(part.read(), np.finfo(dtype).dtype).view(dtype)[..., 0]
+    return part.read().view(dtype) if _is_narrow(dtype) else part.read().astype(dtype)
+
+
+def _is_narrow(dtype: np.dtype) -> bool:
+    return dtype.itemsize == 1 and dtype not in (np.bool_, np.int8, np.uint8)

@@ -1,0 +1,104 @@
+"""A folder of checkpoints: one writer at a time, and always a whole file to fall back on."""
+
+import errno
+import os
+import warnings
+from pathlib import Path
+from typing import Any, Self
+
+from jaxgd._core.storage import DamagedFileError
+from jaxgd._train.checkpoint import files as checkpoint_files
+from jaxgd._train.checkpoint.files import Checkpoint
+from jaxgd._train.devices.lockstep import Lockstep
+
+_KEPT_FILES = 2
+_DIGITS = "[0-9]" * 10
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+class CheckpointFolder:
+    """Inside the `with` block, the first process holds the lock and may tidy the folder."""
+
+    def __init__(self, path: str | os.PathLike[str], lockstep: Lockstep) -> None:
+        self.path, self._lockstep = Path(path).expanduser(), lockstep
+        self._lock: Any = None
+
+    def __enter__(self) -> Self:
+        if self.path.exists() and not self.path.is_dir():
+            raise ValueError(f"checkpoint must be a folder, but {self.path} is a file")
+        self.path.mkdir(parents=True, exist_ok=True)
+        if self._lockstep.rank == 0:
+            self._lock = _lock(self.path)
+            for kind in ("step", "shards"):
+                for leftover in self.path.glob(f".{kind}-*.partial"):
+                    leftover.unlink()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._lock is not None:
+            self._lock.release()
+
+    def newest(self) -> Checkpoint | None:
+        """The newest whole checkpoint, or `None` in a new folder. Every process must ask."""
+        lockstep, files = self._lockstep, self._files()
+        if len(set(lockstep.vote(_step_of(files[0]) if files else 0)[:, 0])) > 1:
+            raise checkpoint_files.not_shared(self.path)
+        damaged: dict[Path, str] = {}
+        for file in files:
+            try:
+                found = checkpoint_files.read(file, lockstep)
+            except DamagedFileError as error:
+                damaged[file] = str(error)
+            if lockstep.vote(file in damaged).any():
+                damaged.setdefault(file, f"{file} or one of its files of shards is damaged")
+                continue
+            for bad, reason in damaged.items():
+                warnings.warn(f"{reason}. Resuming from {file.name}.", RuntimeWarning, stacklevel=2)
+                if self._lock is not None:
+                    bad.replace(bad.with_suffix(".damaged"))
+            return found
+        if damaged:
+            raise ValueError(
+                f"{damaged[files[0]]}, and no earlier checkpoint is whole. "
+                f"Empty {self.path} to start again."
+            )
+        return None
+
+    def save(self, step: int, checkpoint: Checkpoint) -> None:
+        """Every process must call it."""
+        file = self.path / f"step-{step:010d}.safetensors"
+        shards = checkpoint_files.write(file, checkpoint, self._lockstep)
+        if self._lock is None:
+            return
+        files = self._files()
+        for old in files[_KEPT_FILES:]:
+            old.unlink()
+        earlier = {_step_of(x) for x in files[:_KEPT_FILES]} - {step}
+        for old in self.path.glob(f"shards-{_DIGITS}-*.safetensors"):
+            if old.name not in shards and _step_of(old) not in earlier:
+                old.unlink()
+
+    def _files(self) -> list[Path]:
+        return sorted(self.path.glob(f"step-{_DIGITS}.safetensors"), reverse=True)
+
+
+def _step_of(file: Path) -> int:
+    return int(file.stem.split("-")[1])
+
+
+def _lock(folder: Path) -> Any:
+    import filelock
+
+    try:
+        try:
+            return filelock.FileLock(folder / ".lock").acquire(timeout=0).lock
+        except (OSError, NotImplementedError) as error:
+            if getattr(error, "errno", errno.ENOSYS) not in _NO_FLOCK:
+                raise
+        # Many network folders have no `flock`. There a file is the lock, and may outlive a kill.
+        return filelock.SoftFileLock(folder / ".held").acquire(timeout=0).lock
+    except filelock.Timeout as error:
+        raise ValueError(
+            f"checkpoint {folder} is in use by another run; wait, or pick another folder. "
+            f"If that run was killed, delete {error.lock_file} to free the folder."
+        ) from None

@@ -1,0 +1,198 @@
+"""`jaxgd.restore`: a trained model from a checkpoint."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgd._core import checks, precision
+from jaxgd._core.layout import Layout, layout_of
+from jaxgd._core.result import Result
+from jaxgd._core.status import Cause
+from jaxgd._core.trees import PyTree, is_inexact, is_key_dtype, named_leaves
+from jaxgd._train.checkpoint import files as checkpoint_files
+from jaxgd._train.checkpoint import format_1
+from jaxgd._train.checkpoint.files import Checkpoint
+from jaxgd._train.checkpoint.folder import CheckpointFolder
+from jaxgd._train.checkpoint.identity import LAYOUT
+from jaxgd._train.devices.placement import placement_of
+from jaxgd._train.devices.shards import Shards
+from jaxgd._train.progress import paths_of, stored_records, stored_validations
+from jaxgd._train.validation import Score, Validations
+
+
+def restore(
+    folder: str | os.PathLike[str], like: PyTree, *, state: PyTree = None, which: str = "last"
+) -> Result:
+    """The parameters that `train` saved. It needs no data, loss or rule, and changes no file.
+
+    Args:
+        folder: A checkpoint folder, whose newest whole checkpoint is read, or one of its files.
+        like: A tree like the run's `x0`. It gives the structure, the shardings and the frozen
+            leaves. A trained leaf may be a `jax.ShapeDtypeStruct`.
+        state: The same for the model state. Without it, the result has none.
+        which: `"last"`, `"best"` by validation loss, or `"average"`.
+
+    Returns:
+        A `Result` with the run's history. `value` is the validation loss at `params`, if known.
+    """
+    checks.choice("which", which, ("last", "best", "average"))
+    saved = _open(Path(folder).expanduser(), placement_of(None, like).lockstep)
+    description, validations = saved.description, stored_validations(saved)
+    step, averages = description["step"], "average/0" in saved.arrays
+    if description["closing"]:
+        validations.add(step, Score(*description["closing"]))
+    value = validations.value_at(step) if averages == (which == "average") else None
+    if which == "best":
+        which, value = _best(saved, validations), validations.scores[validations.best_index].value
+    if which == "average" and not averages:
+        raise ValueError(f"checkpoint {folder} holds no average: the run had no average=")
+
+    layout = _layout(like, description)
+    shapes = {path: x for path, x in named_leaves(like, "") if isinstance(x, jax.ShapeDtypeStruct)}
+    trained = layout.split(layout.treedef.unflatten(layout.leaves))
+    trained = jax.tree.map_with_path(lambda at, x: shapes.get(jax.tree_util.keystr(at), x), trained)
+    with precision.scope(layout.float64), jax.set_mesh(None):
+        params = _placed(_parameters(saved, which, trained), trained)
+        if state is not None:
+            state = _model_state(saved, "best_state" if which == "best" else "state", state)
+    params, state = layout.export((params, state))
+
+    records, names = stored_records(saved), description["metrics"]
+    with np.errstate(all="ignore"):
+        history = records.history([jax.ShapeDtypeStruct((), float)] * len(names), None)
+        metrics = dict(zip(names, history.metrics or (), strict=True)) or None
+        return Result(
+            params=layout.merge(params),
+            value=value,
+            steps=step,
+            evaluations=int(history.evaluations[-1]),
+            grad_norm=history.grad_norm[-1],
+            cause=int(Cause.RESTORED),
+            history=validations.joined_to(dataclasses.replace(history, metrics=metrics)),
+            rule_state=None,
+            state=state,
+            train_loss=records.train_loss,
+            recent_loss=records.recent_loss(),
+        )
+
+
+def _open(path: Path, lockstep: Any) -> Checkpoint:
+    with lockstep.failing_together():
+        if not path.is_dir():
+            return format_1.migrated(checkpoint_files.read(path, lockstep))
+        if (saved := CheckpointFolder(path, lockstep).newest()) is None:
+            raise ValueError(f"{path} holds no checkpoint")
+        return format_1.migrated(saved)
+
+
+def _best(saved: Checkpoint, validations: Validations) -> str:
+    """Which of the stored points is the best."""
+    if not validations.steps:
+        raise ValueError("the checkpoint holds no best point: the run had no validation")
+    best = validations.best_index
+    if not validations.scores[best].value < np.inf:
+        raise ValueError("the checkpoint holds no best point: no validation loss was finite")
+    if validations.steps[best] == saved.description["step"]:
+        return "average" if "average/0" in saved.arrays else "last"
+    if "best_params/0" not in saved.arrays:
+        raise ValueError(
+            "the checkpoint holds no best point: jaxgd 0.1 kept one only with patience"
+        )
+    return "best"
+
+
+def _layout(like: PyTree, description: dict[str, Any]) -> Layout:
+    """`like`, checked against the run's `x0`, with the leaves that the run trained."""
+    shapes = {path for path, x in named_leaves(like, "x0") if isinstance(x, jax.ShapeDtypeStruct)}
+    layout = layout_of(jax.tree.map(_stand_in, like))
+    leaves = dict(named_leaves(layout.treedef.unflatten(layout.leaves), "x0"))
+    identity = description.get("identity", description)
+    trained = dict(line.rsplit(": ", 1) for line in identity["facts"][LAYOUT])
+    frozen = identity.get("checksums", {}).get("start", leaves)  # format 1 does not name them
+
+    def refuse(path: str, words: str) -> ValueError:
+        return ValueError(f"like does not match the checkpoint: like{path[2:]} {words}")
+
+    for path, kind in trained.items():
+        if (x := leaves.get(path)) is None:
+            raise refuse(path, f"is missing, and should be {kind}")
+        if (found := f"{x.dtype.name}{list(x.shape)}" if is_inexact(x) else repr(x)) != kind:
+            raise refuse(path, f"is {found}, but was saved as {kind}")
+    for path, x in leaves.items():
+        if path not in trained and is_inexact(x) and path not in frozen:
+            raise refuse(path, "was not in the run's x0")
+        if path not in trained and path in shapes:
+            raise refuse(path, "was frozen, so it was not saved, and must be an array")
+    for path in frozen:
+        if path.startswith("x0") and path not in leaves:
+            raise refuse(path, "is missing; it was frozen, so like must supply it")
+    if [path for path in leaves if path in trained] != list(trained):
+        raise refuse("x0", "has its leaves in another order")
+    returns_numpy = layout.returns_numpy and not (shapes and not layout.float64)
+    optimised = tuple(path in trained for path in leaves)
+    return dataclasses.replace(layout, optimised=optimised, returns_numpy=returns_numpy)
+
+
+def _stand_in(x: Any) -> Any:
+    is_shape = isinstance(x, jax.ShapeDtypeStruct)
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape) if is_shape else x
+
+
+def _parameters(saved: Checkpoint, which: str, params: PyTree) -> list[Shards]:
+    like = jax.tree.leaves(params)
+    if which == "average":
+        return [saved.array(f"average/{i}", x.dtype) for i, x in enumerate(like)]
+    name = "best_params" if which == "best" else "params"
+    stored = [saved.array(f"{name}/{i}", x.dtype) for i, x in enumerate(like)]
+    # A schedule-free rule's iterate is a mixture of its answer and of its own copy, `z`.
+    places = {path: i for i, path in enumerate(saved.description["paths"]["rule_state"])}
+    roots = [path.removesuffix(".weight_sum") for path in places if path.endswith(".weight_sum")]
+    if which == "best" or not (roots and f"{roots[0]}.b1" in places):
+        return stored
+    b1 = float(saved.arrays[f"rule_state/{places[f'{roots[0]}.b1']}"].read())
+
+    def answer(y: Shards, path: str) -> Shards:
+        z = saved.array(f"rule_state/{places[f'{roots[0]}.z{path}']}", y.dtype)
+        parts = [
+            part._replace(read=lambda x=part: (x.read() - (1 - b1) * z.read(x.region)) / b1)  # type: ignore[misc]
+            for part in y.parts
+        ]
+        return dataclasses.replace(y, parts=parts)
+
+    return list(map(answer, stored, paths_of(params)))
+
+
+def _model_state(saved: Checkpoint, name: str, like: PyTree) -> PyTree:
+    paths, leaves = saved.description["paths"]["state"], dict(named_leaves(like, ""))
+    if odd := [path for path in [*paths, *leaves] if (path in paths) != (path in leaves)]:
+        words = "is missing" if odd[0] in paths else "was not in the run's state"
+        raise ValueError(f"state does not match the checkpoint: state{odd[0]} {words}")
+    stored = []
+    for path, x in leaves.items():
+        x = x if hasattr(x, "dtype") else np.asarray(x)
+        label = f"{name}/{paths.index(path)}"
+        # The run may have widened the dtype, as when a state starts from int 0.
+        is_encoded = is_key_dtype(x.dtype) or x.dtype.kind == "c"
+        is_encoded |= saved.arrays[label].dtype == np.uint8
+        stored.append(saved.array(label, x.dtype) if is_encoded else saved.arrays[label])
+        if not checkpoint_files.fits(stored[-1], x):
+            raise ValueError(
+                f"state does not match the checkpoint: state{path} has shape {x.shape}, "
+                f"but was saved with {stored[-1].shape}"
+            )
+    return _placed(stored, like)
+
+
+def _placed(stored: list[Shards], like: PyTree) -> PyTree:
+    """A leaf whose template is tied to no device is not tied either, and so suits any mesh."""
+
+    def place(x: Shards, y: Any) -> jax.Array:
+        sharding = getattr(y, "sharding", None) if getattr(y, "committed", True) else None
+        return x.to_device(y if hasattr(y, "dtype") else x, sharding)
+
+    leaves, structure = jax.tree.flatten(like)
+    return jax.tree.unflatten(structure, map(place, stored, leaves))

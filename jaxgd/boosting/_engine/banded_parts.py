@@ -1,0 +1,192 @@
+"""Stacks of any kind of term, from the few values that each row has."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgd._core.trees import static
+from jaxgd._jax.products import dot, sum_by_cell
+from jaxgd.boosting._engine.parts import Part, Smoothed
+
+MAX_EXCHANGES = 500
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Banded:
+    """In term j, row i has `values[j, i]` at the coefficients `first[j, i] + offsets`."""
+
+    first: jax.Array
+    values: jax.Array
+    offsets: tuple[int, ...] = static()
+    width: int = static()
+
+    def transposed_times(self, vector: jax.Array) -> jax.Array:
+        """Terms by coefficients."""
+
+        def one(first: jax.Array, values: jax.Array) -> jax.Array:
+            return self._spread(sum_by_cell(values * vector[:, None], first, self._firsts))
+
+        return lax.map(lambda own: one(*own), (self.first, self.values))
+
+    def transposed_times_by_cell(self, matrix: jax.Array, cell: jax.Array, cells: int) -> jax.Array:
+        """Cells by the columns of `matrix` by terms by coefficients."""
+
+        def one(first: jax.Array, values: jax.Array) -> jax.Array:
+            products = values[:, :, None] * matrix[:, None, :]
+            sums = sum_by_cell(products, first * cells + cell, self._firsts * cells)
+            return self._spread(sums.reshape(-1, cells, *products.shape[1:]).swapaxes(1, 2))
+
+        return lax.map(lambda own: one(*own), (self.first, self.values)).transpose(2, 3, 0, 1)
+
+    @property
+    def _firsts(self) -> int:
+        return self.width - self.offsets[-1]
+
+    def _spread(self, sums: jax.Array) -> jax.Array:
+        """Sums for each first coefficient and offset, added up for each coefficient."""
+        last, rest = self.offsets[-1], [(0, 0)] * (sums.ndim - 2)
+        shifted = (
+            jnp.pad(sums[:, b], [(at, last - at), *rest]) for b, at in enumerate(self.offsets)
+        )
+        return jnp.asarray(sum(shifted))
+
+    def times(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
+        windows = jnp.stack([coefficients[at : at + self._firsts] for at in self.offsets], axis=1)
+        return jnp.sum(self.values[j] * windows.at[self.first[j]].get(mode="promise_in_bounds"), 1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Blocks(Smoothed):
+    """Penalised terms."""
+
+    rows: Banded
+    rotation: jax.Array
+    shrink: jax.Array
+
+    def correlate(self, weighted: jax.Array) -> jax.Array:
+        return _turned(self.rows.transposed_times(weighted), self.rotation)
+
+    def correlate_by_cell(self, weighted: jax.Array, cell: jax.Array, cells: int) -> jax.Array:
+        return _turned(self.rows.transposed_times_by_cell(weighted, cell, cells), self.rotation)
+
+    def curve(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
+        return self.rows.times(j, dot(self.rotation[j], coefficients))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Factors(Part):
+    """Diagonal terms in their own coefficients, with the `own` and `common` of a `LevelRidge`."""
+
+    rows: Banded
+    sizes: jax.Array
+    own: jax.Array
+    common: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.sizes.shape[0], self.sizes.shape[1]
+
+    def correlate(self, weighted: jax.Array) -> jax.Array:
+        return self.rows.transposed_times(weighted)
+
+    def correlate_by_cell(self, weighted: jax.Array, cell: jax.Array, cells: int) -> jax.Array:
+        return self.rows.transposed_times_by_cell(weighted, cell, cells)
+
+    def scores(self, z: jax.Array) -> jax.Array:
+        return _scores_of_fits(self, z)
+
+    def shrunk(self, j: jax.Array, z: jax.Array) -> jax.Array:
+        return self.own[j] * z + self.common[j] * dot(self.common[j], z)
+
+    def square(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
+        return dot(self.sizes[j] * coefficients, coefficients)
+
+    def curve(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
+        return self.rows.times(j, coefficients)
+
+    def in_units_of_x(self, j: int, coefficients: np.ndarray) -> np.ndarray:
+        return coefficients
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cones(Part):
+    """Terms whose coefficients are `cone` times numbers of which only the first may be negative.
+
+    Compiled code works with those numbers, which are not orthonormal: `gram` holds their products,
+    and `system` has the penalty too. A sum of such fits stays in the cone.
+    """
+
+    rows: Banded
+    cone: jax.Array
+    gram: jax.Array
+    system: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.cone.shape[0], self.cone.shape[1]
+
+    def correlate(self, weighted: jax.Array) -> jax.Array:
+        return _turned(self.rows.transposed_times(weighted), self.cone)
+
+    def correlate_by_cell(self, weighted: jax.Array, cell: jax.Array, cells: int) -> jax.Array:
+        return _turned(self.rows.transposed_times_by_cell(weighted, cell, cells), self.cone)
+
+    def scores(self, z: jax.Array) -> jax.Array:
+        return _scores_of_fits(self, z)
+
+    def shrunk(self, j: jax.Array, z: jax.Array) -> jax.Array:
+        return _least_within_cone(self.system[j], z)
+
+    def square(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
+        return dot(coefficients, dot(self.gram[j], coefficients))
+
+    def curve(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
+        return self.rows.times(j, dot(self.cone[j], coefficients))
+
+    def in_units_of_x(self, j: int, coefficients: np.ndarray) -> np.ndarray:
+        return coefficients @ np.asarray(self.cone)[j].T
+
+
+def _scores_of_fits(part: Part, z: jax.Array) -> jax.Array:
+    def fall(j: jax.Array) -> jax.Array:
+        coefficients = part.shrunk(j, z[j])
+        return 2 * dot(coefficients, z[j]) - part.square(j, coefficients)
+
+    return jnp.sqrt(jnp.maximum(lax.map(fall, jnp.arange(len(z))), 0))
+
+
+def _turned(sums: jax.Array, matrices: jax.Array) -> jax.Array:
+    """Each term's sums, in the last two axes, times its matrix."""
+    return jax.vmap(dot, (-2, 0), -2)(sums, matrices)
+
+
+def _least_within_cone(system: jax.Array, z: jax.Array) -> jax.Array:
+    """Minimise ½·xᵀ·system·x - zᵀx with x[1:] ≥ 0, by block principal pivoting (Júdice and Pires).
+
+    All wrong guesses of which entries are zero are exchanged at once while their number falls.
+    Otherwise only the last is, which cannot cycle.
+    """
+    places = jnp.arange(len(z))
+    rounding = 1e-12 * jnp.max(jnp.abs(z))
+
+    def exchange(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        free, _, fewest, patience, count, _ = carry
+        reduced = jnp.where(free & free[:, None], system, jnp.eye(len(z)))
+        x = jnp.linalg.solve(reduced, jnp.where(free, z, 0))
+        wrong = (places > 0) & jnp.where(free, x < 0, dot(system, x) - z < -rounding)
+        number = jnp.sum(wrong)
+        patience = jnp.where(number < fewest, 3, patience - 1)
+        chosen = wrong & ((patience > 0) | (places == jnp.max(places * wrong)))
+        return free ^ chosen, x, jnp.minimum(number, fewest), patience, count + 1, number > 0
+
+    start = places >= 0, z, len(z), 3, 0, jnp.array(True)
+    x = lax.while_loop(lambda carry: carry[5] & (carry[4] < MAX_EXCHANGES), exchange, start)[1]
+    return jnp.where(places > 0, jnp.maximum(x, 0), x)

@@ -1,0 +1,1 @@
+"""Choosing the number of steps and the learners, and judging that choice."""

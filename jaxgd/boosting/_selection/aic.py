@@ -1,0 +1,153 @@
+"""Information criteria along a path."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxgd._core import checks, precision
+from jaxgd._core.status import warn_short
+from jaxgd._models.additive.observations import Observations, read_observations
+from jaxgd._models.additive.options import refuse_transformation
+from jaxgd._models.design.reading import read_table
+from jaxgd._models.design.table import FeatureTable
+from jaxgd.boosting._engine.candidates import Candidates
+from jaxgd.boosting._model import BoostedModel
+from jaxgd.boosting._selection.degrees_of_freedom import degrees_of_freedom
+from jaxgd.boosting._selection.optimum import first_minimum, warn_if_last
+from jaxgd.families import Family
+from jaxgd.families._base import risk_at
+
+TITLES = {"corrected": "corrected AIC", "classical": "AIC", "gmdl": "gMDL"}
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Criterion:
+    """An information criterion's `values` and degrees of freedom `df`, for steps 1 to the last."""
+
+    method: str
+    values: np.ndarray
+    df: np.ndarray
+
+    @property
+    def best_steps(self) -> int:
+        """The number of steps at the first minimum."""
+        return first_minimum(self.values) + 1
+
+    def __repr__(self) -> str:
+        best = self.best_steps
+        return (
+            f"{TITLES[self.method]}: lowest at step {best:,} of {len(self.values):,}, "
+            f"{self.values[best - 1]:.6g} with df {self.df[best - 1]:.4g}"
+        )
+
+
+def aic(
+    model: BoostedModel,
+    X: Any,
+    y: Any,
+    weights: Any = None,
+    offset: Any = None,
+    *,
+    strata: Any = None,
+    method: str | None = None,
+) -> Criterion:
+    """An information criterion at each step of a model. It warns if the last step is the best.
+
+    Args:
+        model: What `fit` returned.
+        X, y, weights, offset, strata: Those that the model was fitted on.
+        method: "corrected" (the default) or "gmdl" for the Gaussian family, and "classical" for
+            the other likelihoods.
+
+    Returns:
+        The curve, with its `values`, `df` and `best_steps`.
+    """
+    if not isinstance(model, BoostedModel):
+        raise TypeError(f"model must come from jaxgd.boosting.fit, got {type(model).__name__}")
+    refuse_transformation("aic")
+    method = read_method(model.family, model.path.candidates, method)
+    if not model.steps:
+        raise ValueError("model has no steps, so there is nothing to choose among")
+    if model.has_weights and weights is None:
+        raise ValueError("the model was fitted with weights, so aic needs weights= too")
+    if model.has_offset and offset is None:
+        raise ValueError("the model was fitted with an offset, so aic needs offset= too")
+    if model.strata and strata is None:
+        raise ValueError("the model was fitted with strata, so aic needs strata= too")
+    table = read_table(X, model.design)
+    observations = read_observations(table, model.family, y, weights, offset, model.classes, strata)
+    if not (kept := observations.weights > 0).all():
+        table, observations = table.rows(kept), observations.rows(kept)
+    with precision.scope(True):
+        _check_same_data(model, table, observations)
+    curve = criterion(model, table, observations, method)
+    warn_if_last(curve.best_steps, model.steps, TITLES[method], "aic")
+    warn_if_saturated(model.at(curve.best_steps), observations, stacklevel=4)
+    return curve
+
+
+def warn_if_saturated(best: BoostedModel, observations: Observations, stacklevel: int) -> None:
+    """The classical AIC assumes many rows for each coefficient, and else rewards memorising y."""
+    learners, rows = len(np.unique(best.path.winners)), observations.weights.sum()
+    separated = best.classes and best.risk[-1] < 0.01 * best.risk[0]
+    if not best.family.is_least_squares and (separated or learners > rows / 2):
+        warn_short(
+            f"the AIC is lowest at step {best.steps:,}, where the fit has {learners:,} learners "
+            f"for {rows:,g} rows{' and separates the classes' if separated else ''}. AIC cannot "
+            "judge such a fit; use steps='cv'.",
+            stacklevel=stacklevel,
+        )
+
+
+def read_method(family: Family, candidates: Candidates, method: Any) -> str:
+    if not family.suits_glm or family.predicts_classes:
+        raise ValueError(
+            f"AIC has no degrees of freedom for the {family.name} family; cross-validate instead"
+        )
+    if any(term.is_constrained for term in candidates.blocks.values()):
+        raise ValueError("AIC has no degrees of freedom for a monotone fit; cross-validate instead")
+    if not family.has_likelihood:
+        raise ValueError(
+            f"AIC needs a likelihood, and the {family.name} loss is not one; cross-validate instead"
+        )
+    methods = ("corrected", "gmdl") if family.is_least_squares else ("classical",)
+    method = methods[0] if method is None else method
+    checks.choice(f"method, for the {family.name} family,", method, methods)
+    return method
+
+
+def criterion(
+    model: BoostedModel, table: FeatureTable, observations: Observations, method: str
+) -> Criterion:
+    df = degrees_of_freedom(model.path, model.family, table, observations)
+    rows, risk = observations.weights.sum(), model.risk[1:]
+    if method == "classical":
+        return Criterion(method, 2 * rows * risk + 2 * df, df)
+    risk = np.maximum(risk, np.finfo(float).tiny)  # a perfect fit
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if method == "corrected":
+            values = np.where(df < rows - 2, np.log(risk) + (rows + df) / (rows - df - 2), np.inf)
+        else:
+            squares = np.sum(observations.weights * (observations.y - observations.offset) ** 2)
+            variance = rows * risk / (rows - df)
+            values = np.log(variance) + df / rows * np.log((squares - rows * risk) / df / variance)
+            values = np.where((df < rows) & ~np.isnan(values), values, np.inf)
+    if np.isposinf(values).all():
+        raise ValueError(
+            f"the {TITLES[method]} is undefined for so few rows: the weights, which count rows, "
+            f"sum to {rows:g}"
+        )
+    return Criterion(method, values, df)
+
+
+def _check_same_data(model: BoostedModel, table: FeatureTable, observations: Observations) -> None:
+    """Other rows would give a wrong curve in silence, but they also give another risk."""
+    sample = model.family.sample(observations.y, observations.weights)
+    family, f = model.family.traced(sample), model._link(table) + observations.offset
+    risk = risk_at(family, sample, f, model.nuisance) + family.constant(sample)
+    if not abs(risk - model.risk[-1]) <= 1e-4 * (abs(model.risk[-1]) + abs(model.risk[0])) + 1e-20:
+        raise ValueError(
+            f"X, y, weights and offset must be those that the model was fitted on, but its risk "
+            f"is {risk:.6g} on these and was {model.risk[-1]:.6g}"
+        )

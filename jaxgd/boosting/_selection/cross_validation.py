@@ -1,0 +1,122 @@
+"""The risk on held-out rows at each step."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxgd._core import precision
+from jaxgd._core.driver import Driver
+from jaxgd._core.status import Interrupted
+from jaxgd._jax.launch import launch
+from jaxgd._models.additive.folds import Folds, naming, read_folds
+from jaxgd._models.additive.padding import round_up
+from jaxgd.boosting._engine.boost import boost
+from jaxgd.boosting._path import BoostingPath
+from jaxgd.boosting._selection.optimum import first_minimum, warn_if_last
+from jaxgd.boosting._specification import Specification, read_specification
+from jaxgd.families._base import Family
+from jaxgd.families._sample import Sample
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class CrossValidation:
+    """`risk` is the weighted mean loss on held-out rows, for each fold and steps 0 to the last."""
+
+    risk: np.ndarray
+
+    @property
+    def best_steps(self) -> int:
+        """The number of steps at the first minimum of the mean over the folds."""
+        return first_minimum(self.risk.mean(axis=0))
+
+    def __repr__(self) -> str:
+        (folds, places), best = self.risk.shape, self.best_steps
+        return (
+            f"Cross-validation on {folds:,} folds: lowest risk at step {best:,} of "
+            f"{places - 1:,}, {self.risk[:, best].mean():.6g}"
+        )
+
+
+def cross_validate(
+    X: Any,
+    y: Any,
+    folds: Any = 10,
+    seed: int = 0,
+    *,
+    sampling: str = "kfold",
+    steps: int = 100,
+    progress: bool | None = None,
+    **fit_options: Any,
+) -> CrossValidation:
+    """Fit on each fold's training rows and score every step on its held-out rows.
+
+    It warns if the last step is the best. Random folds keep the balance of classes or events.
+
+    Args:
+        X, y: As for `fit`.
+        folds: How many; or a label for each row, so that rows with one label are held out
+            together; or a matrix of rows by folds with the times that each row is trained on;
+            or pairs of training and test positions, as a scikit-learn splitter's `split` gives.
+        seed: Decides the random folds.
+        sampling: "kfold", or "bootstrap" to train on resamples and score the rows left out.
+        steps, progress, **fit_options: As for `fit`.
+
+    Returns:
+        The `risk` and `best_steps`. After Ctrl-C, the finished folds are the `result` of
+        `jaxgd.Interrupted`.
+    """
+    with precision.scope(True):
+        spec = read_specification(X, y, **fit_options)
+        result = run(spec, read_folds(spec, folds, sampling, seed), steps, progress)
+    warn_if_last(result.best_steps, result.risk.shape[1] - 1, "cross-validated risk", "cv")
+    return result
+
+
+def run(spec: Specification, folds: Folds, steps: Any, progress: bool | None) -> CrossValidation:
+    steps = spec.check_steps(steps, paths=2 * folds.number)
+    held_out = (len(folds.held_out(k)) for k in range(folds.number))
+    if spec.family.is_coupled and all(count < 2 for count in held_out):
+        raise ValueError(
+            "the cox loss compares held-out rows with one another, but each fold holds out only "
+            "one; cross-validate with fewer folds"
+        )
+    risks: list[np.ndarray] = []
+    with Driver(folds.number * steps, progress) as driver:
+        for k in range(folds.number):
+            uses = folds.uses(k)
+            with naming(f"fold {k + 1} of {folds.number}"):
+                path = boost(spec, spec.observations.weights * uses, steps, driver, k * steps)
+            if driver.interrupted:
+                raise Interrupted(CrossValidation(np.array(risks)) if risks else None)
+            risks.append(_held_out_risk(spec, path, folds.held_out(k)))
+    return CrossValidation(np.array(risks))
+
+
+def _held_out_risk(spec: Specification, path: BoostingPath, held: np.ndarray) -> np.ndarray:
+    # Folds differ a little in size. Copies without weight bring them to a few shared sizes.
+    unit = max(32, 1 << max(0, len(held).bit_length() - 3))
+    padded = np.pad(held, (0, -len(held) % unit), "edge")
+    observations = spec.observations.rows(padded)
+    observations.weights[len(held) :] = 0
+    sample = spec.family.sample(observations.y, observations.weights)
+    start = spec.family.fit_at(path.start, observations.offset)
+    family, length = spec.family.traced(sample), max(1, min(128, 2**20 // start.size))
+    steps = np.minimum(np.arange(round_up(len(path) + 1, length)), len(path))
+    nuisance = path.nuisance[steps.reshape(-1, length)]
+    if not family.has_likelihood:
+        # Huber's threshold defines the loss, and steps can only be compared under one loss.
+        nuisance[:] = path.nuisance[0]
+    fits = path.fits(spec.table.rows(padded), start, length)
+    risks = [
+        np.asarray(launch(_risks, family, sample, f, own, cpu_options=spec.store.cpu_options))
+        for f, own in zip(fits, nuisance, strict=True)
+    ]
+    risk = np.concatenate(risks)[: len(path) + 1] + family.constant(sample)
+    return np.where(np.isnan(risk), np.inf, risk)
+
+
+def _risks(family: Family, sample: Sample, fits: jax.Array, nuisance: jax.Array) -> jax.Array:
+    return lax.map(lambda step: family.risk(sample, *step), (fits, nuisance))
