@@ -24,9 +24,7 @@ from jaxgd._studies.plan import StudyPlan
 from jaxgd._studies.program import StudyProgram
 from jaxgd._studies.search import Search
 from jaxgd._studies.settings import describe
-from jaxgd._train.checkpoint.folder import CheckpointFolder
-from jaxgd._train.devices.checksums import Checksum
-from jaxgd._train.devices.lockstep import Lockstep
+from jaxgd._train import CheckpointFolder, Checksum, Lockstep
 
 KIND = "study checkpoint"
 VERSION = 1

@@ -12,9 +12,8 @@ from jaxgd._core.arguments import prepare_args
 from jaxgd._core.layout import Layout
 from jaxgd._core.result import Result
 from jaxgd._core.trees import PyTree, is_inexact, total_bytes
-from jaxgd._minimize.call import minimize
-from jaxgd._train.call import train
-from jaxgd._train.data.table import is_stream, table_of
+from jaxgd._minimize import minimize
+from jaxgd._train import is_stream, table_of, train
 
 _SHARED = ("args", "has_aux", "record_every", "record_params")
 _BATCH = ("bounds", "penalty")
