@@ -5,6 +5,7 @@ import errno
 import json
 import math
 import os
+import re
 import stat
 import uuid
 import zlib
@@ -18,6 +19,9 @@ import safetensors
 
 # How network and FUSE file systems say that they do not offer an operation.
 _NOT_OFFERED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EPERM, errno.EACCES)
+
+# One slash is enough, as `pathlib` merges the two. One letter would be a drive of Windows.
+_URL = re.compile(r"([a-z][a-z0-9+.-]*::)*[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
 
 OPEN_CHECKPOINT = "Open a checkpoint of train with jaxgd.restore(path, like=x0)."
 
@@ -47,6 +51,19 @@ class DamagedFileError(ValueError):
     """A file is cut short, altered or not one of jaxgd's."""
 
 
+def local_path(name: str, path: str | os.PathLike[str]) -> Path:
+    """The argument `name` as a path with `~` expanded. A URL is refused."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"{name} must be a path, got {path!r}")
+    text = os.fsdecode(path)
+    if _URL.match(text):
+        raise ValueError(
+            f"{name} must be a local path, got the URL {text!r}. To use a bucket, mount it "
+            "(with gcsfuse or mountpoint-s3, say) and pass the mounted path."
+        )
+    return Path(os.path.expanduser(text))
+
+
 def write(
     path: str | os.PathLike[str],
     kind: str,
@@ -58,6 +75,7 @@ def write(
 
     A symbolic link is followed, and a file that is replaced hands on its permissions.
     """
+    path = local_path("path", path)
     metadata = {"jaxgd": kind, "version": str(version), "description": json.dumps(description)}
     lazy = {name: x if isinstance(x, Lazy) else _lazy(np.asarray(x)) for name, x in arrays.items()}
     try:
@@ -78,6 +96,7 @@ def open_lazily(
     path: str | os.PathLike[str], newest_versions: dict[str, int], verify: bool = True
 ) -> tuple[str, dict[str, Any], dict[str, Lazy]]:
     """As `read`, with one array in memory at a time. `verify` reads each once for the checksum."""
+    path = local_path("path", path)
     with open(path, "rb"):  # the usual errors for a missing file or a folder
         pass
     try:

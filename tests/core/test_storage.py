@@ -1,6 +1,7 @@
 import errno
 import os
 import stat
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -85,3 +86,28 @@ def test_only_a_regular_file_is_replaced(tmp_path, make):
     with pytest.raises(OSError, match="Not a regular file.*other"):
         save(path, 1)
     assert not path.is_file()
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+@pytest.mark.parametrize(
+    "url", ["memory://bucket/run", "gs://a/b", "S3://a", "file:///a", "simplecache::s3://a/b"]
+)
+def test_a_url_is_refused(tmp_path, monkeypatch, url, kind):
+    monkeypatch.chdir(tmp_path)
+    for use in (lambda path: save(path, 1), saved):
+        with pytest.raises(ValueError, match="path must be a local path, got the URL.*mount"):
+            use(kind(url))
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["12:30", "rate:0.1", "./gs:"])
+def test_a_colon_does_not_make_a_url(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    save(name, 1)
+    assert saved(tmp_path / name) == 1
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    save("~/file", 1)
+    assert saved(tmp_path / "file") == saved("~/file") == 1

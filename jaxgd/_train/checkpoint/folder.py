@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Self
 
-from jaxgd._core.storage import DamagedFileError
+from jaxgd._core.storage import DamagedFileError, local_path
 from jaxgd._train.checkpoint import files as checkpoint_files
 from jaxgd._train.checkpoint.files import Checkpoint
 from jaxgd._train.devices.lockstep import Lockstep
@@ -20,7 +20,7 @@ class CheckpointFolder:
     """Inside the `with` block, the first process holds the lock and may tidy the folder."""
 
     def __init__(self, path: str | os.PathLike[str], lockstep: Lockstep) -> None:
-        self.path, self._lockstep = Path(path).expanduser(), lockstep
+        self.path, self._lockstep = local_path("checkpoint", path), lockstep
         self._lock: Any = None
 
     def __enter__(self) -> Self:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd._core import checks, precision
+from jaxgd._core import checks, precision, storage
 from jaxgd._core.layout import Layout, layout_of
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
@@ -40,7 +40,7 @@ def restore(
         A `Result` with the run's history. `value` is the validation loss at `params`, if known.
     """
     checks.choice("which", which, ("last", "best", "average"))
-    saved = _open(Path(folder).expanduser(), placement_of(None, like).lockstep)
+    saved = _open(storage.local_path("folder", folder), placement_of(None, like).lockstep)
     description, validations = saved.description, stored_validations(saved)
     step, averages = description["step"], "average/0" in saved.arrays
     if description["closing"]:
