@@ -1,10 +1,15 @@
-"""The host's part between chunks of compiled steps: pacing, the progress bar and Ctrl-C."""
+"""The host's part between chunks of compiled steps: pacing, the progress bar and signals."""
 
 import signal
 import sys
 import threading
 import time
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
+
+from jaxgd._core.termination import DeferredTermination
+
+if TYPE_CHECKING:
+    from tqdm.auto import tqdm
 
 CHUNK_SECONDS = 0.25  # a compiled loop cannot be cancelled, so this bounds the wait for Ctrl-C
 MAX_GROWTH = 32
@@ -19,10 +24,12 @@ class Pacer:
         self._start = time.perf_counter()
 
     def start_chunk(self) -> int:
+        """Start the clock, and return how many steps the chunk may take."""
         self._start = time.perf_counter()
         return self._steps
 
     def end_chunk(self, taken: int) -> None:
+        """Set the next chunk's length from the time that `taken` steps have needed."""
         if taken <= 0:
             return
         in_time = int(taken * CHUNK_SECONDS / max(time.perf_counter() - self._start, 1e-9))
@@ -38,6 +45,9 @@ class Driver:
     Inside the `with` block Ctrl-C only sets `interrupted`, so that the loop can finish its chunk
     and hand back a whole result. A second Ctrl-C raises at once.
 
+    If the loop `saves` its work, SIGTERM is put off in the same way. It sets `terminated` too, and
+    takes effect when the block ends, so save inside the block.
+
         with Driver(total, progress) as driver:
             while step < total and not driver.interrupted:
                 carry = run_until(carry, min(total, step + driver.start_chunk()))
@@ -46,33 +56,57 @@ class Driver:
     """
 
     def __init__(
-        self, total: int | None, progress: bool | None, first_step: int = 0, unit: str = "step"
+        self,
+        total: int | None,
+        progress: bool | None,
+        first_step: int = 0,
+        unit: str = "step",
+        saves: bool = False,
     ) -> None:
-        self.interrupted = False
+        self.interrupted = self.terminated = False
+        self._saves = saves
+        self._termination: DeferredTermination | None = None
         # Without `miniters`, tqdm would draw nothing new until another step is taken.
         self._bar_options = {"total": total, "unit": unit, "miniters": 0}
         self._bar_due = time.perf_counter() + _bar_delay(progress)
-        self._bar: Any = None
+        self._bar: tqdm | None = None
         self._step = first_step
         self._pacer = Pacer()
-        self._handles_signal = False
+        self._handles_ctrl_c = False
 
     def __enter__(self) -> Self:
-        self._handles_signal = (
-            threading.current_thread() is threading.main_thread()
-            and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-        )
-        if self._handles_signal:
-            signal.signal(signal.SIGINT, self._on_signal)
+        if threading.current_thread() is not threading.main_thread():
+            return self  # only the main thread may handle signals
+        if self._saves and signal.getsignal(signal.SIGTERM) is not signal.SIG_IGN:
+            self._termination = DeferredTermination(self.terminate)
+        self._handles_ctrl_c = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        if self._handles_ctrl_c:
+            signal.signal(signal.SIGINT, self._on_ctrl_c)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._handles_signal:
+        if self._handles_ctrl_c:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         if self._bar is not None:
             self._bar.close()
+        termination, self._termination = self._termination, None
+        if termination is not None:
+            termination.close(self.terminated)
 
-    def _on_signal(self, *_: object) -> None:
+    def terminate(self) -> None:
+        """Act as on SIGTERM, as when another process of the run has received it."""
+        self.interrupted = self.terminated = True
+
+    def finish(self, succeeded: bool) -> None:
+        """Close the bar. A notebook shows it green if the run `succeeded`, and else red."""
+        if self._bar is None:
+            return
+        self._bar.close()
+        # tqdm's own choice says only whether the count has reached the total.
+        if (widgets := getattr(self._bar, "container", None)) is not None:
+            widgets.children[1].bar_style = "success" if succeeded else "danger"
+
+    def _on_ctrl_c(self, *_: object) -> None:
         if self.interrupted:
             raise KeyboardInterrupt
         self.interrupted = True
@@ -95,8 +129,8 @@ class Driver:
         self._bar.update(step - self._bar.n)
 
 
-def asks_to_stop(returned: Any) -> bool:
-    """Only a boolean counts: a callback that ends in `file.write(...)` returns a number."""
+def asks_to_stop(returned: object) -> bool:
+    """Whether a callback returned `True`. A number, as from `file.write(...)`, does not count."""
     is_boolean = isinstance(returned, bool) or getattr(returned, "dtype", None) == "bool"
     return is_boolean and bool(returned)
 

@@ -29,7 +29,8 @@ class TrainDriver(Driver):
     ) -> None:
         settings, self._lockstep = run.settings, run.stepper.placement.lockstep
         shown = settings.progress if self._lockstep.rank == 0 else False
-        super().__init__(None if settings.epochs else settings.steps, shown, run.progress.step)
+        total = None if settings.epochs else settings.steps
+        super().__init__(total, shown, run.progress.step, saves=saver is not None)
         self._run, self._source, self._saver = run, source, saver
         me = weakref.proxy(self)  # a cycle would hold the run's device memory after it has returned
         self._in_a_hurry = lambda: me.interrupted
@@ -46,7 +47,9 @@ class TrainDriver(Driver):
                 with self._lockstep.failing_together():
                     with self._blocks() as blocks:
                         cause = self._take_chunks(agreed(self._lockstep, blocks))
-                    return self._conclude(self._verdict(cause))
+                    result = self._conclude(self._verdict(cause))
+                self.finish(result.cause not in (*_FALLS_SHORT, Cause.CTRL_C))
+                return result
             except Exception as error:
                 self._rescue(error)
                 raise
@@ -86,7 +89,10 @@ class TrainDriver(Driver):
             ends += [Cause.BUDGET_USED] * run.is_at_budget
             pauses = filter(None, (x.next_pause(progress.step) for x in self._observers))
             pause = min(progress.step + self.start_chunk(), run.settings.steps, *pauses)
-            end, pause = self._lockstep.vote(min(map(_ENDS.index, ends)), pause).min(axis=0)
+            votes = self._lockstep.vote(min(map(_ENDS.index, ends)), pause, not self.terminated)
+            end, pause, goes_on = votes.min(axis=0)
+            if not goes_on:
+                self.terminate()
             if (cause := _ENDS[end]) is not None:
                 return cause
             run.advance(int(pause), blocks, self._in_a_hurry)
