@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
+Carry = TypeVar("Carry")
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Hardware:
     """How a kind of device is best fed and looped.
 
@@ -19,11 +21,13 @@ class Hardware:
         is_host: Whether it computes in the host's memory, so that an array needs no transfer.
         block_bytes: The least and the most data in a block of minibatches.
         indexed_rows: The row numbers in a block, where the device holds the data.
-        steps_in_group: Brief steps run in groups of this many, since an accelerator asks the host
+        steps_in_group: Cheap steps run in groups of this many, since an accelerator asks the host
             before each turn of a loop whose length is not a constant.
-        operation_seconds, number_seconds: The rough cost of an operation, and of each number that
-            it makes.
-        brief_seconds: A longer step hides the cost of its loop, and compiles slowly.
+        cheap_step_seconds: The time under which a step is cheap. A longer one hides the cost of its
+            loop, and compiles slowly.
+        seconds_per_operation: The rough cost of starting any operation.
+        seconds_per_element: That of writing one number of its result.
+        seconds_per_flop: That of one addition or multiplication in dense linear algebra.
         mapped_bytes: The arrays of a study's runs that are mapped at once, as if each were kept.
             On a CPU more is no faster, and would make the progress bar and Ctrl-C wait.
     """
@@ -32,60 +36,102 @@ class Hardware:
     block_bytes: tuple[int, int]
     indexed_rows: int
     steps_in_group: int
-    operation_seconds: float
-    number_seconds: float
-    brief_seconds: float
+    cheap_step_seconds: float
+    seconds_per_operation: float
+    seconds_per_element: float
+    seconds_per_flop: float
     mapped_bytes: int
 
-    def is_brief(self, jaxpr: Any) -> bool:
-        return self._seconds(jaxpr) < self.brief_seconds
-
     def loop_in_groups(
-        self, condition: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any
-    ) -> Any:
-        """`lax.while_loop`, for a body that does no harm once `condition` has failed."""
-        group = functools.partial(lax.fori_loop, 0, self.steps_in_group, lambda _, x: body(x))
+        self, condition: Callable[[Carry], jax.Array], body: Callable[[Carry], Carry], carry: Carry
+    ) -> Carry:
+        """`lax.while_loop`, testing `condition` only once in `steps_in_group` turns.
+
+        `body` must do no harm once `condition` has failed.
+        """
+
+        def group(carry: Carry) -> Carry:
+            return lax.fori_loop(0, self.steps_in_group, lambda _, x: body(x), carry)
+
         return lax.while_loop(condition, group, carry)
+
+    # OLD NAMES
+    number_seconds = property(lambda self: self.seconds_per_element)
+    brief_seconds = property(lambda self: self.cheap_step_seconds)
+
+    def is_brief(self, jaxpr: Any) -> bool:
+        return self._seconds(jaxpr) < self.cheap_step_seconds
 
     def _seconds(self, jaxpr: Any) -> float:
         total = 0.0
         for equation in jaxpr.eqns:
             numbers = sum(getattr(x.aval, "size", 0) for x in equation.outvars)
             nested = sum(map(self._seconds, jaxprs_in_params(equation.params)))
-            own = self.operation_seconds + numbers * self.number_seconds
+            own = self.seconds_per_operation + numbers * self.seconds_per_element
             total += nested * equation.params.get("length", 1) or own
         return total
 
 
-CPU = Hardware(True, (2**22, 2**24), 2**18, 1, 2e-7, 5e-10, 1e-3, 2**28)
-ACCELERATOR = Hardware(False, (2**25, 2**25), 2**23, 16, 1e-6, 1e-12, 3e-4, 2**32)
+CPU = Hardware(
+    is_host=True,
+    block_bytes=(2**22, 2**24),
+    indexed_rows=2**18,
+    steps_in_group=1,
+    cheap_step_seconds=1e-3,
+    seconds_per_operation=2e-7,
+    seconds_per_element=5e-10,
+    seconds_per_flop=1e-11,
+    mapped_bytes=2**28,
+)
+ACCELERATOR = Hardware(
+    is_host=False,
+    block_bytes=(2**25, 2**25),
+    indexed_rows=2**23,
+    steps_in_group=16,
+    cheap_step_seconds=3e-4,
+    seconds_per_operation=1e-6,
+    seconds_per_element=1e-12,
+    seconds_per_flop=3e-14,
+    mapped_bytes=2**32,
+)
 
 
-def default_device() -> Any:
+def default_device() -> jax.Device:
+    """The device on which JAX makes a new array, under `jax.default_device` too."""
     chosen = jax.default_device.value
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
-def of(device: Any) -> Hardware:
+def of(device: jax.Device) -> Hardware:
+    """The kind of a device."""
     return CPU if device.platform == "cpu" else ACCELERATOR
 
 
-def computing_on(tree: Any) -> Hardware:
-    """Where a computation on these arrays runs."""
-    devices = (d for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) for d in x.devices())
-    return of(next(devices, None) or default_device())
+def computing_on(tree: object) -> Hardware:
+    """The kind of device that would compute on a pytree of concrete arrays."""
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.Array):
+            return of(next(iter(leaf.devices())))
+    return of(default_device())
 
 
-def on_cpu(tree: Any = ()) -> bool:
+def on_cpu(tree: object = ()) -> bool:
+    """Whether a CPU would compute on these arrays, or with none given, on new ones."""
     return computing_on(tree).is_host
 
 
-def while_loop(condition: Callable[[Any], Any], body: Callable[[Any], Any], carry: Any) -> Any:
-    """`lax.while_loop` for a brief body. Turns past the end of a group are computed and dropped."""
+def while_loop(
+    condition: Callable[[Carry], jax.Array], body: Callable[[Carry], Carry], carry: Carry
+) -> Carry:
+    """`lax.while_loop` for a cheap body, whose turns an accelerator takes in groups.
 
-    def turn(old: Any) -> Any:
+    The turns of the last group that lie past the loop's end are computed and dropped.
+    """
+    hardware = of(default_device())
+    if hardware.steps_in_group == 1:
+        return lax.while_loop(condition, body, carry)
+
+    def turn_if_unfinished(old: Carry) -> Carry:
         return jax.tree.map(functools.partial(jnp.where, condition(old)), body(old), old)
 
-    if (hardware := of(default_device())).steps_in_group == 1:
-        return lax.while_loop(condition, body, carry)
-    return hardware.loop_in_groups(condition, turn, carry)
+    return hardware.loop_in_groups(condition, turn_if_unfinished, carry)

@@ -6,17 +6,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 
 from jaxgd._core import call, debugging
+from jaxgd._core.tracers import under_transformation
 from jaxgd._core.trees import WIDE_DTYPES
-
-
-def under_transformation() -> bool:
-    """Whether the caller is being traced by `jit`, `vmap`, `grad` or the like."""
-    current = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return bool(current != get_opaque_trace_state())
 
 
 def x64_enabled() -> bool:

@@ -11,6 +11,8 @@ import numpy as np
 from jaxgd._core import hardware
 
 PyTree: TypeAlias = Any
+Array: TypeAlias = jax.Array | np.ndarray | np.generic  # on a device or on the host
+Shaped: TypeAlias = Array | jax.ShapeDtypeStruct  # anything with a shape and a dtype
 
 WIDE_DTYPES = (np.float64, np.complex128, np.int64, np.uint64)
 _JOINED_NUMBERS = 2**13
