@@ -6,6 +6,7 @@ import numpy as np
 from scipy import linalg
 
 from jaxgd._core.checks import fits_in_memory
+from jaxgd._models.design.constants import constant_columns
 from jaxgd._models.design.matrix import BLOCK_ENTRIES
 from jaxgd._models.design.table import FeatureTable, Split
 from jaxgd.families._curvature import draw_rows, sampled_gram
@@ -31,15 +32,9 @@ def centred_basis(table: FeatureTable, source: Split, share: np.ndarray, ones: b
     if len(counted) < len(share) or not np.isfinite(rows).all():
         table.check_finite()
     centre = np.sort(rows, axis=0)[count // 2] if ones else np.zeros(rows.shape[1])
-
-    def level(values: np.ndarray, centre: np.ndarray) -> np.ndarray:
-        return (abs(values - centre) <= 2 * EPS * abs(centre)).all(axis=0)
-
-    constant = np.flatnonzero(level(rows, centre))
-    for own in dense.chunks():
-        if constant.size:
-            values, centres = dense.block(own)[:, constant][share[own] > 0], centre[constant]
-            constant = constant[level(values, centres)]
+    constant = constant_columns(dense, share > 0, rows)
+    if not ones:  # only a column of zeros is then of no use
+        constant = constant[rows[0, constant] == 0]
     varies = np.append(np.ones(len(centre), bool), source.sparse.counts(share > 0) > 0)
     varies[constant] = False
     centre = np.append(centre, np.zeros(source.sparse.shape[1]))
