@@ -13,8 +13,8 @@ from jaxgd._models.additive.options import not_negative, refuse_transformation, 
 from jaxgd._models.design.design import Design
 from jaxgd._models.design.reading import read_table
 from jaxgd._models.design.table import FeatureTable
+from jaxgd._models.threads import threads_for
 from jaxgd.families import Family, _names
-from jaxgd.glm._solver.threads import threads_for
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,11 +33,13 @@ class FitInputs:
     def scope(self) -> Iterator[None]:
         """Float64, and no warnings of numbers that are not finite: a fit looks for those."""
         rows, terms = len(self.table), len(self.table.design.terms)
-        width = terms * (len(self.family.parameters(self.observations.classes)) or 1)
+        predictors = len(self.family.parameters(self.observations.classes)) or 1
+        gram_work = rows * terms * min(rows, terms)  # made for one pair of predictors at a time
+        factoring_work = terms * min(rows, terms) ** 2 * predictors**3
         with (
             precision.scope(True),
             np.errstate(all="ignore"),
-            threads_for(rows * width * min(rows, width)),
+            threads_for(max(gram_work, factoring_work)),
         ):
             yield
 

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from jaxgd._models.threads import yield_busy_cores
+
 BLOCK_ENTRIES = 2**18  # few enough to be still in the processor's cache on their second use
 
 Chosen = np.ndarray | slice
@@ -83,7 +85,9 @@ class Matrix:
     def chunks(self, at_least: int = 1) -> Iterator[slice]:
         """Runs of rows that fit the cache once they are dense."""
         length = max(at_least, BLOCK_ENTRIES // max(1, self.shape[1]))
-        return (slice(start, start + length) for start in range(0, self.shape[0], length))
+        for start in range(0, self.shape[0], length):
+            yield_busy_cores()
+            yield slice(start, start + length)
 
 
 class Blockwise(Matrix):
@@ -131,6 +135,7 @@ class Blockwise(Matrix):
         return functools.reduce(np.maximum, (abs(self.block(x)).max(axis=0) for x in self.chunks()))
 
     def rows(self, chosen: Chosen) -> "Dense":
+        yield_busy_cores()
         return Dense(self.block(chosen))
 
     def dense(self) -> np.ndarray:
@@ -148,6 +153,7 @@ class Dense(Blockwise):
         return self.values[chosen]
 
     def times(self, coefficients: np.ndarray) -> np.ndarray:
+        yield_busy_cores()
         if self.values.dtype == np.float64:
             return coefficients @ self.values.T
         if not self._single:
@@ -156,6 +162,7 @@ class Dense(Blockwise):
         return unit * (narrow @ self.values.T)
 
     def transposed_times(self, values: np.ndarray) -> np.ndarray:
+        yield_busy_cores()
         if self.values.dtype == np.float64:
             return values @ self.values
         # A long sum in float32 would lose the last digits, so each block has its own.

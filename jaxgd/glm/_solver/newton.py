@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxgd._models.threads import threads_for
 from jaxgd.glm._solver.hessian import (
     AFFORDABLE,
     OVERFLOW,
@@ -22,7 +23,6 @@ from jaxgd.glm._solver.hessian import (
 from jaxgd.glm._solver.problem import Penalty, Point, WorkingProblem
 from jaxgd.glm._solver.quadratic import Proposal, minimize_model
 from jaxgd.glm._solver.rounds import Round
-from jaxgd.glm._solver.threads import threads_for
 from jaxgd.glm._solver.working_set import WorkingSet
 
 CHEAP = 2**25  # products; such a Hessian is made afresh for every step

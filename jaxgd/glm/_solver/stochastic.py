@@ -18,7 +18,7 @@ import optax
 
 from jaxgd._core.status import ConvergenceWarning
 from jaxgd._jax.products import dot
-from jaxgd._train.call import train
+from jaxgd._train import train
 from jaxgd.families._sample import Sample
 from jaxgd.glm._response import risk_of
 from jaxgd.glm._solver.basis import Basis
