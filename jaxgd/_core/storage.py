@@ -17,6 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from jaxgd._core.encoding import SAFETENSORS_DTYPES
+
 # How network and FUSE file systems say that they do not offer an operation.
 _NOT_OFFERED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EPERM, errno.EACCES)
 
@@ -32,11 +34,7 @@ _FLOAT8 = {
     "F8_E5M2FNUZ": jnp.float8_e5m2fnuz,
     "F8_E8M0": jnp.float8_e8m0fnu,
 }
-_DTYPES: dict[str, Any] = {
-    **{f"{kind.upper()}{8 * size}": f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)},
-    **{"BOOL": bool, "F16": "f2", "BF16": jnp.bfloat16, "F32": "f4", "F64": "f8"},
-}
-_CODES = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
+_CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
 
 
 class Lazy(NamedTuple):
@@ -128,7 +126,7 @@ def _lazy(x: np.ndarray) -> Lazy:
 def _stored(path: Any, file: Any, name: str) -> Lazy:
     shape, code = tuple((stored := file.get_slice(name)).get_shape()), stored.get_dtype()
     if code not in _FLOAT8:
-        return Lazy(shape, np.dtype(_DTYPES[code]), lambda: file.get_tensor(name))
+        return Lazy(shape, SAFETENSORS_DTYPES[code], lambda: file.get_tensor(name))
     # Checkpoints of format 1 may hold these, which safetensors cannot give to NumPy.
     content = dict(safetensors.deserialize(Path(path).read_bytes()))[name]["data"]
     return _lazy(np.frombuffer(content, _FLOAT8[code]).reshape(shape))

@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from jaxgd._core import checks
+from jaxgd._core.tracers import outside_transformations
 from jaxgd._core.trees import total_bytes
 from jaxgd._train.checkpoint.files import Checkpoint
 from jaxgd._train.data.arrays import ArraySource
@@ -17,16 +16,22 @@ from jaxgd._train.data.table import Table, is_stream, no_data, table_of
 from jaxgd._train.devices.placement import Placement
 from jaxgd._train.settings import Settings
 
+DEFAULT_BATCH_SIZE = 32
+
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
     data: Any
-    batch_size: int
+    given_batch_size: int | None
     sampling: str
     seed_words: Any
     allow_nan: bool
     validation: Any
     validation_loss: Callable[..., Any] | None
+
+    @property
+    def batch_size(self) -> int:
+        return self.given_batch_size or DEFAULT_BATCH_SIZE
 
     def open_data(
         self,
@@ -73,7 +78,7 @@ class Inputs:
         return self._on_device(table_of(self.validation, "validation", self.batch_size))
 
     def _on_device(self, table: Table) -> Table:
-        with jax.core.eval_context():
+        with outside_transformations():
             table.check_values(self.allow_nan)
         return table.on_device()
 

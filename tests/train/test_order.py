@@ -3,11 +3,13 @@ import collections
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+import jaxgd
 from jaxgd._train.data.order import SAMPLINGS, Order, seed_words
 
 
@@ -118,3 +120,19 @@ def test_blocks_reads_few_stretches_at_a_time_from_all_over_the_file():
 def test_an_integer_seed_is_its_key():
     for key in (jax.random.key(7), jax.random.PRNGKey(7)):
         np.testing.assert_array_equal(seed_words(key), seed_words(7))
+
+
+@pytest.mark.parametrize("impl", ["philox2x32", "philox4x32", "threefry4x32"])
+def test_a_key_of_any_size_is_a_seed(impl):
+    def run(seed):
+        def loss(p, y, key):
+            return jnp.mean((p - y - jax.random.normal(key)) ** 2)
+
+        options = {"seed": seed, "keyed": True, "batch_size": 4}
+        return jaxgd.train(loss, 0.0, np.arange(16.0), optax.sgd(0.1), **options).params
+
+    keys = [jax.random.key(number, impl=impl) for number in (3, 4)]
+    orders = [Order(16, 16, "shuffle").indices(np.asarray(seed_words(x)), 0, 1) for x in keys]
+    assert sorted(orders[0][0]) == list(range(16)) and (orders[0] != orders[1]).any()
+    with jax.default_prng_impl(impl):
+        assert run(jax.random.PRNGKey(3)) == run(keys[0])

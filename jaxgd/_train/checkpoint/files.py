@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd._core import storage
+from jaxgd._core import encoding, storage
 from jaxgd._core.trees import is_key_dtype
 from jaxgd._train.devices.lockstep import Lockstep
 from jaxgd._train.devices.shards import Shard, Shards
@@ -65,14 +65,14 @@ def write(file: Path, checkpoint: Checkpoint, lockstep: Lockstep) -> list[str]:
             elif part.is_first:
                 split[f"{name}@{','.join(map(str, part.corner))}"] = _encoded(part, x.dtype)
     description = checkpoint.description | {"loaders": checkpoint.loaders, "shards": []}
-    votes = lockstep.vote(secrets.randbits(31), bool(split or checkpoint.loaders))
+    votes = lockstep.vote(secrets.randbits(31), bool(split or checkpoint.loaders), tag="a save")
     if lockstep.size > 1 and votes[:, 1].any():
         # A step may be saved twice, and the token keeps the earlier main file's shards apart.
         stem = f"shards-{file.stem.removeprefix('step-')}-{votes[0, 0]:08x}"
         names = [f"{stem}-{rank}.safetensors" for rank in range(lockstep.size)]
         own = {"loaders": checkpoint.loaders}
         storage.write(file.with_name(names[lockstep.rank]), SHARDS_KIND, VERSION, own, split)
-        lockstep.vote()
+        lockstep.vote(tag="the shards of a save")
         if lockstep.rank == 0 and not all(file.with_name(name).exists() for name in names):
             raise not_shared(file.parent)
         description, split = description | {"loaders": [], "shards": names}, {}
@@ -112,19 +112,10 @@ def _extent(parts: list[Shard]) -> tuple[int, ...]:
 
 
 def _encoded(part: Shard, dtype: np.dtype) -> storage.Lazy:
-    """In a type of safetensors': complex as (real, imaginary), and 8 bits or fewer as a byte."""
-    if dtype.kind == "c":
-        real = np.finfo(dtype).dtype
-        return storage.Lazy((*part.shape, 2), real, lambda: part.read()[..., None].view(real))
-    stored = np.dtype(np.uint8) if _is_narrow(dtype) else dtype
-    return storage.Lazy(part.shape, stored, lambda: part.read().view(stored))
+    stored, added_axes = encoding.stored_type(dtype)
+    return storage.Lazy(part.shape + added_axes, stored, lambda: encoding.encode(part.read()))
 
 
 def _decoded(part: Shard, dtype: np.dtype) -> np.ndarray:
-    if dtype.kind == "c":
-        return np.asarray(part.read(), np.finfo(dtype).dtype).view(dtype)[..., 0]
-    return part.read().view(dtype) if _is_narrow(dtype) else part.read().astype(dtype)
-
-
-def _is_narrow(dtype: np.dtype) -> bool:
-    return dtype.itemsize == 1 and dtype not in (np.bool_, np.int8, np.uint8)
+    stored = part.read()
+    return stored if stored.dtype == dtype else encoding.decode(stored, dtype)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core.tracers import is_tracer
 from jaxgd._core.trees import is_key
 
 SAMPLINGS = ("shuffle", "replace", "sequential", "blocks")
@@ -25,13 +26,13 @@ u16, u32 = np.uint16, np.uint32
 def seed_words(seed: Any) -> Any:
     """The two words of a seed: the data of `jax.random.key(seed)`, or of the key given."""
     if is_key(seed) and seed.shape == ():
-        return jax.random.key_data(seed)[-2:]
+        return _last_two(jax.random.key_data(seed))
     if _is_key_data(seed):
-        return seed[-2:]
+        return _last_two(seed)
     whole = np.ndim(seed) == 0 and np.dtype(getattr(seed, "dtype", type(seed))).kind in "iu"
     if not whole:
         raise TypeError(f"seed must be an integer or one PRNG key, got {seed!r}")
-    if isinstance(seed, jax.core.Tracer):
+    if is_tracer(seed):
         return jax.random.key_data(jax.random.key(seed, impl="threefry2x32"))
     if not 0 <= int(seed) < 2**64:
         raise ValueError(f"seed must be from 0 to 2**64 - 1, got {seed}")
@@ -44,14 +45,24 @@ def seed_key(seed: Any) -> Any:
         return jax.random.key_data(seed), jax.random.key_impl(seed)
     kind = jax.default_prng_impl.value
     if _is_key_data(seed):
-        return seed, "threefry2x32" if len(seed) == 2 else kind
+        return seed, kind if seed.shape == _default_key_shape() else "threefry2x32"
     if kind == "threefry2x32":
         return seed_words(seed), kind
     return jax.random.key_data(jax.random.key(seed)), kind
 
 
 def _is_key_data(seed: Any) -> bool:
-    return getattr(seed, "shape", None) in ((2,), (4,)) and seed.dtype == u32
+    if getattr(seed, "dtype", None) != u32 or seed.ndim != 1:
+        return False
+    return seed.shape in ((2,), (4,), _default_key_shape())
+
+
+def _default_key_shape() -> tuple[int, ...]:
+    return jax.eval_shape(lambda: jax.random.PRNGKey(0)).shape
+
+
+def _last_two(words: Any) -> Any:
+    return words[np.array([0, 0])] if len(words) == 1 else words[-2:]
 
 
 def evened_out(size: int, short: int) -> tuple[int, int] | None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxgd._core import hardware, precision, rounding
 from jaxgd._core.checks import MAX_COUNT, host_only
+from jaxgd._core.tracers import is_tracer
 from jaxgd._core.trees import PyTree, is_inexact, named_leaves
 from jaxgd._train.data.sparse import SparseKind, SparseRows, is_sparse
 
@@ -167,7 +168,7 @@ def check_values(path: str, leaf: Any, allow_nan: bool, row_numbers: Any = None)
 
     `row_numbers` says which rows of the data `leaf` holds, if it is a selection.
     """
-    if isinstance(leaf, jax.core.Tracer) or leaf.size == 0:
+    if is_tracer(leaf) or leaf.size == 0:
         return
     if isinstance(leaf, SparseRows):
         return _check_entries(path, leaf.matrix, allow_nan)

@@ -26,7 +26,9 @@ def check_alike(lockstep: Lockstep, options: dict[str, Any], arrays: dict[str, P
         return functools.reduce(Checksum.add, copies, Checksum()).whole
 
     given = options | {name: checksum(tree) for name, tree in arrays.items()}
-    votes = lockstep.vote(*(crc32(repr(x).encode()) % 2**31 for x in given.values()))
+    votes = lockstep.vote(
+        *(crc32(repr(x).encode()) % 2**31 for x in given.values()), tag="the call"
+    )
     if names := [name for name, x in zip(given, votes.T, strict=True) if (x != x[0]).any()]:
         raise ValueError(f"the processes differ in {'; '.join(names)}. Give each the same.")
 
@@ -50,11 +52,11 @@ def _ballots(lockstep: Lockstep, blocks: Iterable[Block | None]) -> Iterator[_Ba
         for block in filter(None, blocks):
             shapes = crc32(repr(block.batches.shapes(block.size)).encode())
             sums = (x % 2**31 for x in (shapes, *block.checksums))
-            yield block, lockstep.cast(block.count, block.first, *sums)
+            yield block, lockstep.cast(block.count, block.first, *sums, tag="a block of data")
     except Exception as error:
         yield error, lockstep.cast(failed=True)
     else:
-        yield None, lockstep.cast(0, -1)
+        yield None, lockstep.cast(0, -1, tag="a block of data")
 
 
 def _counted(lockstep: Lockstep, outcome: Any, ballot: Any) -> Block | None:
