@@ -70,3 +70,17 @@ def _seconds_of_operation(equation: JaxprEqn, hardware: Hardware) -> float:
     return operations * hardware.seconds_per_operation + max(
         elements * hardware.seconds_per_element, flops * hardware.seconds_per_flop
     )
+
+
+def count_elements(jaxpr: Jaxpr) -> float:
+    """About how many numbers one evaluation handles, summed over its operations.
+
+    It is infinite if that cannot be told: with a `while_loop`, an effect or a call of the host.
+    """
+    total = 0.0
+    for equation in jaxpr.eqns:
+        if equation.effects or equation.primitive.name in ("while", "pure_callback", "ffi_call"):
+            return math.inf
+        total += max((array_type(x).size for x in (*equation.invars, *equation.outvars)), default=0)
+        total += equation.params.get("length", 1) * sum(map(count_elements, bodies_of(equation)))
+    return total

@@ -19,12 +19,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
 
 from jaxgd._core import call
 from jaxgd._core.trees import PyTree, is_key
 from jaxgd._jax import launch, tracing, widening
+from jaxgd._jax.callback_errors import is_callback_error, may_raise
 from jaxgd._jax.fingerprint import Reading
 from jaxgd._jax.in_numpy import in_numpy
 from jaxgd._jax.rewriting import jaxpr_of
@@ -38,7 +40,11 @@ _Function = Callable[..., Sequence[Any]]
 _Options = tuple[tuple[str, Any], ...]
 
 _outlining = contextvars.ContextVar("outlining", default=False)
+_calls_may_raise = contextvars.ContextVar("calls_may_raise", default=False)
 _after_each_call: contextvars.ContextVar[Callable[[], None]] = contextvars.ContextVar("observer")
+_on_error: contextvars.ContextVar[Callable[[Exception], None] | None] = contextvars.ContextVar(
+    "on_error"
+)
 
 
 def is_outlining() -> bool:
@@ -49,15 +55,31 @@ def is_outlining() -> bool:
 def outlined(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """`fun`, which calls the caller's code, as one piece of a hosted function."""
 
-    def marked(*args: PyTree) -> PyTree:
-        def piece(*args: PyTree) -> PyTree:
-            with _set(_outlining, False):
-                return fun(*args)
+    def marked_if_hosted(*args: PyTree) -> PyTree:
+        return always_outlined(fun)(*args) if is_outlining() else fun(*args)
 
-        piece.__name__ = _MARK
-        return jax.jit(piece)(*args) if is_outlining() else fun(*args)
+    return marked_if_hosted
 
-    return marked
+
+def always_outlined(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`outlined`, for a call in a function that is staged now, and may be hosted later."""
+
+    def piece(*args: PyTree) -> PyTree:
+        with _set(_outlining, False):
+            return fun(*args)
+
+    piece.__name__ = _MARK
+    return jax.jit(piece)
+
+
+def outlined_map(fun: Callable[[PyTree], PyTree], xs: PyTree) -> PyTree:
+    """`lax.map` of a function with outlined calls, as one piece, which saves trips to the host.
+
+    If the caller's code can raise, the calls stay apart, so that an error costs only its own row.
+    """
+    if _calls_may_raise.get():
+        return jax.lax.map(fun, xs)
+    return outlined(lambda xs: jax.lax.map(fun, xs))(xs)
 
 
 def launch_hosted(
@@ -65,16 +87,18 @@ def launch_hosted(
     *args: PyTree,
     cpu_options: _Options = (),
     observer: Callable[[], None] = lambda: None,
+    on_error: Callable[[Exception], None] | None = None,
     **static: Any,
 ) -> PyTree:
     """Like `launch`, but small outputs are NumPy's, and an output may be one of the inputs.
 
-    `observer` is called whenever the device has finished a piece, and may raise.
+    `observer` is called whenever the device has finished a piece, and may raise. With `on_error`,
+    an outlined call in which a callback raises gives NaN, and the error goes to `on_error`.
     """
     plan = plan_hosted(fun, *args, cpu_options=cpu_options, **static)
     if plan is None:
         return launch.launch(fun, *args, cpu_options=cpu_options, **static)
-    with _set(_after_each_call, observer), np.errstate(all="ignore"):
+    with _set(_after_each_call, observer), _set(_on_error, on_error), np.errstate(all="ignore"):
         return plan(*jax.tree.leaves(args))
 
 
@@ -92,7 +116,7 @@ def plan_hosted(
         structure: Any
         leaves, structure = jax.tree.flatten(args)
         with tracing.isolated(call.current()), np.errstate(all="ignore"):
-            with _set(_outlining, True):
+            with _set(_outlining, True), _set(_calls_may_raise, may_raise(args)):
                 closed, shape = jax.make_jaxpr(
                     lambda *leaves: fun(*structure.unflatten(leaves), **static), return_shape=True
                 )(*leaves)
@@ -280,6 +304,29 @@ def _compiled(closed: Any, options: _Options) -> _Function:
     return compute
 
 
+def _nan_on_error(compute: _Function, equation: Any) -> _Function:
+    """`compute`, with NaN for its floating outputs and 0 for the others if its error is taken."""
+    types = [(x.aval.shape, x.aval.dtype) for x in equation.outvars]
+
+    def guarded(*inputs: Any) -> Sequence[Any]:
+        try:
+            return compute(*inputs)
+        except Exception as error:
+            if (on_error := _on_error.get()) is None or not is_callback_error(error):
+                raise
+            on_error(error)
+        _after_each_call.get()()
+        return [_blank(shape, dtype) for shape, dtype in types]
+
+    return guarded
+
+
+def _blank(shape: tuple[int, ...], dtype: Any) -> Any:
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return np.full(shape, np.nan, dtype)[()]
+    return np.zeros(shape, dtype)[()] if isinstance(dtype, np.dtype) else jnp.zeros(shape, dtype)
+
+
 def _evaluate(piece: Staged, inputs: list[Any]) -> PyTree:
     return piece(inputs)
 
@@ -287,7 +334,7 @@ def _evaluate(piece: Staged, inputs: list[Any]) -> PyTree:
 def _higher_order(equation: Any, options: _Options) -> _Function:
     name, params = equation.primitive.name, equation.params
     if _is_outlined(equation):
-        return _compiled(params["jaxpr"], options)
+        return _nan_on_error(_compiled(params["jaxpr"], options), equation)
     if name == "cond":
         branches = [_translate(branch, options) for branch in params["branches"]]
         return lambda index, *operands: branches[int(index)](*operands)

@@ -17,11 +17,12 @@ from jaxgd._core.recording import check_history_fits, default_stride
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause, Interrupted, Status, warn_short
 from jaxgd._core.trees import PyTree, unsharded
+from jaxgd._jax import callback_errors
 from jaxgd._jax.launch import run_once
 from jaxgd._jax.products import in_full_precision
 from jaxgd._jax.staging import stage
 from jaxgd._minimize.base import CompositeProblem, Goal, Method
-from jaxgd._minimize.eager import run_eagerly
+from jaxgd._minimize.eager import EagerRun, fell_short
 from jaxgd._minimize.solver import Solver, ValuedPoint
 from jaxgd._minimize.traced import run_traced
 from jaxgd.stop import Snapshot, Stop
@@ -72,6 +73,7 @@ def solve(
     if traced := precision.under_transformation():
         checks.host_only(callback=options.callback, progress=options.progress)
     layout = layout_of(x0)
+    notes: list[str] = []
 
     def run_to_the_end() -> Result:
         params, args = layout.start(), prepare_args(options.args)
@@ -101,16 +103,20 @@ def solve(
             result = _on_host(result) if layout.returns_numpy else _on_device(result)
             return _exported(layout, dataclasses.replace(result, history=history))
 
-        return run_eagerly(
-            solver,
-            params,
-            state,
-            record_every=record_every,
-            progress=options.progress,
-            callback=options.callback,
-            export=export,
-            refuse_start=refuse_start,
-        )
+        with callback_errors.unlogged():
+            run = EagerRun(
+                solver,
+                params,
+                state,
+                record_every=record_every,
+                callback=options.callback,
+                export=export,
+            )
+            if run.cause == Cause.BAD_START:
+                refuse_start(run.start)
+            result = run.run(options.progress)
+        notes.append(run.host.describe_errors())
+        return result
 
     with precision.scope(layout.float64), in_full_precision():
         result = run_to_the_end()
@@ -119,8 +125,8 @@ def solve(
             debugging.raise_at_source()
     if not traced and result.cause == Cause.CTRL_C:
         raise Interrupted(result)
-    if failed or (not traced and result.cause == Cause.OUT_OF_STEPS):
-        warn_short(result.message, stacklevel=4)
+    if not traced and fell_short(result):
+        warn_short(" ".join([result.message, *notes]).strip(), stacklevel=4)
     return result
 
 

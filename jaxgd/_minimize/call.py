@@ -10,6 +10,7 @@ from jaxgd._minimize.base import CompositeProblem, Goal, Method
 from jaxgd._minimize.batch_call import Options, Start, solve
 from jaxgd._minimize.constraints import Constraint, as_list, stage_constraints
 from jaxgd._minimize.flat import Flat
+from jaxgd._minimize.host import for_line_search
 from jaxgd._minimize.methods.augmented_lagrangian import AugmentedLagrangian
 from jaxgd._minimize.methods.proximal import Proximal
 from jaxgd._minimize.methods.quasi_newton import QuasiNewton
@@ -122,4 +123,4 @@ def _method_for(rule: Any, problem: CompositeProblem, params: PyTree, goal: Goal
             "this penalty is not smooth, so it cannot be used with a rule: a prox after momentum "
             "or Adam converges to a wrong point. Leave rule as None."
         )
-    return RuleMethod(problem, stage_rule(rule, problem, params), goal)
+    return RuleMethod(problem, stage_rule(rule, for_line_search(problem), params), goal)

@@ -1,170 +1,134 @@
 """An ordinary call: compiled chunks of steps, with the host between them."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
 from jaxgd._core import hardware
 from jaxgd._core.driver import Driver, asks_to_stop
-from jaxgd._core.recording import default_stride
 from jaxgd._core.result import History, Result
-from jaxgd._core.status import Cause
+from jaxgd._core.status import Cause, Status
 from jaxgd._core.trees import PyTree, in_half_precision, total_bytes
-from jaxgd._jax.columns import by_columns
-from jaxgd._jax.hosting import launch_hosted
-from jaxgd._jax.kernel import as_one_kernel, fits_one_kernel
-from jaxgd._jax.launch import launch
-from jaxgd._jax.xla_options import ONE_KERNEL_OPTIONS, QUICK_TO_COMPILE
+from jaxgd._jax.xla_options import QUICK_TO_COMPILE
 from jaxgd._minimize.base import EXAMINE, LOOK_CLOSELY, NEXT_ROUND, Goal
-from jaxgd._minimize.loop import Span, take_steps
-from jaxgd._minimize.methods.rule_method import RuleMethod
-from jaxgd._minimize.solver import Solver, SolverState, ValuedPoint, as_table
+from jaxgd._minimize.chunks import Chunks, has_tiny_steps, without_shared_arrays
+from jaxgd._minimize.history_log import HistoryLog
+from jaxgd._minimize.host import Host
+from jaxgd._minimize.solver import Solver
 from jaxgd._minimize.tester import Tester
 
-SMALL_CHUNK = 1024  # steps that need no timing first, if each takes microseconds
-CHUNK_RECORDS = 4096
-CHUNK_RECORD_BYTES = 2**24
+TINY_PARAMS_BYTES = 512  # up to this size, a tiny problem's tests are not worth optimising
 
 
-def run_eagerly(
-    solver: Solver,
-    params: PyTree,
-    rule_state: PyTree,
-    *,
-    record_every: int | None,
-    progress: bool | None,
-    callback: Callable[[Result], Any] | None,
-    export: Callable[[Result, History], Result],
-    refuse_start: Callable[[ValuedPoint], NoReturn],
-) -> Result:
-    """Run to the end. Ctrl-C gives a result whose cause is `CTRL_C`."""
-    max_steps = int(solver.max_steps)
-    kind = hardware.computing_on(params)
-    tiny = kind.is_host and all(map(fits_one_kernel, solver.functions))
-    seldom = QUICK_TO_COMPILE if tiny and total_bytes(params) <= 512 else ()
-    hosted = functools.partial(launch_hosted, cpu_options=seldom)
-    carry = hosted(Solver.begin, solver, params, rule_state)
-    start = carry.point
-    if int(carry.cause) == Cause.BAD_START:
-        refuse_start(start)
-    log = _Log(jax.tree.map(np.array, solver.record(carry)), record_every)
-    small = tiny and isinstance(solver.method, RuleMethod)
-    ahead = 1 if callback is not None and record_every else log.chunk_rows  # records in a chunk
-    if ahead < kind.steps_in_group:  # most of a group would be dropped at the end of each chunk
-        kind = replace(kind, steps_in_group=1)
-    advance = functools.partial(
-        launch,
-        _advance,
-        donate=(1,),
-        cpu_options=ONE_KERNEL_OPTIONS * small,
-        rows=log.chunk_rows,
-        small=small,
-        kind=kind,
-    )
+def fell_short(result: Result) -> bool:
+    """Whether an ordinary call has ended by itself without what was asked of it."""
+    return result.status in (Status.STALLED, Status.DIVERGED) or result.cause == Cause.OUT_OF_STEPS
 
-    def result(cause: Cause | None = None) -> Result:
-        last = jax.device_get(solver.record(carry))
-        history = log.history(last)
-        # Most runs have plainly moved, and are spared compiling the objective once more.
-        level = last.value == history.value[0] or in_half_precision(params)
-        may_be_frozen = bool(level) and solver.method.goal is Goal.BUDGET
-        so_far = hosted(Solver.conclude, solver, carry, start, may_be_frozen=may_be_frozen)
-        if cause is Cause.RUNNING:  # the next chunk will reuse the carry's buffers
-            so_far = _unshared(so_far, carry)
-        ending = so_far.cause if cause is None else np.int32(cause)
-        return export(replace(so_far, cause=ending), history)
 
-    with Driver(max_steps, progress) as driver:
-        tester = Tester(solver, driver, seldom)
+class EagerRun:
+    """One ordinary call. Making it evaluates the start, and `run` takes the steps.
+
+    Args:
+        export: Joins a result and its history into what the caller is given.
+
+    Attributes:
+        host: Runs all but the chunks, and knows the errors that trial points gave.
+        start: The point, value and gradient norm at step 0.
+    """
+
+    def __init__(
+        self,
+        solver: Solver,
+        params: PyTree,
+        rule_state: PyTree,
+        *,
+        record_every: int | None,
+        callback: Callable[[Result], object] | None,
+        export: Callable[[Result, History], Result],
+    ) -> None:
+        self._solver, self._export = solver, export
+        self._record_every, self._callback = record_every, callback
+        device = hardware.computing_on(params)
+        is_tiny = has_tiny_steps(solver, device) and total_bytes(params) <= TINY_PARAMS_BYTES
+        self.host = Host(solver, cpu_options=QUICK_TO_COMPILE if is_tiny else ())
+        self._carry = self.host.begin(params, rule_state)
+        self.start = self._carry.point
+        self._log = HistoryLog(jax.tree.map(np.array, solver.record(self._carry)), record_every)
+        calls_at_each_record = callback is not None and record_every is not None
+        self._chunks = Chunks(
+            self.host,
+            self._log,
+            device,
+            records=1 if calls_at_each_record else self._log.chunk_rows,
+            in_use=(solver, params, rule_state, self.start),
+        )
+
+    @property
+    def cause(self) -> int:
+        """A `Cause`, or the method's request for a test or a new round."""
+        return int(self._carry.cause)
+
+    def run(self, progress: bool | None) -> Result:
+        """Run to the end. Ctrl-C gives a result whose cause is `CTRL_C`.
+
+        An exception that ends the run gets the result so far as its `.result`.
+        """
+        with Driver(int(self._solver.max_steps), progress) as driver:
+            try:
+                result = self._result(self._loop(driver))
+            except Exception as error:
+                driver.finish(succeeded=False)
+                self._attach_result(error)
+                raise
+            driver.finish(succeeded=not fell_short(result) and result.cause != Cause.CTRL_C)
+        return result
+
+    def _loop(self, driver: Driver) -> Cause | None:
+        """Alternate tests and chunks. Gives the cause of the end, unless the solver knows it."""
+        tester = Tester(self.host, driver)
         while True:
-            carry = tester.finish(carry)
-            if int(carry.cause) in (EXAMINE, LOOK_CLOSELY):
-                return result(Cause.CTRL_C)
-            if int(carry.cause) > NEXT_ROUND or log.step == max_steps:
-                return result()
+            self._carry = tester.run_pending(self._carry)
+            if self.cause in (EXAMINE, LOOK_CLOSELY):  # Ctrl-C has cut the test short
+                return Cause.CTRL_C
+            if self.cause > NEXT_ROUND or self._log.step == self._solver.max_steps:
+                return None
             if driver.interrupted:
-                return result(Cause.CTRL_C)
-            if int(carry.cause) == NEXT_ROUND:
-                carry = hosted(Solver.next_round, solver, carry)
-            until = min(max_steps, log.step + max(driver.start_chunk(), SMALL_CHUNK * tiny))
-            carry = _unshared(carry, (solver, params, rule_state, start))
-            prepare_test = functools.partial(tester.prepare, carry)
-            carry, rows = advance(solver, carry, log.span(until, ahead), meanwhile=prepare_test)
-            log.add(rows, int(carry.step))
-            driver.end_chunk(log.step, value=float(carry.iterate.value))
-            if callback is not None and (record_every is None or log.step % record_every == 0):
-                answer = callback(result(Cause.RUNNING))
-                if int(carry.cause) <= NEXT_ROUND and asks_to_stop(answer):
-                    return result(Cause.CALLBACK)
+                return Cause.CTRL_C
+            if self.cause == NEXT_ROUND:
+                self._carry = self.host.apply(Solver.next_round, self._carry)
+            prepare_test = functools.partial(tester.prepare, self._carry)
+            self._carry = self._chunks.take(self._carry, driver.start_chunk(), prepare_test)
+            driver.end_chunk(self._log.step, value=float(self._carry.iterate.value))
+            if self._callback_stops() and self.cause <= NEXT_ROUND:
+                return Cause.CALLBACK
 
+    def _callback_stops(self) -> bool:
+        """Call the callback if it is due, and tell whether it asks for the end."""
+        if self._callback is None or self._log.step % (self._record_every or 1):
+            return False
+        return asks_to_stop(self._callback(self._result(Cause.RUNNING)))
 
-def _unshared(tree: PyTree, others: PyTree) -> PyTree:
-    """`tree`, with a copy of each device array that occurs earlier in it, or in `others`."""
-    seen = set(map(id, jax.tree.leaves(others)))
+    def _result(self, cause: Cause | None) -> Result:
+        """The result so far, with `cause` in place of the solver's own."""
+        last = jax.device_get(self._solver.record(self._carry))
+        history = self._log.history(last)
+        # Most runs have plainly moved, and are spared compiling the objective once more.
+        seems_still = last.value == history.value[0] or in_half_precision(self.start.params)
+        may_be_frozen = bool(seems_still) and self._solver.method.goal is Goal.BUDGET
+        result = self.host.conclude(self._carry, self.start, may_be_frozen)
+        if cause is Cause.RUNNING:  # the next chunk will reuse the carry's buffers
+            result = without_shared_arrays(result, self._carry)
+        if cause is not None:
+            result = dataclasses.replace(result, cause=np.int32(cause))
+        return self._export(result, history)
 
-    def own(x: Any) -> Any:
-        if isinstance(x, jax.Array) and id(x) in seen:
-            return jax.device_put(x, may_alias=False)
-        seen.add(id(x))
-        return x
-
-    return jax.tree.map(own, tree)
-
-
-def _advance(
-    solver: Solver,
-    carry: SolverState,
-    span: jax.Array,
-    rows: int,
-    small: bool,
-    kind: hardware.Hardware,
-) -> tuple[SolverState, History]:
-    if small:
-        method: Any = solver.method
-        problem = replace(method.problem, objective=by_columns(method.problem.objective))
-        solver = replace(solver, method=replace(method, problem=problem))
-    limits = Span(*span)
-
-    def loop(carry: SolverState) -> tuple[SolverState, History]:
-        # Unlike zeros, these lie on the mesh of the records that replace them.
-        blank = jax.tree.map(lambda x: jax.lax.broadcast(x, (rows,)), solver.record(carry))
-        return take_steps(solver, carry, blank, limits, kind, one_kernel=small)
-
-    return as_one_kernel(loop, carry) if small else loop(carry)
-
-
-class _Log:
-    """The records at each multiple of the stride, which doubles unless the caller chose it."""
-
-    def __init__(self, first: History, record_every: int | None) -> None:
-        self.step, self._stride = 0, record_every or 1
-        self.chunk_rows = max(1, min(CHUNK_RECORDS, CHUNK_RECORD_BYTES // total_bytes(first)))
-        self._thins = record_every is None
-        self._blocks = [as_table(first)]
-
-    def span(self, until: int, records: int) -> np.ndarray:
-        """A `Span` up to step `until`, or to the last of the next `records` records if sooner."""
-        done = self.step // self._stride
-        until = min(until, (done + records) * self._stride)
-        return np.array([until, self._stride, done + 1], np.int32)
-
-    def add(self, rows: History, step: int) -> None:
-        if count := step // self._stride - self.step // self._stride:
-            self._blocks.append(jax.tree.map(lambda x: np.asarray(x)[:count].copy(), rows))
-        if self._thins and (factor := default_stride(step) // self._stride) > 1:
-            self._blocks = [jax.tree.map(lambda x: x[::factor].copy(), _joined(self._blocks))]
-            self._stride *= factor
-        self.step = step
-
-    def history(self, last: History) -> History:
-        self._blocks = [_joined(self._blocks)]
-        earlier = self._blocks[0].step < last.step
-        return _joined([jax.tree.map(lambda x: x[earlier], self._blocks[0]), as_table(last)])
-
-
-def _joined(blocks: list[History]) -> History:
-    return blocks[0] if len(blocks) == 1 else jax.tree.map(lambda *xs: np.concatenate(xs), *blocks)
+    def _attach_result(self, error: Exception) -> None:
+        # A device that fails within a chunk takes the state with it. `error` is still the news.
+        with contextlib.suppress(Exception):
+            error.result = self._result(Cause.ERROR)  # type: ignore[attr-defined]
+            steps = self._log.step
+            error.add_note(f"This exception's .result holds the run's first {steps:,} steps.")

@@ -1,5 +1,6 @@
 """`jaxgd.least_squares`: fit a model by its residuals."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +10,32 @@ import numpy as np
 
 from jaxgd._core import checks
 from jaxgd._core.result import Result
+from jaxgd._core.tracers import is_tracer
 from jaxgd._core.trees import PyTree
-from jaxgd._minimize.base import CompositeProblem, Method
+from jaxgd._minimize.base import CompositeProblem, Iterate, Method
 from jaxgd._minimize.batch_call import Options, Start, solve
 from jaxgd._minimize.bounds import in_dtype, spread_bounds
+from jaxgd._minimize.covariance import errors_at
+from jaxgd._minimize.flat import Flat
 from jaxgd._minimize.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgd._minimize.residuals import LOSSES, SumOfSquares, stage_residuals
 from jaxgd.stop import Stop
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _FitWithErrors(LevenbergMarquardt):
+    """Levenberg-Marquardt, whose result has a covariance and standard errors."""
+
+    absolute_sigma: jax.typing.ArrayLike  # an input of the program, so both values share it
+
+    def findings(self, iterate: Iterate, params: PyTree) -> dict[str, PyTree]:
+        flat = Flat(self.problem, params)
+        errors = errors_at(flat, flat.ravel(params), self.absolute_sigma)
+        if errors is None:
+            return {}
+        standard_errors = flat.unravel(errors.standard_errors)
+        return {"covariance": errors.covariance, "standard_errors": standard_errors}
 
 
 def least_squares(
@@ -26,6 +46,7 @@ def least_squares(
     bounds: tuple[PyTree, PyTree] | None = None,
     loss: str = "squared",
     scale: float = 1.0,
+    absolute_sigma: bool = False,
     max_steps: int = 10_000,
     tol: float | None = None,
     stop: Stop | None = None,
@@ -44,6 +65,8 @@ def least_squares(
         loss: What a residual r adds to the value. `"squared"` is r². `"huber"` is r² up to `scale`
             and a straight line beyond. `"cauchy"` is scale² log(1 + r² / scale²).
         scale: The size of residual from which a robust loss distrusts it.
+        absolute_sigma: The residuals are divided by their known standard deviations. The errors
+            then follow from those, and not from the scatter around the fit.
 
     The other arguments are those of `minimize`.
 
@@ -52,10 +75,14 @@ def least_squares(
     """
     checks.function("residuals", residuals)
     checks.choice("loss", loss, LOSSES)
-    traced_scale = isinstance(scale, jax.core.Tracer)
+    if not isinstance(absolute_sigma, bool | np.bool_):
+        raise TypeError(
+            f"absolute_sigma must be True or False, got {absolute_sigma!r}. To give the standard "
+            "deviations, divide the residuals by them."
+        )
     bend = (
         jnp.reshape(scale, ())
-        if traced_scale
+        if is_tracer(scale)
         else np.asarray(checks.number_between("scale", scale, 0, np.inf))
     )
 
@@ -63,9 +90,8 @@ def least_squares(
         layout, params, given, goal = start
         staged = stage_residuals(lambda tree: residuals(tree, *given), layout, params, has_aux)
         objective = SumOfSquares(staged, in_dtype(bend, staged.out_shape[0].dtype), loss)
-        return LevenbergMarquardt(
-            CompositeProblem(objective, spread_bounds(bounds, params), None), goal
-        )
+        problem = CompositeProblem(objective, spread_bounds(bounds, params), None)
+        return _FitWithErrors(problem, goal, np.bool_(absolute_sigma))
 
     def without_aux(*inputs: Any) -> PyTree:
         return residuals(*inputs)[0] if has_aux else residuals(*inputs)

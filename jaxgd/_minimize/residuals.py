@@ -1,4 +1,4 @@
-"""A sum of squared residuals as an objective, its Jacobian, and the covariance that it implies."""
+"""A sum of squared residuals as an objective, and its Jacobian."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,23 +6,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxgd._core import checks
 from jaxgd._core.layout import Layout
 from jaxgd._core.trees import PyTree, is_inexact, named_leaves, static, unsharded
 from jaxgd._jax.hosting import outlined
-from jaxgd._jax.products import dot
 from jaxgd._jax.staging import Staged
-from jaxgd._jax.widening import in_float64
 from jaxgd._minimize.flat import Flat, Operator, Vector, or_one
 from jaxgd._minimize.problem import stage_differentiable
 
 LOSSES = ("squared", "huber", "cauchy")
 JACOBIAN_BATCH = 16  # columns computed together; each holds a copy of the residuals' workspace
 JACOBIAN_LIMIT = 2**27  # entries
-COVARIANCE_LIMIT = 2048  # parameters
 
 
 @jax.tree_util.register_dataclass
@@ -103,7 +99,9 @@ class Linearised:
             self._push: Operator = lambda move: push(move)[0]
             self.is_exact = True
         except (ValueError, TypeError, NotImplementedError):
-            self._push = lambda move: flat.difference(residuals_at, x, move, or_one(abs(x)))
+            self._push = lambda move: flat.difference(
+                outlined(residuals_at), x, move, or_one(abs(x))
+            )
             self.is_exact = False
 
     def times(self, move: Vector) -> Vector:
@@ -120,35 +118,3 @@ class Linearised:
         if self.flat.size <= JACOBIAN_BATCH:
             return jax.vmap(self.times)(axes)
         return lax.map(self.times, axes, batch_size=JACOBIAN_BATCH)
-
-
-def covariance_at(flat: Flat, x: Vector, rows: int) -> jax.Array | None:
-    """s² (JᵀJ)⁻¹, with infinity for a parameter that the residuals do not determine."""
-    if flat.size > COVARIANCE_LIMIT or flat.size * rows > JACOBIAN_LIMIT:
-        return None
-
-    @outlined
-    def jacobian(x: Vector) -> tuple[jax.Array, bool]:
-        linear = Linearised(flat, x)
-        return linear.columns(), linear.is_exact
-
-    def compute() -> jax.Array:
-        fixed = jnp.zeros(x.shape, bool) if flat.bounds is None else jnp.equal(*flat.bounds)
-        columns, is_exact = jacobian(x)
-        columns = jnp.where(fixed[:, None], 0, columns)
-        lengths = or_one(jnp.linalg.norm(columns, axis=1))
-        # Rows of zeros leave a singular vector for each parameter, however few the residuals are.
-        scaled = jnp.pad((columns / lengths[:, None]).T, ((0, max(flat.size - rows, 0)), (0, 0)))
-        _, values, vectors = jnp.linalg.svd(jnp.linalg.qr(scaled, mode="r"))
-        least = max(4 * flat.tol.eps, max(scaled.shape) * float(np.finfo(np.float64).eps))
-        floor = jnp.where(is_exact, least, flat.tol.eps**0.5).astype(values.dtype)
-        seen = ~(values <= floor * values[0])
-        root = vectors * jnp.where(seen, 1 / values, 0)[:, None] / lengths
-        spare_rows = rows - jnp.sum(seen)
-        covariance = flat.smooth_value(x) / spare_rows * dot(root.T, root)
-        loose = jnp.linalg.norm(jnp.where(seen[:, None], 0, vectors), axis=0) > floor**0.5
-        loose |= spare_rows == 0
-        covariance = jnp.where(loose[:, None] | loose, jnp.inf, covariance)
-        return jnp.where(fixed[:, None] | fixed, 0, covariance)
-
-    return in_float64(compute) if flat.is_narrow else compute()

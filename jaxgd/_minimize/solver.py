@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxprs_in_params
 
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause
@@ -18,6 +17,7 @@ from jaxgd._minimize.base import (
     Goal,
     Iterate,
     Method,
+    Objective,
     first_that_holds,
 )
 from jaxgd._minimize.flow import Flow
@@ -77,6 +77,12 @@ class Solver:
         """All that is the caller's code: the objective, the rule and so on."""
         nodes = jax.tree.leaves(self, is_leaf=lambda x: isinstance(x, Staged))
         return [x for x in nodes if isinstance(x, Staged)]
+
+    def with_objective(self, objective: Objective) -> "Solver":
+        """The same solver, for another form of the same objective."""
+        problem = dataclasses.replace(self.method.problem, objective=objective)
+        method = dataclasses.replace(self.method, problem=problem)  # type: ignore[type-var]
+        return dataclasses.replace(self, method=method)
 
     def begin(self, params: PyTree, rule_state: PyTree) -> SolverState:
         iterate = self.method.init(self.method.problem.clip(params), rule_state)
@@ -151,19 +157,6 @@ class Solver:
         if stopped is not False:
             cases.append((jnp.asarray(stopped), Cause.STOP_RULE))
         return iterate._replace(cause=first_that_holds(*cases, otherwise=iterate.cause))
-
-
-def work_of(jaxpr: Any) -> float:
-    """About the numbers that it handles. Infinite with an open-ended loop or a call of the host."""
-    total = 0.0
-    for equation in jaxpr.eqns:
-        if equation.effects or equation.primitive.name in ("while", "pure_callback", "ffi_call"):
-            return float("inf")
-        total += max((x.aval.size for x in (*equation.invars, *equation.outvars)), default=0)
-        total += equation.params.get("length", 1) * sum(
-            map(work_of, jaxprs_in_params(equation.params))
-        )
-    return total
 
 
 def _has_blown_up(carry: SolverState, start: ValuedPoint) -> jax.Array:

@@ -8,17 +8,17 @@ its tests compiled whole. That goes by counts and not by the clock, so that runs
 import collections
 import contextlib
 import functools
-from typing import Any
 
 from jaxgd._core.driver import Driver
-from jaxgd._jax.hosting import launch_hosted, plan_hosted
+from jaxgd._jax import callback_errors, cost
 from jaxgd._jax.launch import launch
 from jaxgd._minimize.base import EXAMINE, LOOK_CLOSELY, Goal
-from jaxgd._minimize.solver import Solver, SolverState, work_of
+from jaxgd._minimize.host import Host, Transition
+from jaxgd._minimize.solver import Solver, SolverState
 
 HOSTED_CALLS = 20_000  # by one kind of test, which then has cost about what compiling it would
 CALLS_PER_TEST = 600  # more than its arithmetic takes, since a repeat of the run pays for it again
-CHEAP_WORK = 2**17  # an evaluation then takes about as long as the host's call
+CHEAP_ELEMENTS = 2**17  # an evaluation then takes about as long as the host's call
 
 
 class _Abandoned(Exception):
@@ -26,39 +26,41 @@ class _Abandoned(Exception):
 
 
 class Tester:
-    def __init__(self, solver: Solver, driver: Driver, cpu_options: tuple[Any, ...]) -> None:
-        self._solver, self._driver, self._options = solver, driver, cpu_options
-        self._calls: collections.Counter[Any] = collections.Counter()
+    """Runs the tests that a method asks for between chunks, and shows them on the progress bar."""
+
+    def __init__(self, host: Host, driver: Driver) -> None:
+        self._host, self._solver, self._driver = host, host.solver, driver
+        self._calls: collections.Counter[Transition] = collections.Counter()
 
     def prepare(self, carry: SolverState) -> None:
         """Start compiling the quick test, if the run is sure to need it."""
         if self._solver.method.goal is Goal.PRECISION:
-            plan_hosted(Solver.examine, self._solver, carry, cpu_options=self._options)
+            self._host.compile_ahead(Solver.examine, carry)
 
-    def finish(self, carry: SolverState) -> SolverState:
+    def run_pending(self, carry: SolverState) -> SolverState:
         """Run the tests that `carry` waits for. After Ctrl-C it may go on waiting."""
         with contextlib.suppress(_Abandoned):
-            for cause, test in (EXAMINE, Solver.examine), (LOOK_CLOSELY, Solver.look_closely):
-                if int(carry.cause) == cause:
-                    carry = self._launch(test, carry)
+            if int(carry.cause) == EXAMINE:
+                carry = self._run(Solver.examine, carry)
+            if int(carry.cause) == LOOK_CLOSELY:
+                carry = self._run(Solver.look_closely, carry)
         return carry
 
-    def _launch(self, test: Any, carry: SolverState) -> SolverState:
-        if self._calls[test] >= HOSTED_CALLS and self._is_cheap:
-            return launch(test, self._solver, carry, cpu_options=self._options)
+    def _run(self, test: Transition, carry: SolverState) -> SolverState:
+        if self._calls[test] >= HOSTED_CALLS and self._may_compile_whole:
+            return launch(test, self._solver, carry, cpu_options=self._host.cpu_options)
         self._calls[test] += CALLS_PER_TEST
-        before, step, value = self._calls[test], int(carry.step), float(carry.iterate.value)
+        calls_before, step, value = self._calls[test], int(carry.step), float(carry.iterate.value)
 
-        def observer() -> None:
+        def after_each_call() -> None:
             self._calls[test] += 1
-            self._driver.end_chunk(step, value=value, testing=self._calls[test] - before)
+            self._driver.end_chunk(step, value=value, testing=self._calls[test] - calls_before)
             if self._driver.interrupted:
                 raise _Abandoned
 
-        return launch_hosted(
-            test, self._solver, carry, cpu_options=self._options, observer=observer
-        )
+        return self._host.apply(test, carry, after_each_call)
 
     @functools.cached_property
-    def _is_cheap(self) -> bool:
-        return sum(work_of(x.program.jaxpr) for x in self._solver.functions) <= CHEAP_WORK
+    def _may_compile_whole(self) -> bool:
+        elements = sum(cost.count_elements(x.program.jaxpr) for x in self._solver.functions)
+        return elements <= CHEAP_ELEMENTS and not callback_errors.may_raise(self._solver)

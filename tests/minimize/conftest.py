@@ -1,3 +1,4 @@
+import dataclasses
 import re
 
 import jax
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxgd._core.hardware import ACCELERATOR, Hardware
+from jaxgd._core import hardware
 from jaxgd._core.status import Cause
 from jaxgd._jax import launch
 from jaxgd._jax.xla_options import QUICK_TO_COMPILE
@@ -29,7 +30,8 @@ def unoptimised(monkeypatch):
 @pytest.fixture
 def jit():
     """`jax.jit`, likewise."""
-    return lambda fun: jax.jit(fun, compiler_options=dict(QUICK_TO_COMPILE))
+    options = dict(QUICK_TO_COMPILE) if jax.default_backend() == "cpu" else None
+    return lambda fun: jax.jit(fun, compiler_options=options)
 
 
 @pytest.fixture
@@ -44,21 +46,26 @@ def quick_test_only(monkeypatch):
 
 @pytest.fixture
 def in_groups(monkeypatch):
-    """`in_groups(run, records)` checks that an accelerator's loop takes the CPU's path.
+    """`in_groups(run, records)` checks that steps in groups take the path of single steps.
 
     Only the first records are compared, since rounding decides the last trials of a run. It gives
-    the accelerator's result, and the evaluations between those records.
+    the grouped result, and the evaluations between those records.
     """
-    loop_in_groups, loops = Hardware.loop_in_groups, []
+    loops = []
 
-    def watched(hardware, condition, body, carry):
-        loops.append(jax.make_jaxpr(body)(carry))
-        return loop_in_groups(hardware, condition, body, carry)
+    class Watched(hardware.Hardware):
+        """Equal to no other hardware, so that no earlier test has compiled its loop."""
+
+        def loop_in_groups(self, condition, body, carry):
+            loops.append(jax.make_jaxpr(body)(carry))
+            return super().loop_in_groups(condition, body, carry)
 
     def compare(run, records):
+        ungrouped = dataclasses.replace(hardware.computing_on(()), steps_in_group=1)
+        monkeypatch.setattr(hardware, "computing_on", lambda _: ungrouped)
         single = run()
-        monkeypatch.setattr("jaxgd._core.hardware.computing_on", lambda _: ACCELERATOR)
-        monkeypatch.setattr(Hardware, "loop_in_groups", watched)
+        accelerator = Watched(**dataclasses.asdict(hardware.ACCELERATOR))
+        monkeypatch.setattr(hardware, "computing_on", lambda _: accelerator)
         grouped = run()
         assert loops and not any(re.search(r"\b(while|cond)\[", str(x)) for x in loops)
         assert grouped.status == single.status

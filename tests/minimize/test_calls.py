@@ -2,12 +2,15 @@
 
 import gc
 import signal
+import types
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import tqdm
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
@@ -78,6 +81,32 @@ def test_ctrl_c_hands_back_the_run_so_far():
         descend(100, record_every=2, callback=lambda _: signal.raise_signal(signal.SIGINT))
     result = caught.value.result
     assert (result.status, result.steps, result.params) == (Status.INTERRUPTED, 2, 2.25)
+
+
+@pytest.mark.parametrize(
+    ("solve", "options", "style"),
+    [
+        (minimize, {}, "success"),
+        (minimize, {"max_steps": 2}, "danger"),
+        (minimize, {"max_steps": 2, "tol": 0}, "success"),
+        (minimize, {"callback": lambda _: True, "record_every": 1}, "success"),
+        (jaxgd.least_squares, {}, "success"),
+        (jaxgd.least_squares, {"max_steps": 2}, "danger"),
+    ],
+)
+def test_a_notebooks_bar_is_green_unless_the_run_falls_short(
+    solve, options, style, monkeypatch, unoptimised
+):
+    widget = types.SimpleNamespace(bar_style="")
+
+    class NotebookBar(tqdm.tqdm):
+        container = types.SimpleNamespace(children=["the label", widget, "the figures"])
+
+    monkeypatch.setattr("tqdm.auto.tqdm", NotebookBar)
+    fun = rosenbrock if solve is minimize else lambda p: (10 * (p[1] - p[0] ** 2), 1 - p[0])
+    with warnings.catch_warnings(action="ignore", category=jaxgd.ConvergenceWarning):
+        solve(fun, [-1.2, 1.0], progress=True, **options)
+    assert widget.bar_style == style
 
 
 @pytest.mark.parametrize("rule", [optax.adam(0.1), optax.contrib.schedule_free_adamw(0.1), None])

@@ -14,9 +14,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import Status, minimize
+from jaxgd._core.driver import Driver
 from jaxgd._jax import columns, hosting, launch
 from jaxgd._jax.staging import stage
-from jaxgd._minimize import eager, tester
+from jaxgd._minimize import chunks, tester
 from jaxgd._minimize.flow import StraightFlow
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -71,7 +72,7 @@ def test_the_close_look_is_compiled_by_the_first_run_that_needs_it(compilations)
 
 
 def test_ctrl_c_ends_a_test_at_once_and_the_bar_shows_it(monkeypatch, capsys):
-    end_chunk, seen = eager.Driver.end_chunk, []
+    end_chunk, seen = Driver.end_chunk, []
 
     def watched(driver, step, **figures):
         end_chunk(driver, step, **figures)
@@ -81,7 +82,7 @@ def test_ctrl_c_ends_a_test_at_once_and_the_bar_shows_it(monkeypatch, capsys):
             if len(seen) == 10:
                 signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(eager.Driver, "end_chunk", watched)
+    monkeypatch.setattr(Driver, "end_chunk", watched)
     with pytest.raises(jaxgd.Interrupted) as caught:
         minimize(lambda x: (valleys(x), x), np.zeros(300), has_aux=True, progress=True)
     result = caught.value.result
@@ -104,7 +105,7 @@ def test_hosted_and_whole_tests_agree(monkeypatch):
 def test_the_loop_reuses_its_buffers_but_none_that_the_caller_holds(monkeypatch):
     given, seen = [], []
     monkeypatch.setattr(
-        eager, "launch", lambda *a, **k: given.append(a[2]) or launch.launch(*a, **k)
+        chunks, "launch", lambda *a, **k: given.append(a[2]) or launch.launch(*a, **k)
     )
     start, rule = jnp.zeros(2), optax.adam(0.1)
     options = {"tol": 0, "max_steps": 3, "record_every": 1, "callback": seen.append}

@@ -83,6 +83,57 @@ def test_what_the_data_do_not_determine_has_an_infinite_error_and_what_is_fixed_
     assert_allclose([errors["b"], errors["c"]], exact[1:], 1e-5)
 
 
+@pytest.mark.parametrize("kept", [4, 9, 30])
+def test_masked_residuals_are_no_observations(kept):
+    y, mask = observed(1), np.isin(np.arange(T.size), np.linspace(0, T.size - 1, kept).round())
+    y[~mask] = np.nan
+    result = least_squares(
+        lambda p, y, m: jnp.where(m, misfit(p, y), 0), np.ones(3), args=(y, mask)
+    )
+    exact = scipy.optimize.curve_fit(curve, T[mask], y[mask], result.params)[1]
+    assert_allclose(result.covariance, exact, 1e-4)
+
+
+def test_a_residual_counts_if_it_is_not_zero_or_if_a_parameter_moves_it():
+    # The first is met exactly, and nothing moves the second. So three degrees of freedom are left.
+    result = least_squares(lambda p: jnp.array([p[0] - 1, 2, p[1] - 1, p[1], p[1] + 1, 0]), [1, 1])
+    assert_allclose(result.standard_errors, np.sqrt(6 / 3 * np.array([1, 1 / 3])))
+
+
+@pytest.mark.parametrize("offset", [None, 0.7])
+@pytest.mark.parametrize("absolute", [True, False])
+def test_known_sigmas_give_the_errors_of_curve_fit(offset, absolute):
+    y, sigma = observed(2), np.linspace(0.02, 0.3, T.size)
+    lower, upper, free = np.full(3, -np.inf), np.full(3, np.inf), 3
+    if offset is not None:
+        lower[2], upper[2], free = offset, offset, 2
+    result = least_squares(
+        lambda p, y: misfit(p, y) / sigma,
+        np.ones(3),
+        args=(y,),
+        bounds=(lower, upper),
+        absolute_sigma=absolute,
+    )
+    exact = scipy.optimize.curve_fit(
+        lambda t, a, b, c=offset: curve(t, a, b, c), T, y, result.params[:free], sigma, absolute
+    )[1]
+    assert_allclose(result.covariance, np.pad(exact, (0, 3 - free)), 1e-4)
+    assert_allclose(result.standard_errors**2, np.diag(result.covariance))
+
+
+def test_known_sigmas_need_no_residual_to_spare():
+    result = least_squares(lambda p: (p - 3) / np.array([0.5, 2]), [0, 0], absolute_sigma=True)
+    assert_allclose(result.standard_errors, [0.5, 2])
+
+
+@pytest.mark.parametrize("units", [[1, 1e22, 1], [1e-24, 1, 1], [1e25, 1e-22, 1e-25]])
+def test_float32_holds_an_error_whose_square_it_cannot_hold(units):
+    y, units = observed(0), np.float32(units)
+    result = least_squares(misfit, units, args=(np.float32(y), units))
+    assert result.converged and result.standard_errors.dtype == np.float32
+    assert_allclose(result.standard_errors / units, np.diag(by_scipy(y)[1]) ** 0.5, 1e-3)
+
+
 def test_with_no_residual_to_spare_every_error_is_infinite():
     result = least_squares(lambda p: p[0] + p[1:].sum(keepdims=True) - 3, np.zeros(3))
     assert result.converged and result.value < 1e-25
@@ -188,6 +239,7 @@ def test_a_far_start_is_fitted_or_not_claimed():
         ({"residuals": lambda p: None}, ValueError, "empty"),
         ({"residuals": lambda p: p > 0}, TypeError, "floating array, got bool"),
         ({"loss": "soft_l1"}, ValueError, "'huber'"),
+        ({"absolute_sigma": np.ones(2)}, TypeError, "divide the residuals"),
         ({"scale": 0}, ValueError, "scale must be above 0"),
         ({"bounds": (1, 0)}, ValueError, "lower 1 and upper 0"),
     ],

@@ -6,7 +6,7 @@ J has had lately, so it does not depend on units. The damping follows how well s
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,13 @@ from jax import lax
 
 from jaxgd._core.trees import PyTree, all_finite, max_abs, select
 from jaxgd._minimize.base import Iterate
-from jaxgd._minimize.flat import DENSE_LIMIT, Evaluation, Flat, Vector, diagonal, inner, or_one
+from jaxgd._minimize.flat import DENSE_LIMIT, Evaluation, Flat, Vector, inner, or_one
 from jaxgd._minimize.flow import Flow
 from jaxgd._minimize.methods import termination
 from jaxgd._minimize.methods.descent import Descent
 from jaxgd._minimize.optimality.curvature import noise
 from jaxgd._minimize.optimality.iterative_model import conjugate_gradients
-from jaxgd._minimize.residuals import JACOBIAN_LIMIT, Linearised, SumOfSquares, covariance_at
+from jaxgd._minimize.residuals import JACOBIAN_LIMIT, Linearised, SumOfSquares
 
 FIRST_DAMPING = 1e-2
 FADING = 0.5  # of D at each step, lest a column that was once huge hold its parameter back
@@ -96,14 +96,6 @@ class LevenbergMarquardt(Descent):
         strength = jnp.where(jnp.all(end.best.x == x), own.strength, end.strength)
         state = _State(end.best.grad, Damping(strength, system.lengths), monitor)
         return after._replace(cause=cause, state=state)
-
-    def findings(self, iterate: Iterate, params: PyTree) -> dict[str, Any]:
-        flat = Flat(self.problem, params)
-        covariance = covariance_at(flat, flat.ravel(params), self._rows)
-        if covariance is None:
-            return {}
-        errors = flat.unravel(jnp.sqrt(diagonal(covariance)))
-        return {"covariance": covariance, "standard_errors": errors}
 
 
 def _search(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd._core.trees import all_finite, max_abs, select
-from jaxgd._jax.hosting import outlined
+from jaxgd._jax.hosting import outlined_map
 from jaxgd._jax.rewriting import Rewriter
 from jaxgd._minimize.flat import Flat, Vector, or_one
 from jaxgd._minimize.optimality.curvature import Weakest, noise
@@ -134,7 +134,7 @@ def try_points(newton: NewtonStep, step: Vector, lines: jax.Array, saddle: jax.A
 
     def attempt(turn: jax.Array, so_far: Trials) -> Trials:
         wanted = jnp.stack(targets(turn))
-        points, values = outlined(lambda xs: lax.map(lambda x: value_at(newton, x), xs))(wanted)
+        points, values = outlined_map(lambda x: value_at(newton, x), wanted)
         # Bounds and penalties bend a line, and then its ends say nothing of the objective.
         ends = slice(2 * len(lines))
         straight = jnp.max(abs(points[ends] - wanted[ends]) / or_one(extent), axis=1) < 1e-3
