@@ -205,3 +205,13 @@ def test_a_failed_fit_leaves_no_old_model_behind():
         estimator.fit(X, y * np.nan)
     with pytest.raises(NotFittedError):
         estimator.predict(X)
+
+
+@each_estimator
+@pytest.mark.parametrize("weight", [2.0, 3, np.array(0.5)], ids=repr)
+def test_one_weight_may_stand_for_all_rows(estimator, weight):
+    X, y = data("binomial", rows=99)
+    expected = clone(estimator).fit(X, y, sample_weight=np.full(99, weight))
+    assert_array_equal(clone(estimator).fit(X, y, sample_weight=weight).coef_, expected.coef_)
+    with pytest.raises(ValueError, match="weights must not be negative"):
+        clone(estimator).fit(X, y, sample_weight=-weight)

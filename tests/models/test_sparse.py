@@ -153,7 +153,7 @@ def test_too_many_columns_for_a_matrix_are_solved_by_iteration(penalty, monkeypa
     X, f, _ = table(3000, 400)
     X, y = np.delete(X, 3, axis=1), y_of("poisson", f / 2)
     dense = glm.fit(X, y, family="poisson", **penalty)
-    for module in ("_newton", "_problem", "_collinearity"):
+    for module in ("_solver.newton", "_solver.problem", "_collinearity"):
         monkeypatch.setattr(f"jaxgd.glm.{module}.AFFORDABLE", 10)
     sparse = glm.fit(sp.csr_array(X), y, family="poisson", **penalty)
     assert_same(sparse, dense, X)
@@ -239,3 +239,10 @@ def test_the_passes_can_run_on_a_device(form, monkeypatch, compilations):
         model = glm.fit(X, y, family="multinomial", l1=1e-3)
     assert seen
     assert_allclose(model.slopes, expected.slopes, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [sp.dok_array, sp.dok_matrix])
+def test_a_dictionary_of_keys_is_no_dict_of_columns(kind):
+    X, y, _ = table(260, 10)
+    model = glm.fit(kind(X), y, l2=0.1)
+    assert_allclose(model.predict(kind(X)), glm.fit(X, y, l2=0.1).predict(X))

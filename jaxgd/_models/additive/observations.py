@@ -1,11 +1,13 @@
 """The response, weights and offset that go with the rows of X."""
 
 import dataclasses
+import numbers
 from typing import Any
 
 import numpy as np
 
 from jaxgd._models.design import columns
+from jaxgd._models.design.labels import warn_of_case
 from jaxgd._models.design.reading import shared_index
 from jaxgd._models.design.table import FeatureTable, Index
 from jaxgd.families import Family
@@ -67,12 +69,15 @@ def read_observations(
         raise ValueError(f"the {family.name} family takes no offset")
     if strata is not None and not family.is_coupled:
         raise ValueError(f"strata are for the cox family, not the {family.name} family")
-    index = shared_index({"y": y}, table.index, len(table))
+    index, is_new_fit = shared_index({"y": y}, table.index, len(table)), classes is None
 
     def read(label: str, values: Any) -> columns.Column:
         nonlocal index
         index = shared_index({label: values}, index, len(table))
-        return read_per_row(label, values, table)
+        column = read_per_row(label, values, table)
+        if is_new_fit and isinstance(column, columns.Factor):
+            warn_of_case(label, column.levels)
+        return column
 
     response, classes = family.read(y, read, classes)
     labels = None if strata is None else columns.as_factor(read("strata", _as_labels(strata)))
@@ -115,6 +120,8 @@ def read_numbers(label: str, values: Any, table: FeatureTable) -> np.ndarray:
 
 
 def _read_weights(table: FeatureTable, values: Any) -> np.ndarray:
+    if isinstance(values, numbers.Real) or getattr(values, "shape", None) == ():
+        values = np.full(len(table), values)
     weights = read_numbers("weights", values, table)
     if (negative := weights < 0).any():
         raise ValueError(

@@ -21,8 +21,8 @@ _TIME = r"\d\d?:\d\d.*"
 _DATE = re.compile(rf"(?:[a-z]+,? )?(?:{'|'.join(_DATES)})(?:,?[T ]{_TIME})?", re.IGNORECASE)
 
 MOST_LABELS = 12  # so many counts or dates may well be meant as labels
-FEWEST_IDENTIFIERS = 20  # in a smaller table, true levels may happen not to repeat
-IDENTIFYING = 0.8  # levels for each row
+FEWEST_ROWS = 20  # in a smaller table, true levels may happen not to repeat
+FEWEST_IDENTIFIERS = 10  # fewer texts with one row each are rare levels, unless the rows are few
 
 
 def refuse_false_factor(label: str, factor: Factor) -> None:
@@ -72,11 +72,13 @@ def _are_counts(levels: list[str]) -> bool:
 
 
 def _refuse_identifiers(label: str, factor: Factor) -> None:
-    """A level for each row could predict no new row, and would put every row in a saved model."""
-    levels, rows = len(factor.values), len(factor.codes)
-    if rows >= FEWEST_IDENTIFIERS and levels >= IDENTIFYING * rows:
+    """Refuse text in which most levels have one row. A saved model would give those rows' y."""
+    counts = np.bincount(factor.codes[factor.codes >= 0])
+    levels, rows, singles = len(factor.values), len(factor.codes), np.count_nonzero(counts == 1)
+    are_many = rows >= FEWEST_ROWS and singles >= min(FEWEST_IDENTIFIERS, rows / 4)
+    if are_many and singles > levels / 2:
         raise ValueError(
-            f"{label} holds {levels:,} different texts in {rows:,} rows, as names and identifiers "
-            "do. Leave it out, convert it to numbers, or give it a categorical dtype to fit that "
-            "many levels."
+            f"{label} holds {levels:,} different texts in {rows:,} rows, and {singles:,} of them "
+            "occur once, as names and identifiers do. Leave it out, merge its rare levels, or give "
+            "it a categorical dtype to fit that many levels."
         )

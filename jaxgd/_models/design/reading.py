@@ -12,6 +12,7 @@ from jaxgd._models.design import columns
 from jaxgd._models.design.columns import Column, Factor
 from jaxgd._models.design.design import Design, refuse_duplicates, suggestion
 from jaxgd._models.design.false_factors import refuse_false_factor
+from jaxgd._models.design.labels import warn_of_case
 from jaxgd._models.design.matrix import as_sparse
 from jaxgd._models.design.table import FeatureTable, Index, column_label
 
@@ -71,7 +72,7 @@ class _Source:
             self._name(self.data.columns)
             if hasattr(type(X), "sparse"):
                 self._find_sparse_columns(X)
-        elif isinstance(X, Mapping):
+        elif isinstance(X, Mapping) and not scipy.sparse.issparse(X):  # a dok_array is both
             for key, x in X.items():
                 if isinstance(x, str) or not hasattr(x, "__len__"):
                     raise ValueError(f"{column_label(key)} must be a list of values, got {x!r}")
@@ -193,6 +194,7 @@ def _from_columns(
         elif not design and (name in factors or isinstance(column, Factor)):
             factor = columns.as_factor(column)
             levels[name] = factor.levels
+            warn_of_case(label, levels[name])
             data[name] = factor.codes
         else:
             numeric.append(columns.as_numbers(label, column))
