@@ -14,6 +14,9 @@ from jaxgd.families._curvature import Derivatives
 from jaxgd.families._log_link import LogLink
 from jaxgd.families._sample import Sample
 
+# Times tie within this share of their size, as in R's coxph, and near 0 of a typical time's.
+TIE_TOLERANCE, TIE_TOLERANCE_AT_ZERO = float(np.finfo(float).eps) ** 0.5, 1e-12
+
 
 @settings_only
 class Cox(LogLink):
@@ -21,7 +24,8 @@ class Cox(LogLink):
 
     `y` is `(time, event)`, where `event` is true if it happened and false if the row is censored.
     `ties` is "breslow" or "efron". Efron's rule is the closer one where many times are equal; as
-    in R's survival package, it gives tied events their mean weight.
+    in R's survival package, it gives tied events their mean weight. Times that differ only by
+    rounding are equal.
     Rows have no loss of their own, so only `risk` and `mean_deviance` are defined.
     """
 
@@ -45,7 +49,7 @@ class Cox(LogLink):
                 "y must be (time, event), with event 1 if it happened and 0 if the row is "
                 f"censored; got an event of {event[odd][0]:g}"
             )
-        return np.column_stack([time, event]), None
+        return np.column_stack([_tie_near_times(time), event]), None
 
     def balanced(self, y: np.ndarray, classes: Classes) -> np.ndarray:
         return y[:, 1]
@@ -95,3 +99,12 @@ class Cox(LogLink):
         if not np.any(sample.y.mass):
             raise ValueError("y holds no event in the rows that are fitted: all are censored")
         return 0.0
+
+
+def _tie_near_times(time: np.ndarray) -> np.ndarray:
+    """Give times that differ only by rounding, as 50.2 - 50.1 and 61.3 - 61.2 do, the least one."""
+    distinct, places = np.unique(time, return_inverse=True)
+    sizes = np.minimum(abs(distinct[1:]), np.ptp(distinct))  # timestamps are far from their origin
+    tolerance = TIE_TOLERANCE * sizes + TIE_TOLERANCE_AT_ZERO * np.median(abs(distinct))
+    is_first = np.append(True, np.diff(distinct) > tolerance)
+    return distinct[is_first][np.cumsum(is_first) - 1][places]
