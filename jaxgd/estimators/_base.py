@@ -82,7 +82,7 @@ class Regressor(RegressorMixin, Estimator):
         Args:
             X: An array, a sparse matrix, or a frame that may have text and categorical columns.
             y: The response.
-            sample_weight: A weight for each row.
+            sample_weight: A weight for each row, or one for all.
             offset: A known term for each row on the link scale. `predict` then needs one too.
         """
         X, y = self._read_fit(X, y)
@@ -121,7 +121,7 @@ class Classifier(ClassifierMixin, Estimator):
         Args:
             X: An array, a sparse matrix, or a frame that may have text and categorical columns.
             y: The class labels. For the ordinal family, numbers or an ordered categorical.
-            sample_weight: A weight for each row.
+            sample_weight: A weight for each row, or one for all.
             offset: A known term of each row's log-odds, for two classes or the ordinal family.
                 Predictions then need one too.
         """

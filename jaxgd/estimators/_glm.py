@@ -23,6 +23,7 @@ class _GLM(Estimator):
     standardize: bool = False
     penalty_factor: Any = None
     intercept: bool = True
+    frequencies: bool = False
     method: str = "batch"
     seed: int = 0
     max_rounds: int = 200

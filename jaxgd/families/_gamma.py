@@ -8,13 +8,14 @@ import numpy as np
 from scipy import special
 
 from jaxgd.families._base import refuse_rows, settings_only
+from jaxgd.families._dispersion import Dispersed
 from jaxgd.families._log_link import LARGEST_SHAPE, LogLink, best_shape
 from jaxgd.families._sample import Sample
 from jaxgd.families._special import log_less_digamma, stirling_error
 
 
 @settings_only
-class Gamma(LogLink):
+class Gamma(LogLink, Dispersed):
     """Positive values whose spread grows with their mean. The fit is the log of the mean.
 
     The shape is estimated beside the fit by maximum likelihood.
@@ -22,7 +23,6 @@ class Gamma(LogLink):
 
     name = "gamma"
     is_positive = True
-    has_dispersion = True
     nuisance_name = "shape"
 
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
@@ -45,14 +45,12 @@ class Gamma(LogLink):
     def information(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
         return np.ones_like(f)
 
-    def log_likelihood(
-        self, y: np.ndarray, weights: np.ndarray, deviance: float, dispersion: float, nuisance: Any
-    ) -> float:
-        shape = 1 / np.float64(dispersion)
-        saturated = shape * (np.log(shape) - 1) - special.gammaln(shape)
-        if shape > 1e4:  # those terms cancel, and Stirling's series says what is left
-            saturated = np.log(shape / 2 / np.pi) / 2 - 1 / (12 * shape)
-        return float(weights @ (saturated - np.log(y)) - shape * deviance / 2)
+    def saturated_log_density(self, y: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
+        shape = 1 / dispersion
+        exact = shape * (np.log(shape) - 1) - special.gammaln(shape)
+        # For a large shape those terms cancel, and Stirling's series says what is left.
+        series = np.log(shape / 2 / np.pi) / 2 - 1 / (12 * shape)
+        return np.where(shape > 1e4, series, exact) - np.log(y)
 
     def check_response(self, y: np.ndarray) -> None:
         refuse_rows(self, y, y <= 0, "positive")

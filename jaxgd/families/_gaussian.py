@@ -5,19 +5,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd.families._base import Family, settings_only
+from jaxgd.families._base import settings_only
 from jaxgd.families._curvature import Derivatives, Diagonal
+from jaxgd.families._dispersion import Dispersed
 from jaxgd.families._sample import Sample, mean
 
 
 @settings_only
-class Gaussian(Family):
+class Gaussian(Dispersed):
     """Squared error, (y - f)². The fit is the mean."""
 
     name = "gaussian"
     is_least_squares = True
     can_overshoot = False
-    has_dispersion = True
 
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         return (y - f) ** 2
@@ -36,11 +36,8 @@ class Gaussian(Family):
     def information(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
         return np.ones_like(f)
 
-    def log_likelihood(
-        self, y: np.ndarray, weights: np.ndarray, deviance: float, dispersion: float, nuisance: Any
-    ) -> float:
-        rows = weights.sum()
-        return float(-rows / 2 * (1 + np.log(2 * np.pi * deviance / rows)))
+    def saturated_log_density(self, y: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
+        return -np.log(2 * np.pi * dispersion) / 2
 
     def best_constant(self, sample: Sample, offset: np.ndarray) -> float:
         residual = sample.y - offset

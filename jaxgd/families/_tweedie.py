@@ -9,12 +9,13 @@ from scipy import special
 
 from jaxgd._core.checks import number_between
 from jaxgd.families._base import settings_only
+from jaxgd.families._dispersion import Dispersed
 from jaxgd.families._log_link import Counts
 from jaxgd.families._sample import Sample, mean
 
 
 @settings_only
-class Tweedie(Counts):
+class Tweedie(Counts, Dispersed):
     """Values of at least 0 with variance proportional to μ^`power`. The fit is log μ.
 
     `power` lies between 1 (Poisson) and 2 (gamma). The loss is half the deviance.
@@ -23,7 +24,6 @@ class Tweedie(Counts):
     power: float = 1.5
     name = "tweedie"
     has_likelihood = False  # the density is an infinite series, and needs the dispersion
-    has_dispersion = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "power", number_between("power", self.power, 1, 2))
@@ -38,16 +38,14 @@ class Tweedie(Counts):
     def information(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
         return np.exp((2 - self.power) * f)
 
-    def log_likelihood(
-        self, y: np.ndarray, weights: np.ndarray, deviance: float, dispersion: float, nuisance: Any
-    ) -> float:
-        """The series is Wright's function (Dunn and Smyth, 2005). A y of 0 needs none."""
-        y, weights, a, b = y[y > 0], weights[y > 0], self.power - 1, 2 - self.power
+    def saturated_log_density(self, y: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
+        """The density's series is Wright's function (Dunn and Smyth, 2005). A y of 0 has 0."""
+        positive, densities = y > 0, np.zeros(len(y))
+        y, dispersion, a, b = y[positive], dispersion[positive], self.power - 1, 2 - self.power
         z = np.exp(b / a * np.log(y / a / dispersion)) / b / dispersion
         series = special.log_wright_bessel(b / a, 0, z) - np.log(y)
-        return float(
-            weights @ (series + self._saturated(y) / dispersion) - deviance / 2 / dispersion
-        )
+        densities[positive] = series + self._saturated(y) / dispersion
+        return densities
 
     def constant(self, sample: Sample) -> float:
         return mean(sample, self._saturated(sample.y))

@@ -1,5 +1,6 @@
 """`jaxgd.glm.cross_validate`."""
 
+import contextlib
 import dataclasses
 import inspect
 from typing import Any
@@ -12,13 +13,18 @@ from jaxgd._models.additive.folds import Folds, naming, read_folds
 from jaxgd._models.additive.observations import weighted_rows
 from jaxgd._models.additive.options import refuse_unknown
 from jaxgd._models.additive.summary import table
+from jaxgd.glm._grid import LEAST_L1_RATIO, Grid, Mix, read_grid, response_scale
 from jaxgd.glm._model import GLM
 from jaxgd.glm._options import FitInputs, read_inputs
 from jaxgd.glm._path import Path, path, whole_path
+from jaxgd.glm._path_following import PathFollower
 from jaxgd.glm._regression import Estimate
 from jaxgd.glm._response import Response
-from jaxgd.glm._solver.path_following import PathFollower, read_grid
 from jaxgd.glm._warnings import warn
+
+# A default grid goes on, by a factor of 10 at a time, while the last such factor gained this much.
+MAX_EXTENSIONS = 12
+SHARE_OF_RISK, SHARE_OF_RANGE = 1e-3, 1e-5
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -111,6 +117,10 @@ def cross_validate(
     Each fold is standardised by its own training rows. Random folds keep the balance of classes or
     events. A Cox fold's score is what its rows add to the deviance of the training rows.
 
+    Unless you give the values of the `penalties` or a `min_ratio`, the choice does not depend on
+    the units of y. The grid then goes on while the risk is still falling at its edge, and an
+    elastic net's ridge part is divided by the spread of y, as in glmnet: see `Path.y_scale`.
+
     Args:
         X, y: As for `path`.
         folds: How many; or a label for each row, so that rows with one label are held out
@@ -133,39 +143,110 @@ def cross_validate(
     data = weighted_rows(inputs.table, inputs.observations, inputs.family)
     inputs = dataclasses.replace(inputs, table=data.table, observations=data.observations)
     chosen = read_folds(data, folds, "kfold", seed)
-    total = (1 + chosen.number) * grid.length
-    with inputs.scope(), Driver(total, progress, unit="fit") as driver:
-        whole, found = whole_path(inputs, grid, driver)
-        result = _score_folds(inputs, whole, chosen, driver, found) if whole else None
-    warn(found)
-    if result is None or len(result.risk) < chosen.number:
-        raise Interrupted(result or whole)
+    validator = _Validator(inputs, chosen, progress)
+    try:
+        with inputs.scope():
+            return _search(validator, grid) if grid.is_default else validator.run(grid)
+    finally:
+        warn(validator.warnings)
+
+
+class _Validator:
+    """Cross-validates grids of penalties on one set of folds. Needs the `scope` of its inputs."""
+
+    def __init__(self, inputs: FitInputs, folds: Folds, progress: bool | None) -> None:
+        self.inputs, self._folds, self._progress = inputs, folds, progress
+        self.warnings: list[Warning] = []
+        self._nuisance: float | np.ndarray | None = None  # the first fit's, which scores them all
+
+    def run(self, grid: Grid) -> CrossValidation:
+        """Fit all the rows and then each fold. Ctrl-C raises `Interrupted` with what is done."""
+        risks, weights = [], []
+        with Driver((1 + self._folds.number) * grid.length, self._progress, unit="fit") as driver:
+            whole, found = whole_path(self.inputs, grid, driver)
+            self._note(found)
+            if whole is None:
+                raise Interrupted(None)
+            if self._nuisance is None:
+                self._nuisance = whole.models[0].nuisance
+            with contextlib.suppress(KeyboardInterrupt):
+                for fold in range(self._folds.number):
+                    if driver.interrupted:
+                        break
+                    risk, weight = self._score_fold(fold, grid.mix, whole.penalties, driver)
+                    if len(risk) == grid.length:
+                        risks.append(np.where(np.isnan(risk), np.inf, risk))
+                        weights.append(weight)
+        if not risks:
+            raise Interrupted(whole)
+        result = CrossValidation(whole, np.array(risks), np.array(weights))
+        if len(risks) < self._folds.number:
+            raise Interrupted(result)
+        return result
+
+    def _score_fold(
+        self, fold: int, mix: Mix, penalties: np.ndarray, driver: Driver
+    ) -> tuple[list[float], float]:
+        """The risk of the held-out rows at each penalty, and the sum of their weights."""
+        where = f"fold {fold + 1} of {self._folds.number}"
+        with naming(where):
+            follower = PathFollower(self.inputs.weighted(self._folds.uses(fold)), mix)
+            scorer = _Scorer(self.inputs, follower, self._folds.held_out(fold), self._nuisance)
+            fits = follower.follow(penalties, driver, done=(fold + 1) * len(penalties))
+            risk = [scorer.risk(fit.estimate) for fit in fits]
+        self._note([type(x)(f"In {where}: {x}") for x in follower.warnings])
+        return risk, scorer.weight
+
+    def _note(self, found: list[Warning]) -> None:
+        """Keep the warnings of a kind that has not come up before."""
+        known = {type(x) for x in self.warnings}
+        self.warnings += [x for x in found if type(x) not in known]
+
+
+def _search(validator: _Validator, grid: Grid) -> CrossValidation:
+    """Cross-validate a default grid, and go on past its edge while the best penalty lies there."""
+    if 0 < grid.mix.l1_ratio < 1:
+        grid = grid._replace(mix=Mix(grid.mix.l1_ratio, response_scale(validator.inputs)))
+    result = validator.run(grid)
+    for _ in range(MAX_EXTENSIONS):
+        penalties = _penalties_beyond_edge(result)
+        if not penalties.size:
+            break
+        try:
+            more = validator.run(Grid(grid.mix, len(penalties), values=penalties))
+        except Interrupted:
+            raise Interrupted(result) from None
+        is_above = penalties[0] > result.path.penalties[0]
+        result = _joined(more, result) if is_above else _joined(result, more)
     return result
 
 
-def _score_folds(
-    inputs: FitInputs, whole: Path, folds: Folds, driver: Driver, found: list[Warning]
-) -> CrossValidation | None:
-    """As many as finish before Ctrl-C. A kind of warning that is new is added to `found`."""
-    risks, weights, count = [], [], len(whole.penalties)
-    try:
-        for k in range(folds.number):
-            if driver.interrupted:
-                break
-            where, held = f"fold {k + 1} of {folds.number}", folds.held_out(k)
-            with naming(where):
-                follower = PathFollower(inputs.weighted(folds.uses(k)), whole.l1_ratio)
-                scorer = _Scorer(inputs, follower, held, whole.models[0].nuisance)
-                fits = follower.follow(whole.penalties, driver, (k + 1) * count)
-                risk = [scorer.risk(estimate) for estimate, _ in fits]
-            if len(risk) == count:
-                risks.append(np.where(np.isnan(risk), np.inf, risk))
-                weights.append(scorer.weight)
-            new = [x for x in follower.warnings if type(x) not in map(type, found)]
-            found += [type(x)(f"In {where}: {x}") for x in new]
-    except KeyboardInterrupt:
-        pass
-    return CrossValidation(whole, np.array(risks), np.array(weights)) if risks else None
+def _penalties_beyond_edge(result: CrossValidation) -> np.ndarray:
+    """Those of the next factor of 10, at the grid's spacing. None if the risk has levelled out."""
+    penalties, risk = result.path.penalties, result.mean_risk
+    best, last = int(np.argmin(risk)), len(risk) - 1
+    can_shrink_more = best == 0 and result.path.l1_ratio < LEAST_L1_RATIO
+    if not last or not (best == last or can_shrink_more):
+        return np.empty(0)
+    step = penalties[0] / penalties[1]
+    count = max(1, round(np.log(10) / np.log(step)))
+    inward = max(last - count, 0) if best == last else min(count, last)
+    extent = np.max(risk, where=np.isfinite(risk), initial=risk[best]) - risk[best]
+    worthwhile = max(SHARE_OF_RISK * min(abs(risk[best]), extent), SHARE_OF_RANGE * extent)
+    if not risk[inward] - risk[best] > worthwhile:
+        return np.empty(0)
+    factors = step ** np.arange(1, count + 1)
+    return penalties[last] / factors if best == last else penalties[0] * factors[::-1]
+
+
+def _joined(larger: CrossValidation, smaller: CrossValidation) -> CrossValidation:
+    """One cross-validation from those of larger and of smaller penalties."""
+    whole = dataclasses.replace(
+        larger.path,
+        penalties=np.append(larger.path.penalties, smaller.path.penalties),
+        models=larger.path.models + smaller.path.models,
+    )
+    return CrossValidation(whole, np.hstack([larger.risk, smaller.risk]), larger.fold_weights)
 
 
 class _Scorer:

@@ -32,6 +32,7 @@ def fit(
     penalty_factor: Any = None,
     intercept: bool = True,
     weights: Any = None,
+    frequencies: bool = False,
     offset: Any = None,
     strata: Any = None,
     method: str = "batch",
@@ -58,7 +59,10 @@ def fit(
             each column. A column with 0 is not penalised, and one that is not named has 1.
         intercept: Whether to fit one. If so, a constant column of X gets the slope 0. If not,
             the first factor has a term for every level.
-        weights: One for each row, not negative. They count as repeated rows.
+        weights: One for each row, not negative. In the Gaussian, gamma and Tweedie families they
+            are precisions, so only their ratios matter. In the others they count as repeated rows.
+        frequencies: Whether the weights count as repeated rows in every family. That changes the
+            standard errors and the likelihood, not the coefficients.
         offset: A known term for each row, on the link scale, such as log exposure.
         strata: For `"cox"`, a label for each row. Each stratum has its own baseline hazard.
         method: `"batch"`, or `"stochastic"`, which makes no copy of an array or a memory map.
@@ -83,7 +87,11 @@ def fit(
         raise ValueError(f"method must be 'batch' for the {family.name} family")
     l1, l2 = not_negative("l1", l1), not_negative("l2", l2)
     given = {"weights": weights, "offset": offset, "strata": strata, "intercept": intercept}
-    given |= {"standardize": standardize, "penalty_factor": penalty_factor}
+    given |= {
+        "standardize": standardize,
+        "penalty_factor": penalty_factor,
+        "frequencies": frequencies,
+    }
     inputs = read_inputs("glm.fit", X, y, family=family, max_rounds=max_rounds, **given)
     model, found = fit_inputs(inputs, l1, l2, seed if method == "stochastic" else None)
     warn(found)

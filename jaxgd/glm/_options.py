@@ -28,6 +28,12 @@ class FitInputs:
     standardize: bool
     penalty_factor: dict[str, float]
     max_rounds: int
+    frequencies: bool = False
+
+    @property
+    def has_precisions(self) -> bool:
+        """Whether a weight divides its row's variance. Otherwise it repeats the row."""
+        return self.family.has_dispersion and not self.frequencies
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
@@ -64,6 +70,7 @@ def read_inputs(
     offset: Any,
     strata: Any,
     max_rounds: Any,
+    frequencies: bool = False,
 ) -> FitInputs:
     family, max_rounds = smooth_family(caller, family), checks.count("max_rounds", max_rounds)
     switches = switch("intercept", intercept), switch("standardize", standardize)
@@ -71,7 +78,13 @@ def read_inputs(
     table = read_table(X, check_finite=False)
     observations = read_observations(table, family, y, weights, offset, strata=strata)
     return FitInputs(
-        table, observations, family, *switches, _factors(penalty_factor, table.design), max_rounds
+        table,
+        observations,
+        family,
+        *switches,
+        _factors(penalty_factor, table.design),
+        max_rounds,
+        switch("frequencies", frequencies),
     )
 
 

@@ -12,10 +12,11 @@ from jaxgd._core.status import Cause, Interrupted
 from jaxgd._models.additive.options import not_negative
 from jaxgd._models.additive.summary import table
 from jaxgd.glm._fit import fit_inputs
+from jaxgd.glm._grid import Grid, Mix, read_grid
 from jaxgd.glm._model import GLM
 from jaxgd.glm._options import FitInputs, read_inputs
+from jaxgd.glm._path_following import PathFollower
 from jaxgd.glm._regression import Regression
-from jaxgd.glm._solver.path_following import Grid, PathFollower, read_grid
 from jaxgd.glm._warnings import warn
 
 SHOWN = 10
@@ -26,16 +27,23 @@ class Path:
     """What `jaxgd.glm.path` returns: a fit for each of `penalties`, which fall.
 
     Attributes:
+        l1_ratio, y_scale: λ means `l1=λ * l1_ratio` and `l2=λ * (1 - l1_ratio) / y_scale`.
+            `y_scale` is 1, except on the default grid of an elastic net's cross-validation.
         models: The `GLM` of each.
         spreads: The standard deviation of each of `terms`.
     """
 
     penalties: np.ndarray
     l1_ratio: float
+    y_scale: float
     models: tuple[GLM, ...]
     spreads: np.ndarray
     _inputs: FitInputs | None
     _checksums: np.ndarray
+
+    @property
+    def _mix(self) -> Mix:
+        return Mix(self.l1_ratio, self.y_scale)
 
     @property
     def terms(self) -> tuple[str, ...]:
@@ -79,9 +87,7 @@ class Path:
                 f"the path has no fit for the penalty {penalty:g}, and {cause}; the nearest that "
                 f"it has is penalties[{nearest}]"
             )
-        model, found = fit_inputs(
-            self._inputs, self.l1_ratio * penalty, (1 - self.l1_ratio) * penalty
-        )
+        model, found = fit_inputs(self._inputs, *self._mix.weights(penalty))
         warn(found)
         if model.result.cause == Cause.CTRL_C:
             raise Interrupted(model)
@@ -89,7 +95,7 @@ class Path:
 
     def _has_changed(self, inputs: FitInputs) -> bool:
         with inputs.scope():
-            now = _checksums(Regression(inputs, self.l1_ratio, 1 - self.l1_ratio, for_path=True))
+            now = _checksums(Regression(inputs, *self._mix.weights(), for_path=True))
         return not np.allclose(now, self._checksums, rtol=1e-9, atol=0)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -174,20 +180,27 @@ def whole_path(inputs: FitInputs, grid: Grid, driver: Driver) -> tuple[Path | No
         "use fewer penalties",
     )
     try:
-        follower, models = PathFollower(inputs, grid.l1_ratio), []
+        follower, models = PathFollower(inputs, grid.mix), []
     except KeyboardInterrupt:
         return None, []
-    own, penalties = follower.regression, follower.penalties(grid)
+    own, penalties = follower.regression, grid.penalties(follower.regression, follower.start)
     if grid.values is None and inputs.penalty_factor and not own.is_penalised:
         raise ValueError("penalty_factor is 0 for every column, so there is no path; use glm.fit")
     try:
-        for _, make in follower.follow(penalties, driver):
-            models.append(make())
+        for fit in follower.follow(penalties, driver):
+            models.append(fit.make_model())
     except KeyboardInterrupt:
         driver.interrupted = True
     if not models:
         return None, follower.warnings
     spreads = own.coding.reported_spreads(own.moments[1], own.response.share)
-    finished = penalties[: len(models)]
-    result = Path(finished, grid.l1_ratio, tuple(models), spreads, inputs, _checksums(own))
+    result = Path(
+        penalties=penalties[: len(models)],
+        l1_ratio=grid.mix.l1_ratio,
+        y_scale=grid.mix.y_scale,
+        models=tuple(models),
+        spreads=spreads,
+        _inputs=inputs,
+        _checksums=_checksums(own),
+    )
     return result, follower.warnings

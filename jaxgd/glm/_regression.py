@@ -202,6 +202,13 @@ class Regression:
         own = (self._strengths > 0) & self.problem.movable
         return float((abs(point.gradient[own]) / self._strengths[own]).max(initial=0))
 
+    def l2_for_effect(self, point: Point, effect: float) -> float:
+        """The `l2` at which a column's standard deviation adds at most `effect` to `point`."""
+        spreads = np.tile(self.basis.of_terms(self.moments[1]), len(self.present))
+        own = (self.penalty.l2 > 0) & self.problem.movable
+        effects = abs(point.gradient[own]) * spreads[own] / self.penalty.l2[own]
+        return self.l2 * float(effects.max(initial=0)) / effect
+
     def approach(
         self, solver: NewtonSolver, point: Point, scale: float, last: float = np.inf
     ) -> Point:

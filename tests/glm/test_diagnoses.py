@@ -127,3 +127,33 @@ def test_ctrl_c_hands_back_the_model_so_far(monkeypatch):
         glm.fit(X, y, family="poisson")
     assert caught.value.result.result.status is jaxgd.Status.INTERRUPTED
     assert caught.value.result.coef == one_round.coef
+
+
+@pytest.mark.parametrize("options", [{}, {"l1": 1e-3, "standardize": True}], ids=str)
+@pytest.mark.parametrize(
+    ("step", "value", "factor", "dtype"),
+    [
+        (1, 0.1, 1, float),
+        (1 / 3, 0.1, 1 / 7, float),
+        (1e4, -0.7, 1, float),
+        (np.pi, 1e-3, 1000, float),
+        (1, 0.3, 1, np.float32),
+    ],
+)
+def test_a_column_that_varies_only_by_rounding_is_constant(step, value, factor, dtype, options):
+    X, y = data()
+    large = (step * np.arange(300)).astype(dtype)
+    X = np.column_stack([X, factor * ((large + value) - large)]).astype(dtype)
+    assert np.ptp(X[:, 5]) > 8 * np.finfo(dtype).eps * abs(factor * value)
+    expected = glm.fit(X[:, :5], y, **options).slopes
+    assert_allclose(glm.fit(X, y, **options).slopes, [*expected, 0], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("origin", "digits", "dtype"),
+    [(1e10, 9, float), (1e9, 1, float), (1e13, 0, float), (1e4, 1, np.float32)],
+)
+def test_a_measurement_far_from_zero_is_not(origin, digits, dtype):
+    X, y = data()
+    x = (origin + np.round(X[:, :1] / 4, digits)).astype(dtype)
+    assert_allclose(glm.fit(x, y).slopes, np.polyfit(x[:, 0] - origin, y, 1)[0], rtol=1e-4)

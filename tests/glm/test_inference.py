@@ -38,7 +38,8 @@ def errors(model):
 def test_every_figure_is_statsmodels_with_weights_as_repeated_rows(family, intercept):
     (X, y), rng = data(CASES[family][0]), np.random.default_rng(1)
     X, weights, offset = (X + 3) * [1, 1e3, 1e-3, 50, 1], rng.integers(0, 4, 300), X[:, 0] ** 2 / 9
-    model = glm.fit(X, y, family=family, intercept=intercept, weights=weights, offset=offset)
+    given = {"intercept": intercept, "weights": weights, "offset": offset}
+    model = glm.fit(X, y, family=family, frequencies=True, **given)
     full, rows = sm.add_constant(X) if intercept else X, np.arange(300).repeat(weights)
     theirs = sm.GLM(y[rows], full[rows], CASES[family][1], offset=offset[rows])
     theirs = theirs.fit(use_t=family == "gaussian", **TIGHT)
@@ -54,6 +55,53 @@ def test_every_figure_is_statsmodels_with_weights_as_repeated_rows(family, inter
     )
     ends = theirs.get_prediction(full[:9], offset=offset[:9]).conf_int(alpha=0.2)
     assert_allclose(model.interval(X[:9], 0.8, offset=offset[:9]), ends.T, rtol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1000])
+@pytest.mark.parametrize("family", ["gaussian", "gamma", families.Tweedie(1.4)], ids=str)
+def test_weights_are_precisions_where_a_dispersion_is_estimated(family, scale, tmp_path):
+    (X, y), rng = data(CASES[family][0]), np.random.default_rng(1)
+    weights = scale * rng.uniform(0.2, 3, 300) * (np.arange(300) % 9 > 0)
+    glm.fit(X, y, family=family, weights=weights).save(tmp_path / "model")
+    model, kept, full = jaxgd.load(tmp_path / "model"), weights > 0, sm.add_constant(X)
+    theirs = sm.GLM(y[kept], full[kept], CASES[family][1], var_weights=weights[kept]).fit(**TIGHT)
+    if family == "gaussian":
+        theirs = sm.WLS(y[kept], full[kept], weights[kept]).fit()
+        ends = theirs.get_prediction(full[:3], weights=1).conf_int(obs=True)
+        assert_allclose(model.interval(X[:3], of="observation"), ends.T)
+    assert_allclose(errors(model), theirs.bse, rtol=1e-7)
+    assert_allclose(list(model.p_values.values()), theirs.pvalues, rtol=1e-5)
+    assert_allclose([model.dispersion, model.aic], [theirs.scale, theirs.aic], rtol=1e-7)
+
+
+def test_weights_count_rows_where_none_is():
+    (X, y), weights = data("poisson"), np.arange(300) % 4
+    repeated = glm.fit(X.repeat(weights, 0), y.repeat(weights), family="poisson")
+    for frequencies in (False, True):
+        model = glm.fit(X, y, family="poisson", weights=weights, frequencies=frequencies)
+        assert_allclose([*errors(model), model.aic], [*errors(repeated), repeated.aic])
+    with pytest.raises(TypeError, match="frequencies must be True or False"):
+        glm.fit(X, y, frequencies=weights)
+
+
+@pytest.mark.parametrize("unit", [1, 1e-12, 1e9])
+@pytest.mark.parametrize("ties", ["breslow", "efron"])
+def test_cox_times_that_differ_only_by_rounding_tie(ties, unit):
+    (X, f), rng = data(), np.random.default_rng(2)
+    time, entry = np.round(np.exp(-f / 2), 1), np.round(rng.uniform(40, 2000, 300), 1)
+    event, rounded = rng.random(300) < 0.8, (np.round(entry + time, 1) - entry) * unit
+    assert len(set(rounded)) > 2 * len(set(time))
+    model = glm.fit(X, (rounded, event), family=families.Cox(ties))
+    theirs = sm.PHReg(time, X, event, ties=ties).fit()
+    assert_allclose([model.slopes, errors(model)], [theirs.params, theirs.bse], rtol=1e-6)
+
+
+@pytest.mark.parametrize("times", [1.7e9 + np.arange(300), np.geomspace(1e-9, 1e9, 300)])
+def test_cox_times_that_are_close_but_distinct_do_not(times):
+    X, f = data()
+    ranks, event = np.argsort(np.argsort(-f)), np.arange(300) % 5 > 0
+    found, expected = (glm.fit(X, (t, event), family="cox").slopes for t in (times[ranks], ranks))
+    assert_allclose(found, expected)
 
 
 def test_least_squares_with_factors_is_ols():
@@ -264,7 +312,8 @@ def test_complete_separation_leaves_no_error(family):
     [
         ({"l1": 0.1}, "a penalty biases the slopes"),
         ({"l2": 0.1}, "a penalty biases the slopes"),
-        ({"weights": np.full(300, 1 / 300)}, "the weights, which count rows, sum to 1"),
+        ({"weights": 1 / 100, "frequencies": True}, "its weights stand for 3 rows"),
+        ({"weights": np.arange(300) < 6}, "it has 6 rows"),
         ({"family": "poisson", "max_rounds": 1}, "did not converge"),
     ],
 )

@@ -1,5 +1,6 @@
 """Tall, wide and narrow-typed X, and what many fits cost."""
 
+import dataclasses
 import gc
 import tracemalloc
 import types
@@ -14,6 +15,7 @@ from sklearn.linear_model import Ridge
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from jaxgd import glm
+from jaxgd._core import hardware
 from tests.glm.problems import classes, coefficients, data, kkt_violation
 
 
@@ -30,6 +32,14 @@ def test_a_tall_fit_sees_the_rows_that_its_samples_miss():
         glm.fit(X, y, family="binomial")
 
 
+@pytest.fixture
+def cpu_path(monkeypatch):
+    """Only on a CPU is X read in place, so the tests of that ask for it wherever they run."""
+    host = dataclasses.replace(hardware.CPU, is_host=True)
+    monkeypatch.setattr("jaxgd._core.hardware.of", lambda device: host)
+
+
+@pytest.mark.usefixtures("cpu_path")
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize(
     "options",
@@ -54,6 +64,7 @@ def test_a_large_x_that_is_read_in_place_gives_the_fit_of_a_copy(monkeypatch, op
         assert_allclose(model.covariance, copied.covariance, atol=1e-12)
 
 
+@pytest.mark.usefixtures("cpu_path")
 def test_a_large_x_is_copied_only_if_a_column_lies_far_from_zero():
     def peak(X):
         tracemalloc.start()

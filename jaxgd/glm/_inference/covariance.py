@@ -74,10 +74,10 @@ class Covariance:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Inference:
-    """Weights count as repeated rows. A figure that the fit does not have is `None`.
+    """The figures of a fit. One that it does not have is `None`.
 
     Attributes:
-        total: The sum of the weights.
+        total: How many observations there were: rows, or the sum of weights that count rows.
         df: How many parameters were estimated, not counting a dispersion.
         is_sandwich: Whether `covariance` is Huber's and White's, which needs no likelihood.
         lack: Why there is no `covariance`.
@@ -86,12 +86,12 @@ class Inference:
     total: float
     deviance: float
     null_deviance: float | None
-    df: int | None
-    dispersion: float | None
-    log_likelihood: float | None
-    is_sandwich: bool
-    lack: str | None
-    covariance: Covariance | None
+    df: int | None = None
+    dispersion: float | None = None
+    log_likelihood: float | None = None
+    is_sandwich: bool = False
+    lack: str | None = None
+    covariance: Covariance | None = None
 
     def contents(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         figures = {name: x for name, x in vars(self).items() if name != "covariance"}

@@ -1,10 +1,13 @@
 """The deviance, the likelihood and the covariance of a fit, by statsmodels' conventions."""
 
+import dataclasses
+
 import numpy as np
 from scipy import linalg
 
 from jaxgd._core.status import Cause
 from jaxgd.families._curvature import Curvature, Derivatives, Diagonal, Profiled
+from jaxgd.families._dispersion import Dispersed
 from jaxgd.glm._inference.covariance import Covariance, Inference, Mark
 from jaxgd.glm._regression import Estimate, Regression
 from jaxgd.glm._solver.hessian import AFFORDABLE
@@ -24,38 +27,72 @@ TOO_MANY = (
 
 
 def infer(regression: Regression, rounds: Rounds, estimate: Estimate) -> Inference:
-    response, problem, family = regression.response, regression.problem, regression.inputs.family
-    total, point = response.total, rounds.point
+    """The figures of a finished fit."""
+    inputs, family, total = regression.inputs, regression.inputs.family, regression.response.total
     risk = max(estimate.risk, 0) if family.has_dispersion else estimate.risk
-    deviance = 2 * total * risk
-    null_deviance = None if family.estimates_its_deviance else 2 * total * problem.null.rows.risk
+    null_risk = regression.problem.null.rows.risk
+    count = np.count_nonzero(inputs.observations.weights) if inputs.has_precisions else total
+    deviances = Inference(
+        total=float(count),
+        deviance=2 * total * risk,
+        null_deviance=None if family.estimates_its_deviance else 2 * total * null_risk,
+        lack=PENALISED,
+    )
     if regression.is_penalised and regression.l2:
-        return Inference(total, deviance, null_deviance, None, None, None, False, PENALISED, None)
-    # A lasso's degrees of freedom are its slopes that are not 0 (Zou, Hastie and Tibshirani, 2007).
-    used = problem.movable & (regression.penalty.spares | (rounds.coefficients != 0))
-    shapes = np.size(estimate.nuisance) * (family.estimates_its_deviance or family.predicts_classes)
-    df = int(np.count_nonzero(used) + shapes * family.has_nuisance * family.has_likelihood)
-    dispersion, weights = np.float64(1), regression.inputs.observations.weights
+        return deviances
+    df, point = _count_parameters(regression, rounds, estimate), rounds.point
+    dispersion, variance = 1.0, 1 / total  # the Hessian is that of a weighted mean
     if family.has_dispersion:
         pearson = 2 * risk if family.is_least_squares else _mean_pearson(regression, point)
-        dispersion = np.float64(pearson / (1 - df / total) if total > df else np.nan)
-    likelihood = family.log_likelihood(response.y, weights, deviance, dispersion, estimate.nuisance)
+        variance = pearson / (count - df) if count > df else np.nan
+        dispersion = total * variance
     is_sandwich = isinstance(point.rows.curvature, Diagonal) and not family.is_exponential
     found: Covariance | str
     if regression.is_penalised:
         found = PENALISED
     elif estimate.result.cause not in (Cause.OPTIMAL, Cause.SEPARATED):
         found = "it did not converge"
-    elif np.isnan(dispersion):
+    elif np.isnan(variance):
+        rows = "it has" if inputs.has_precisions else "with frequencies=True its weights stand for"
         found = (
-            f"its {df:,} parameters leave nothing to estimate the dispersion from: the weights, "
-            f"which count rows, sum to {total:g}"
+            f"its {df:,} parameters leave nothing to estimate the dispersion from: {rows} "
+            f"{count:g} rows"
         )
     else:
-        found = _covariance(regression, rounds, is_sandwich, (dispersion / total) ** 0.5)
-    lack, covariance = (found, None) if isinstance(found, str) else (None, found)
-    figures = total, deviance, null_deviance, df, float(dispersion), likelihood
-    return Inference(*figures, is_sandwich, lack, covariance)
+        found = _covariance(regression, rounds, is_sandwich, unit=variance**0.5)
+    return dataclasses.replace(
+        deviances,
+        df=df,
+        dispersion=float(dispersion),
+        log_likelihood=_log_likelihood(regression, estimate, deviances.deviance, dispersion),
+        is_sandwich=is_sandwich,
+        lack=found if isinstance(found, str) else None,
+        covariance=None if isinstance(found, str) else found,
+    )
+
+
+def _count_parameters(regression: Regression, rounds: Rounds, estimate: Estimate) -> int:
+    """The degrees of freedom: coefficients, thresholds and an estimated size, but no dispersion.
+
+    A lasso's are its slopes that are not 0 (Zou, Hastie and Tibshirani, 2007).
+    """
+    family = regression.inputs.family
+    used = regression.problem.movable & (regression.penalty.spares | (rounds.coefficients != 0))
+    count = int(np.count_nonzero(used))
+    shapes_the_loss = family.estimates_its_deviance or family.predicts_classes
+    if shapes_the_loss and family.has_nuisance and family.has_likelihood:
+        count += np.size(estimate.nuisance)
+    return count
+
+
+def _log_likelihood(
+    regression: Regression, estimate: Estimate, deviance: float, dispersion: float
+) -> float | None:
+    inputs, family, y = regression.inputs, regression.inputs.family, regression.response.y
+    weights = inputs.observations.weights
+    if inputs.has_precisions and isinstance(family, Dispersed):
+        return family.log_likelihood_with_precisions(y, weights, deviance, dispersion)
+    return family.log_likelihood(y, weights, deviance, dispersion, estimate.nuisance)
 
 
 def _mean_pearson(regression: Regression, point: Point) -> float:
