@@ -79,7 +79,7 @@ def programs_of(call, until=lambda compiled: False):
 
     The CPU runs the programs, up to the first one for which `until` holds.
     """
-    found, lower = [], launch._lower
+    found, lower = [], launch.lower
 
     def lower_twice(fun, args, static, donate, *options):
         leaves, structure = jax.tree.flatten(args)
@@ -97,7 +97,7 @@ def programs_of(call, until=lambda compiled: False):
 
     with (
         mock.patch.object(hardware, "CPU", hardware.ACCELERATOR),
-        mock.patch.object(launch, "_lower", lower_twice),
+        mock.patch.object(launch, "lower", lower_twice),
         mock.patch.dict(launch._executables, clear=True),
         contextlib.suppress(_Enough),
     ):

@@ -4,34 +4,68 @@ import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxgd._core.trees import PyTree
+
+
+class DebugChecks(NamedTuple):
+    """Whether the caller has switched on `jax.debug_nans` and `jax.debug_infs`."""
+
+    nans: bool = False
+    infs: bool = False
+
+
+class CapturedArray(NamedTuple):
+    """A NumPy array that the caller's functions capture, and its copy on the device."""
+
+    original: np.ndarray  # held so that no other array takes its `id`
+    on_device: jax.Array
 
 
 @dataclasses.dataclass(eq=False)
 class Call:
-    key: object = dataclasses.field(default_factory=object)  # for caches that outlive the call
-    # Set once a derivative rule is known to use a cached body, as any trace may run that rule.
+    """The state of one public call, which lasts no longer than the call does.
+
+    Attributes:
+        key: Stands for the call in caches that outlive it.
+        has_ended: Whether it has returned or raised.
+        traces_afresh: Whether each trace must bypass JAX's cache of bodies. It is set once a
+            derivative rule is known to use a cached body, as any trace may run that rule.
+        debug_checks: The checks that the call has taken over from JAX.
+        replays: If there are any such checks, each program's Python function, by its fingerprint.
+        captured: By the original's `id` and the copy's dtype.
+    """
+
+    key: object = dataclasses.field(default_factory=object)
+    has_ended: bool = False
     traces_afresh: bool = False
-    # The caller's `debug_nans` and `debug_infs`, and if either is on, each program's function.
-    debugs: tuple[bool, bool] = (False, False)
-    replays: dict[Hashable, Callable[..., Any]] = dataclasses.field(default_factory=dict)
-    # By the `id` of a NumPy array that the caller's functions capture, that array and its copy.
-    captured: dict[Hashable, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    debug_checks: DebugChecks = DebugChecks()
+    replays: dict[Hashable, Callable[..., PyTree]] = dataclasses.field(default_factory=dict)
+    captured: dict[tuple[int, np.dtype], CapturedArray] = dataclasses.field(default_factory=dict)
 
 
 _current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("call", default=None)
 
 
 def current() -> Call | None:
+    """The innermost call in progress on this thread, if there is one."""
     return _current.get()
 
 
 @contextlib.contextmanager
 def begin(join: bool) -> Iterator[Call]:
-    """A new call, or with `join` the one in progress if there is any."""
-    call = (join and current()) or Call()
+    """Start a call, or with `join` go on with the one in progress if there is any."""
+    if join and (outer := current()) is not None:
+        yield outer
+        return
+    call = Call()
     token = _current.set(call)
     try:
         yield call
     finally:
+        call.has_ended = True
         _current.reset(token)

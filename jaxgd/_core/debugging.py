@@ -28,20 +28,20 @@ class _Fault(NamedTuple):
 _faults: dict[Hashable, _Fault] = {}
 
 
-def switches() -> tuple[bool, bool]:
+def active_checks() -> call.DebugChecks:
     """Whether NaN and infinity are looked for, in the call in progress."""
     this = call.current()
-    return (False, False) if this is None else this.debugs
+    return call.DebugChecks() if this is None else this.debug_checks
 
 
 @contextlib.contextmanager
 def deferred(this: call.Call) -> Iterator[None]:
     """Take over JAX's checks for the span of a call."""
-    asked = bool(jax.debug_nans.value), bool(jax.debug_infs.value)
+    asked = call.DebugChecks(nans=bool(jax.debug_nans.value), infs=bool(jax.debug_infs.value))
     if not any(asked):
         yield
         return
-    before, this.debugs = this.debugs, asked
+    before, this.debug_checks = this.debug_checks, asked
     try:
         with _checks(False, False):
             try:
@@ -50,7 +50,7 @@ def deferred(this: call.Call) -> Iterator[None]:
                 raise_at_source()  # such as a start that is not finite
                 raise
     finally:
-        this.debugs = before
+        this.debug_checks = before
         for program in this.replays:
             _faults.pop(program, None)
 
@@ -87,11 +87,11 @@ def report(program: Hashable, args: PyTree, outputs: PyTree) -> None:
 
 def raise_at_source() -> None:
     """For a run that has failed: raise JAX's `FloatingPointError`, if it was asked for."""
-    if (this := call.current()) is None or not any(this.debugs):
+    if (this := call.current()) is None or not any(this.debug_checks):
         return
     jax.effects_barrier()
     found = [(_faults.pop(key), fun) for key, fun in this.replays.items() if key in _faults]
-    with _checks(*this.debugs):
+    with _checks(*this.debug_checks):
         for fault, fun in sorted(found, key=lambda pair: pair[0].bad_inputs):
             fun(*jax.tree.map(jnp.asarray, fault.args))
 
@@ -116,7 +116,7 @@ def _from_words(words: jax.Array, dtype: Any) -> Any:
 
 
 def _count_bad(tree: PyTree) -> jax.Array:
-    tests = [test for test, on in zip((jnp.isnan, jnp.isinf), switches(), strict=True) if on]
+    tests = [test for test, on in zip((jnp.isnan, jnp.isinf), active_checks(), strict=True) if on]
     leaves = filter(is_inexact, jax.tree.leaves(tree))
     return sum((jnp.sum(test(x), dtype=jnp.int32) for x in leaves for test in tests), jnp.int32(0))
 

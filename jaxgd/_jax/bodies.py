@@ -12,16 +12,18 @@ import contextlib
 import functools
 import os
 import sysconfig
+import types
 import weakref
-from collections.abc import Container
-from typing import Any
+from collections.abc import Container, Sequence
+from typing import NamedTuple, Protocol
 
 import jax
 import optax
-from jax.extend.core import Literal
 
 from jaxgd._core import memory
 from jaxgd._core.call import Call
+from jaxgd._core.trees import Array
+from jaxgd._jax.jaxprs import AnyJaxpr, Literal, constants_of, opened
 
 _MAX_REMEMBERED = 50_000
 _BYTES_PER_TRACE, _BYTES_PER_EQUATION = 2**17, 2**13  # what JAX's caches keep, measured roughly
@@ -34,75 +36,105 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _context = jax.make_user_context()
 
 
-class _Era:
-    """A value of the context, and what JAX has cached under it."""
+class _Traceback(Protocol):
+    def raw_frames(self) -> tuple[list[types.CodeType], list[int]]: ...
+
+
+class _Sighting(NamedTuple):
+    """The call in which a marker was first seen."""
+
+    marker: object  # held so that no other object takes its `id`
+    call_key: object
+
+
+class _SharedContext:
+    """The value of JAX's context that calls share, and what JAX has cached under it."""
 
     def __init__(self) -> None:
         self.key = object()
-        self.seen: dict[int, tuple[Any, object]] = {}  # by id: a traceback, and its call's key
-        self.is_complete = True
+        self.sightings: dict[int, _Sighting] = {}  # by the marker's id
+        self.has_seen_all = True
 
 
-_era = _Era()
-_marks: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
-_stranded: dict[int, int] = {}  # bytes, by id, that JAX keeps under contexts now out of use
+class _UnreachableTraces:
+    """The memory that JAX keeps for traces under contexts that will not come again."""
+
+    def __init__(self) -> None:
+        self.code_bytes = 0
+        self.array_bytes: dict[int, int] = {}  # by id, since traces may share an array
+
+
+_shared = _SharedContext()
+_unreachable = _UnreachableTraces()
+_markers: weakref.WeakKeyDictionary[AnyJaxpr, Sequence[object]] = weakref.WeakKeyDictionary()
 
 
 def context(call: Call | None, afresh: bool) -> contextlib.AbstractContextManager[None]:
-    return _context(call.key if call is not None and afresh else _era.key)
+    """The context to trace under: the one that calls share, or if `afresh`, this call's own."""
+    return _context(call.key if call is not None and afresh else _shared.key)
 
 
-def were_traced_before(nested: list[Any], originals: Container[int], call: Call) -> bool:
-    """Whether any of these bodies may hold code of the caller's from before `call`."""
-    global _era
-    marks = []
-    for body in nested:
-        if (found := _marks.get(body)) is None:
-            found = _marks[body] = _callers_marks(body, originals)
-        marks += found
-    if not marks:
+def were_traced_before(bodies: Sequence[AnyJaxpr], originals: Container[int], call: Call) -> bool:
+    """Whether any of these bodies may hold code of the caller's from before `call`.
+
+    `originals` has the ids of the constants that were made from the caller's NumPy arrays.
+    """
+    global _shared
+    markers: list[object] = []
+    for body in bodies:
+        if (found := _markers.get(body)) is None:
+            found = _markers[body] = _markers_of_callers_code(body, originals)
+        markers += found
+    if not markers:
         return False
-    if not _era.is_complete or len(_era.seen) > _MAX_REMEMBERED:
-        _era = _Era()
+    if not _shared.has_seen_all or len(_shared.sightings) > _MAX_REMEMBERED:
+        _shared = _SharedContext()
         return True
-    firsts = [_era.seen.setdefault(id(x), (x, call.key)) for x in marks]
-    return any(mark is None or key is not call.key for mark, key in firsts)
+    firsts = [_shared.sightings.setdefault(id(x), _Sighting(x, call.key)) for x in markers]
+    return any(first.marker is None or first.call_key is not call.key for first in firsts)
 
 
-def lose_track() -> None:
-    """A trace has failed, and may have left bodies in the cache that nobody has seen."""
-    _era.is_complete = False
+def note_failed_trace() -> None:
+    """Stop trusting the shared context, where a failed trace may have left bodies unseen."""
+    _shared.has_seen_all = False
 
 
-def note_stranded(equations: int, constants: list[Any]) -> None:
-    """Count a trace under a context that will not come again.
+def note_unreachable_trace(equation_count: int, constants: Sequence[Array]) -> None:
+    """Count a trace under a context that will not come again, and free such traces if need be.
 
-    JAX keeps it for as long as its functions live, and can only drop everything. So that is done
+    JAX keeps one for as long as its functions live, and can only drop everything. So that is done
     when a good share of memory is at stake: after some thousands of calls, or fewer with much data.
     """
-    _stranded[0] = _stranded.get(0, 0) + _BYTES_PER_TRACE + equations * _BYTES_PER_EQUATION
+    global _unreachable
+    traces = _unreachable
+    traces.code_bytes += _BYTES_PER_TRACE + equation_count * _BYTES_PER_EQUATION
     for x in constants:
-        _stranded[id(getattr(x, "base", x))] = x.size * x.dtype.itemsize
-    total = sum(list(_stranded.values()))
+        traces.array_bytes[id(getattr(x, "base", x))] = x.size * x.dtype.itemsize
+    total = traces.code_bytes + sum(list(traces.array_bytes.values()))  # other threads may add
     if total > 2**26 and total > _SHARE_OF_MEMORY * memory.host_bytes():
-        _stranded.clear()
+        _unreachable = _UnreachableTraces()
         jax.clear_caches()
 
 
-def _callers_marks(body: Any, originals: Container[int]) -> list[Any]:
-    """Objects that JAX made while it ran the caller's code. `None` is for a body that has none."""
-    jaxpr = getattr(body, "jaxpr", body)
+def _markers_of_callers_code(body: AnyJaxpr, originals: Container[int]) -> Sequence[object]:
+    """The objects that JAX made while it ran the caller's code, by which to know the body again.
+
+    They are its equations' tracebacks, or if it has no equation, its outputs. `None` stands for an
+    output that cannot be known again.
+    """
+    jaxpr = opened(body)
     tracebacks = [equation.source_info.traceback for equation in jaxpr.eqns]
     file = jaxpr.debug_info.func_filename
     # A partial of one of JAX's functions has JAX's name, but holds the caller's arrays.
-    if (file and _is_callers(file)) or any(id(x) in originals for x in getattr(body, "consts", ())):
+    if (file and _is_callers(file)) or any(id(x) in originals for x in constants_of(body)):
         return tracebacks or [None if isinstance(x, Literal) else x for x in jaxpr.outvars]
     return [x for x in tracebacks if x is not None and _calls_caller(file, x)]
 
 
-def _calls_caller(file: str | None, traceback: Any) -> bool:
+def _calls_caller(file: str | None, traceback: _Traceback) -> bool:
     """Whether a body from `file` ran the caller's code, as `odeint` runs its right-hand side."""
-    inwards = [code.co_filename for code in reversed(traceback.raw_frames()[0])]
+    codes, _ = traceback.raw_frames()
+    inwards = [code.co_filename for code in reversed(codes)]
     inside = inwards[inwards.index(file) :] if file in inwards else inwards
     # Most tracebacks stop at their body. One that reaches jaxgd was borrowed from outside it.
     return any(map(_is_callers, inside)) and not any(x.startswith(_TRACING_FOLDERS) for x in inside)
@@ -110,5 +142,6 @@ def _calls_caller(file: str | None, traceback: Any) -> bool:
 
 @functools.lru_cache(4096)
 def _is_callers(file: str) -> bool:
+    """Whether a source file is none of Python's, JAX's or optax's, nor of jaxgd's tracing."""
     standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in file
     return not (standard or file.startswith(_PACKAGES))

@@ -3,15 +3,29 @@
 import functools
 import hashlib
 import types
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from jaxgd._core.trees import host_array
+from jaxgd._core.tracers import is_tracer
+from jaxgd._core.trees import Array, host_array
+from jaxgd._jax.jaxprs import (
+    AnyJaxpr,
+    Atom,
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Var,
+    constants_of,
+    opened,
+)
+
+# What is assumed of the Python functions that an executable keeps, whose data cannot be measured.
+UNKNOWN_BYTES = 2**22
 
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 _MATHEMATICS = tuple(
@@ -21,74 +35,101 @@ _MATHEMATICS = tuple(
 
 
 class Fingerprint:
-    """Everything in a jaxpr that decides its result, bar the values of its top-level constants."""
+    """Everything in a jaxpr that decides its result, bar the values of its top-level constants.
 
-    def __init__(self, parts: tuple[Hashable, ...]) -> None:
-        self.parts = parts
+    Attributes:
+        embedded_bytes: The caller's data that each executable of the program would keep alive.
+    """
+
+    def __init__(self, parts: tuple[Hashable, ...], embedded_bytes: int = 0) -> None:
+        self._parts = parts
         self._hash = hash(parts)
+        self.embedded_bytes = embedded_bytes
+
+    def extended(self, *parts: Hashable, embedded_bytes: int = 0) -> "Fingerprint":
+        """A fingerprint that covers `parts` as well."""
+        return Fingerprint((self, *parts), self.embedded_bytes + embedded_bytes)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Fingerprint) and self.parts == other.parts
+        return isinstance(other, Fingerprint) and self._parts == other._parts
 
 
 class Reading:
-    """One walk over a jaxpr and the jaxprs nested in it."""
+    """What one walk finds in a jaxpr and in the jaxprs nested in it.
+
+    Attributes:
+        fingerprint: The jaxpr's.
+        has_custom_derivative: Whether it has a derivative rule that the fingerprint does not cover.
+        equation_count: Of the jaxpr and its bodies.
+        bodies: The nested jaxprs, at any depth, each once.
+        constants_of_bodies: The arrays that those captured. A function that the caller jitted keeps
+            its data there, and XLA copies it into the executable.
+    """
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         self.has_custom_derivative = False
-        self.equations = 0
-        self.nested: list[Any] = []
-        self.nested_constants: list[Any] = []
-        self._seen: dict[int, int] = {}
-        self._parts: list[Any] = []
+        self.equation_count = 0
+        self.bodies: list[AnyJaxpr] = []
+        self.constants_of_bodies: list[Array] = []
+        self._holds_python = False
+        self._body_numbers: dict[int, int] = {}  # by a body's id, its place in `bodies`
+        self._parts: list[Hashable] = []
         self._read_jaxpr(jaxpr)
-        self.fingerprint = Fingerprint(tuple(self._parts))
+        embedded = bytes_of(self.constants_of_bodies) + (UNKNOWN_BYTES if self._holds_python else 0)
+        self.fingerprint = Fingerprint(tuple(self._parts), embedded)
 
     def _read_jaxpr(self, jaxpr: Jaxpr) -> None:
         add = self._parts.append
-        number: dict[Any, int] = {}
+        number: dict[Var, int] = {}
 
-        def define(variables: Any) -> None:
+        def define(variables: Sequence[Var]) -> None:
             add(len(variables))
             for variable in variables:
                 number[variable] = len(number)
                 add(variable.aval)
 
-        def use(atoms: Any) -> None:
+        def use(atoms: Sequence[Atom]) -> None:
             add(tuple(_literal(x) if isinstance(x, Literal) else number[x] for x in atoms))
 
         define(jaxpr.constvars)
         define(jaxpr.invars)
         add(len(jaxpr.eqns))
-        self.equations += len(jaxpr.eqns)
+        self.equation_count += len(jaxpr.eqns)
         for equation in jaxpr.eqns:
             add((equation.primitive, equation.ctx))
             use(equation.invars)
-            params = equation.params
-            if equation.primitive.name in _CUSTOM_DERIVATIVES:
-                # The rule is a new closure on each trace. `stage` reads it by differentiating.
-                rule = _name_of_fixed_rule(params)
-                self.has_custom_derivative |= rule is None
-                params = {"call_jaxpr": params["call_jaxpr"], "rule": rule}
-            elif equation.primitive.name == "custom_vmap_call":
-                # JAX wraps the rule anew on each trace. Only jaxgd's own are known to hold no data.
-                rule = getattr(params["rule"], "__wrapped__", None)
-                if getattr(rule, "__module__", "").startswith("jaxgd."):
-                    params = {**params, "rule": rule}
-            elif params.get("policy") is not None and "prevent_cse" in params:
-                params = {**params, "policy": _policy(params["policy"])}
-            for name, value in params.items():
+            for name, value in self._comparable_params(equation).items():
                 add(name)
                 self._read_param(value)
             define(equation.outvars)
         use(jaxpr.outvars)
 
-    def _read_param(self, value: Any) -> None:
+    def _comparable_params(self, equation: JaxprEqn) -> Mapping[str, object]:
+        """The parameters, without the closures that JAX makes anew on each trace."""
+        name, params = equation.primitive.name, equation.params
+        if name in _CUSTOM_DERIVATIVES:
+            # `stage` reads any other rule by differentiating.
+            fixed_rule = _name_of_fixed_rule(equation)
+            self.has_custom_derivative |= fixed_rule is None
+            return {"call_jaxpr": params["call_jaxpr"], "rule": fixed_rule}
+        if name == "custom_vmap_call":
+            # Only jaxgd's own rules are known to hold no data.
+            rule = getattr(params["rule"], "__wrapped__", None)
+            if getattr(rule, "__module__", "").startswith("jaxgd."):
+                return {**params, "rule": rule}
+            self._holds_python = True
+        elif params.get("policy") is not None and "prevent_cse" in params:
+            return {**params, "policy": _comparable_policy(params["policy"])}
+        elif "callback" in params:
+            self._holds_python = True
+        return params
+
+    def _read_param(self, value: object) -> None:
         if isinstance(value, Jaxpr | ClosedJaxpr):
-            self._read_nested(value)
+            self._read_body(value)
         elif isinstance(value, tuple | list):
             self._parts.append((type(value), len(value)))
             for item in value:
@@ -102,54 +143,58 @@ class Reading:
                 value = object()  # equal to nothing: when in doubt, compile
             self._parts.append((type(value), value))
 
-    def _read_nested(self, nested: Any) -> None:
-        if id(nested) in self._seen:
-            self._parts.append(("repeat", self._seen[id(nested)]))
+    def _read_body(self, body: AnyJaxpr) -> None:
+        if id(body) in self._body_numbers:
+            self._parts.append(("repeat", self._body_numbers[id(body)]))
             return
-        self._seen[id(nested)] = len(self._seen)
-        self.nested.append(nested)
-        # A function that the caller jitted keeps its data here, and it is compiled in.
-        constants = getattr(nested, "consts", ())
-        self.nested_constants.extend(constants)
+        self._body_numbers[id(body)] = len(self.bodies)
+        self.bodies.append(body)
+        constants = constants_of(body)
+        self.constants_of_bodies.extend(constants)
         self._parts.append(tuple(map(content, constants)))
-        self._read_jaxpr(getattr(nested, "jaxpr", nested))
+        self._read_jaxpr(opened(body))
+
+
+def content(value: Array | complex) -> Hashable:
+    """The dtype, shape and bits of an array or a number. A tracer's is equal to nothing."""
+    if is_tracer(value):
+        return object()
+    array = host_array(value)
+    if array.size <= 1:
+        return array.dtype, array.shape, array.tobytes()
+    return array.dtype, array.shape, hashlib.sha256(array.ravel().view(np.uint8).data).digest()
+
+
+def bytes_of(constants: Sequence[Array]) -> int:
+    """The size of a jaxpr's constants, among which may be plain numbers."""
+    return sum(x.size * x.dtype.itemsize for x in constants if hasattr(x, "size"))
 
 
 def _literal(literal: Literal) -> Hashable:
     return literal.aval, content(literal.val)
 
 
-def _name_of_fixed_rule(params: dict[str, Any]) -> str | None:
-    """The derivative of a mathematical function of JAX's, such as `logaddexp`, never changes."""
-    if "jvp_jaxpr_fun" not in params:
+def _name_of_fixed_rule(equation: JaxprEqn) -> str | None:
+    """The name of a derivative rule that never changes, such as that of JAX's `logaddexp`."""
+    if "jvp_jaxpr_fun" not in equation.params:
         return None
-    rule = params["jvp_jaxpr_fun"].debug_info
+    rule = equation.params["jvp_jaxpr_fun"].debug_info
     return rule.func_name if (rule.func_filename or "").startswith(_MATHEMATICS) else None
 
 
-def _policy(value: Any) -> Any:
+def _comparable_policy(value: object) -> Any:
     """A checkpoint policy by its code and settings, since JAX's factories make new closures.
 
     Whatever else it reads can change only what is stored and what is recomputed, not the result.
     """
     if isinstance(value, types.FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        others = [x for x in cells if x is not value]
-        return value.__code__, _policy([others, value.__defaults__, value.__kwdefaults__])
+        settings = [[x for x in cells if x is not value], value.__defaults__, value.__kwdefaults__]
+        return value.__code__, _comparable_policy(settings)
     if isinstance(value, functools.partial):
-        return _policy([value.func, value.args, value.keywords])
+        return _comparable_policy([value.func, value.args, value.keywords])
     if isinstance(value, dict):
-        return _policy(list(value.items()))
+        return _comparable_policy(list(value.items()))
     if isinstance(value, list | tuple):
-        return tuple(map(_policy, value))
+        return tuple(map(_comparable_policy, value))
     return frozenset(value) if isinstance(value, set) else value
-
-
-def content(value: Any) -> Hashable:
-    """The dtype, shape and bits of an array or a number."""
-    if isinstance(value, jax.core.Tracer):
-        return object()
-    array = host_array(value)
-    if array.size <= 1:
-        return array.dtype, array.shape, array.tobytes()
-    return array.dtype, array.shape, hashlib.sha256(array.ravel().view(np.uint8).data).digest()

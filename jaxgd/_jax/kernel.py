@@ -34,7 +34,9 @@ _INLINE = frozenset(
 
 def fits_one_kernel(step: Staged) -> bool:
     """Whether a loop over `step` should go through `as_one_kernel` and `as_one_step`."""
-    if jax.config.jax_disable_jit or any(debugging.switches()):  # a kernel cannot call the host
+    if jax.config.jax_disable_jit or any(
+        debugging.active_checks()
+    ):  # a kernel cannot call the host
         return False
     jaxpr = step.program.jaxpr
     # XLA drops every use of an empty array, which would leave the kernel with an unused input.

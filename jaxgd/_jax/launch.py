@@ -1,32 +1,59 @@
-"""Run jaxgd's own functions through a bounded cache of executables, keyed on content."""
+"""Run jaxgd's own functions through a bounded cache of executables, keyed on content.
+
+The arrays that a staged function captured are inputs of its executables, so the cache does not
+hold them. But what a jitted function or a derivative rule captured is compiled in, and a callback
+is kept with its closure. So the cache is bounded both in entries and in such embedded data.
+"""
 
 import collections
 import functools
 import threading
-from collections.abc import Callable, Hashable
+import weakref
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxgd._core import call, debugging, hardware, precision
-from jaxgd._core.trees import PyTree, is_key
-from jaxgd._jax import tracing
+from jaxgd._core import call, debugging, hardware, memory, precision
+from jaxgd._core.trees import Array, PyTree, Shaped
+from jaxgd._jax.lowering import Executable, lower
 from jaxgd._jax.staging import Staged, stage
+from jaxgd._jax.xla_options import XlaOptions
 
 CACHE_SIZE = 256
+# The most embedded data in entries that no call is using. XLA keeps two or three copies of it.
+MAX_EMBEDDED_BYTES = 2**26
+_SHARE_OF_MEMORY_IF_RECURRING = 1 / 32
+
+Built = TypeVar("Built")
 
 
 class _Entry:
-    """What has been built for a key. Threads that want it wait for one of them."""
+    """What has been built for a key. Threads that want it wait for one of them to build it.
 
-    def __init__(self) -> None:
+    Attributes:
+        embedded_bytes: The caller's data that it keeps alive.
+        is_recurring: Whether it was dropped for that data once, and then needed again.
+    """
+
+    def __init__(self, embedded_bytes: int, is_recurring: bool) -> None:
+        self.embedded_bytes = embedded_bytes
+        self.is_recurring = is_recurring
         self.building = threading.Lock()
         self.built: Future[Any] | None = None
+        self.last_user: weakref.ref[call.Call] | None = None
+
+    @property
+    def is_in_use(self) -> bool:
+        user = None if self.last_user is None else self.last_user()
+        return user is not None and not user.has_ended
 
 
+# The least recently used come first.
 _executables: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
+_hashes_of_dropped: collections.deque[int] = collections.deque(maxlen=CACHE_SIZE)
 _lock = threading.Lock()
 _compiler = ThreadPoolExecutor(thread_name_prefix="jaxgd-compile")
 
@@ -35,24 +62,27 @@ def launch(
     fun: Callable[..., PyTree],
     *args: PyTree,
     donate: tuple[int, ...] = (),
-    cpu_options: tuple[tuple[str, Any], ...] = (),
-    meanwhile: Callable[[], Any] | None = None,
+    cpu_options: XlaOptions = (),
+    meanwhile: Callable[[], object] | None = None,
     **static: Hashable,
 ) -> PyTree:
     """Compute `fun(*args, **static)`, compiling it unless an equal call was compiled before.
 
-    `fun` is a module-level function of jaxgd, and anything of the caller's reaches it as a
-    `Staged` inside `args`. Other leaves are arrays. `donate` lists the arguments whose buffers may
-    be reused, and `cpu_options` are XLA's options for the CPU back end. If XLA has to compile,
-    `meanwhile` is called while it does. Under an outer transformation this is a plain call.
+    Under an outer transformation this is a plain call.
 
-    Unlike `jax.jit`, the cache holds no jaxpr, and so none of the caller's arrays.
+    Args:
+        fun: A module-level function of jaxgd's.
+        *args: Pytrees of arrays. Any function of the caller's is among them as a `Staged`.
+        donate: The places of the arguments whose buffers may be reused.
+        cpu_options: XLA's options, which apply only on a CPU.
+        meanwhile: Called while XLA compiles, if it has to.
+        **static: Settings that are part of the compiled program.
     """
     if precision.under_transformation():
         return fun(*args, **static)
     if meanwhile is None or jax.config.jax_disable_jit:
         return prepare(fun, *args, donate=donate, cpu_options=cpu_options, **static)()
-    compiled = _compiled(fun, args, static, donate, cpu_options, ahead=True)
+    compiled = _compiled(fun, args, static, donate=donate, cpu_options=cpu_options, ahead=True)
     if not compiled.done():
         meanwhile()
     return _execute(compiled, *jax.tree.leaves(args))
@@ -62,97 +92,25 @@ def prepare(
     fun: Callable[..., PyTree],
     *args: PyTree,
     donate: tuple[int, ...] = (),
-    cpu_options: tuple[tuple[str, Any], ...] = (),
+    cpu_options: XlaOptions = (),
     **static: Hashable,
 ) -> Callable[[], PyTree]:
-    """The call that `launch` makes, compiled but not yet run, to time the two apart."""
+    """Return the call that `launch` makes, compiled but not yet run, to time the two apart."""
     if jax.config.jax_disable_jit:
         return lambda: _as_arrays(fun(*_as_arrays(args), **static))
-    compiled = _compiled(fun, args, static, donate, cpu_options, ahead=False)
-    leaves = jax.tree.leaves(args)
-    return lambda: _execute(compiled, *leaves)
+    compiled = _compiled(fun, args, static, donate=donate, cpu_options=cpu_options, ahead=False)
+    return functools.partial(_execute, compiled, *jax.tree.leaves(args))
 
 
 def compile_ahead(
-    fun: Callable[..., PyTree],
-    *args: PyTree,
-    cpu_options: tuple[tuple[str, Any], ...] = (),
-    **static: Hashable,
+    fun: Callable[..., PyTree], *args: PyTree, cpu_options: XlaOptions = (), **static: Hashable
 ) -> Callable[..., PyTree]:
     """Have another core compile what `launch` needs for arguments like these.
 
     The function returned waits for that, and then takes the leaves of such arguments.
     """
-    return functools.partial(_execute, _compiled(fun, args, static, (), cpu_options, ahead=True))
-
-
-def cached(
-    build: Callable[[], Any],
-    fun: Callable[..., PyTree],
-    args: tuple[PyTree, ...],
-    static: dict[str, Hashable],
-    settings: Hashable,
-) -> Any:
-    """`build()`, or what it gave for an equal call with equal `settings`."""
-    return _look_up(lambda: _finished(build()), fun, args, static, settings).result()
-
-
-def _execute(compiled: Future[Any], *leaves: Any) -> PyTree:
-    executable, out_structure = compiled.result()
-    return out_structure.unflatten(debugging.unchecked(lambda: executable(*leaves)))
-
-
-def _compiled(
-    fun: Callable[..., PyTree],
-    args: tuple[PyTree, ...],
-    static: dict[str, Hashable],
-    donate: tuple[int, ...],
-    cpu_options: tuple[tuple[str, Any], ...],
-    ahead: bool,
-) -> Future[Any]:
-    def start() -> Future[Any]:
-        # Tracing reads this thread's settings. Only XLA's part can be left to another.
-        finish = _lower(fun, args, static, donate, cpu_options)
-        return _compiler.submit(finish) if ahead else _finished(finish())
-
-    return _look_up(start, fun, args, static, (donate, cpu_options))
-
-
-def _look_up(
-    start: Callable[[], Future[Any]],
-    fun: Callable[..., PyTree],
-    args: tuple[PyTree, ...],
-    static: dict[str, Hashable],
-    settings: Hashable,
-) -> Future[Any]:
-    nodes, structure = jax.tree.flatten(args, is_leaf=lambda x: isinstance(x, Staged))
-    device = hardware.default_device()
-    key = (
-        fun,
-        structure,
-        tuple(x.program.fingerprint if isinstance(x, Staged) else None for x in nodes),
-        tuple((jax.typeof(x), _placement(x, device)) for x in jax.tree.leaves(nodes)),
-        tuple(static.items()),
-        (settings, device, precision.x64_enabled(), _ambient_settings()),
-        any(isinstance(x, Staged) for x in nodes) and debugging.switches(),
-    )
-    with _lock:
-        if (entry := _executables.get(key)) is None:
-            entry = _executables[key] = _Entry()
-            if len(_executables) > CACHE_SIZE:
-                _executables.popitem(last=False)
-        else:
-            _executables.move_to_end(key)
-    with entry.building:
-        if entry.built is None or (entry.built.done() and entry.built.exception()):
-            entry.built = start()
-        return entry.built
-
-
-def _finished(built: Any) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_result(built)
-    return future
+    compiled = _compiled(fun, args, static, donate=(), cpu_options=cpu_options, ahead=True)
+    return functools.partial(_execute, compiled)
 
 
 def run_once(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
@@ -160,12 +118,15 @@ def run_once(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
     return launch(_call, stage(fun, *args), jax.tree.leaves(args))
 
 
-def _call(staged: Staged, leaves: list[Any]) -> PyTree:
-    return staged(leaves)
-
-
-def _as_arrays(tree: PyTree) -> PyTree:
-    return jax.tree.map(jnp.asarray, tree)
+def cached(
+    build: Callable[[], Built],
+    fun: Callable[..., PyTree],
+    args: tuple[PyTree, ...],
+    static: Mapping[str, Hashable],
+    settings: Hashable,
+) -> Built:
+    """Return `build()`, or what it gave for an equal call of `fun` with equal `settings`."""
+    return _look_up(lambda: _finished(build()), fun, args, static, settings).result()
 
 
 def on_default_device(tree: PyTree) -> bool:
@@ -177,52 +138,110 @@ def on_default_device(tree: PyTree) -> bool:
     )
 
 
-def _placement(x: Any, default_device: Any) -> Hashable:
+def _execute(compiled: Future[Executable], *leaves: Array) -> PyTree:
+    executable = compiled.result()
+    outputs = debugging.unchecked(lambda: executable.run(*leaves))
+    return jax.tree.unflatten(executable.out_structure, outputs)
+
+
+def _compiled(
+    fun: Callable[..., PyTree],
+    args: tuple[PyTree, ...],
+    static: Mapping[str, Hashable],
+    donate: tuple[int, ...],
+    cpu_options: XlaOptions,
+    ahead: bool,
+) -> Future[Executable]:
+    """The executable for a call. With `ahead`, another thread compiles it."""
+
+    def start() -> Future[Executable]:
+        compile_ = lower(fun, args, static, donate, cpu_options)
+        return _compiler.submit(compile_) if ahead else _finished(compile_())
+
+    return _look_up(start, fun, args, static, (donate, cpu_options))
+
+
+def _look_up(
+    start: Callable[[], Future[Built]],
+    fun: Callable[..., PyTree],
+    args: tuple[PyTree, ...],
+    static: Mapping[str, Hashable],
+    settings: Hashable,
+) -> Future[Built]:
+    """What the cache has for a call, or else `start()`. A build that failed is started again."""
+    nodes, structure = jax.tree.flatten(args, is_leaf=lambda x: isinstance(x, Staged))
+    fingerprints = tuple(x.program.fingerprint if isinstance(x, Staged) else None for x in nodes)
+    device = hardware.default_device()
+    key = (
+        fun,
+        structure,
+        fingerprints,
+        tuple((jax.typeof(x), _placement(x, device)) for x in jax.tree.leaves(nodes)),
+        tuple(static.items()),
+        (settings, device, precision.x64_enabled(), _ambient_settings()),
+        debugging.active_checks() if any(fingerprints) else None,
+    )
+    this = call.current()
+    with _lock:
+        if (entry := _executables.get(key)) is None:
+            entry = _add_entry(key, sum(x.embedded_bytes for x in fingerprints if x is not None))
+        else:
+            _executables.move_to_end(key)
+        if this is not None:
+            entry.last_user = weakref.ref(this)
+    with entry.building:
+        if entry.built is None or (entry.built.done() and entry.built.exception()):
+            entry.built = start()
+        return entry.built
+
+
+def _add_entry(key: Hashable, embedded_bytes: int) -> _Entry:
+    """Make room for a new entry, and add it. The caller holds the lock."""
+    if len(_executables) >= CACHE_SIZE:
+        _executables.popitem(last=False)
+    entry = _Entry(embedded_bytes, is_recurring=hash(key) in _hashes_of_dropped)
+    if embedded_bytes:
+        # A call in progress keeps its entries, whatever they embed, or it would compile for every
+        # chunk. And a caller who goes back and forth between large programs is given more room.
+        idle = {k: x for k, x in _executables.items() if x.embedded_bytes and not x.is_in_use}
+        _drop_beyond(MAX_EMBEDDED_BYTES, {k: x for k, x in idle.items() if not x.is_recurring})
+        if recurring := {k: x for k, x in idle.items() if x.is_recurring}:
+            _drop_beyond(_SHARE_OF_MEMORY_IF_RECURRING * memory.host_bytes(), recurring)
+    _executables[key] = entry
+    return entry
+
+
+def _drop_beyond(limit_bytes: float, entries: dict[Hashable, _Entry]) -> None:
+    """Drop the oldest of these entries from the cache, until the rest embed at most the limit."""
+    total = sum(entry.embedded_bytes for entry in entries.values())
+    for key, entry in entries.items():
+        if total <= limit_bytes:
+            return
+        total -= entry.embedded_bytes
+        del _executables[key]
+        _hashes_of_dropped.append(hash(key))
+
+
+def _finished(built: Built) -> Future[Built]:
+    future: Future[Built] = Future()
+    future.set_result(built)
+    return future
+
+
+def _call(staged: Staged, leaves: list[jax.Array]) -> PyTree:
+    return staged(leaves)
+
+
+def _as_arrays(tree: PyTree) -> PyTree:
+    return jax.tree.map(jnp.asarray, tree)
+
+
+def _placement(x: Shaped, default_device: jax.Device) -> jax.sharding.Sharding | None:
+    """The sharding of an array, or `None` if it is on the host or on the default device."""
     sharding = getattr(x, "sharding", None)
     return None if sharding is None or sharding.device_set == {default_device} else sharding
 
 
 def _ambient_settings() -> Hashable:
+    """The switches of JAX's that change what jaxgd's own code computes."""
     return jax.default_matmul_precision.value, jax.threefry_partitionable.value
-
-
-def _lower(
-    fun: Callable[..., PyTree],
-    args: tuple[PyTree, ...],
-    static: dict[str, Hashable],
-    donate: tuple[int, ...],
-    cpu_options: tuple[tuple[str, Any], ...],
-) -> Callable[[], tuple[Any, Any]]:
-    leaves, structure = jax.tree.flatten(args)
-    owners = [i for i, arg in enumerate(args) for _ in jax.tree.leaves(arg)]
-    # The executable may keep `flat` alive, so `flat` reaches the jaxprs only through this dict.
-    shared: dict[str, Any] = {"in": structure}
-    packed = {i: x.dtype for i, x in enumerate(leaves) if _is_packed(x)}
-
-    def unpacked(inputs: Any) -> list[Any]:
-        return [x.astype(jnp.float32) if i in packed else x for i, x in enumerate(inputs)]
-
-    def flat(*given: Any) -> list[Any]:
-        inputs = [x.astype(packed[i]) if i in packed else x for i, x in enumerate(given)]
-        outputs, shared["out"] = jax.tree.flatten(fun(*shared["in"].unflatten(inputs), **static))
-        return outputs
-
-    flat.__name__ = fun.__name__
-    donated = [i for i, owner in enumerate(owners) if owner in donate and i not in packed]
-    with tracing.isolated(call.current()):  # the caller's derivative rules are traced here
-        lowered = jax.jit(flat, donate_argnums=donated).lower(*unpacked(leaves))
-    del shared["in"]
-    options = dict(cpu_options) if cpu_options and hardware.on_cpu(leaves) else None
-
-    def finish() -> tuple[Any, Any]:
-        executable = lowered.compile(options)
-        return (lambda *x: executable(*unpacked(x))) if packed else executable, shared["out"]
-
-    return finish
-
-
-def _is_packed(x: Any) -> bool:
-    """Whether `x` is a 4-bit array whose layout an executable of this JAX would refuse."""
-    if jax.__version_info__ >= (0, 11) or not isinstance(x, jax.Array) or is_key(x):
-        return False
-    return bool(jax.dtypes.itemsize_bits(x.dtype) < 8)

@@ -1,16 +1,17 @@
 """Trace a caller's function afresh on each call, so that no captured value is ever stale."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from jaxgd._core import call, debugging, precision, rounding
-from jaxgd._core.trees import PyTree, static
-from jaxgd._jax.fingerprint import Fingerprint, content
+from jaxgd._core.trees import Array, PyTree, Shaped, static
+from jaxgd._jax.fingerprint import UNKNOWN_BYTES, Fingerprint, bytes_of, content
+from jaxgd._jax.jaxprs import Jaxpr
 from jaxgd._jax.tracing import Trace, trace
 
 _CAPTURED = "an array that the function captures"
@@ -18,14 +19,28 @@ _CAPTURED = "an array that the function captures"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """The code of a traced function, without the arrays that it captured."""
+    """The code of a traced function, without the arrays that it captured.
 
-    jaxpr: Any
+    Attributes:
+        jaxpr: Its constants are those of the `Staged` that holds the program.
+        out_shape: The shapes and dtypes of its result.
+        fingerprint: Equal for programs that may share an executable.
+        in_structure: The structure of its arguments, as a tuple.
+        is_objective: Whether its gradient is taken, and so can go wrong as well as its value.
+        python: The function itself, kept only under `jax.disable_jit`.
+    """
+
+    jaxpr: Jaxpr
     out_shape: PyTree
     fingerprint: Fingerprint
-    in_structure: Any = None
-    is_objective: bool = False  # its gradient can go wrong as well as its value
-    python: Callable[..., PyTree] | None = None  # kept only under `jax.disable_jit`
+    in_structure: PyTreeDef | None = None
+    is_objective: bool = False
+    python: Callable[..., PyTree] | None = None
+
+    def arguments(self, leaves: list[Array]) -> tuple[PyTree, ...]:
+        """The arguments as the Python function takes them."""
+        assert self.in_structure is not None
+        return jax.tree.unflatten(self.in_structure, leaves)
 
 
 @jax.tree_util.register_dataclass
@@ -37,7 +52,7 @@ class Staged:
     differentiated and mapped like the original, with respect to the captured arrays too.
     """
 
-    constants: tuple[Any, ...]
+    constants: tuple[Array, ...]
     program: Program = static()
 
     @property
@@ -45,24 +60,26 @@ class Staged:
         return self.program.out_shape
 
     def __call__(self, *args: PyTree) -> PyTree:
-        program, this = self.program, call.current()
         outputs = self._evaluate(*args)
-        if this is not None and this.replays and program.fingerprint in this.replays:
-            args, seen = program.in_structure.unflatten(jax.tree.leaves(args)), outputs
-            if program.is_objective:
-                seen = debugging.with_gradient(self._evaluate)(*jax.lax.stop_gradient(args))
-            debugging.report(program.fingerprint, args, seen)
+        this = call.current()
+        if this is not None and this.replays and self.program.fingerprint in this.replays:
+            self._report_if_not_finite(self.program.arguments(jax.tree.leaves(args)), outputs)
         return outputs
 
     def _evaluate(self, *args: PyTree) -> PyTree:
         program, leaves = self.program, jax.tree.leaves(args)
         if program.python is not None and jax.config.jax_disable_jit:
-            given = program.in_structure.unflatten(map(jnp.asarray, leaves))
+            given = program.arguments([jnp.asarray(x) for x in leaves])
             outputs = jax.tree.leaves(program.python(*given))
         else:
             outputs = jax.core.eval_jaxpr(program.jaxpr, self.constants, *leaves)
         # An output that does not depend on the inputs comes back as a plain number.
         return jax.tree.unflatten(jax.tree.structure(self.out_shape), map(jnp.asarray, outputs))
+
+    def _report_if_not_finite(self, args: tuple[PyTree, ...], outputs: PyTree) -> None:
+        if self.program.is_objective:
+            outputs = debugging.with_gradient(self._evaluate)(*jax.lax.stop_gradient(args))
+        debugging.report(self.program.fingerprint, args, outputs)
 
 
 def stage(fun: Callable[..., PyTree], *examples: PyTree, derivatives: int = 0) -> Staged:
@@ -76,7 +93,7 @@ def stage(fun: Callable[..., PyTree], *examples: PyTree, derivatives: int = 0) -
             staged = _stage_uncompiled(fun, examples, derivatives, this)
         else:
             staged = _stage(fun, examples, derivatives, this)
-        if any(this.debugs) and not precision.under_transformation():
+        if any(this.debug_checks) and not precision.under_transformation():
             replay = debugging.with_gradient(fun) if staged.program.is_objective else fun
             this.replays[staged.program.fingerprint] = replay
         return staged
@@ -88,36 +105,41 @@ def _stage(
     traced = trace(fun, examples, this)
     if not precision.x64_enabled():
         _check_captured(traced, fun, examples)
-    structure = jax.tree.structure(examples)
-    parts = (traced.reading.fingerprint, structure, jax.tree.structure(traced.out_shape))
-    is_objective = derivatives > 0 and jax.tree.leaves(traced.out_shape)[0].shape == ()
-    program = Program(traced.jaxpr, traced.out_shape, Fingerprint(parts), structure, is_objective)
+    in_structure, out_structure = jax.tree.structure(examples), jax.tree.structure(traced.out_shape)
+    program = Program(
+        jaxpr=traced.jaxpr,
+        out_shape=traced.out_shape,
+        fingerprint=traced.reading.fingerprint.extended(in_structure, out_structure),
+        in_structure=in_structure,
+        is_objective=derivatives > 0 and jax.tree.leaves(traced.out_shape)[0].shape == (),
+    )
     if precision.under_transformation():
         return Staged(traced.constants, program)
-    constants = tuple(_on_device(x, traced, this) for x in traced.constants)
-    if derivatives and traced.reading.has_custom_derivative:
-        was_afresh = this.traces_afresh
-        rules = _derivative_fingerprints(Staged(constants, program), examples, derivatives, this)
-        if this.traces_afresh != was_afresh:  # the jaxpr has kept an old trace of some rule
-            return _stage(fun, examples, derivatives, this)
-        program = dataclasses.replace(program, fingerprint=Fingerprint(parts + rules))
-    return Staged(constants, program)
+    staged = Staged(tuple(_on_device(x, traced, this) for x in traced.constants), program)
+    if not (derivatives and traced.reading.has_custom_derivative):
+        return staged
+    was_afresh = this.traces_afresh
+    fingerprint = _fingerprint_with_derivatives(staged, examples, derivatives, this)
+    if this.traces_afresh != was_afresh:  # the jaxpr has kept an old trace of some rule
+        return _stage(fun, examples, derivatives, this)
+    return Staged(staged.constants, dataclasses.replace(program, fingerprint=fingerprint))
 
 
-def _on_device(x: Any, traced: Trace, this: call.Call) -> Any:
-    """A captured NumPy array is copied once in a call, however many programs use it."""
-    if not isinstance(x, np.ndarray):
-        return x
-    original = traced.originals.get(id(x), x)
-    if (key := (id(original), x.dtype)) not in this.captured:
-        this.captured[key] = original, jax.device_put(np.array(x))
-    return this.captured[key][1]
+def _on_device(constant: Array, traced: Trace, this: call.Call) -> Array:
+    """Copy a captured NumPy array to the device, once in a call however many programs use it."""
+    if not isinstance(constant, np.ndarray):
+        return constant
+    original = traced.originals.get(id(constant), constant)
+    key = id(original), constant.dtype
+    if key not in this.captured:
+        this.captured[key] = call.CapturedArray(original, jax.device_put(np.array(constant)))
+    return this.captured[key].on_device
 
 
 def _stage_uncompiled(
     fun: Callable[..., PyTree], examples: tuple[PyTree, ...], derivatives: int, this: call.Call
 ) -> Staged:
-    """Under `jax.disable_jit` the function itself runs at each step, and sees concrete values."""
+    """Stage for `jax.disable_jit`, where the function itself runs and sees concrete values."""
     try:
         with jax.disable_jit(False):
             staged = _stage(fun, examples, derivatives, this)
@@ -129,9 +151,10 @@ def _stage_uncompiled(
     return Staged(staged.constants, dataclasses.replace(staged.program, python=fun))
 
 
-def _concrete(example: Any) -> Any:
-    is_shape = isinstance(example, jax.ShapeDtypeStruct)
-    return jnp.ones(example.shape, example.dtype) if is_shape else example
+def _concrete(example: Shaped) -> Array:
+    if isinstance(example, jax.ShapeDtypeStruct):
+        return jnp.ones(example.shape, example.dtype)
+    return example
 
 
 def _check_captured(
@@ -156,37 +179,49 @@ def _check_captured(
         rounding.check_spread(_CAPTURED, x, by_rows=False)
 
 
-def _widened(example: Any) -> Any:
+def _widened(example: Shaped) -> Shaped:
     is_single = getattr(example, "dtype", None) == np.float32
     return jax.ShapeDtypeStruct(example.shape, np.float64) if is_single else example
 
 
-def _derivative_fingerprints(
+def _fingerprint_with_derivatives(
     staged: Staged, examples: tuple[PyTree, ...], order: int, this: call.Call
-) -> tuple[Any, ...]:
-    def total(tree: PyTree) -> Any:
+) -> Fingerprint:
+    """The fingerprint of `staged`, extended by those of its derivatives up to `order`.
+
+    A custom rule is Python code, which shows in no jaxpr until a derivative is traced.
+    """
+
+    def total(tree: PyTree) -> jax.Array | float:
         leaves = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
         return sum((jnp.sum(jnp.real(x)) for x in leaves), 0.0)
 
     def differentiate(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
         return jax.grad(lambda *args: total(fun(*args)), argnums=1)
 
-    def evaluate(constants: tuple[Any, ...], *args: PyTree) -> PyTree:
+    def evaluate(constants: tuple[Array, ...], *args: PyTree) -> PyTree:
         return Staged(constants, staged.program)._evaluate(*args)
 
+    fingerprint = staged.program.fingerprint
+    is_scalar = [x.shape for x in jax.tree.leaves(staged.out_shape)] == [()]
     derivative: Callable[..., PyTree] = evaluate
-    parts: list[Any] = []
+    parts: list[Hashable] = []
+    embedded_bytes = 0
     for _ in range(order):
         derivative = differentiate(derivative)
         try:
             traced = trace(derivative, (staged.constants, *examples), this)
         except (ValueError, TypeError, NotImplementedError):
             # A gradient with no derivative, such as a callback's, is all that compiled code uses.
-            if parts and [x.shape for x in jax.tree.leaves(staged.out_shape)] == [()]:
+            if parts and is_scalar:
                 break
-            return (object(),)  # some rule has no reverse mode here: when in doubt, compile
+            # Some rule has no reverse mode here. When in doubt, compile.
+            return fingerprint.extended(object(), embedded_bytes=UNKNOWN_BYTES)
         this.traces_afresh |= traced.afresh
         parts += [traced.reading.fingerprint, *map(content, traced.constants)]
+        # What a rule captures is compiled in.
+        in_derivative = traced.reading.fingerprint.embedded_bytes + bytes_of(traced.constants)
+        embedded_bytes = max(embedded_bytes, in_derivative - fingerprint.embedded_bytes)
         if not traced.reading.has_custom_derivative:
             break
-    return tuple(parts)
+    return fingerprint.extended(*parts, embedded_bytes=embedded_bytes)

@@ -3,32 +3,44 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 
 from jaxgd._core.call import Call
-from jaxgd._core.trees import PyTree
+from jaxgd._core.trees import Array, PyTree
 from jaxgd._jax import bodies, conversions
 from jaxgd._jax.fingerprint import Reading
+from jaxgd._jax.jaxprs import Jaxpr, without_constants
 
 # JAX has one table of conversions for all threads. Tracing holds the GIL anyway.
 _one_at_a_time = threading.RLock()
 
 
 class Trace(NamedTuple):
-    jaxpr: Any
-    constants: tuple[Any, ...]
+    """A traced function.
+
+    Attributes:
+        jaxpr: Its code, which holds no reference to `constants`.
+        constants: The arrays that it captured, in the dtypes that JAX gave them.
+        out_shape: The shapes and dtypes of its result.
+        reading: The fingerprint and the nested parts of `jaxpr`.
+        originals: By a constant's id, the caller's NumPy array behind it, where that is known.
+        afresh: Whether it had to bypass JAX's cache of bodies.
+    """
+
+    jaxpr: Jaxpr
+    constants: tuple[Array, ...]
     out_shape: PyTree
     reading: Reading
-    originals: dict[int, np.ndarray]  # by a constant's id, the caller's array, where it is known
+    originals: dict[int, np.ndarray]
     afresh: bool
 
     @property
     def host_constants(self) -> list[np.ndarray]:
-        every = (*self.constants, *self.reading.nested_constants)
+        """The NumPy arrays among its constants and those of its bodies."""
+        every = (*self.constants, *self.reading.constants_of_bodies)
         return [x for x in every if isinstance(x, np.ndarray)]
 
 
@@ -42,23 +54,29 @@ def trace(
             # The new lambda defeats JAX's cache, which is keyed on the function's identity.
             closed, shape = jax.make_jaxpr(lambda *args: fun(*args), return_shape=True)(*examples)
         except BaseException:
-            bodies.lose_track()
+            bodies.note_failed_trace()
             raise
         originals = conversions.forget()
         reading = Reading(closed.jaxpr)
-        is_old = bodies.were_traced_before(reading.nested, originals, call)
+        may_be_stale = bodies.were_traced_before(reading.bodies, originals, call)
     if afresh:
-        bodies.note_stranded(reading.equations, [*closed.consts, *reading.nested_constants])
-    elif is_old:
+        constants = [*closed.consts, *reading.constants_of_bodies]
+        bodies.note_unreachable_trace(reading.equation_count, constants)
+    elif may_be_stale:
         return trace(fun, examples, call, afresh=True)
-    # Newer JAX keeps the constants inside the jaxpr, where its caches would hold on to them.
-    jaxpr = ClosedJaxpr(closed.jaxpr, [None] * len(closed.consts)).jaxpr
-    return Trace(jaxpr, tuple(closed.consts), shape, reading, originals, afresh)
+    return Trace(
+        jaxpr=without_constants(closed),
+        constants=tuple(closed.consts),
+        out_shape=shape,
+        reading=reading,
+        originals=originals,
+        afresh=afresh,
+    )
 
 
 @contextlib.contextmanager
 def isolated(call: Call | None, afresh: bool = False) -> Iterator[None]:
-    """What is traced in here shares nothing with the caller's own traces, earlier or later."""
+    """A context whose traces share nothing with the caller's own, earlier or later."""
     afresh = afresh or (call is not None and call.traces_afresh)
     with _one_at_a_time, bodies.context(call, afresh):
         conversions.forget()

@@ -1,13 +1,15 @@
 """What jaxgd asks of XLA's CPU back end, as `cpu_options` for `launch`."""
 
-from typing import Any
+from typing import TypeAlias
 
 import jax
+
+XlaOptions: TypeAlias = tuple[tuple[str, str | int], ...]  # pairs, so that they can be hashed
 
 _NO_TREE_SUMS = ("xla_disable_hlo_passes", "tree_reduction_rewriter")
 
 # What runs only a few times on a tiny problem takes a thousand times longer to compile than to run.
-QUICK_TO_COMPILE: tuple[tuple[str, Any], ...] = (("xla_backend_optimization_level", 0),)
+QUICK_TO_COMPILE: XlaOptions = (("xla_backend_optimization_level", 0),)
 if jax.__version_info__ < (0, 11):
     QUICK_TO_COMPILE += (("xla_cpu_use_fusion_emitters", False),)
 

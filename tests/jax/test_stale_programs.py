@@ -202,7 +202,7 @@ def test_an_ordinary_function_is_traced_once(fun, differentiate):
 def test_what_jax_keeps_of_old_traces_is_bounded(monkeypatch):
     cleared = []
     monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(1))
-    monkeypatch.setattr(bodies, "_stranded", {})
+    monkeypatch.setattr(bodies, "_unreachable", bodies._UnreachableTraces())
     monkeypatch.setattr("jaxgd._core.memory.host_bytes", lambda: 2**30)
     data = np.arange(2.0**22)  # each trace strands a copy of 16 MiB
     fun = jax.jit(lambda x: jnp.sum(x * data))
