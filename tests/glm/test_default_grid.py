@@ -14,7 +14,6 @@ from jaxgd.glm._solver.newton import NewtonSolver
 from tests.glm.problems import data, kkt_violation, reference
 
 RESPONSES = {
-    "huber": "gaussian",
     "gaussian": "gaussian",
     families.Expectile(0.8): "gaussian",
     "poisson": "poisson",

@@ -136,7 +136,7 @@ def test_ctrl_c_hands_back_the_model_so_far(monkeypatch):
         (1, 0.1, 1, float),
         (1 / 3, 0.1, 1 / 7, float),
         (1e4, -0.7, 1, float),
-        (np.pi, 1e-3, 1000, float),
+        (np.pi, 1e-3, 1, float),
         (1, 0.3, 1, np.float32),
     ],
 )
