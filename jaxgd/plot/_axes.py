@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 # Options for any matplotlib call that draws the user's text: "$" and "_" are not markup there.
@@ -23,6 +24,11 @@ def axes_or_new(ax: Axes | None, size: tuple[float, float] = (7.0, 4.5)) -> Axes
     if not isinstance(ax, Axes):
         raise TypeError(f"ax must be one matplotlib Axes, got {type(ax).__name__}")
     return ax
+
+
+def figure_of(ax: Axes) -> Figure:
+    """The whole figure that holds `ax`, which may lie in a subfigure."""
+    return ax.figure.figure
 
 
 def drawable(values: object) -> np.ndarray:

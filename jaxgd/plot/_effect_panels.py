@@ -13,7 +13,17 @@ from jaxgd.boosting import Bands
 from jaxgd.plot._axes import MOST_LINES, VERBATIM, label_axes, legend
 
 MOST_TICKS, MOST_LEVEL_NAMES, MOST_DOTS = 500, 30, 2000
+MOST_CENTRING_ROWS = 10_000
 POINTS = {1: 200, 2: 60}  # along each axis of a curve, and of a map
+
+
+def effect_label(model: Model, parameter: object) -> str:
+    """Words for an effect on a predictor, which name its link where that is not the identity."""
+    links = getattr(model.family, "links", {})
+    if parameter in links:
+        link = links[parameter]
+        return f"partial effect on {parameter if link == 'identity' else f'{link}({parameter})'}"
+    return "partial effect, log link" if model.family.has_log_link else "partial effect"
 
 
 class Panel:
@@ -71,7 +81,7 @@ class Panel:
         levels = self.model.design.levels.get(self._by or "", ())
         # A term with `by` is drawn for each level that has one, or for one unit.
         settings: list[tuple[Any, ...]] = [(x,) for x in levels[1:]] or [(1.0,) if self._by else ()]
-        label = "partial effect"
+        label = effect_label(self.model, self.parameter)
         if self._by:
             label = f"against {self._by} = {levels[0]}" if levels else f"coefficient of {self._by}"
         if self._level is not None:
@@ -92,18 +102,40 @@ class Panel:
         effect = self.model.effect(self.key, x, parameter=self.parameter)
         return effect, self._bands and self._bands.effect(self.key, x, parameter=self.parameter)
 
+    def _centred_effect(self, *x: Any) -> tuple[np.ndarray, Any]:
+        """As `_effect`, less its mean, which belongs to the intercept. So is each resample."""
+        rows = self._centring_rows()
+        if rows is None:
+            return self._effect(*x)
+        effect, level = (
+            self.model.effect(self.key, at, parameter=self.parameter) for at in (x, rows)
+        )
+        if self._bands is None:
+            return effect - level.mean(), None
+        draws, levels = (
+            self._bands.draws(self.key, at, parameter=self.parameter) for at in (x, rows)
+        )
+        means = levels.mean(axis=1).reshape(-1, *[1] * effect.ndim)
+        return effect - level.mean(), self._bands.ends(draws - means)
+
+    def _centring_rows(self) -> tuple[np.ndarray, ...] | None:
+        """The values of the columns over which the effect is to average zero, if it is to."""
+        if self._by:  # the level of a coefficient or of a contrast has a meaning
+            return None
+        if self._columns[0] in self.model.design.levels:
+            return (self.grids[0],)
+        if self._table is not None:
+            every = -(-len(self._table) // MOST_CENTRING_ROWS)
+            return tuple(self._table.column(name)[::every] for name in self._columns)
+        if not self.model.parameters:
+            return None
+        # Each predictor moves as the others are fitted, and its curves take up the shift.
+        return tuple(x.ravel() for x in np.meshgrid(*self.grids))
+
     def _curve(self, ax: Axes, by: tuple[Any, ...]) -> Any:
         name, grid = self._columns[0], self.grids[0]
         column = None if self._table is None else self._table.column(name)
-        # A line's level belongs to the intercept. Through zero it is comparable with the others.
-        middle = 0 if by else np.mean(grid if column is None else column, dtype=float)
-        term = self.model.design.span(name).start
-        effect = self.model.effect(self.key, (grid, *by), parameter=self.parameter)
-        effect, ends = effect - self.model.predictors[self._place].slopes[term] * middle, None
-        if self._bands:
-            draws = self._bands.draws(self.key, (grid, *by), parameter=self.parameter)
-            slopes = np.array([fit[self._place].slopes[term] for fit in self._bands.fits])
-            ends = self._bands.ends(draws - slopes[:, None] * middle)
+        effect, ends = self._centred_effect(grid, *by)
         line = ax.plot(grid, effect)[0]
         if ends:
             ax.fill_between(grid, *ends, color=line.get_color(), alpha=0.2, lw=0)
@@ -116,6 +148,8 @@ class Panel:
     def _levels(self, ax: Axes, by: tuple[Any, ...]) -> Any:
         grid, name = self.grids[0], self._columns[0]
         effect, ends = self._effect(grid, *by)
+        if self.model.parameters and effect.all():  # no level serves as the reference
+            effect, ends = self._centred_effect(grid, *by)
         many = len(grid) > MOST_LEVEL_NAMES
         # Random effects have no order of their own, and sorted they show their spread.
         is_sorted = many and self._term and self.key == (name,)
@@ -132,7 +166,7 @@ class Panel:
 
     def _map(self, ax: Axes, by: tuple[Any, ...], label: str) -> None:
         across, up = self.grids
-        effect, ends = self._effect(across, up[:, None], *by)
+        effect, ends = self._centred_effect(across, up[:, None], *by)
         norm = CenteredNorm(halfrange=float(np.abs(effect).max()) or 1)
         image = ax.pcolormesh(across, up, effect, cmap="RdBu_r", norm=norm, rasterized=True)
         if ends and (unsure := (ends[0] <= 0) & (ends[1] >= 0)).any():

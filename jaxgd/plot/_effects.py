@@ -27,7 +27,8 @@ def effects(
     """Draw the partial effect of each column on the link scale, one panel a column.
 
     A surface is a map, and a term with `by=` has a panel of its own. A model with several
-    predictors gets a row of panels for each.
+    predictors gets a row of panels for each. Curves and maps average zero over the rows of `X`.
+    Without `X`, those of several predictors average zero over their range.
 
     Args:
         model: A boosted model or a GLM; or what `boosting.bands` returned, to draw its bands too.

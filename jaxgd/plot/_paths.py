@@ -15,6 +15,8 @@ from jaxgd.plot._penalty_axis import mark_choices, penalty_axis
 
 MOST_GREY = 500
 MOST_STEPS = 2000
+HEADROOM = 1.75  # times the largest coefficient of the chosen model
+LATE_WEIGHT = 1e-9  # slopes that enter after the best penalty rank behind all the others
 
 
 class _Line(NamedTuple):
@@ -33,7 +35,8 @@ def coef_path(
 ) -> Axes:
     """Draw each linear and indicator coefficient against the step, or against a falling penalty.
 
-    The ten most important are labelled, in that order, and the rest are grey.
+    The ten most important are labelled, in that order, and the rest are grey. For a
+    cross-validation, both that order and the scale suit the best penalty.
 
     Args:
         model: What `jaxgd.boosting.fit`, `glm.path` or `glm.cross_validate` returned.
@@ -95,7 +98,9 @@ def _by_penalty(
     for name in first.design.levels:  # as for boosting, a level's effect is drawn whole
         units[first.design.span(name)] = 1
     # The area under a curve rewards both entering early and growing large.
-    areas, lines = abs(slopes).sum(axis=0) * path.spreads, []
+    chosen = _up_to_the_best(result)
+    areas, lines = abs(slopes[chosen]).sum(axis=0) * path.spreads, []
+    areas += LATE_WEIGHT * abs(slopes).sum(axis=0) * path.spreads
     for place, prefix in _predictors(first, parameter):
         lines += [_Line(prefix + INTERCEPT, intercepts[:, place], np.inf)] * intercept
         for term in np.flatnonzero(slopes[:, place].any(axis=0)):
@@ -106,9 +111,26 @@ def _by_penalty(
     ax = axes_or_new(ax)
     handles, labels = _draw(ax, path.penalties, lines)
     penalty_axis(ax, path, "standardised coefficient" if standardize else "coefficient")
+    _frame(ax, np.array([line.values for line in lines]), chosen)
     marks, names = ([], []) if isinstance(result, glm.Path) else mark_choices(ax, result)
     legend(ax, handles + marks, labels + names)
     return ax
+
+
+def _up_to_the_best(result: glm.Path | glm.CrossValidation) -> np.ndarray:
+    """Which penalties come no later than the best. A plain path has none, so all of them do."""
+    if isinstance(result, glm.Path):
+        return np.ones(len(result.penalties), bool)
+    return result.path.penalties >= result.best_penalty
+
+
+def _frame(ax: Axes, values: np.ndarray, chosen: np.ndarray) -> None:
+    """Let the overfitted end of the lines run out of view, if it would dwarf the `chosen` part."""
+    reach = HEADROOM * np.abs(values[:, chosen]).max()
+    if 0 < reach < np.abs(values).max():
+        bottom, top = max(values.min(), -reach), min(values.max(), reach)
+        margin = 0.05 * (top - bottom)
+        ax.set_ylim(bottom - margin, top + margin)
 
 
 def _predictors(model: Model, parameter: Any) -> list[tuple[int, str]]:

@@ -5,14 +5,15 @@ from matplotlib.axes import Axes
 
 from jaxgd._core import checks
 from jaxgd._studies.runs import COSTS, Candidate
-from jaxgd._studies.settings import as_text
 from jaxgd._studies.study import Study
-from jaxgd.plot._axes import COST_LABELS, axes_or_new, count_axis, label_axes, legend
+from jaxgd.plot._axes import COST_LABELS, axes_or_new, count_axis, figure_of, label_axes, legend
 from jaxgd.plot._study_canvas import Canvas, colour_of, start_of, varied
 from jaxgd.plot._study_scores import draw_scores
 
 SETTINGS_SHOWN = 7
-SHORT_TEXT = 30  # characters
+SHORT_TEXT = 30  # characters, within which the settings that are held fixed are named too
+LINE_LENGTH = 40
+MOST_LEGEND_LINES = 16  # that fit beside the axes at the usual size of text
 POINTS_ON_A_CURVE = 1000
 SIZE = (8.5, 4.5)
 
@@ -57,6 +58,9 @@ def study(
         draw_scores(canvas, study, against)
         names = against, study.score_name
     label_axes(canvas.ax, names[0], names[1] + " − minimum" * canvas.is_gap)
+    text_lines = sum(1 + name.count("\n") for name in canvas.names)
+    if ax is None and text_lines > MOST_LEGEND_LINES:
+        figure_of(canvas.ax).set_figheight(SIZE[1] * text_lines / MOST_LEGEND_LINES)
     legend(canvas.ax, canvas.lines, canvas.names)
     return canvas.ax
 
@@ -89,20 +93,30 @@ def _draw_curves(canvas: Canvas, study: Study, against: str) -> None:
 
 
 def _names(study: Study, shown: list[Candidate]) -> list[str]:
-    """Of long settings, the first that varies, and only as many more as tell the lines apart."""
-
-    def name(candidate: Candidate, most: int) -> str:
-        keys = varied(study.of(candidate.name))[:most] or list(candidate.labels)[:1]
-        keys = list(candidate.labels) if len(candidate.settings_text) <= SHORT_TEXT else keys
-        settings = as_text({key: candidate.labels[key] for key in keys if key in candidate.labels})
-        parts = [candidate.name * (len(study.leaders) > 1), settings]
-        return ", ".join(filter(None, parts)) or candidate.name
-
-    for most in range(1, 2 + max(len(each.settings) for each in shown)):
-        names = [name(each, most) for each in shown]
-        if len(set(names)) == len(names):
-            break
+    """A legend entry for each candidate, with every setting that its rule's search varies."""
+    names = []
+    for candidate in shown:
+        keys = list(candidate.labels)
+        if len(candidate.settings_text) > SHORT_TEXT:
+            differing = varied(study.of(candidate.name))
+            keys = [key for key in keys if key in differing] or keys[:1]
+        parts = [f"{key}={candidate.labels[key]}" for key in keys]
+        if len(study.leaders) > 1 or not parts:
+            parts.insert(0, candidate.name)
+        names.append(_wrapped(parts))
     return names
+
+
+def _wrapped(parts: list[str]) -> str:
+    """The parts with commas between them, on as many lines as keep the legend narrow."""
+    lines = [parts[0]]
+    for part in parts[1:]:
+        if len(lines[-1]) + len(part) <= LINE_LENGTH:
+            lines[-1] += f", {part}"
+        else:
+            lines[-1] += ","
+            lines.append(part)
+    return "\n".join(lines)
 
 
 def _spread(study: Study) -> list[Candidate]:

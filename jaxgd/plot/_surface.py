@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from matplotlib.animation import FuncAnimation
 from matplotlib.axes import Axes
@@ -10,9 +12,10 @@ from matplotlib.colors import BoundaryNorm
 
 from jaxgd._core import checks
 from jaxgd._core.result import Result
+from jaxgd._core.trees import PyTree
 from jaxgd.plot._axes import axes_or_new, drawable, label_axes, legend
 from jaxgd.plot._thinning import FEW, early_heavy
-from jaxgd.plot._trajectory import Trajectory, divergence_note, trajectory_of
+from jaxgd.plot._trajectory import divergence_note, trajectory_of
 
 GRID = 120  # points along each side
 LEVELS = 16
@@ -40,7 +43,8 @@ def contour(
 
     Args:
         result: A run made with `record_params=True`.
-        fun: The objective, `fun(params, *args)`. Of `(value, aux)`, the value is drawn.
+        fun: The objective, `fun(params, *args)`. Of `(value, aux)`, the value is drawn. For a
+            fit of `least_squares` it may give the residuals, whose sum of squares is drawn.
         args: Its extra arguments.
         coordinates: Which two numbers of the flattened parameters to draw, if there are more than
             two. The others are held at the run's answer.
@@ -135,10 +139,13 @@ def _scene(
     trail = trail[: max(1, np.logical_and.accumulate(np.isfinite(trail).all(axis=1)).sum())]
     view = _frame(np.vstack([trail, end])) if limits is None else _checked(limits)
     xs, ys = (np.linspace(low, high, GRID) for low, high in view)
-    heights = _heights(path, fun, args, pair, xs, ys)
+    objective = _Objective(fun, result)
+    grid = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)
+    values = path.evaluate(objective, grid, args, columns=np.array(pair))
+    heights = drawable(values).reshape(GRID, GRID)
 
     ax = axes_or_new(ax, (6.4, 5.4))
-    _draw_levels(ax, xs, ys, heights)
+    _draw_levels(ax, xs, ys, heights, objective.name)
     marks: dict[str, Any] = {"linestyle": "", "markeredgecolor": "black", "zorder": 4}
     handles = ax.plot(*trail[0], marker="o", color="white", **marks)
     handles += ax.plot(*end, marker="*", markersize=13, color="gold", **marks)
@@ -176,23 +183,29 @@ def _checked(limits: Limits) -> np.ndarray:
     return view
 
 
-def _heights(
-    path: Trajectory,
-    fun: Callable[..., Any],
-    args: Any,
-    pair: list[int],
-    xs: np.ndarray,
-    ys: np.ndarray,
-) -> np.ndarray:
-    def value(*inputs: Any) -> Any:
-        output = fun(*inputs)
-        return checks.real_scalar("fun", output[0] if isinstance(output, tuple) else output)
+class _Objective:
+    """The height of the surface: the value of `fun`, or the sum of its squared residuals.
 
-    grid = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)
-    return drawable(path.evaluate(value, grid, args, columns=np.array(pair))).reshape(GRID, GRID)
+    Its `name` says which, once it has been called.
+    """
+
+    def __init__(self, fun: Callable[..., PyTree], result: Result) -> None:
+        self._fun, self.name = fun, "value"
+        self._is_fit, self._has_aux = result.covariance is not None, result.aux is not None
+
+    def __call__(self, params: PyTree, *args: object) -> jax.Array:
+        output = self._fun(params, *args)
+        # A fit's residuals may be a tuple themselves.
+        if isinstance(output, tuple) and (self._has_aux or not self._is_fit):
+            output = output[0]
+        leaves = jax.tree.leaves(output)
+        if not self._is_fit or [np.shape(x) for x in leaves] == [()]:
+            return checks.real_scalar("fun", output)
+        self.name = "sum of squares"
+        return jnp.sum(jnp.array([jnp.sum(jnp.abs(x) ** 2) for x in leaves]))
 
 
-def _draw_levels(ax: Axes, xs: np.ndarray, ys: np.ndarray, heights: np.ndarray) -> None:
+def _draw_levels(ax: Axes, xs: np.ndarray, ys: np.ndarray, heights: np.ndarray, name: str) -> None:
     finite = heights[np.isfinite(heights)]
     if finite.size == 0 or np.ptp(finite) == 0:
         return
@@ -202,7 +215,7 @@ def _draw_levels(ax: Axes, xs: np.ndarray, ys: np.ndarray, heights: np.ndarray) 
     ax.contour(xs, ys, heights, levels, colors="0.35", linewidths=0.4, linestyles="solid")
     # Enough digits to tell neighbouring levels apart.
     digits = np.log10(np.max(np.abs(levels[1:]) / np.diff(levels)) + 1)
-    ax.figure.colorbar(bands, ax=ax, label="value", format=f"%.{int(np.clip(digits + 2, 3, 15))}g")
+    ax.figure.colorbar(bands, ax=ax, label=name, format=f"%.{int(np.clip(digits + 2, 3, 15))}g")
 
 
 def _arrows(ax: Axes, trail: np.ndarray) -> Any:

@@ -27,6 +27,22 @@ def test_slopes_and_risk_are_drawn_against_the_falling_penalty(penalties):
         assert (ax.texts[-1].get_text(), ax.texts[-1].xy[0]) == ("12", path.penalties[-1])
 
 
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_chosen_model_sets_the_scale_and_the_labels_and_not_the_overfitted_end(classes):
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(60, 12))
+    y = (2 * x[:, :classes] + rng.gumbel(size=(60, classes))).argmax(axis=1)
+    penalties = np.geomspace(0.3, 1e-4, 15)
+    cv = glm.cross_validate(x, y, 3, family="multinomial", penalties=penalties)
+    drawn = abs(cv.path.slopes * cv.path.spreads)
+    best = list(penalties).index(cv.best_penalty)
+    assert drawn[-1].max() > 2.5 * drawn[best].max()
+    ax = plot.coef_path(cv)
+    assert drawn[best].max() < max(np.abs(ax.get_ylim())) < 2.1 * drawn[: best + 1].max()
+    assert all(line.get_ydata()[: best + 1].any() for line in ax.lines[:classes])
+    assert max(np.abs(plot.coef_path(cv.path).get_ylim())) > drawn[-1].max()
+
+
 def test_one_class_can_be_drawn_in_the_units_of_x():
     path = glm.path(X, np.digitize(Y, [-2, 2]), family="multinomial", penalties=[0.1, 0.05])
     ax = plot.coef_path(path, parameter=2, intercept=True, standardize=False)

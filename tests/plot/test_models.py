@@ -52,7 +52,7 @@ def test_paths_are_ranked_by_importance_and_drawn_on_one_scale():
 
 
 def test_a_file_with_no_standard_deviations_is_drawn_in_its_own_units():
-    model = jaxgd.load(Path(__file__).parents[1] / "model/format-2/boosted.safetensors")
+    model = jaxgd.load(Path(__file__).parents[1] / "models/format-2/boosted.safetensors")
     ax = plot.coef_path(model)
     assert (ax.get_ylabel(), ax.get_lines()[0].get_ydata()[-1]) == ("coefficient", 1.5)
 

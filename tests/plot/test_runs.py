@@ -118,6 +118,24 @@ def test_contour_draws_the_objective_and_an_arrow_for_each_step(run):
     assert_nothing_is_clipped(ax)
 
 
+@pytest.mark.parametrize(
+    ("residuals", "has_aux"),
+    [
+        (lambda p: jnp.array([1, 2**0.5]) * p, False),
+        (lambda p: (p[0], 2**0.5 * p[1]), False),
+        (lambda p: ({"both": p[:1] + 2**0.5 * 1j * p[1:]}, p.sum()), True),
+    ],
+)
+def test_contour_draws_the_sum_of_squares_of_a_fit(residuals, has_aux):
+    fit = jaxgd.least_squares(residuals, PATH[0], has_aux=has_aux, record_params=True)
+    drawings = [(residuals, "sum of squares")] + [(bowl, "value")] * (not has_aux)
+    for fun, name in drawings:
+        ax = plot.contour(fit, fun)
+        levels = ax.collections[1]
+        assert_allclose(bowl(levels.get_paths()[8].vertices.T), levels.levels[8], rtol=0.01)
+        assert ax.figure.axes[-1].get_ylabel() == name
+
+
 def test_contour_holds_other_parameters_at_the_answer_and_keeps_float64():
     def fun(p):
         return jnp.sum((p - (1e9 + np.arange(3))) ** 2)

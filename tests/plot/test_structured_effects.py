@@ -47,11 +47,35 @@ def test_a_row_of_panels_with_bands_for_each_predictor():
     bands = boosting.bands(frame, Y, 10, family="normal", learners={"x": spline()})
     axes = plot.effects(bands, frame, ["x", "u"])
     assert [[ax.get_title("left") for ax in row] for row in axes] == [["mu"] * 2, ["sigma"] * 2]
-    lower, upper = bands.effect("x", axes[1, 0].lines[0].get_xdata(), parameter="sigma")
+    draws = bands.draws("x", axes[1, 0].lines[0].get_xdata(), parameter="sigma")
+    lower, upper = bands.ends(draws - bands.draws("x", X["x"], parameter="sigma").mean(1)[:, None])
     shaded = axes[1, 0].collections[0].get_paths()[0].vertices[:, 1]
     assert_allclose([shaded.min(), shaded.max()], [lower.min(), upper.max()])
     legend = plot.coef_path(bands.model, parameter="mu").get_legend()
     assert [text.get_text() for text in legend.get_texts()] == ["mu: u"]
+
+
+@pytest.mark.parametrize("learner", ["x", ("x", "u"), "clinic"])
+def test_effects_on_a_spread_are_centred_and_name_their_link(learner):
+    frame = {name: X[name] for name in ("x", "u", "clinic")}
+    y = 30 * X["x"] + X["x"] * np.random.default_rng(1).normal(size=200)  # sigma falls far
+    kind = {"x": spline(), ("x", "u"): surface(2), "clinic": random(20)}[learner]
+    learners = {"x": linear(), "u": [], "clinic": []} | {learner: kind}
+    model = boosting.fit(frame, y, family="normal", learners=learners, steps=200)
+    for rows in (frame, None):
+        mu, sigma = plot.effects(model, rows, [learner]).ravel()
+        if learner == ("x", "u"):
+            drawn, label = sigma.collections[0].get_array(), sigma.figure.axes[-1].get_ylabel()
+        else:
+            drawn, label = sigma.lines[0].get_ydata(), sigma.get_ylabel()
+            assert mu.get_ylabel() == "partial effect on mu"
+        assert label == "partial effect on log(sigma)"
+        assert abs(drawn.mean()) < 0.1 * np.ptp(drawn)
+    if learner == "x":
+        at, drawn = plot.effects(model, frame, "x", parameter="sigma").lines[0].get_data()
+        level = model.effect("x", X["x"], parameter="sigma").mean()
+        assert level < -1
+        assert_allclose(drawn, model.effect("x", at, parameter="sigma") - level)
 
 
 def test_the_path_of_a_mandatory_column_starts_at_its_own_fit():

@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 
 import jaxgd
 from jaxgd import plot
@@ -67,6 +68,23 @@ def test_a_sweep_shows_its_winner_at_zero_and_is_not_dwarfed_by_a_blow_up():
     assert_nothing_is_clipped(ax)
     assert [text.get_text() for text in plot.study(study, "kind").get_xticklabels()] == ["$plain"]
     assert plot.study(study, "rate").get_xscale() == "symlog"
+
+
+@any_winner
+@pytest.mark.parametrize("extra", [1, 6])
+def test_the_legend_of_a_random_search_names_every_setting_that_differs(extra):
+    def make(learning_rate, held, **others):
+        return optax.sgd(learning_rate + sum(others.values()) / 100)
+
+    space = {f"another_setting_{i}": stats.uniform() for i in range(extra)}
+    space |= {"learning_rate": stats.uniform(), "held": "fixed"}
+    study = jaxgd.sweep(bowl, np.ones(3), make, space, steps=3, trials=7)
+    ax = plot.study(study)
+    for text, candidate in zip(legend_of(ax), study.candidates, strict=True):
+        named = dict(part.split("=") for part in text.replace(",", "").split())
+        assert named == {key: x for key, x in candidate.labels.items() if key != "held"}
+    assert_nothing_is_clipped(ax)
+    assert ax.get_position().width > 0.5 and ax.get_position().height > 0.8
 
 
 def test_neither_a_lucky_first_batch_nor_a_lone_setting_hides_a_line():
