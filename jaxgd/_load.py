@@ -1,7 +1,6 @@
 """Open a saved model, study or benchmark."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 
@@ -23,9 +22,10 @@ def load(path: str | os.PathLike[str]) -> Any:
     from jaxgd.boosting import BoostedModel
     from jaxgd.glm import GLM
 
-    if any(Path(path).glob("step-*.safetensors")):
+    path = storage.local_path("path", path)
+    if any(path.glob("step-*.safetensors")):
         raise ValueError(f"{path} is a folder of checkpoints. {storage.OPEN_CHECKPOINT}")
-    if any(any(Path(path).glob(f"{within}problem.safetensors")) for within in ("", "*/")):
+    if any(any(path.glob(f"{within}problem.safetensors")) for within in ("", "*/")):
         raise ValueError(f"{path} is a study's checkpoint. Repeat its call to get the study.")
     kinds = {model.KIND: model for model in (BoostedModel, GLM)}
     versions = {kind: model.VERSION for kind, model in kinds.items()}

@@ -72,7 +72,8 @@ def benchmark(
                     plain, plans[name] = plain_program(plan.problem, plan.starts[0]), plan
                     if folder is not None:
                         checkpoints[name] = StudyCheckpoint(folder / folder_name(name), plan, plain)
-        with Driver(sum(plan.runs for plan in plans.values()), progress, unit="run") as driver:
+        runs = sum(plan.runs for plan in plans.values())
+        with Driver(runs, progress, unit="run", saves=folder is not None) as driver:
             for name, plan in plans.items():
                 done = sum(plans[finished].runs for finished in studies)
                 with _naming(name), plan.scope():

@@ -16,14 +16,14 @@ import numpy as np
 import optax
 
 from jaxgd._core import storage
+from jaxgd._core.encoding import pack, unpack
 from jaxgd._core.trees import PyTree, in_half_precision, is_array, named_leaves
 from jaxgd._jax.digest import Digest
-from jaxgd._studies.arrays import pack, unpack
 from jaxgd._studies.groups import Group, GroupShape, run_groups
 from jaxgd._studies.plan import StudyPlan
 from jaxgd._studies.program import StudyProgram
 from jaxgd._studies.search import Search
-from jaxgd._studies.settings import describe
+from jaxgd._studies.settings import Settings, describe
 from jaxgd._train import CheckpointFolder, Checksum, Lockstep
 
 KIND = "study checkpoint"
@@ -36,7 +36,7 @@ def locked(path: str | os.PathLike[str] | None) -> Iterator[Path | None]:
     if path is None:
         yield None
         return
-    with CheckpointFolder(path, Lockstep(None)) as folder:
+    with CheckpointFolder(storage.local_path("checkpoint", path), Lockstep(None)) as folder:
         yield folder.path
 
 
@@ -50,8 +50,11 @@ class StudyCheckpoint:
 
     def __init__(self, path: Path, plan: StudyPlan, plain: StudyProgram) -> None:
         self._path, self._tables = path, plan.problem.tables
+        self._budget = plan.problem.budget
+        self._knows_problem = True
         self._digests: dict[int, tuple[StudyProgram, Digest]] = {}
         self._warned: set[str] = set()
+        self._settings: dict[int, str] = {}
         mine = {"facts": self._facts(plan), "traced_by": _traced_by()}
         mine |= {"start": self._start(plan), "digest": self._digest(plain).text}
         path.mkdir(exist_ok=True)
@@ -61,7 +64,10 @@ class StudyCheckpoint:
         # A folder in which nothing was finished is free to be used for a mended problem.
         if not any(path.glob("*/group-*.safetensors")):
             storage.write(file, KIND, VERSION, mine, {})
-        elif changes := self._changes(mine, storage.read(file, {KIND: VERSION})[1]):
+        elif not file.exists():
+            self._knows_problem = False
+            self._warn(f"has lost {file.name}, which says what the problem and its data are")
+        elif changes := self._changes(mine, _read_problem(file)):
             raise ValueError(
                 f"checkpoint {path} holds the runs of another problem: {'; '.join(changes)}. "
                 "Choose another folder, or empty this one."
@@ -71,11 +77,12 @@ class StudyCheckpoint:
         self, search: Search, programs: list[StudyProgram]
     ) -> Iterator[tuple[StudyProgram, Group]]:
         """A rule's saved groups, each with its program. A rule that has changed is refused."""
-        settings = _settings(search)
         in_doubt: dict[int, list[Group]] = {}  # by program, those for which no digest can vouch
         for saved, arrays in self._read(search):
-            if saved["settings"] != settings:
-                raise self._refusal(search, "its settings or its trials differ")
+            self._check_steps(search, saved)
+            saved["places"] = self._places(search, saved)
+            if not saved["places"]:
+                continue
             point, seed = saved["places"][0][:2]
             for i, program in enumerate(programs):
                 # The group of a test seed that is no longer asked for may have no program.
@@ -93,7 +100,8 @@ class StudyCheckpoint:
         arrays: dict[str, np.ndarray] = {}
         description = {
             "rule": search.name,
-            "settings": _settings(search),
+            "settings": _settings(search.points),
+            "told_steps": search.takes_steps,
             "traced_by": _traced_by(),
             "digest": self._digest(program).text,
             "starts": self._starts(program, (seed for _, seed in group.places)),
@@ -114,6 +122,29 @@ class StudyCheckpoint:
                 warnings.warn(f"{error}. Its runs are made again.", RuntimeWarning, stacklevel=2)
                 file.replace(file.with_suffix(".damaged"))
 
+    def _check_steps(self, search: Search, saved: dict[str, Any]) -> None:
+        """Refuse the runs that jaxgd 0.2 made with the default `steps` of a rule's function."""
+        default = search.default_steps
+        if "told_steps" not in saved and default not in (None, repr(self._budget)):
+            raise self._refusal(
+                search,
+                f"it was made with its default steps={default}, and is now given {self._budget}, "
+                f"which functools.partial(..., steps={default}) would prevent",
+            )
+
+    def _places(self, search: Search, saved: dict[str, Any]) -> list[list[int]]:
+        """A saved group's places, with its points numbered as the search numbers them now."""
+        if id(search) not in self._settings:
+            self._settings[id(search)] = _settings(search.points)
+        if saved["settings"] == self._settings[id(search)]:
+            return list(saved["places"])
+        earlier = search.earlier_points() if search.earlier_points else []
+        if saved["settings"] != _settings(earlier):
+            raise self._refusal(search, "its settings or its trials differ")
+        numbers = {_settings([point]): i for i, point in enumerate(search.points)}
+        places = [[numbers.get(_settings([earlier[i]])), *rest] for i, *rest in saved["places"]]
+        return [place for place in places if place[0] is not None]
+
     def _check_code(self, search: Search, program: StudyProgram, saved: dict[str, Any]) -> bool:
         """Refuse a group that other code or starts made. False if that cannot be ruled out."""
         if not self._is_comparable(saved):
@@ -125,7 +156,7 @@ class StudyCheckpoint:
             raise self._refusal(search, "it ran from another start")
         if digest.calls_host:
             self._warn(f"cannot see the Python in the callbacks of {search.name!r} or its problem")
-        return not digest.calls_host
+        return self._knows_problem and not digest.calls_host
 
     def _group(
         self,
@@ -193,7 +224,7 @@ class StudyCheckpoint:
         if cause not in self._warned:
             self._warned.add(cause)
             warnings.warn(
-                f"checkpoint {self._path} {cause}. It resumes with no check of the code but that "
+                f"checkpoint {self._path} {cause}. It resumes with no check but that "
                 f"a saved run of each rule takes the same first {_REPLAYED_STEPS} steps again.",
                 RuntimeWarning,
                 stacklevel=2,
@@ -202,11 +233,20 @@ class StudyCheckpoint:
     def _digest(self, program: StudyProgram) -> Digest:
         """Of a whole run, so it covers the objective, every option and the rule."""
         if id(program) not in self._digests:
-            numbers = {key: x[0] for key, x in program.numbers.items()}
-            examples = program.starts.params[0], np.uint32(0), numbers, self._tables
-            digest = Digest(program.run, *examples, checksum=_checksum)
+            digest = Digest(program.run, *program.example, self._tables, checksum=_checksum)
             self._digests[id(program)] = program, digest
         return self._digests[id(program)][1]
+
+
+def _read_problem(file: Path) -> dict[str, Any]:
+    try:
+        return storage.read(file, {KIND: VERSION})[1]
+    except storage.DamagedFileError as error:
+        raise storage.DamagedFileError(
+            f"{error}. It says which problem the saved runs belong to. If the problem and its data "
+            "have not changed, delete that file to resume with those runs. Otherwise, empty "
+            f"{file.parent} or choose another folder."
+        ) from None
 
 
 def _begins_alike(program: StudyProgram, tables: PyTree, groups: list[Group]) -> bool:
@@ -241,9 +281,9 @@ def _checksum(x: Any) -> int:
     return Checksum().add(x).whole
 
 
-def _settings(search: Search) -> str:
+def _settings(points: list[Settings]) -> str:
     """To twelve digits, since the last bits of a draw depend on SciPy's version."""
-    return _hash([sorted((k, describe(x, 12)) for k, x in p.items()) for p in search.points])
+    return _hash([sorted((k, describe(x, 12)) for k, x in p.items()) for p in points])
 
 
 def _traced_by() -> str:

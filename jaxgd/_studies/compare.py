@@ -83,8 +83,8 @@ def compare(
         x0: The start, or a function that makes one from `jax.random.key(seed)`.
         rules: By name, an optax rule, or a pair such as `(optax.adam, {"learning_rate": rates})`.
             A setting may be a frozen `scipy.stats` distribution, and the dict a list of dicts.
-            A function that requires `steps` is given the budget. `None` stands for `minimize`'s
-            own method.
+            A function with a parameter `steps` is given the budget. `None` stands for
+            `minimize`'s own method.
         steps: The budget of each run.
         seeds: A count, or the seeds themselves.
         data: A pytree of arrays, which makes the runs stochastic. Their value is then the mean loss
@@ -130,8 +130,9 @@ def _study(
         saved = None
         if folder is not None:
             saved = StudyCheckpoint(folder, plan, plain_program(plan.problem, plan.starts[0]))
-        with Driver(plan.runs, progress, unit="run") as driver:
+        with Driver(plan.runs, progress, unit="run", saves=saved is not None) as driver:
             study = run_study(plan, driver, 0, saved, catch_errors=False)
+            driver.finish(succeeded=not driver.interrupted and study.best is not None)
     if driver.interrupted:
         raise Interrupted(study)
     if notes := study.notes():

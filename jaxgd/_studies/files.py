@@ -14,10 +14,10 @@ import jax
 import numpy as np
 
 from jaxgd._core import storage
+from jaxgd._core.encoding import pack, unpack
 from jaxgd._core.layout import Layout
 from jaxgd._core.result import History, Result
 from jaxgd._core.trees import PyTree, is_array
-from jaxgd._studies.arrays import pack, unpack
 from jaxgd._studies.runs import Candidate, StudyRun
 from jaxgd._studies.scores import HeldOutScore
 from jaxgd._studies.settings import describe, is_number, plain

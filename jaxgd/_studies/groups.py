@@ -3,28 +3,33 @@
 import dataclasses
 import functools
 import itertools
-import math
 import time
 from collections.abc import Container, Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxgd._core import hardware
+from jaxgd._core.hardware import Hardware
 from jaxgd._core.layout import Layout
 from jaxgd._core.result import Result
 from jaxgd._core.trees import PyTree, to_numpy
+from jaxgd._jax import mapping
 from jaxgd._jax.launch import prepare
 from jaxgd._jax.staging import Staged
+from jaxgd._studies.problem import StudyProblem
 from jaxgd._studies.program import StudyProgram
 from jaxgd._studies.runs import StudyRun
 
 # The test seeds reuse the executable, so one setting is padded out to whole groups. These are kept
 # small enough for that to add about this share to the tuning.
 _TESTING_SHARE = 1 / 6
+# A kill loses a group, and Ctrl-C waits for one. This is an estimate and no timing, so that a
+# resumed study has the shapes of an unbroken one, and so rounds like it.
+_GROUP_SECONDS = 20.0
+_WASTED_SHARE = 1 / 4  # of a run's time, on branches that it need not take
 
 Cell = tuple[int, int]  # a point of the search, and a seed
 
@@ -55,15 +60,19 @@ class Group:
 
 
 def shape_of(
-    program: StudyProgram, tables: PyTree, seeds: int, test_seeds: int, runs_at_once: int | None
+    program: StudyProgram,
+    problem: StudyProblem,
+    *,
+    seeds: int,
+    test_seeds: int,
+    runs_at_once: int | None,
 ) -> GroupShape:
     """The shape in which to run all of a program's points on `seeds`, and one on `test_seeds`."""
-    jaxpr, points = program.run.program.jaxpr, len(program.points)
+    tables, points = problem.tables, len(program.points)
     if not seeds:
         points, seeds, test_seeds = 1, test_seeds, 0
-    mapped = len(jaxpr.invars) - len(jax.tree.leaves(tables))
     kind = hardware.computing_on((program.run, tables))
-    room = runs_at_once or max(1, kind.mapped_bytes // _footprint(jaxpr, jaxpr.invars[:mapped]))
+    room = runs_at_once or _runs_at_once(program, problem, kind)
     devices = _free_devices(program, tables)[: points * seeds]
     room = min(room, -(-points * seeds // len(devices)))
     spare = int(points * seeds * _TESTING_SHARE)
@@ -78,6 +87,20 @@ def shape_of(
     each = _even_share(-(-rows // len(devices)), min(most_rows, room // width))
     mesh = Mesh(np.array(devices), ("rows",)) if len(devices) > 1 else None
     return GroupShape(each * len(devices), width, mesh)
+
+
+def _runs_at_once(program: StudyProgram, problem: StudyProblem, kind: Hardware) -> int:
+    """How many runs one device should make together, for its memory and for the time they take."""
+    mapped = len(jax.tree.leaves(program.example))
+    fitting = kind.mapped_bytes // mapping.mapped_bytes(program.run, mapped)
+    # `train` scans its steps, and `minimize` may take them in a `while`.
+    steps = 1 if problem.tables else problem.budget
+    time = mapping.mapped_time(program.run, mapped, steps, kind)
+    if time.wasted > max(time.shared, _WASTED_SHARE * time.each):
+        return 1  # alone, a run pays only for the branches that it takes
+    # If one run is long, smaller groups would slow the study and save little from a kill.
+    seconds = max(_GROUP_SECONDS, 1.5 * time.of(1))
+    return max(1, min(fitting, int((seconds - time.shared) / time.each)))
 
 
 def run_groups(
@@ -127,6 +150,10 @@ def _run_group(run: Staged, tables: PyTree, *own: PyTree, width: int, mesh: Mesh
         )
         return spread(run, tables, *own)
     params, seeds, numbers = own
+    if len(seeds) == width == 1:  # without `vmap`, a `cond` runs one branch
+        params, seed = jax.tree.map(lambda x: x[0], (params, seeds))
+        result = run(params, seed, {key: x[0, 0] for key, x in numbers.items()}, tables)
+        return jax.tree.map(lambda x: x[None, None], result)
     if width > 1:
         row = jax.vmap(run, (None, None, 0, None), axis_size=width)
         return jax.vmap(row, (0, 0, 0, None))(params, seeds, numbers, tables)
@@ -144,17 +171,9 @@ def _free_devices(program: StudyProgram, tables: PyTree) -> list[Any]:
         or jax.config.jax_disable_jit
         or not jax.sharding.get_abstract_mesh().empty
         or any(x.committed for x in arrays)
-        or _names_a_mesh(program.run.program.jaxpr)
+        or mapping.names_a_mesh(program.run)
     )
     return devices[:1] if is_placed else devices
-
-
-def _names_a_mesh(jaxpr: Any) -> bool:
-    return any(
-        equation.primitive.name in ("shard_map", "sharding_constraint")
-        or any(map(_names_a_mesh, jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
 
 
 def _placed(tree: PyTree, mesh: Mesh | None, *axes: str) -> PyTree:
@@ -170,23 +189,3 @@ def _blocks(items: list[Any], size: int) -> list[list[Any]]:
     """The last block is filled with repeats, to keep its shape."""
     padded = items + items[-1:] * (-len(items) % size)
     return [padded[i : i + size] for i in range(0, len(items), size)]
-
-
-def _footprint(jaxpr: Any, mapped: list[Any]) -> int:
-    """Bytes of the arrays that depend on `mapped`, of which each run needs its own."""
-    own, total = set(mapped), 0
-    for equation in jaxpr.eqns:
-        flags = [not isinstance(x, Literal) and x in own for x in equation.invars]
-        if not any(flags):
-            continue
-        own.update(equation.outvars)
-        total += sum(map(_bytes, equation.outvars))
-        for inner in jaxprs_in_params(equation.params):
-            pairs = zip(reversed(inner.invars), reversed(flags), strict=False)
-            total += _footprint(inner, [x for x, flag in pairs if flag])
-    return total
-
-
-def _bytes(variable: Any) -> int:
-    aval = variable.aval
-    return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from jax.extend.core import Literal
 
 from jaxgd._core.result import Result
 from jaxgd._core.trees import PyTree, host_array
+from jaxgd._jax.mapping import depends_on_each
 from jaxgd._jax.staging import Staged, stage
 from jaxgd._studies.problem import StudyProblem
 from jaxgd._studies.search import Search
@@ -31,6 +31,12 @@ class StudyProgram:
     points: list[int]
     numbers: dict[str, np.ndarray]  # an entry for each point
     starts: Starts
+
+    @property
+    def example(self) -> tuple[PyTree, np.uint32, dict[str, np.ndarray]]:
+        """The arguments of `run` that differ between runs, for the first of them."""
+        numbers = {key: x[0] for key, x in self.numbers.items()}
+        return self.starts.params[0], np.uint32(0), numbers
 
 
 def programs_of(
@@ -51,7 +57,7 @@ def programs_of(
         examples = starts.params[0], np.uint32(0), {key: x[0] for key, x in numbers.items()}
         staged = stage(run, *examples, problem.tables)
         first = len(jax.tree.leaves(examples[:2]))
-        if not _uses(staged.program.jaxpr, slice(first, first + len(keys))):
+        if not depends_on_each(staged, slice(first, first + len(keys))):
             # As after `isinstance(decay, float)`. The plain number may well be used.
             raise TypeError(f"the rule passes over a traced value among {keys}")
         return StudyProgram(staged, members, numbers, starts)
@@ -153,15 +159,6 @@ def _warn_of_loops(search: Search, mapped: list[str], programs: list[StudyProgra
                 RuntimeWarning,
                 stacklevel=2,
             )
-
-
-def _uses(jaxpr: Any, inputs: slice) -> bool:
-    """Whether the outputs depend on each of these inputs."""
-    live = {x for x in jaxpr.outvars if not isinstance(x, Literal)}
-    for equation in reversed(jaxpr.eqns):
-        if not live.isdisjoint(equation.outvars):
-            live.update(x for x in equation.invars if not isinstance(x, Literal))
-    return live.issuperset(jaxpr.invars[inputs])
 
 
 def _is_mapped(values: list[Any]) -> bool:

@@ -15,6 +15,8 @@ from jaxgd._studies.spaces import MAX_RUNS, Space, draw, grid, size_of, spaces_o
 
 DEFAULT_TRIALS = 20
 
+MakeRule = Callable[..., Any]
+
 
 @dataclasses.dataclass(frozen=True)
 class Search:
@@ -25,11 +27,14 @@ class Search:
     points: list[Settings]
     is_grid: bool = True  # every combination of the values is among the points
     is_drawn: bool = False
-    needs_steps: bool = False
+    takes_steps: bool = False
+    # For checkpoints of jaxgd 0.2, which kept a default for `steps` and could draw a point twice.
+    default_steps: str | None = None
+    earlier_points: Callable[[], list[Settings]] | None = None
 
     def for_budget(self, steps: int) -> "Search":
         """The search for runs of this length, which a schedule may need to know."""
-        make = functools.partial(self.make, steps=steps) if self.needs_steps else self.make
+        make = functools.partial(self.make, steps=steps) if self.takes_steps else self.make
         return dataclasses.replace(self, make=make)
 
     def check_rules(self) -> None:
@@ -105,19 +110,44 @@ def _search_of(name: str, entry: Any, trials: int | None, seeds: int) -> Search:
         raise ValueError(f"{name!r} asks for {runs:,} runs; the limit is {MAX_RUNS:,} a rule")
     whole = count == size
     points = [x for space in spaces for x in grid(space)] if whole else draw(spaces, int(count))
-    needs_steps = _check_signature(name, make, spaces)
-    return Search(name, make, points, whole and len(spaces) == 1, not whole, needs_steps)
-
-
-def _check_signature(name: str, make: Callable[..., Any], spaces: list[Space]) -> bool:
-    """Refuse settings that `make` does not take. True if it requires `steps`, which they lack."""
     signature = inspect.signature(make, follow_wrapped=False)
+    takes_steps = _takes_steps(make, signature, spaces)
+    _check_signature(name, signature, spaces, takes_steps)
+    return Search(
+        name,
+        make,
+        points,
+        is_grid=whole and len(spaces) == 1,
+        is_drawn=not whole,
+        takes_steps=takes_steps,
+        default_steps=_default_steps(signature) if takes_steps else None,
+        earlier_points=None if whole else functools.partial(draw, spaces, int(count), repeats=True),
+    )
+
+
+def _takes_steps(make: MakeRule, signature: inspect.Signature, spaces: list[Space]) -> bool:
+    """Whether `make` has a parameter `steps` that the caller has not always set."""
+    is_bound = isinstance(make, functools.partial) and "steps" in make.keywords
+    is_set = is_bound or all("steps" in space for space in spaces)
     steps = signature.parameters.get("steps")
-    needs_steps = steps is not None and steps.default is steps.empty and "steps" not in spaces[0]
+    if is_set or steps is None:
+        return False
+    return steps.kind in (steps.POSITIONAL_OR_KEYWORD, steps.KEYWORD_ONLY)
+
+
+def _default_steps(signature: inspect.Signature) -> str | None:
+    steps = signature.parameters["steps"]
+    return None if steps.default is steps.empty else repr(steps.default)
+
+
+def _check_signature(
+    name: str, signature: inspect.Signature, spaces: list[Space], takes_steps: bool
+) -> None:
+    """Refuse settings that the rule's function does not take, or that leave out one it needs."""
+    budget = {"steps": 1} if takes_steps else {}
     for space in spaces:
         try:
             signature.bind_partial(**space)  # a misspelt name says more than a missing one
-            signature.bind(**({"steps": 1} if needs_steps else {}) | space)
+            signature.bind(**budget | space)
         except TypeError as error:
             raise TypeError(f"the settings of {name!r} do not suit its function: {error}") from None
-    return needs_steps

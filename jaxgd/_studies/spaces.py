@@ -12,6 +12,8 @@ from jaxgd._core import checks
 from jaxgd._studies.settings import Settings, describe, is_number, plain
 
 MAX_RUNS = 100_000
+# Discrete distributions have run out once so many draws in a row give no new point.
+_FEWEST_MISSES, _MISSES_A_POINT = 256, 8
 
 Space = dict[str, Any]  # for each setting, a list of values or a `_Sampler`
 
@@ -22,7 +24,8 @@ class _Sampler:
     is_discrete: bool
 
     def at(self, share: float) -> float:
-        return (int if self.is_discrete else float)(self.quantile(share))
+        value = float(self.quantile(share))
+        return int(value) if self.is_discrete and value.is_integer() else value
 
 
 def spaces_of(name: str, settings: Any) -> list[Space]:
@@ -92,29 +95,38 @@ def grid(space: Space) -> list[Settings]:
     return [dict(zip(space, values, strict=True)) for values in itertools.product(*space.values())]
 
 
-def draw(spaces: list[Space], count: int) -> list[Settings]:
-    """`count` points, which the spaces give in turn, passing over those that have run out."""
+def draw(spaces: list[Space], count: int, repeats: bool = False) -> list[Settings]:
+    """Up to `count` points, which the spaces give in turn, passing over those that have run out.
+
+    With `repeats`, a discrete distribution may give a point twice, as it did in jaxgd 0.2.
+    """
     if len(spaces) > count:
         spaces = [spaces[i] for i in np.linspace(0, len(spaces) - 1, count).astype(int)]
-    turns = itertools.zip_longest(*map(_halton, spaces))
+    turns = itertools.zip_longest(*(_halton(space, repeats) for space in spaces))
     return list(itertools.islice((x for turn in turns for x in turn if x is not None), count))
 
 
-def _halton(space: Space) -> Iterable[Settings]:
+def _halton(space: Space, repeats: bool) -> Iterable[Settings]:
     """The points of a space, in an order whose every beginning covers it evenly."""
     from scipy.stats import qmc  # slow to import
 
     varied = [key for key, x in space.items() if not isinstance(x, list) or len(x) > 1]
     # One seed for all rules, so that luck in the draw favours none.
     sequence, size = qmc.Halton(max(1, len(varied)), seed=0), size_of(space)
-    seen: set[Any] = set()
+    has_distribution = size == math.inf
+    seen: set[tuple[float, ...]] = set()
+    misses = 0
     while len(seen) < size:
         shares = dict(zip(varied, sequence.random(1)[0], strict=False))
         choice = {
             key: int(shares.get(key, 0) * len(x)) if isinstance(x, list) else x.at(shares[key])
             for key, x in space.items()
         }
-        mark = len(seen) if size == math.inf else tuple(choice.values())
-        if mark not in seen:
-            seen.add(mark)
+        if tuple(choice.values()) not in seen or (repeats and has_distribution):
+            seen.add(tuple(choice.values()))
+            misses = 0
             yield {k: x[choice[k]] if isinstance(x, list) else choice[k] for k, x in space.items()}
+            continue
+        misses += 1
+        if has_distribution and misses > max(_FEWEST_MISSES, _MISSES_A_POINT * len(seen)):
+            return

@@ -153,8 +153,13 @@ class _Tuning:
             its_seeds = [seed for seed in seeds if seed in own]
             if self.error or not (its_points and its_seeds):
                 continue
-            counts = (len(own.intersection(x)) for x in (plan.distinct_seeds, plan.test_seeds))
-            shape = shape_of(program, tables, next(counts), next(counts), plan.runs_at_once)
+            shape = shape_of(
+                program,
+                plan.problem,
+                seeds=len(own.intersection(plan.distinct_seeds)),
+                test_seeds=len(own.intersection(plan.test_seeds)),
+                runs_at_once=plan.runs_at_once,
+            )
             groups = run_groups(program, tables, shape, its_points, its_seeds, self.runs)
             while group := self._next(groups):
                 seconds = group.compile_seconds + self._tracing_seconds / len(group.places)

@@ -1,6 +1,8 @@
 """Checkpoints and saved studies."""
 
+import functools
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -243,6 +245,98 @@ def test_files_of_format_1_open_and_resume(groups_run, tmp_path):
         finals = [descended(CURVATURES + seed, 1.5, 20) for seed in range(2, 8)]
         assert_allclose([run.value for run in study.tests["sgd"].runs], finals)
     assert report.scores == {"sgd": 1, "heavy": 0}
+
+
+@pytest.mark.filterwarnings("ignore:checkpoint .* was saved by:RuntimeWarning")
+def test_a_folder_of_release_0_2_resumes_without_its_repeated_draws(groups_run, tmp_path):
+    folder = shutil.copytree(STORED / "release-0.2", tmp_path / "copy")
+    table = saved.small_study(saved.DRAWN, checkpoint=folder).table()
+    assert sorted(table["times"]) == [1, 2, 3]
+    assert_allclose(table["value"], [descended(1, 0.5**k, 20) for k in table["times"]])
+    with pytest.raises(ValueError, match=r"is now given 20, which functools.partial\(..., steps=1"):
+        saved.small_study(saved.DECAYED, checkpoint=folder)
+    saved.small_study({"decayed": functools.partial(saved.decayed, steps=1000)}, checkpoint=folder)
+    assert not groups_run
+
+
+@pytest.mark.parametrize("damage", [lambda x: b"", lambda x: x[:-9], lambda x: x[::-1]])
+def test_a_damaged_problem_file_has_a_remedy_that_keeps_the_runs(
+    whole, groups_run, tmp_path, damage
+):
+    folder = shutil.copytree(whole[1], tmp_path / "copy")
+    file = folder / "problem.safetensors"
+    file.write_bytes(damage(file.read_bytes()))
+    with pytest.raises(ValueError, match="problem.safetensors is damaged.*delete that file"):
+        saved.study(checkpoint=folder)
+    file.unlink()
+    with pytest.warns(RuntimeWarning, match="has lost problem.safetensors"):
+        assert_same_study(saved.study(checkpoint=folder), whole[0])
+        with pytest.raises(ValueError, match="other code or constants"):
+            saved.study(checkpoint=folder, steps=21)
+    assert not groups_run
+
+
+TERMINATED = """
+import os, signal, sys
+from jaxgd._studies import tuning
+from tests.studies import saved
+
+def signalled(*inputs, run=tuning.run_groups):
+    for group in run(*inputs):
+        os.kill(os.getpid(), signal.SIGTERM)  # before the group is saved
+        yield group
+
+tuning.run_groups = signalled
+saved.study(checkpoint=sys.argv[1])
+"""
+
+
+def test_sigterm_saves_the_current_group_and_then_ends_the_process(whole, groups_run, tmp_path):
+    ended = subprocess.run([sys.executable, "-c", TERMINATED, tmp_path], cwd=STORED.parents[2])
+    assert ended.returncode == -signal.SIGTERM
+    assert_same_study(saved.study(checkpoint=tmp_path), whole[0])
+    assert len(groups_run) == 3 + 3 + 1 + 3 - 1
+
+
+@pytest.mark.parametrize("kind", ["study", "benchmark"])
+def test_the_users_sigterm_handler_runs_once_the_group_is_saved(monkeypatch, tmp_path, kind):
+    def signalled(*inputs, run=tuning.run_groups):
+        for group in run(*inputs):
+            signal.raise_signal(signal.SIGTERM)
+            yield group
+
+    monkeypatch.setattr(tuning, "run_groups", signalled)
+    files = []
+    before = signal.signal(signal.SIGTERM, lambda *_: files.extend(tmp_path.rglob("group-*")))
+    try:
+        with pytest.raises(jaxgd.Interrupted):
+            if kind == "study":
+                saved.study(checkpoint=tmp_path)
+            else:
+                problem = jaxgd.problems.Problem(bowl, np.ones(3), budget=20, target=0.1)
+                jaxgd.benchmark(saved.RULES, [problem], checkpoint=tmp_path)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert len(files) == 1
+
+
+def test_a_url_is_refused_and_the_home_folder_is_expanded(whole, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    url = "memory://bucket/run"
+    for call in (
+        lambda: saved.study(checkpoint=url),
+        lambda: jaxgd.benchmark(saved.RULES, checkpoint=url),
+        lambda: whole[0].save(url),
+        lambda: jaxgd.load(url),
+    ):
+        with pytest.raises(ValueError, match="must be a local path"):
+            call()
+    saved.study(checkpoint="~/runs").save("~/study")
+    assert_same_study(jaxgd.load("~/study"), whole[0])
+    with pytest.raises(ValueError, match="is a study's checkpoint"):
+        jaxgd.load("~/runs")
+    assert [x.name for x in tmp_path.iterdir()] == ["home"]
 
 
 def test_a_newer_or_hollow_file_is_refused(tmp_path):

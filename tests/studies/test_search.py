@@ -1,5 +1,7 @@
 """Which settings a study tries, and how few compilations they take."""
 
+import functools
+
 import jax
 import numpy as np
 import optax
@@ -38,6 +40,21 @@ def test_draws_cover_each_distribution_evenly_and_more_trials_extend_them():
     assert_array_equal(np.unique([x["kind"] for x in drawn], return_counts=True)[1], 48)
     assert {x["fixed"] for x in drawn} == {7}
     assert points(space, None) == drawn[:20]
+
+
+@pytest.mark.parametrize(
+    ("space", "trials", "expected"),
+    [
+        ({"k": stats.randint(1, 4)}, 10, 3),
+        ({"k": stats.randint(0, 300)}, 400, 300),
+        ({"k": stats.randint(1, 4), "flag": stats.bernoulli(0.1), "kind": ["a", "b"]}, None, 12),
+        ({"k": stats.binom(40, 0.5)}, 12, 12),
+        ({"k": stats.geom(0.5)}, 6, 6),
+    ],
+)
+def test_discrete_distributions_give_each_setting_once(space, trials, expected):
+    drawn = points(space, trials)
+    assert len(drawn) == len({tuple(x.values()) for x in drawn}) == expected
 
 
 def test_trials_bound_grids_and_lists_without_repeating_a_setting():
@@ -134,6 +151,21 @@ def test_a_budget_in_epochs_reaches_the_rule_as_steps(drop_last, steps):
     options = {"data": (X, Y), "batch_size": 10, "epochs": 2, "drop_last": drop_last}
     with pytest.raises(LookupError, match=f"^{steps}"):
         jaxgd.compare(bowl, np.ones(3), {"a": make}, **options)
+
+
+def test_a_rule_is_given_the_budget_unless_the_caller_has_set_its_steps():
+    def make(rate=1, steps=1000):
+        raise LookupError(steps)
+
+    for rule, expected in (
+        (make, 200),
+        (functools.partial(make, rate=2), 200),
+        (functools.partial(make, steps=50), 50),
+        ((make, {"steps": 70}), 70),
+    ):
+        with pytest.raises(LookupError) as raised:
+            jaxgd.compare(bowl, np.ones(3), {"a": rule}, steps=200)
+        assert raised.value.args == (expected,)
 
 
 def test_settings_are_rounded_only_as_far_as_they_stay_apart():
