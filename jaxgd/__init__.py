@@ -15,6 +15,7 @@ from jaxgd._studies.report import Report
 from jaxgd._studies.study import Study
 from jaxgd._train.call import train
 from jaxgd._train.checkpoint.restore import restore
+from jaxgd._train.data.rows import rows
 from jaxgd._train.devices.shard import shard
 
 __version__ = "0.2.0"
@@ -34,6 +35,7 @@ __all__ = [
     "load",
     "minimize",
     "restore",
+    "rows",
     "shard",
     "sweep",
     "train",

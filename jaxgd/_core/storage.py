@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import json
 import math
 import os
@@ -19,13 +20,18 @@ import safetensors
 
 from jaxgd._core.encoding import SAFETENSORS_DTYPES
 
+OPEN_CHECKPOINT = "Open a checkpoint of train with jaxgd.restore(path, like=x0)."
+
+# safetensors refuses a header of over 100 MB, and escaping may double a description's length. A
+# longer one than this is stored as an array of bytes.
+DESCRIPTION_BYTES = 2**25
+_DESCRIPTION_ARRAY = "__description__"
+
 # How network and FUSE file systems say that they do not offer an operation.
 _NOT_OFFERED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EPERM, errno.EACCES)
 
 # One slash is enough, as `pathlib` merges the two. One letter would be a drive of Windows.
 _URL = re.compile(r"([a-z][a-z0-9+.-]*::)*[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
-
-OPEN_CHECKPOINT = "Open a checkpoint of train with jaxgd.restore(path, like=x0)."
 
 _FLOAT8 = {
     "F8_E4M3": jnp.float8_e4m3fn,
@@ -43,6 +49,18 @@ class Lazy(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[], np.ndarray]
+
+
+class OpenFile(NamedTuple):
+    """A file whose arrays are not yet read. They stay readable if it is deleted or replaced.
+
+    `verify` reads each once, and raises `DamagedFileError` if the checksum does not match.
+    """
+
+    kind: str
+    description: dict[str, Any]
+    arrays: dict[str, Lazy]
+    verify: Callable[[], None]
 
 
 class DamagedFileError(ValueError):
@@ -73,11 +91,18 @@ def write(
 
     A symbolic link is followed, and a file that is replaced hands on its permissions.
     """
-    path = local_path("path", path)
-    metadata = {"jaxgd": kind, "version": str(version), "description": json.dumps(description)}
+    path, text = local_path("path", path), json.dumps(description)
     lazy = {name: x if isinstance(x, Lazy) else _lazy(np.asarray(x)) for name, x in arrays.items()}
+    if len(text) > DESCRIPTION_BYTES:
+        lazy[_DESCRIPTION_ARRAY], text = _lazy(np.frombuffer(text.encode(), np.uint8)), ""
+    metadata = {
+        "jaxgd": kind,
+        "version": str(version),
+        "label_crc32": _label_checksum(kind, str(version)),
+        "description": text,
+    }
     try:
-        _replace(Path(os.path.realpath(path)), lambda file: _stream(file, metadata, lazy))
+        _replace(Path(os.path.realpath(path)), lambda file: _write_to(file, metadata, lazy))
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
@@ -86,59 +111,85 @@ def read(
     path: str | os.PathLike[str], newest_versions: dict[str, int]
 ) -> tuple[str, dict[str, Any], dict[str, np.ndarray]]:
     """The kind, description and arrays of a file whose kind is a key of `newest_versions`."""
-    kind, description, arrays = open_lazily(path, newest_versions)
-    return kind, description, {name: x.read() for name, x in arrays.items()}
+    file = open_lazily(path, newest_versions)
+    file.verify()
+    return file.kind, file.description, {name: x.read() for name, x in file.arrays.items()}
 
 
-def open_lazily(
-    path: str | os.PathLike[str], newest_versions: dict[str, int], verify: bool = True
-) -> tuple[str, dict[str, Any], dict[str, Lazy]]:
-    """As `read`, with one array in memory at a time. `verify` reads each once for the checksum."""
+def open_lazily(path: str | os.PathLike[str], newest_versions: dict[str, int]) -> OpenFile:
+    """As `read`, but only the header is read and checked so far."""
     path = local_path("path", path)
     with open(path, "rb"):  # the usual errors for a missing file or a folder
         pass
     try:
         file = safetensors.safe_open(path, framework="numpy")
-        header, arrays = file.metadata() or {}, {x: _stored(path, file, x) for x in file.keys()}  # noqa: SIM118
+        header, names = file.metadata() or {}, file.keys()
+        stored = {name: _stored(path, file, name) for name in names}
         kind, version, text = header["jaxgd"], int(header["version"]), header["description"]
-        description = json.loads(text)
+        description = json.loads(text or stored[_DESCRIPTION_ARRAY].read().tobytes())
     except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
         raise DamagedFileError(f"{path} is damaged or was not saved by jaxgd ({error})") from None
+    if version > newest_versions.get(kind, -1):
+        raise _unreadable(path, header, newest_versions)
+
+    def verify() -> None:
+        if header.get("crc32") != _checksum(text, stored):
+            raise DamagedFileError(f"{path} is damaged: its checksum does not match its content")
+
+    arrays = {name: x for name, x in stored.items() if name != _DESCRIPTION_ARRAY}
+    return OpenFile(kind, description, arrays, verify)
+
+
+def _unreadable(path: Path, header: dict[str, str], newest_versions: dict[str, int]) -> ValueError:
+    """The error for a file of another kind or a later version.
+
+    Those two labels are taken for damaged if one flipped bit explains them, and their checksum does
+    not vouch for them. Files of jaxgd 0.2 and earlier have no such checksum.
+    """
+    kind, version = header["jaxgd"], header["version"]
+    readable = (f"{x} {n + 1}" for x, newest in newest_versions.items() for n in range(newest))
+    is_vouched_for = header.get("label_crc32") == _label_checksum(kind, version)
+    if not is_vouched_for and any(_is_one_bit_off(f"{kind} {version}", x) for x in readable):
+        return DamagedFileError(f"{path} is damaged: it claims to be a {kind} of version {version}")
     if kind not in newest_versions:
         advice = f". {OPEN_CHECKPOINT}" if kind == "checkpoint" else ""
-        raise ValueError(
-            f"{path} holds a {kind}, expected a {' or '.join(newest_versions)}{advice}"
-        )
-    if version > newest_versions[kind]:
-        raise ValueError(
-            f"{path} has format version {version}, and this jaxgd reads up to "
-            f"{newest_versions[kind]}. Upgrade jaxgd to open it."
-        )
-    if verify and header.get("crc32") != _checksum(text, arrays):
-        raise DamagedFileError(f"{path} is damaged: its checksum does not match its content")
-    return kind, description, arrays
+        expected = " or ".join(newest_versions)
+        return ValueError(f"{path} holds a {kind}, expected a {expected}{advice}")
+    return ValueError(
+        f"{path} has format version {version}, and this jaxgd reads up to "
+        f"{newest_versions[kind]}. Upgrade jaxgd to open it."
+    )
+
+
+def _label_checksum(kind: str, version: str) -> str:
+    return f"{zlib.crc32(f'{kind} {version}'.encode()):08x}"
+
+
+def _is_one_bit_off(a: str, b: str) -> bool:
+    return (int.from_bytes(a.encode()) ^ int.from_bytes(b.encode())).bit_count() == 1
 
 
 def _lazy(x: np.ndarray) -> Lazy:
     return Lazy(x.shape, x.dtype, lambda: x)
 
 
-def _stored(path: Any, file: Any, name: str) -> Lazy:
-    shape, code = tuple((stored := file.get_slice(name)).get_shape()), stored.get_dtype()
+def _stored(path: Path, file: safetensors.safe_open, name: str) -> Lazy:
+    entry = file.get_slice(name)
+    shape, code = tuple(entry.get_shape()), entry.get_dtype()
     if code not in _FLOAT8:
-        return Lazy(shape, SAFETENSORS_DTYPES[code], lambda: file.get_tensor(name))
+        return Lazy(shape, SAFETENSORS_DTYPES[code], functools.partial(file.get_tensor, name))
     # Checkpoints of format 1 may hold these, which safetensors cannot give to NumPy.
-    content = dict(safetensors.deserialize(Path(path).read_bytes()))[name]["data"]
+    content = dict(safetensors.deserialize(path.read_bytes()))[name]["data"]
     return _lazy(np.frombuffer(content, _FLOAT8[code]).reshape(shape))
 
 
-def _stream(file: BinaryIO, metadata: dict[str, str], arrays: dict[str, Lazy]) -> None:
+def _write_to(file: BinaryIO, metadata: dict[str, str], arrays: dict[str, Lazy]) -> None:
     """Write safetensors one array at a time. Its own library needs them all in memory at once."""
-    entries: dict[str, Any] = {}
-    end = 0
+    entries, starts, end = {}, {}, 0
     for name, x in sorted(arrays.items(), key=lambda item: -item[1].dtype.itemsize):  # aligned
-        start, end = end, end + math.prod(x.shape) * x.dtype.itemsize
-        entries[name] = {"dtype": _CODES[x.dtype], "shape": x.shape, "data_offsets": (start, end)}
+        starts[name], end = end, end + math.prod(x.shape) * x.dtype.itemsize
+        offsets = starts[name], end
+        entries[name] = {"dtype": _CODES[x.dtype], "shape": x.shape, "data_offsets": offsets}
 
     def header(crc: str) -> bytes:
         text = json.dumps({"__metadata__": metadata | {"crc32": crc}, **entries}).encode()
@@ -146,25 +197,30 @@ def _stream(file: BinaryIO, metadata: dict[str, str], arrays: dict[str, Lazy]) -
         return len(text).to_bytes(8, "little") + text
 
     def write_array(name: str, content: memoryview) -> None:
-        file.seek(first + entries[name]["data_offsets"][0])
+        file.seek(header_bytes + starts[name])
         file.write(content)
 
-    first = len(header("0" * 8))
+    header_bytes = len(header("0" * 8))
     crc = _checksum(metadata["description"], arrays, write_array)
     file.seek(0)
     file.write(header(crc))
 
 
-def _checksum(text: str, arrays: dict[str, Lazy], visit: Any = lambda *_: None) -> str:
+def _checksum(
+    text: str, arrays: dict[str, Lazy], visit: Callable[[str, memoryview], None] | None = None
+) -> str:
+    """The CRC of a description and of arrays, each of which is read once and shown to `visit`."""
     crc = zlib.crc32(text.encode())
     for name, x in sorted(arrays.items()):
         content = x.read().ravel().view(np.uint8).data
         crc = zlib.crc32(content, zlib.crc32(f"{name}{x.dtype.name}{x.shape}".encode(), crc))
-        visit(name, content)
+        if visit is not None:
+            visit(name, content)
     return f"{crc:08x}"
 
 
 def _replace(target: Path, write_to: Callable[[BinaryIO], None]) -> None:
+    """Write a file under another name, flush it to the disk, and rename it to `target`."""
     try:
         old = target.stat()
     except FileNotFoundError:
@@ -207,6 +263,7 @@ def _flush_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def _where_offered() -> Iterator[None]:
+    """Pass over an operation that the file system does not offer."""
     try:
         yield
     except OSError as error:

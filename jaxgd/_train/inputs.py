@@ -1,17 +1,26 @@
 """Open the data that `train` was given, and count its budget in steps where that is known."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 from jaxgd._core import checks
 from jaxgd._core.tracers import outside_transformations
-from jaxgd._core.trees import total_bytes
+from jaxgd._core.trees import PyTree, total_bytes
 from jaxgd._train.checkpoint.files import Checkpoint
+from jaxgd._train.checkpoint.streams import saved_stream
 from jaxgd._train.data.arrays import ArraySource
+from jaxgd._train.data.loader import ROWS_ADVICE, Loader, LoaderOptions
 from jaxgd._train.data.order import Order
 from jaxgd._train.data.resident import Use
-from jaxgd._train.data.stream import StreamOptions, StreamSource
+from jaxgd._train.data.row_source import RowSource, outline
+from jaxgd._train.data.rows import RowReader, Rows
+from jaxgd._train.data.scope import CallersScope, IsolatedScope, Scope
+from jaxgd._train.data.source import Source
+from jaxgd._train.data.stream import StreamSource
 from jaxgd._train.data.table import Table, is_stream, no_data, table_of
 from jaxgd._train.devices.placement import Placement
 from jaxgd._train.settings import Settings
@@ -21,17 +30,24 @@ DEFAULT_BATCH_SIZE = 32
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    data: Any
+    """`train`'s arguments about its data. Make it where the caller's mesh is still set."""
+
+    data: PyTree | Rows | Iterable[PyTree]
     given_batch_size: int | None
     sampling: str
-    seed_words: Any
+    seed_words: np.ndarray
     allow_nan: bool
-    validation: Any
+    validation: PyTree | Rows | Iterable[PyTree]
     validation_loss: Callable[..., Any] | None
+    _scope: CallersScope = dataclasses.field(default_factory=CallersScope)
 
     @property
     def batch_size(self) -> int:
         return self.given_batch_size or DEFAULT_BATCH_SIZE
+
+    @functools.cached_property
+    def _validation_scope(self) -> IsolatedScope:
+        return IsolatedScope(self._scope, self.validation)
 
     def open_data(
         self,
@@ -40,41 +56,59 @@ class Inputs:
         params_bytes: int,
         is_saved: bool,
         saved: Checkpoint | None,
-    ) -> tuple[ArraySource | StreamSource, Settings]:
+    ) -> tuple[Source, Settings]:
+        """The training data's source, and the settings with what it decides filled in."""
         if saved and "drop" not in (settings.last_batch, begun := saved.description["last_batch"]):
             settings = dataclasses.replace(settings, last_batch=begun)  # a run keeps its batches
+        if _runs_code(self.validation):
+            self._validation_scope.start_here()
         if is_stream(self.data):
-            reading = StreamOptions(settings.epochs, settings.last_batch, is_saved)
-            if saved and saved.loaders:
-                reading = _resumed(reading, saved, placement, settings.resume)
-            return self._open_stream(settings, placement, reading), settings
-        table, order, settings = self._arrays(settings)
-        batch_bytes = total_bytes(table.batch_shapes(order.size))
-        checks.fits_in_memory("batch_size", batch_bytes, "lower batch_size")
-        use = Use(settings.steps >= 2 * order.epoch_steps, params_bytes)
+            return self._open_stream(settings, placement, is_saved, saved), settings
+        if isinstance(self.data, Rows):
+            reader = self._scope.call(RowReader, self.data.dataset, "data")
+            order, settings = self._ordered(outline(reader), settings)
+            return self._row_source(reader, order, placement, self._scope), settings
+        table = self._table()
+        order, settings = self._ordered(table, settings)
+        use = Use(reread=settings.steps >= 2 * order.epoch_steps, params_bytes=params_bytes)
         return ArraySource(table, order, self.seed_words, placement, self.allow_nan, use), settings
 
-    def open_validation(self, placement: Placement) -> ArraySource | StreamSource:
-        if is_stream(self.validation):
+    def open_validation(self, placement: Placement) -> Source:
+        """The validation data's source. Call it after `open_data`, before any batch is used."""
+        source: Source
+        if not _runs_code(self.validation):
+            table = table_of(self.validation, "validation", self.batch_size)
+            order, use = Order(table.rows, self.batch_size, "sequential"), Use(reread=True)
+            source = ArraySource(table, order, self.seed_words, placement, self.allow_nan, use)
+            source.prepare()
+            return source
+        scope = self._validation_scope
+        if isinstance(self.validation, Rows):
+            reader = scope.call(RowReader, self.validation.dataset, "validation")
+            order = Order(reader.length, self.batch_size, "sequential")
+            source = self._row_source(reader, order, placement, scope)
+        else:
             _must_repeat("validation", self.validation)
-            return StreamSource(
-                self.validation, "validation", placement, self.allow_nan, StreamOptions()
-            )
-        table = table_of(self.validation, "validation", self.batch_size)
-        order, use = Order(table.rows, self.batch_size, "sequential"), Use(reread=True)
-        source = ArraySource(table, order, self.seed_words, placement, self.allow_nan, use)
-        source.prepare()
+            options = LoaderOptions(self.allow_nan)
+            loader = Loader(self.validation, "validation", scope, placement, options)
+            source = StreamSource(loader, placement)
+            if self.data is None:
+                self._check_batch_size(loader, source)
+        scope.end_if_unused()
         return source
 
     def open_traced(self, settings: Settings) -> tuple[Table, Order, Settings]:
-        checks.host_only(**{"an iterable as data": is_stream(self.data)})
-        table, order, settings = self._arrays(settings)
+        """Under a transformation, the training data on the device, with its order."""
+        _must_be_arrays("data", self.data)
+        table = self._table()
+        order, settings = self._ordered(table, settings)
         return self._on_device(table), order, settings
 
     def traced_validation(self) -> Table | None:
+        """Under a transformation, the validation data on the device."""
         if self.validation is None:
             return None
-        checks.host_only(**{"an iterable as validation": is_stream(self.validation)})
+        _must_be_arrays("validation", self.validation)
         return self._on_device(table_of(self.validation, "validation", self.batch_size))
 
     def _on_device(self, table: Table) -> Table:
@@ -82,14 +116,16 @@ class Inputs:
             table.check_values(self.allow_nan)
         return table.on_device()
 
-    def _arrays(self, settings: Settings) -> tuple[Table, Order, Settings]:
+    def _table(self) -> Table:
+        return no_data() if self.data is None else table_of(self.data, "data", self.batch_size)
+
+    def _ordered(self, table: Table, settings: Settings) -> tuple[Order, Settings]:
+        """The order of a table's rows, and the settings with their epochs counted in steps."""
         if self.data is None:
             if settings.patience and not settings.validate_every:
                 raise ValueError("patience needs validate_every, since data=None has no epochs")
-            table = no_data()
             order = Order(table.rows, 1, "sequential")
         else:
-            table = table_of(self.data, "data", self.batch_size)
             order = Order(
                 table.rows, self.batch_size, self.sampling, table.row_numbers, settings.last_batch
             )
@@ -98,44 +134,90 @@ class Inputs:
                     f"drop_last leaves no batch: data has {table.rows:,} rows, "
                     f"fewer than batch_size={self.batch_size:,}"
                 )
+        batch_bytes = total_bytes(table.batch_shapes(order.size))
+        checks.fits_in_memory("batch_size", batch_bytes, "lower batch_size")
         steps = settings.epochs * order.epoch_steps if settings.epochs else settings.steps
         if self.validation is not None and settings.validate_every is None:
             settings = dataclasses.replace(settings, validate_every=order.epoch_steps)
-        return table, order, dataclasses.replace(settings, steps=steps, epochs=None)
+        return order, dataclasses.replace(settings, steps=steps, epochs=None)
+
+    def _row_source(
+        self, reader: RowReader, order: Order, placement: Placement, scope: Scope
+    ) -> RowSource:
+        return RowSource(
+            reader,
+            order,
+            self.seed_words,
+            placement,
+            allow_nan=self.allow_nan,
+            scope=scope,
+            aside=IsolatedScope(self._scope),
+        )
 
     def _open_stream(
-        self, settings: Settings, placement: Placement, reading: StreamOptions
+        self, settings: Settings, placement: Placement, is_saved: bool, saved: Checkpoint | None
     ) -> StreamSource:
         if self.sampling not in ("shuffle", "sequential"):
-            raise ValueError(f"sampling={self.sampling!r} needs arrays, but data is an iterable")
+            raise ValueError(
+                f"sampling={self.sampling!r} needs arrays or jaxgd.rows, but data is an iterable"
+            )
         if (settings.epochs or 1) > 1:
             _must_repeat(f"data, for epochs={settings.epochs},", self.data)
         if settings.patience and not settings.validate_every:
             _must_repeat("data, for patience without validate_every,", self.data)
-        return StreamSource(self.data, "data", placement, self.allow_nan, reading)
+        repeats, is_forced = not isinstance(self.data, Iterator), settings.resume == "force"
+        stream = saved_stream(saved, placement.lockstep, repeats, is_forced) if saved else None
+        is_from_0_2 = stream is not None and stream.position.is_from_0_2
+        options = LoaderOptions(
+            allow_nan=self.allow_nan,
+            last_batch=settings.last_batch,
+            full_rows=stream.first_batch[0][0] if stream and stream.first_batch else 0,
+            sets_epoch=not is_from_0_2,
+            keeps_state=is_saved and (stream is None or stream.position.bookmark is not None),
+        )
+        loader = Loader(self.data, "data", self._scope, placement, options)
+        source = StreamSource(
+            loader, placement, epochs=settings.epochs, is_saved=is_saved, saved=stream
+        )
+        if is_from_0_2 and _runs_code(self.validation):
+            self._validation_scope.start_here()  # where that release summed the validation data
+        has_batches_to_cut = not (
+            self.validation is None or is_stream(self.validation) or callable(self.validation)
+        )
+        if not (saved or has_batches_to_cut):
+            self._check_batch_size(loader, source)
+        return source
 
-
-def _resumed(
-    reading: StreamOptions, saved: Checkpoint, placement: Placement, resume: str
-) -> StreamOptions:
-    """From this process's saved loader state."""
-    description, loaders, lockstep = saved.description, saved.loaders, placement.lockstep
-    loader = loaders[lockstep.rank % len(loaders)]
-    if len(loaders) != lockstep.size and any(x != loader for x in loaders):
-        if resume != "force":
+    def _check_batch_size(self, loader: Loader, source: Source) -> None:
+        """Refuse a `batch_size` that has no effect, unless it describes the loader's batches."""
+        rows, declared = (
+            source.batch_shapes[0].shape[0],
+            getattr(loader.batches, "batch_size", None),
+        )
+        is_short_pass = declared == self.given_batch_size and rows < self.batch_size
+        if ENFORCE and self.given_batch_size not in (None, rows) and not is_short_pass:
             raise ValueError(
-                f"the checkpoint holds different loader states for {len(loaders)} processes, and "
-                f'this run has {lockstep.size}. Pass resume="force" to go on with the loaders as '
-                "they are given."
+                f"batch_size={self.batch_size:,} has no effect, since {loader.name} is an iterable "
+                f"of ready batches, and its first has {rows:,} rows. {ROWS_ADVICE} Otherwise leave "
+                "batch_size out."
             )
-        loader = []
-    is_at_end = description["step"] == description["epoch_start"]
-    passes, shapes = description["epoch"] - is_at_end, description["first_batch"]
-    return dataclasses.replace(reading, loader=loader, passes=passes, shapes=shapes)
 
 
-def _must_repeat(name: str, batches: Any) -> None:
-    if hasattr(batches, "__next__"):
+ENFORCE = False
+
+
+def _runs_code(data: object) -> bool:
+    """Whether reading `data` calls the caller's code."""
+    return isinstance(data, Rows) or is_stream(data)
+
+
+def _must_be_arrays(name: str, data: object) -> None:
+    checks.host_only(**{f"an iterable as {name}": is_stream(data)})
+    checks.host_only(**{f"jaxgd.rows as {name}": isinstance(data, Rows)})
+
+
+def _must_repeat(name: str, batches: object) -> None:
+    if isinstance(batches, Iterator):
         raise ValueError(
             f"{name} is read more than once, but an iterator or a generator can be read only once. "
             "Pass arrays, or an object whose __iter__ starts again."

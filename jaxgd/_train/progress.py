@@ -10,7 +10,7 @@ from jaxgd._core.recording import default_stride
 from jaxgd._core.trees import named_leaves
 from jaxgd._train.checkpoint.files import Checkpoint
 from jaxgd._train.checkpoint.identity import METRICS
-from jaxgd._train.data.stream import Position
+from jaxgd._train.data.position import Position
 from jaxgd._train.devices.shards import Shards
 from jaxgd._train.history import Columns, Records
 from jaxgd._train.logging import metric_names

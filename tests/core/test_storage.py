@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import os
 import stat
@@ -111,3 +112,29 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     save("~/file", 1)
     assert saved(tmp_path / "file") == saved("~/file") == 1
+
+
+@pytest.mark.parametrize("is_from_0_2", [False, True])
+def test_any_flipped_bit_is_damage_or_harmless(tmp_path, is_from_0_2):
+    storage.write(path := tmp_path / "file", "thing", 2, {"value": 1}, {"x": np.full(3, 1)})
+    whole = path.read_bytes()
+    if is_from_0_2:
+        whole = whole.replace(b"label_crc32", b"label_other")
+    for bit in range(8 * len(whole)):
+        with path.open("r+b") as file:
+            file.write((int.from_bytes(whole) ^ (1 << bit)).to_bytes(len(whole)))
+        with contextlib.suppress(storage.DamagedFileError):
+            kind, description, arrays = storage.read(path, {"thing": 2})
+            assert (kind, description, arrays["x"].tolist()) == ("thing", {"value": 1}, [1] * 3)
+
+
+def test_the_next_version_is_not_taken_for_damage(tmp_path):
+    storage.write(tmp_path / "file", "thing", 3, {}, {})
+    with pytest.raises(ValueError, match="format version 3.*Upgrade jaxgd"):
+        storage.read(tmp_path / "file", {"thing": 2})
+
+
+def test_a_description_may_be_longer_than_a_header(tmp_path):
+    description = {"text": "x" * 101_000_000}
+    storage.write(tmp_path / "file", "thing", 1, description, {})
+    assert storage.read(tmp_path / "file", {"thing": 1}) == ("thing", description, {})

@@ -240,7 +240,13 @@ def test_force_continues_with_another_rule(folder, rule, keeps_state):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda x: x[: len(x) // 2], lambda x: b"", lambda x: x[:-9] + b"\x55" + x[-8:]]
+    "damage",
+    [
+        lambda x: x[: len(x) // 2],
+        lambda x: b"",
+        lambda x: x[:-9] + b"\x55" + x[-8:],
+        lambda x: x.replace(b'"version": "3"', b'"version": "7"'),
+    ],
 )
 def test_a_damaged_newest_file_falls_back_to_the_one_before(folder, damage):
     newest = folder / "step-0000000020.safetensors"
@@ -257,8 +263,8 @@ def test_a_folder_of_only_damaged_files_is_not_started_over(folder):
 
 
 def test_a_newer_format_is_refused(folder):
-    storage.write(folder / "step-0000000030.safetensors", "checkpoint", 3, {}, {})
-    with pytest.raises(ValueError, match="format version 3"):
+    storage.write(folder / "step-0000000030.safetensors", "checkpoint", 7, {}, {})
+    with pytest.raises(ValueError, match="format version 7"):
         run(folder, steps=40)
 
 

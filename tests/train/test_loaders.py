@@ -1,4 +1,4 @@
-"""A loader with `get_state` and `set_state` resumes from its state, and replays nothing."""
+"""A loader with `get_state` and `set_state` resumes from its state, and reads one batch again."""
 
 import jax
 import numpy as np
@@ -104,7 +104,7 @@ def test_a_run_stopped_at_any_step_goes_on_from_the_loaders_state(kind, drop_las
     assert_same_bits((result.params, result.steps), (unbroken.params, 12))
     assert result.train_loss == pytest.approx(unbroken.train_loss)
     run(kind(99, read := []), tmp_path, steps=14, drop_last=drop_last)
-    assert sum(len(rows) == 10 or not drop_last for rows in read) == 2
+    assert sum(len(rows) == 10 or not drop_last for rows in read) == 1 + 2  # one to compare
 
 
 @pytest.mark.parametrize("kind", [Epochs, Dataset])

@@ -1,4 +1,6 @@
 import shutil
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -9,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
+from jaxgd._core import storage
 from tests.train.problems import assert_same_bits, regression, squared_error
 from tests.train.test_checkpoints import full_run
 
@@ -42,9 +45,9 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("which, p, value", [("last", 21, 121), ("best", 8, 4)])
 def test_the_last_and_the_best_point_come_with_their_state_and_history(folder, which, p, value):
-    result = jaxgd.restore(folder, X0 | {"frozen": np.full(2, 7.0)}, state=0, which=which)
+    result = jaxgd.restore(folder, X0, state=0, which=which)
     assert (result.params["p"], result.state, result.value, result.steps) == (p, p, value, 21)
-    assert (result.params["frozen"].tolist(), result.params["name"]) == ([7, 7], "line")
+    assert (result.params["frozen"].tolist(), result.params["name"]) == ([1, 1], "line")
     assert_array_equal(result.history.validation_metrics["p"], [0, 4, 8, 12, 16, 20, 21])
     assert_array_equal(result.history.metrics["twice"][1:], 2 * np.arange(21))
     assert "checkpoint" in repr(result)
@@ -103,7 +106,6 @@ def test_a_schedule_free_rule_gives_its_evaluation_point(tmp_path):
         ({"frozen": np.ones(2)}, {}, r"like\['p'\] is missing"),
         ({"p": np.zeros(())}, {}, r"like\['frozen'\] is missing"),
         (X0 | {"extra": np.ones(2)}, {}, r"like\['extra'\] was not in the run's x0"),
-        (X0 | {"frozen": jax.ShapeDtypeStruct((2,), float)}, {}, "was frozen"),
         (X0, {"state": np.zeros(2)}, r"state has shape \(2,\)"),
         (X0, {"state": {"count": 0}}, "state is missing"),
         (X0, {"which": "average"}, "holds no average"),
@@ -137,3 +139,71 @@ def test_load_points_to_restore(folder):
     for path in (folder, folder / "step-0000000021.safetensors"):
         with pytest.raises(ValueError, match=r"jaxgd\.restore"):
             jaxgd.load(path)
+
+
+@pytest.mark.parametrize("steps", [10, 12, 40])
+@pytest.mark.parametrize(
+    "options", [{}, {"patience": 3}, {"average": 2}, {"average": 2, "patience": 3}]
+)
+def test_the_default_is_what_train_returned(tmp_path, steps, options):
+    result = rising(tmp_path, steps, **options)
+    restored = jaxgd.restore(tmp_path, X0, state=0)
+    assert restored.params["p"] == result.params["p"]
+    assert (restored.value, restored.state) == (result.value, result.state)
+
+
+def test_a_frozen_leaf_must_be_the_runs_or_a_shape(folder):
+    for other in (np.array([1, 1 + 1e-12]), np.ones(3), np.ones(2, np.float32)):
+        with pytest.raises(ValueError, match=r"like\['frozen'\] was frozen, and has other values"):
+            jaxgd.restore(folder, X0 | {"frozen": other})
+    shape = jax.ShapeDtypeStruct((2,), np.float64)
+    assert jaxgd.restore(folder, X0 | {"frozen": shape}).params == X0 | {"p": 21, "frozen": shape}
+
+
+def test_frozen_integers_are_compared_and_keys_are_not(tmp_path):
+    def model(seed, codes):
+        return {"w": jnp.zeros(3), "codes": jnp.int8(codes), "key": jax.random.key(seed)}
+
+    def loss(p, batch):
+        return squared_error(p["w"], batch)
+
+    result = jaxgd.train(loss, model(0, [1, 2]), regression(), optax.sgd(0.1), checkpoint=tmp_path)
+    for like in (model(1, [1, 2]), jax.eval_shape(lambda: model(0, [1, 2]))):
+        assert_array_equal(jaxgd.restore(tmp_path, like).params["w"], result.params["w"])
+    with pytest.raises(ValueError, match=r"like\['codes'\] was frozen"):
+        jaxgd.restore(tmp_path, model(0, [1, 3]))
+
+
+@pytest.mark.parametrize("saves", [1, 2, 3])
+def test_a_run_may_save_between_the_listing_and_the_reading(tmp_path, monkeypatch, saves):
+    open_file = storage.open_lazily
+
+    def overtaken(*args):
+        monkeypatch.undo()
+        rising(tmp_path, 2 + saves, checkpoint_every=1)
+        return open_file(*args)
+
+    rising(tmp_path, 2, checkpoint_every=1)
+    monkeypatch.setattr(storage, "open_lazily", overtaken)
+    with warnings.catch_warnings(action="error"):
+        restored = jaxgd.restore(tmp_path, X0)
+    assert restored.params["p"] == restored.steps == (2 if saves == 1 else 2 + saves)
+
+
+def test_restoring_in_a_loop_beside_a_run_never_fails(tmp_path):
+    rising(tmp_path, 1)
+    with ThreadPoolExecutor(1) as pool:
+        training = pool.submit(rising, tmp_path, 150, checkpoint_every=1)
+        while not training.done():
+            restored = jaxgd.restore(tmp_path, X0)
+            assert restored.params["p"] == restored.steps
+    assert training.result().steps == jaxgd.restore(tmp_path, X0).steps
+
+
+def test_a_url_is_no_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="checkpoint must be a local path"):
+        rising("memory://bucket/run", 1)
+    with pytest.raises(ValueError, match="folder must be a local path"):
+        jaxgd.restore("memory://bucket/run", X0)
+    assert not list(tmp_path.iterdir())

@@ -19,7 +19,7 @@ from jaxgd._train.devices.lockstep import Lockstep
 from jaxgd._train.devices.shards import Shard, Shards
 
 KIND, SHARDS_KIND = "checkpoint", "checkpoint's shards"
-VERSION = 2
+VERSION = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,16 +83,23 @@ def write(file: Path, checkpoint: Checkpoint, lockstep: Lockstep) -> list[str]:
 
 def read(file: Path, lockstep: Lockstep) -> Checkpoint:
     """Arrays are read when they are used. The processes share the work of checking the files."""
-    _, description, stored = storage.open_lazily(file, {KIND: VERSION}, lockstep.rank == 0)
+    main = storage.open_lazily(file, {KIND: VERSION})
+    description, stored = main.description, main.arrays
     loaders = description.get("loaders", [])
-    for number, name in enumerate(description.get("shards", ())):
-        verify = number % lockstep.size == lockstep.rank
-        try:
-            path = file.with_name(name)
-            _, own, shards = storage.open_lazily(path, {SHARDS_KIND: VERSION}, verify)
-        except FileNotFoundError:
-            raise storage.DamagedFileError(f"{file} lacks its file of shards {name}") from None
-        loaders, stored = loaders + own["loaders"], stored | shards
+    try:
+        others = [
+            storage.open_lazily(file.with_name(name), {SHARDS_KIND: VERSION})
+            for name in description.get("shards", ())
+        ]
+    except FileNotFoundError as error:
+        raise storage.DamagedFileError(f"{file} lacks its file of shards ({error})") from None
+    # All are open by now, so a run that goes on may delete them during the long part.
+    if lockstep.rank == 0:
+        main.verify()
+    for other in others[lockstep.rank :: lockstep.size]:
+        other.verify()
+    for other in others:
+        loaders, stored = loaders + other.description["loaders"], stored | other.arrays
     parts, dtypes = collections.defaultdict(list), {}
     for label, x in stored.items():
         name, *at = re.split("[@,]", label)

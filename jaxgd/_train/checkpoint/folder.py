@@ -39,30 +39,56 @@ class CheckpointFolder:
             self._lock.release()
 
     def newest(self) -> Checkpoint | None:
-        """The newest whole checkpoint, or `None` in a new folder. Every process must ask."""
-        lockstep, files = self._lockstep, self._files()
-        if len(set(lockstep.vote(_step_of(files[0]) if files else 0)[:, 0])) > 1:
+        """The newest whole checkpoint, or `None` in a new folder. Every process must ask.
+
+        Outside the `with` block, a run may be saving meanwhile. What looks missing or damaged then
+        counts only if the folder has not changed.
+        """
+        while True:
+            listing = self._listing()
+            found, problems = self._first_whole(list(listing))
+            has_changed = (problems or found is None) and self._listing() != listing
+            if not self._lockstep.vote(bool(has_changed), tag="a folder's changes").any():
+                break
+        if self.path in problems:
             raise checkpoint_files.not_shared(self.path)
-        damaged: dict[Path, str] = {}
+        if found is None and problems:
+            raise ValueError(
+                f"{next(iter(problems.values()))}, and no earlier checkpoint is whole. "
+                f"Empty {self.path} to start again."
+            )
+        for damaged, reason in problems.items():
+            used = list(listing)[len(problems)]
+            warnings.warn(f"{reason}. Resuming from {used.name}.", RuntimeWarning, stacklevel=2)
+            if self._lock is not None:
+                damaged.replace(damaged.with_suffix(".damaged"))
+        return found
+
+    def _first_whole(self, files: list[Path]) -> tuple[Checkpoint | None, dict[Path, str]]:
+        """The first of `files` that all processes can read, and what is wrong before it."""
+        lockstep = self._lockstep
+        newest = _step_of(files[0]) if files else 0
+        if len(set(lockstep.vote(newest, tag="the newest checkpoint")[:, 0])) > 1:
+            return None, {self.path: "the processes see different files"}
+        problems: dict[Path, str] = {}
         for file in files:
             try:
                 found = checkpoint_files.read(file, lockstep)
             except DamagedFileError as error:
-                damaged[file] = str(error)
-            if lockstep.vote(file in damaged).any():
-                damaged.setdefault(file, f"{file} or one of its files of shards is damaged")
-                continue
-            for bad, reason in damaged.items():
-                warnings.warn(f"{reason}. Resuming from {file.name}.", RuntimeWarning, stacklevel=2)
-                if self._lock is not None:
-                    bad.replace(bad.with_suffix(".damaged"))
-            return found
-        if damaged:
-            raise ValueError(
-                f"{damaged[files[0]]}, and no earlier checkpoint is whole. "
-                f"Empty {self.path} to start again."
-            )
-        return None
+                problems[file] = str(error)
+            except FileNotFoundError:
+                problems[file] = f"{file} is missing"
+            votes = lockstep.vote(file in problems, len(files), tag="a checkpoint's damage")
+            if not votes[:, 0].any():
+                return found, problems
+            problems.setdefault(file, f"{file} or one of its files of shards is damaged")
+            if len(problems) == votes[:, 1].min():  # some process has seen no older file
+                break
+        return None, problems
+
+    def _listing(self) -> dict[Path, tuple[int, int] | None]:
+        """Each checkpoint's main file, newest first, with what tells it from a replacement."""
+        return {file: _stamp(file) for file in self._files()}
 
     def save(self, step: int, checkpoint: Checkpoint) -> None:
         """Every process must call it."""
@@ -80,6 +106,14 @@ class CheckpointFolder:
 
     def _files(self) -> list[Path]:
         return sorted(self.path.glob(f"step-{_DIGITS}.safetensors"), reverse=True)
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_mtime_ns
 
 
 def _step_of(file: Path) -> int:

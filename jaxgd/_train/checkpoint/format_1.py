@@ -3,14 +3,15 @@
 Those of the loss and the rule came from running both on made-up input, and are left unchecked.
 """
 
-from typing import Any
-
 import jax
 import numpy as np
 
-from jaxgd._core.trees import PyTree, host_array, is_array, total_bytes
+from jaxgd._core.trees import PyTree, Shaped, host_array, is_array, is_key_dtype, total_bytes
 from jaxgd._train.checkpoint.files import Checkpoint
-from jaxgd._train.checkpoint.identity import ARRAYS, METRICS, Comparison, Identity, differing_facts
+from jaxgd._train.checkpoint.identity import ARRAYS, METRICS, Identity, differing_facts
+from jaxgd._train.data.arrays import ArraySource
+from jaxgd._train.data.source import Comparison, Source
+from jaxgd._train.data.stream import StreamSource
 from jaxgd._train.data.table import run_dtype
 from jaxgd._train.devices.shards import Shards, is_split_among_processes
 from jaxgd._train.history import RECENT_STEPS
@@ -40,7 +41,7 @@ def migrated(saved: Checkpoint) -> Checkpoint:
 
 
 def compare(
-    mine: Identity, saved: Checkpoint, start: PyTree, sources: dict[str, Any]
+    mine: Identity, saved: Checkpoint, start: PyTree, sources: dict[str, Source]
 ) -> Comparison:
     description = saved.description
     facts = (
@@ -62,10 +63,33 @@ def compare(
     return Comparison(found, [f"{', '.join(unchecked)} (saved in format 1)"])
 
 
-def _sample(source: Any) -> tuple[list[np.ndarray], bool]:
+def changed_at_start(saved: Checkpoint, x0: dict[str, object], paths: list[str]) -> list[str]:
+    """Those of `paths` at which `x0`, given as all its leaves by path, is not the saved run's."""
+    theirs, first, changed = saved.arrays["identity/start"].read(), 0, []
+    for path, x in x0.items():
+        last = first + _part_count(x)
+        if path in paths and not is_split_among_processes(x):
+            is_close = _close(_sketch(x), theirs[first:last], _TOLERANCES["start"])
+            changed += [] if is_close else [path]
+        first = last
+    return changed
+
+
+def _part_count(x: object) -> int:
+    """The stretches into which `_sketch` cuts a leaf."""
+    if not isinstance(x, Shaped):
+        return 0
+    if is_key_dtype(x.dtype):
+        x = jax.eval_shape(jax.random.key_data, x)
+    return 0 if x.dtype.kind in "OSU" else max(1, min(_PARTS, x.size // 16))
+
+
+def _sample(source: Source) -> tuple[list[np.ndarray], bool]:
     """The rows that were summed, and whether they are all of the source's."""
-    if not hasattr(source, "order"):
+    if isinstance(source, StreamSource):
         return [x.astype(run_dtype(x)) for x in source.first.leaves], False
+    if not isinstance(source, ArraySource):
+        return [], False
     table, rows, row_bytes = source.table, source.table.rows, source.table.row_bytes
     count = min(rows, _SAMPLE_ROWS, max(2, _SAMPLE_BYTES // row_bytes))
     if total_bytes(table.leaves) <= _SAMPLE_BYTES:
@@ -86,10 +110,9 @@ def _sketch(tree: PyTree) -> np.ndarray:
     """The weighted sum and the norm of up to 64 stretches of each array."""
     rows = [np.empty((0, 2))]
     for leaf in filter(is_array, jax.tree.leaves(tree)):
-        flat = host_array(leaf).ravel()
-        if flat.dtype.kind in "OSU":
+        if not (count := _part_count(leaf)):
             continue
-        for part in np.array_split(flat, max(1, min(_PARTS, flat.size // 16))):
+        for part in np.array_split(host_array(leaf).ravel(), count):
             real = np.concatenate([part.real, part.imag]) if np.iscomplexobj(part) else part
             values = np.nan_to_num(real.astype(np.float64), nan=0, posinf=1, neginf=-1)
             weighted = np.sum(values * _weights(values.size))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ import optax
 from jaxgd._core import optax_rule
 from jaxgd._core.trees import PyTree, is_array, is_inexact, named_leaves
 from jaxgd._jax.digest import Digest
+from jaxgd._train.data.source import Comparison
 from jaxgd._train.devices.checksums import Checksum
 from jaxgd._train.devices.shards import Shards, is_split_among_processes
 from jaxgd._train.settings import Settings
@@ -38,13 +39,6 @@ ARRAYS = {
 _TRACING = 1
 _SIZED_NUMBERS = 4096
 _ROUNDING = 1e-5
-
-
-class Comparison(NamedTuple):
-    """Words for each difference, by topic, and for each thing that could not be compared."""
-
-    differences: dict[str, str]
-    unchecked: list[str]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,14 @@ from jaxgd._core import checks, precision, storage
 from jaxgd._core.layout import Layout, layout_of
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree, is_inexact, is_key_dtype, named_leaves
+from jaxgd._core.trees import PyTree, is_array, is_inexact, is_key, is_key_dtype, named_leaves
 from jaxgd._train.checkpoint import files as checkpoint_files
 from jaxgd._train.checkpoint import format_1
 from jaxgd._train.checkpoint.files import Checkpoint
 from jaxgd._train.checkpoint.folder import CheckpointFolder
 from jaxgd._train.checkpoint.identity import LAYOUT
+from jaxgd._train.devices.checksums import Checksum
+from jaxgd._train.devices.lockstep import Lockstep
 from jaxgd._train.devices.placement import placement_of
 from jaxgd._train.devices.shards import Shards
 from jaxgd._train.progress import paths_of, stored_records, stored_validations
@@ -25,26 +28,32 @@ from jaxgd._train.validation import Score, Validations
 
 
 def restore(
-    folder: str | os.PathLike[str], like: PyTree, *, state: PyTree = None, which: str = "last"
+    folder: str | os.PathLike[str], like: PyTree, *, state: PyTree = None, which: str | None = None
 ) -> Result:
     """The parameters that `train` saved. It needs no data, loss or rule, and changes no file.
 
     Args:
         folder: A checkpoint folder, whose newest whole checkpoint is read, or one of its files.
         like: A tree like the run's `x0`. It gives the structure, the shardings and the frozen
-            leaves. A trained leaf may be a `jax.ShapeDtypeStruct`.
+            leaves, which must have the values that the run had. Any leaf may be a
+            `jax.ShapeDtypeStruct`; a frozen one is then returned as it is.
         state: The same for the model state. Without it, the result has none.
-        which: `"last"`, `"best"` by validation loss, or `"average"`.
+        which: `None` for what `train` returned: the best point of a run with `patience`, or else
+            the average if there is one. Otherwise `"last"`, `"best"` by validation loss, or
+            `"average"`.
 
     Returns:
         A `Result` with the run's history. `value` is the validation loss at `params`, if known.
     """
-    checks.choice("which", which, ("last", "best", "average"))
-    saved = _open(storage.local_path("folder", folder), placement_of(None, like).lockstep)
+    if which is not None:
+        checks.choice("which", which, ("last", "best", "average"))
+    lockstep = placement_of(None, like).lockstep
+    saved = _open(storage.local_path("folder", folder), lockstep)
     description, validations = saved.description, stored_validations(saved)
     step, averages = description["step"], "average/0" in saved.arrays
     if description["closing"]:
         validations.add(step, Score(*description["closing"]))
+    which = which or _returned_by_train(saved, validations)
     value = validations.value_at(step) if averages == (which == "average") else None
     if which == "best":
         which, value = _best(saved, validations), validations.scores[validations.best_index].value
@@ -53,6 +62,8 @@ def restore(
 
     layout = _layout(like, description)
     shapes = {path: x for path, x in named_leaves(like, "") if isinstance(x, jax.ShapeDtypeStruct)}
+    with lockstep.failing_together("the frozen leaves"):
+        _check_frozen(layout, shapes, saved, lockstep)
     trained = layout.split(layout.treedef.unflatten(layout.leaves))
     trained = jax.tree.map_with_path(lambda at, x: shapes.get(jax.tree_util.keystr(at), x), trained)
     with precision.scope(layout.float64), jax.set_mesh(None):
@@ -60,6 +71,7 @@ def restore(
         if state is not None:
             state = _model_state(saved, "best_state" if which == "best" else "state", state)
     params, state = layout.export((params, state))
+    layout = dataclasses.replace(layout, leaves=_with_shapes(layout, shapes))
 
     records, names = stored_records(saved), description["metrics"]
     with np.errstate(all="ignore"):
@@ -80,13 +92,51 @@ def restore(
         )
 
 
-def _open(path: Path, lockstep: Any) -> Checkpoint:
+def _open(path: Path, lockstep: Lockstep) -> Checkpoint:
     with lockstep.failing_together():
         if not path.is_dir():
             return format_1.migrated(checkpoint_files.read(path, lockstep))
         if (saved := CheckpointFolder(path, lockstep).newest()) is None:
             raise ValueError(f"{path} holds no checkpoint")
         return format_1.migrated(saved)
+
+
+def _returned_by_train(saved: Checkpoint, validations: Validations) -> str:
+    facts = saved.description.get("identity", saved.description)["facts"]
+    if facts["patience's use"] and any(score.value < np.inf for score in validations.scores):
+        return "best"
+    return "average" if "average/0" in saved.arrays else "last"
+
+
+def _check_frozen(
+    layout: Layout, shapes: Container[str], saved: Checkpoint, lockstep: Lockstep
+) -> None:
+    """Refuse frozen arrays that are not the run's. Keys and mere `shapes` are not compared."""
+    leaves = dict(named_leaves(layout.treedef.unflatten(layout.leaves), ""))
+    frozen = [
+        path
+        for (path, x), is_trained in zip(leaves.items(), layout.optimised, strict=True)
+        if is_array(x) and not (is_trained or path in shapes or is_key(x) or x.dtype == object)
+    ]
+    if format_1.is_format_1(saved):
+        changed = format_1.changed_at_start(saved, leaves, frozen)
+    else:
+        sums = saved.description["identity"]["checksums"]["start"]
+        mine = {path: Checksum().add(leaves[path]).total(lockstep) for path in frozen}
+        changed = [path for path, total in mine.items() if sums.get(f"x0{path}", total) != total]
+    if changed:
+        others = f", as do {len(changed) - 1:,} more frozen leaves" if len(changed) > 1 else ""
+        raise ValueError(
+            f"like does not match the checkpoint: like{changed[0]} was frozen, and has other "
+            f"values than in the run's x0{others}. Load the weights that the run had, or give a "
+            "frozen leaf as a jax.ShapeDtypeStruct to restore the trained leaves without it."
+        )
+
+
+def _with_shapes(layout: Layout, shapes: dict[str, jax.ShapeDtypeStruct]) -> tuple[object, ...]:
+    """The leaves of `like`, with its shapes back in place of their stand-ins."""
+    named = named_leaves(layout.treedef.unflatten(layout.leaves), "")
+    return tuple(shapes.get(path, x) for path, x in named)
 
 
 def _best(saved: Checkpoint, validations: Validations) -> str:
@@ -125,8 +175,6 @@ def _layout(like: PyTree, description: dict[str, Any]) -> Layout:
     for path, x in leaves.items():
         if path not in trained and is_inexact(x) and path not in frozen:
             raise refuse(path, "was not in the run's x0")
-        if path not in trained and path in shapes:
-            raise refuse(path, "was frozen, so it was not saved, and must be an array")
     for path in frozen:
         if path.startswith("x0") and path not in leaves:
             raise refuse(path, "is missing; it was frozen, so like must supply it")
@@ -138,8 +186,10 @@ def _layout(like: PyTree, description: dict[str, Any]) -> Layout:
 
 
 def _stand_in(x: Any) -> Any:
-    is_shape = isinstance(x, jax.ShapeDtypeStruct)
-    return np.broadcast_to(np.zeros((), x.dtype), x.shape) if is_shape else x
+    """For a shape, an array that takes no memory."""
+    if not isinstance(x, jax.ShapeDtypeStruct) or is_key_dtype(x.dtype):
+        return x
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape)
 
 
 def _parameters(saved: Checkpoint, which: str, params: PyTree) -> list[Shards]:

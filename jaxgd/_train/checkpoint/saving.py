@@ -11,7 +11,8 @@ import jax
 from jaxgd._train.checkpoint import format_1
 from jaxgd._train.checkpoint.files import Checkpoint
 from jaxgd._train.checkpoint.folder import CheckpointFolder
-from jaxgd._train.checkpoint.identity import FUNCTIONS, LAYOUT, Comparison, Identity
+from jaxgd._train.checkpoint.identity import FUNCTIONS, LAYOUT, Identity
+from jaxgd._train.data.source import Comparison, Source
 from jaxgd._train.observers import Observer
 from jaxgd._train.progress import Progress, pack, unpack_progress, unpack_state
 from jaxgd._train.run import Run
@@ -29,7 +30,7 @@ class Saver(Observer):
         folder: CheckpointFolder,
         settings: Settings,
         identity: Callable[[], Identity],
-        sources: dict[str, Any],
+        sources: dict[str, Source],
     ) -> None:
         self._folder, self._settings, self._identity = folder, settings, identity
         self._sources, self.period = sources, settings.checkpoint_every
@@ -54,12 +55,9 @@ class Saver(Observer):
             identity=dataclasses.asdict(self._identity()),
             last_batch=self._settings.last_batch,
             first_batch=[x.shape for x in self._sources["data"].batch_shapes],
-            batches=None,
         )
-        if position and position.loader:
-            checkpoint.loaders.append(position.loader)
-        elif position and position.batches:
-            checkpoint.description["batches"] = position.batches, position.checksum.total(lockstep)
+        if position is not None:
+            checkpoint.loaders.append(position.to_json(lockstep))
         self._folder.save(progress.step, checkpoint)
         lockstep.vote()
         self._saved, now = _mark(progress), time.monotonic()
@@ -68,6 +66,8 @@ class Saver(Observer):
     def resume(self, saved: Checkpoint, stepper: Stepper, start: Any) -> Run:
         settings, description = self._settings, saved.description
         differences, unchecked = self._compare(saved, start)
+        position, of_data = self._sources["data"].resume()
+        differences, unchecked = differences | of_data.differences, unchecked + of_data.unchecked
         if not settings.patience:  # validations then only watch the run
             differences.pop("validate_every", None)
         rule_state = saved.group("rule_state", jax.tree.leaves(stepper.shapes.rule_state))
@@ -91,23 +91,14 @@ class Saver(Observer):
                 RuntimeWarning,
                 stacklevel=4,
             )
-        progress.position, self._saved = self._sources["data"].position, _mark(progress)
+        progress.position, self._saved = position, _mark(progress)
         stepper.placement.lockstep.vote()
         return Run(stepper, settings, unpack_state(saved, stepper, "rule" in differences), progress)
 
     def _compare(self, saved: Checkpoint, start: Any) -> Comparison:
         if format_1.is_format_1(saved):
             return format_1.compare(self._identity(), saved, start, self._sources)
-        description, source = saved.description, self._sources["data"]
-        differences, unchecked = self._identity().compare(Identity(**description["identity"]))
-        if used := description["batches"]:
-            if not hasattr(source, "replay"):
-                differences["data"] = "the data is arrays, but was an iterable"
-            elif remark := source.replay(*used):
-                differences["data"] = remark
-            elif source.is_past_checksums:
-                unchecked.append(f"the data after batch {used[0]:,}")
-        return Comparison(differences, unchecked)
+        return self._identity().compare(Identity(**saved.description["identity"]))
 
     def _refuse(self, differences: dict[str, str], saved: dict[str, Any]) -> None:
         settings, path = self._settings, self._folder.path

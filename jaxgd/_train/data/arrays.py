@@ -11,6 +11,7 @@ from jaxgd._jax.launch import launch
 from jaxgd._train.data import block as blocks
 from jaxgd._train.data.block import Batches, Block
 from jaxgd._train.data.order import Order
+from jaxgd._train.data.ordered import OrderedSource
 from jaxgd._train.data.prefetch import in_parts
 from jaxgd._train.data.resident import Use, can_be_resident, resident
 from jaxgd._train.data.sparse import SparseRows
@@ -23,8 +24,8 @@ from jaxgd._train.devices.shards import empty_aligned
 CHECKED_FIRST_BYTES = 2**30  # larger host data is checked as it is read, to spare a whole pass
 
 
-class ArraySource:
-    position = None  # the step's number says it all
+class ArraySource(OrderedSource):
+    """The `Source` for a pytree of arrays."""
 
     def __init__(
         self,
@@ -35,22 +36,22 @@ class ArraySource:
         allow_nan: bool,
         use: Use,
     ) -> None:
-        self.order, self.schema = order, table.schema
+        self.schema = table.schema
         self.batch_shapes = table.batch_shapes(order.size)
-        self._placement, self._allow_nan = placement, allow_nan
-        self._words = np.asarray(words)
+        self._allow_nan = allow_nan
         self._is_resident = can_be_resident(table, order.size, placement, use)
         self.table = table if self._is_resident else table.on_host()
         self._checks_late = not (self._is_resident or any(table.schema.sparse)) and (
             placement.spans_processes or total_bytes(table.leaves) > CHECKED_FIRST_BYTES
         )
         if self._is_resident:
-            self._capacity = blocks.block_steps(order.size, placement.hardware.indexed_rows)
+            capacity = blocks.block_steps(order.size, placement.hardware.indexed_rows)
         else:
             room = blocks.block_bytes(placement, table.rows * table.row_bytes)
             if use.hides_reading(table):  # what is left to save is the cost of each block
                 room = placement.hardware.block_bytes[1]
-            self._capacity = blocks.block_steps(order.size * table.row_bytes, room)
+            capacity = blocks.block_steps(order.size * table.row_bytes, room)
+        super().__init__(order, words, placement, capacity)
 
     def prepare(self) -> None:
         """Refuse values that are missing or lost in the run, and move what the device holds."""
@@ -58,16 +59,6 @@ class ArraySource:
             self.table.check_values(self._allow_nan)
         self.table.check_spread()
         self._held = resident(self.table, self._placement) if self._is_resident else []
-
-    def blocks(self, step: int, stop: int, epoch: int = 0, epoch_start: int = 0) -> Iterator[Block]:
-        """The batches of the steps from `step` up to `stop`."""
-        return self._blocks(step, stop, self._capacity, self.order.size)
-
-    def one_pass(self) -> Iterator[Block]:
-        """An epoch in blocks of equal batches; the short batch is a block of its own."""
-        order, full = self.order, self.order.rows // self.order.size
-        yield from self._blocks(0, full, min(self._capacity, full), order.size)
-        yield from self._blocks(full, order.epoch_steps, 1, order.short_size)
 
     def in_background(self, steps: int) -> bool:
         """Whether a thread should read ahead for a run of this many steps."""
@@ -117,14 +108,14 @@ class ArraySource:
             sizes: Any = {"order": order, "count": capacity}
             indices = launch(_indices_on_device, self._words, np.int32(first), **sizes)
             return Batches(self._held, placement.put(indices))
-        indices, width = order.indices(self._words, first, count), placement.padded(order.size)
         if self._is_resident:
-            indices = np.pad(indices, ((0, capacity - count), (0, 0)))
+            indices = np.pad(
+                order.indices(self._words, first, count), ((0, capacity - count), (0, 0))
+            )
             return Batches(self._held, placement.put(indices))
-        if width > order.size:
-            indices = np.pad(indices, ((0, 0), (0, width - order.size)), mode="edge")
+        indices = self._padded_indices(first, count)
         take = functools.partial(self._take, first, indices, capacity)
-        return blocks.send_rows(placement, width, take, count)
+        return blocks.send_rows(placement, indices.shape[1], take, count)
 
     def _take(self, first: int, indices: np.ndarray, slots: int, at: slice) -> list[np.ndarray]:
         """The rows `at` of each step's batch."""

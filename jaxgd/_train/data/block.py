@@ -15,9 +15,11 @@ from jaxgd._train.devices.placement import Placement
 
 MAX_BLOCK_STEPS = 2**16
 MAX_CHECKSUMS = 16
+FILL_SECONDS = 0.1  # slow data comes in short blocks, so that training is never kept waiting
 LARGE_BATCH_BYTES = 2**14  # from here on, a gather inside each step costs less than stacking
 CACHED_BYTES = 2**25  # data that a processor's cache may hold
 _WINDOW_BYTES = 2**21
+_STREAMED_STEPS = 512
 
 
 class Batches(NamedTuple):
@@ -146,6 +148,15 @@ def take_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
 def block_bytes(placement: Placement, data_bytes: int = 0) -> int:
     """A block costs a millisecond, but the few that are alive must stay small beside the data."""
     return int(np.clip(data_bytes // 16, *placement.hardware.block_bytes))
+
+
+def streamed_block_steps(batch_bytes: int, placement: Placement) -> int:
+    """The most batches in a block that the caller's code fills.
+
+    Processes must cut their blocks alike, so among several a low count replaces the clock.
+    """
+    most = MAX_CHECKSUMS if placement.spans_processes else _STREAMED_STEPS
+    return min(most, block_steps(max(1, batch_bytes), block_bytes(placement)))
 
 
 def block_steps(step_size: int, block_size: int) -> int:

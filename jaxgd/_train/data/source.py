@@ -1,13 +1,21 @@
 """What a run needs from its data, whether that is arrays, a data set of rows or an iterable."""
 
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 
 from jaxgd._train.data.block import Block
+from jaxgd._train.data.position import Position
 from jaxgd._train.data.table import Schema
 from jaxgd._train.devices.checksums import Checksum
+
+
+class Comparison(NamedTuple):
+    """How a run differs from a saved one, by topic, and what could not be compared, in words."""
+
+    differences: dict[str, str]
+    unchecked: list[str]
 
 
 class Source(Protocol):
@@ -24,10 +32,8 @@ class Source(Protocol):
     def prepare(self) -> None:
         """Check and move what can be before the first step. It runs while the loss is traced."""
 
-    def blocks(
-        self, step: int, stop: int, epoch: int = 0, epoch_start: int = 0
-    ) -> Iterator[Block | None]:
-        """The batches of the steps from `step` up to `stop`, and `None` during a long wait.
+    def blocks(self, step: int, stop: int, epoch: int = 0, epoch_start: int = 0) -> Iterator[Block]:
+        """The batches of the steps from `step` up to `stop`.
 
         A source whose epochs have no known length is told that `epoch` began at step `epoch_start`.
         """
@@ -43,3 +49,9 @@ class Source(Protocol):
 
     def checksums(self) -> tuple[dict[str, Checksum], list[str]]:
         """Checksums that a resumed run must share, by path, and words for what they leave out."""
+
+    def resume(self) -> tuple[Position | None, Comparison]:
+        """Move to where the saved run was, and say how the batches on the way differed from its.
+
+        There is no position if a step's number is enough to find its batch.
+        """

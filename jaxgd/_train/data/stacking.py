@@ -19,8 +19,7 @@ from jaxgd._train.devices.checksums import Checksum
 from jaxgd._train.devices.placement import Placement
 from jaxgd._train.devices.shards import empty_aligned
 
-_MAX_STEPS = 512
-_FILL_SECONDS = 0.1  # a slow iterable sends short blocks, so that training is never kept waiting
+_STEPS_ON_DEVICE = 16  # batches that are stacked there are each an input of a program
 
 
 def ready_to_stack(x: Any, placement: Placement) -> Any:
@@ -51,11 +50,11 @@ def stacked(tables: Iterator[Table], step: int, placement: Placement) -> Iterato
 def _block(head: Table, rest: Iterator[Table], first: int, placement: Placement) -> Block:
     """`head`, and as much of the `rest` as there is room and time for."""
     on_device = any(isinstance(x, jax.Array) for x in head.leaves)
-    # Processes must cut their blocks alike, so among several a low count replaces the clock.
-    most = blocks.MAX_CHECKSUMS if placement.spans_processes or on_device else _MAX_STEPS
-    deadline = float("inf") if placement.spans_processes else time.perf_counter() + _FILL_SECONDS
-    room, width = blocks.block_bytes(placement), placement.padded(head.rows)
-    slots = min(most, blocks.block_steps(head.rows * head.row_bytes, room))
+    deadline = time.perf_counter() + (np.inf if placement.spans_processes else blocks.FILL_SECONDS)
+    width = placement.padded(head.rows)
+    slots = blocks.streamed_block_steps(head.rows * head.row_bytes, placement)
+    if on_device:
+        slots = min(slots, _STEPS_ON_DEVICE)
     stacks: list[Any] = [
         [] if on_device else empty_aligned((slots, *x.shape), x.dtype)
         for x in head.batch_shapes(width)

@@ -13,6 +13,7 @@ from jaxgd._core import hardware, precision, rounding
 from jaxgd._core.checks import MAX_COUNT, host_only
 from jaxgd._core.tracers import is_tracer
 from jaxgd._core.trees import PyTree, is_inexact, named_leaves
+from jaxgd._train.data.rows import Rows
 from jaxgd._train.data.sparse import SparseKind, SparseRows, is_sparse
 
 
@@ -103,6 +104,8 @@ def no_data() -> Table:
 
 def table_of(data: PyTree, name: str, batch_size: int | None = None) -> Table:
     """Check the shapes and types of `data`, which is one batch unless `batch_size` is given."""
+    if isinstance(data, Rows):
+        raise TypeError(f"{name} must be arrays here: only train reads jaxgd.rows")
     if isinstance(data, Mapping) and not is_sparse(data) and jax.tree_util.all_leaves([data]):
         data = dict(data)  # an .npz file, or a tokeniser's output
     named = named_leaves(data, name)

@@ -1,0 +1,201 @@
+"""`jaxgd.rows`: a data set that gives one row at a time, and how its rows become arrays."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgd._core.checks import MAX_COUNT
+from jaxgd._core.trees import PyTree, named_leaves
+
+
+class Dataset(Protocol):
+    """Rows by their numbers, from 0."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> PyTree: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A data set that `train` reads as rows. `jaxgd.rows` makes it."""
+
+    dataset: Dataset
+
+
+def rows(dataset: Dataset) -> Rows:
+    """Mark a data set as single rows, for `train`'s `data` or `validation`.
+
+    The rows are shuffled, batched, split over processes and resumed as those of arrays are, and in
+    the same order. A second thread reads them, through `__getitems__` if the data set has that.
+
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`, such as a Hugging Face, PyTorch or Grain
+            data set. A row is a number, an array or a list of numbers, or a dict or a tuple of
+            those. All rows must have the same shapes.
+    """
+    if isinstance(dataset, Rows):
+        return dataset
+    is_indexed = hasattr(type(dataset), "__len__") and hasattr(type(dataset), "__getitem__")
+    if not is_indexed or isinstance(dataset, str | bytes):
+        raise TypeError(
+            f"dataset must have __len__ and __getitem__, got {type(dataset).__name__}. "
+            "An iterable must give batches, and goes to train as it is."
+        )
+    if isinstance(dataset, Mapping) and 0 not in dataset:
+        raise TypeError(
+            f"dataset must give rows by their numbers, but has the keys {list(dataset)[:5]}. "
+            "Pick one split of a data set, or pass a dict of arrays to train as it is."
+        )
+    return Rows(dataset)
+
+
+class RowReader:
+    """Reads rows of a data set into arrays. Row 0 sets their structure, shapes and dtypes.
+
+    Attributes:
+        name: The argument of `train` that it is.
+        length: Its number of rows.
+        structure: Of a row, and so of a batch.
+        paths: Of its leaves, for messages.
+        example: The leaves of row 0.
+    """
+
+    def __init__(self, dataset: Dataset, name: str) -> None:
+        self._dataset, self.name = dataset, name
+        try:
+            self.length = len(dataset)
+        except OverflowError:
+            self.length = MAX_COUNT + 1
+        if self.length == 0:
+            raise ValueError(f"{name} is empty: the data set has 0 rows")
+        if self.length > MAX_COUNT:
+            raise ValueError(
+                f"{name} has over {MAX_COUNT:,} rows. If it repeats itself, leave that to epochs "
+                "or steps; otherwise pass an iterable of batches."
+            )
+        row = _as_tree(self._get(0))
+        if not (named := named_leaves(row, name)):
+            raise ValueError(f"row 0 of {name} holds no numbers: got {row!r}")
+        self.structure = jax.tree.structure(row)
+        self.paths = [path for path, _ in named]
+        self.example = [_as_array(path, 0, x) for path, x in named]
+
+    def read(self, numbers: Sequence[int]) -> list[np.ndarray]:
+        """For each leaf, an array of these rows."""
+        leaves = [
+            self._leaves(number, row)
+            for number, row in zip(numbers, self._get_all(numbers), strict=True)
+        ]
+        columns = zip(self.paths, self.example, zip(*leaves, strict=True), strict=True)
+        return [_stacked(path, example, numbers, values) for path, example, values in columns]
+
+    def _get_all(self, numbers: Sequence[int]) -> Iterator[PyTree] | list[PyTree]:
+        get_batch = getattr(self._dataset, "__getitems__", None)
+        if get_batch is None:
+            return map(self._get, numbers)
+        try:
+            found = get_batch(list(numbers))
+        except Exception as error:
+            for number in numbers:
+                self._get(number)  # this names the row, if one alone fails
+            error.add_note(f"It was raised while reading the rows {list(numbers)} of {self.name}.")
+            raise
+        # PyTorch also lets this method return a whole batch, in any form that suits its loader.
+        is_rows = isinstance(found, list) and len(found) == len(numbers)
+        if is_rows and jax.tree.structure(_as_tree(found[0])) == self.structure:
+            return found
+        return map(self._get, numbers)
+
+    def _get(self, number: int) -> PyTree:
+        try:
+            return self._dataset[number]
+        except Exception as error:
+            if isinstance(error, StopIteration):  # it would pass for the end of the rows
+                raise RuntimeError(f"row {number:,} of {self.name} raised StopIteration") from error
+            error.add_note(f"It was raised while reading row {number:,} of {self.name}.")
+            raise
+
+    def _leaves(self, number: int, row: PyTree) -> list[object]:
+        leaves, structure = jax.tree.flatten(_as_tree(row))
+        if structure != self.structure:
+            raise ValueError(
+                f"row {number:,} of {self.name} has the structure {structure}, but row 0 has "
+                f"{self.structure}. Fill or drop missing values first."
+            )
+        return leaves
+
+
+@dataclasses.dataclass(frozen=True)
+class _Numbers:
+    """A list of numbers, or of such lists, which is one leaf of a row and not a tree."""
+
+    values: list[object]
+
+
+def _as_tree(row: object) -> PyTree:
+    """A row with its lists of numbers marked as leaves, and any other mapping made a dict."""
+    if isinstance(row, list):
+        item: object = row
+        while isinstance(item, list) and item:
+            item = item[0]
+        is_plain = item is None or isinstance(item, int | float | complex | np.generic | list)
+        # `[label, image]` is a pair.
+        if is_plain and (not row or np.isscalar(row[0]) == np.isscalar(row[-1])):
+            return _Numbers(row)
+        return list(map(_as_tree, row))
+    if isinstance(row, Mapping):
+        return {key: _as_tree(x) for key, x in row.items()}
+    if type(row) is tuple:
+        return tuple(map(_as_tree, row))
+    if isinstance(row, tuple) and hasattr(row, "_fields"):
+        return type(row)(*map(_as_tree, row))
+    return row
+
+
+def _as_array(path: str, number: int, leaf: object) -> np.ndarray:
+    value = leaf.values if isinstance(leaf, _Numbers) else leaf
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(f"{path} is not an array in row {number:,}: {error}") from error
+    if not (array.dtype.kind in "biufc" or jnp.issubdtype(array.dtype, jnp.number)):
+        raise TypeError(
+            f"{path} must hold numbers, but row {number:,} has {repr(value)[:80]}. Convert it, or "
+            "remove that column from the data set."
+        )
+    return array
+
+
+def _stacked(
+    path: str, example: np.ndarray, numbers: Sequence[int], leaves: Sequence[object]
+) -> np.ndarray:
+    """One leaf of several rows, in a dtype that holds them all and is of the kind of row 0's."""
+    arrays = [_as_array(path, number, x) for number, x in zip(numbers, leaves, strict=True)]
+    for number, x in zip(numbers, arrays, strict=True):
+        if x.shape != example.shape:
+            raise ValueError(
+                f"{path} has shape {x.shape} in row {number:,}, but {example.shape} in row 0. "
+                "Pad or cut the rows to one shape."
+            )
+        if x.dtype != example.dtype and not _fits(x, example.dtype):
+            raise TypeError(
+                f"{path} has dtype {x.dtype} in row {number:,}, which does not fit the "
+                f"{example.dtype} of row 0. Give all rows one dtype."
+            )
+    return np.array(arrays, example.dtype)
+
+
+def _fits(x: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether `x` keeps its values in `dtype`, up to the rounding of a floating type."""
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        return False
+    with np.errstate(all="ignore"):
+        converted = x.astype(dtype)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return bool((np.isfinite(converted) == np.isfinite(x)).all())
+    return bool((converted == x).all())
