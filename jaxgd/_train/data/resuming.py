@@ -66,9 +66,12 @@ def seek(cursor: Cursor, saved: Position) -> Comparison:
 
     first = _reread(cursor, saved.number, saved.start, 1)
     state_after_first = cursor.loader.bookmark
-    if _match(first, saved.first):
-        cursor.skip(saved.used - 1)
-        if _match(_here(cursor).last, saved.last):
+    if _read_on_to(cursor, saved):
+        return Comparison({}, [])
+    if saved.start and saved.start.number < saved.number and _differ(first, saved.first):
+        cursor.skip()  # a loader that rewinds gives the pass before once more
+        _reread(cursor, saved.number, None, 1)
+        if _read_on_to(cursor, saved):
             return Comparison({}, [])
 
     again = _reread(cursor, saved.number, saved.bookmark, saved.since_bookmark)
@@ -112,6 +115,14 @@ def _reread(cursor: Cursor, number: int, bookmark: Bookmark | None, count: int) 
     cursor.open(number, bookmark)
     cursor.skip(count)
     return _here(cursor).last
+
+
+def _read_on_to(cursor: Cursor, saved: Position) -> bool:
+    """Whether the pass that `cursor` has begun is the saved one. If so, it is read up to there."""
+    if not _match(_here(cursor).first, saved.first):
+        return False
+    cursor.skip(saved.used - 1)
+    return _match(_here(cursor).last, saved.last)
 
 
 def _adopt(cursor: Cursor, saved: Position, first: Fingerprint) -> None:
