@@ -1,5 +1,6 @@
 """The speed of `minimize`: a long run of small steps, and the fixed cost of a call."""
 
+import functools
 import statistics
 import subprocess
 import sys
@@ -16,66 +17,82 @@ import jaxgd
 from benchmarks import memory
 from benchmarks.harness import Options, Peer, Timed, installed, race, table, timed, workload
 
-STEPS, RATE = 100_000, 0.01
+RATE = 0.01
+STEPS_BY_ROWS = {300: 100_000, 3_000: 100_000, 30_000: 10_000}
 
 
-def cost(theta: Any, X: Any, y: Any) -> Any:
+def cost(theta: jax.Array, X: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.mean((X @ theta - y) ** 2) / 2
 
 
-@workload("6", "minimize: 100,000 gradient steps, least squares, 1,000 x 2")
+@workload("6", "minimize: gradient steps on least squares with 2 columns, at three sizes")
 def gradient_steps(options: Options) -> dict[str, Any]:
+    rows, notes = [], {}
+    for size, steps in STEPS_BY_ROWS.items():
+        outcome = _race_descent(options, size, steps)
+        rows += [{"rows": size, "steps": steps} | row for row in outcome["rows"]]
+        notes |= dict.fromkeys(outcome["notes"])
+    return table(rows, *notes)
+
+
+def _race_descent(options: Options, size: int, steps: int) -> dict[str, Any]:
     random = np.random.default_rng(0)
-    x = random.uniform(-5, 5, 1000)
+    x = random.uniform(-5, 5, size)
     X, y = np.column_stack([np.ones_like(x), x]), x + 3 + random.normal(size=x.size)
 
     def ours() -> Any:
         rule = optax.sgd(RATE)
-        return jaxgd.minimize(cost, np.zeros(2), rule, args=(X, y), max_steps=STEPS, tol=0).params
+        return jaxgd.minimize(cost, np.zeros(2), rule, args=(X, y), max_steps=steps, tol=0).params
 
     def with_numpy() -> Any:
         theta = np.zeros(2)
-        for _ in range(STEPS):
+        for _ in range(steps):
             theta -= RATE / len(y) * ((X @ theta - y) @ X)
         return theta
 
     peers = [
-        Peer("optimistix", _compiled(_optimistix, X, y) if installed("optimistix") else None, 1.1),
-        Peer("JAXopt", _compiled(_jaxopt, X, y) if installed("jaxopt") else None, 1.1),
-        Peer("NumPy", with_numpy),
+        Peer(name, _compiled(solve, X, y, steps) if installed(name.lower()) else None, target=1.0)
+        for name, solve in (("optimistix", _optimistix), ("JAXopt", _jaxopt))
     ]
+    peers.append(Peer("NumPy", with_numpy))
     return race(options, ours, peers, lambda a, b: np.allclose(a, b, rtol=1e-10))
 
 
-def _compiled(solve: Callable[..., Any], X: np.ndarray, y: np.ndarray) -> Callable[[], Any]:
+def _compiled(
+    solve: Callable[..., Any], X: np.ndarray, y: np.ndarray, steps: int
+) -> Callable[[], np.ndarray]:
     with jax.enable_x64(True):
         inputs = jnp.zeros(2), jnp.asarray(X), jnp.asarray(y)
-    compiled = jax.jit(solve)
+    compiled = jax.jit(functools.partial(solve, steps=steps))
 
     def run() -> Any:
         with jax.enable_x64(True):
-            theta, steps = compiled(*inputs)
-        assert int(np.asarray(steps)) == STEPS
+            theta, taken = compiled(*inputs)
+        assert int(np.asarray(taken)) == steps
         return np.asarray(theta)
 
     return run
 
 
-def _optimistix(start: Any, X: Any, y: Any) -> tuple[Any, Any]:
+def _optimistix(
+    start: jax.Array, X: jax.Array, y: jax.Array, steps: int
+) -> tuple[jax.Array, jax.Array]:
     import optimistix
 
     solver = optimistix.GradientDescent(RATE, rtol=0, atol=0)
     solution = optimistix.minimise(
-        lambda theta, data: cost(theta, *data), solver, start, (X, y), max_steps=STEPS, throw=False
+        lambda theta, data: cost(theta, *data), solver, start, (X, y), max_steps=steps, throw=False
     )
     return solution.value, solution.stats["num_steps"]
 
 
-def _jaxopt(start: Any, X: Any, y: Any) -> tuple[Any, Any]:
+def _jaxopt(
+    start: jax.Array, X: jax.Array, y: jax.Array, steps: int
+) -> tuple[jax.Array, jax.Array]:
     with warnings.catch_warnings(action="ignore"):  # it announces that it is not maintained
         import jaxopt
 
-    solver = jaxopt.GradientDescent(cost, stepsize=RATE, maxiter=STEPS, tol=-1, acceleration=False)
+    solver = jaxopt.GradientDescent(cost, stepsize=RATE, maxiter=steps, tol=-1, acceleration=False)
     params, state = solver.run(start, X, y)
     return params, state.iter_num
 
@@ -109,7 +126,7 @@ def first_call(options: Options) -> dict[str, Any]:
 
 @workload("22", "minimize: extended Rosenbrock, 1,000,000 parameters")
 def large_problem(options: Options) -> dict[str, Any]:
-    def valleys(x: Any) -> Any:
+    def valleys(x: jax.Array) -> jax.Array:
         return jnp.sum(100 * (x[1::2] - x[::2] ** 2) ** 2 + (1 - x[::2]) ** 2)
 
     call = timed(jaxgd.minimize, valleys, np.tile([-1.2, 1], 500_000))

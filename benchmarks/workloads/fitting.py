@@ -1,6 +1,7 @@
 """`least_squares` against NIST's certified answers, and many small fits at once."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -46,7 +47,7 @@ def nist_errors(options: Options) -> dict[str, Any]:
     return table(rows, f"{sum(row['solved'] for row in rows)} of {len(rows)} solved.")
 
 
-def decay(p: Any, data: tuple[Any, Any]) -> Any:
+def decay(p: jax.Array, data: tuple[np.ndarray, jax.Array]) -> jax.Array:
     t, y = data
     return p[0] * jnp.exp(-p[1] * t) + p[2] - y
 
@@ -57,16 +58,16 @@ def many_fits(options: Options) -> dict[str, Any]:
     t, (a, b, c) = np.linspace(0, 4, POINTS), random.uniform(0.5, 2, (3, FITS, 1))
     ys = a * np.exp(-b * t) + c + 0.02 * random.normal(size=(FITS, POINTS))
 
-    def ours(y: Any) -> Any:
+    def ours(y: jax.Array) -> jax.Array:
         return jaxgd.least_squares(decay, jnp.ones(3), args=((t, y),)).params
 
-    def theirs(y: Any) -> Any:
+    def theirs(y: jax.Array) -> jax.Array:
         import optimistix
 
         solver = optimistix.LevenbergMarquardt(rtol=1e-8, atol=1e-8)
         return optimistix.least_squares(decay, solver, jnp.ones(3), (t, y), throw=False).value
 
-    def mapped(fit: Any) -> Any:
+    def mapped(fit: Callable[[jax.Array], jax.Array]) -> Callable[[], np.ndarray]:
         compiled = jax.jit(jax.vmap(fit))
         return lambda: np.asarray(compiled(ys))
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import jax
 
+from jaxgd._core.trees import Array
 from jaxgd._jax.jaxprs import Jaxpr, JaxprEqn, Var
 from jaxgd._jax.staging import Staged
 
@@ -41,7 +42,7 @@ def _transposed(function: Staged) -> Staged:
     return Staged(tuple(constants), dataclasses.replace(function.program, jaxpr=jaxpr))
 
 
-def _is_narrow(x: jax.Array) -> bool:
+def _is_narrow(x: Array) -> bool:
     if x.ndim != 2:
         return False
     rows, columns = x.shape

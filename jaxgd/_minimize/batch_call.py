@@ -1,9 +1,10 @@
 """What `minimize` and `least_squares` share: their options, the precision scope and the ending."""
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,12 @@ from jaxgd._core.optax_rule import adopt_state
 from jaxgd._core.recording import check_history_fits, default_stride
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause, Interrupted, Status, warn_short
+from jaxgd._core.tracers import is_tracer, under_transformation
 from jaxgd._core.trees import PyTree, unsharded
 from jaxgd._jax import callback_errors
 from jaxgd._jax.launch import run_once
 from jaxgd._jax.products import in_full_precision
-from jaxgd._jax.staging import stage
+from jaxgd._jax.staging import Staged, stage
 from jaxgd._minimize.base import CompositeProblem, Goal, Method
 from jaxgd._minimize.eager import EagerRun, fell_short
 from jaxgd._minimize.solver import Solver, ValuedPoint
@@ -30,9 +32,9 @@ from jaxgd.stop import Snapshot, Stop
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """As the caller gave them. `minimize` documents each."""
+    """The options of a call as the caller gave them. `minimize` documents each."""
 
-    args: tuple[Any, ...]
+    args: tuple[object, ...]
     max_steps: int
     tol: float | None
     stop: Stop | None
@@ -41,7 +43,7 @@ class Options:
     record_every: int | None
     record_params: bool
     progress: bool | None
-    callback: Callable[[Result], Any] | None
+    callback: Callable[[Result], object] | None
 
 
 class Start(NamedTuple):
@@ -49,7 +51,7 @@ class Start(NamedTuple):
 
     layout: Layout
     params: PyTree
-    args: tuple[Any, ...]
+    args: tuple[object, ...]
     goal: Goal
 
 
@@ -57,77 +59,105 @@ def solve(
     x0: PyTree,
     method_for: Callable[[Start], Method],
     options: Options,
-    suspects: dict[str, Callable[..., Any]],
+    suspects: dict[str, Callable[..., PyTree]],
     has_rule: bool = False,
 ) -> Result:
-    """Run to the end. If the start is not finite, the first of `suspects` that is not is named."""
-    checks.choice("adjoint", options.adjoint, ("auto", "implicit", "unrolled"))
-    if options.callback is not None:
-        checks.function("callback", options.callback)
-    if not isinstance(stop := options.stop, Stop | None):
-        raise TypeError(f"stop must come from jaxgd.stop, as in value_change(1e-6); got {stop!r}")
-    max_steps = checks.count("max_steps", options.max_steps, minimum=0)
-    record_every = checks.optional_count("record_every", options.record_every)
-    goal = _goal_of(options.tol)
-    unrolled = options.adjoint == "unrolled" or (options.adjoint == "auto" and goal is Goal.BUDGET)
-    if traced := precision.under_transformation():
+    """Check the options, run the method that `method_for` makes, and warn if it falls short.
+
+    `suspects` are the caller's functions by name. If the start is not finite, the error names the
+    first of them that is not.
+    """
+    options = _checked(options)
+    goal, traced = _goal_of(options.tol), under_transformation()
+    if traced:
         checks.host_only(callback=options.callback, progress=options.progress)
     layout = layout_of(x0)
-    notes: list[str] = []
-
-    def run_to_the_end() -> Result:
+    with precision.scope(layout.float64), in_full_precision():
         params, args = layout.start(), prepare_args(options.args)
         if goal is Goal.PRECISION or not has_rule:  # jaxgd's own linear algebra will run
             params = jax.tree.map(unsharded, params)
         if not traced:
             checks.finite("x0", params)
-        check_history_fits(max_steps, record_every, params if options.record_params else None)
-        method, state = method_for(Start(layout, params, args, goal)), options.rule_state
-        if state is not None:
-            state = adopt_state(state, jax.eval_shape(method.first_rule_state, params))
-        limit = jnp.asarray(options.tol, float) if goal is Goal.GRADIENT else None
-        test = _staged(stop, method.problem, params)
-        solver = Solver(method, np.int32(max_steps), limit, test, bool(options.record_params))
+        recorded = params if options.record_params else None
+        check_history_fits(options.max_steps, options.record_every, recorded)
+        start = Start(layout, params, args, goal)
+        method, rule_state = method_for(start), options.rule_state
+        if rule_state is not None:
+            rule_state = adopt_state(rule_state, jax.eval_shape(method.first_rule_state, params))
+        solver = Solver(
+            method,
+            max_steps=np.int32(options.max_steps),
+            tol=jnp.asarray(options.tol, float) if goal is Goal.GRADIENT else None,
+            stop=_stage_stop(options.stop, method.problem, params),
+            record_params=bool(options.record_params),
+        )
         if traced:
-            stride = record_every or default_stride(max_steps)
-            return _exported(layout, run_traced(solver, params, state, max_steps, stride, unrolled))
-
-        def refuse_start(start: ValuedPoint) -> NoReturn:
-            for name, fun in suspects.items():
-                checks.finite(
-                    name, run_once(lambda p, f=fun: f(layout.merge(p), *args), start.params)
-                )
-            _refuse(start)
-
-        def export(result: Result, history: History) -> Result:
-            result = _on_host(result) if layout.returns_numpy else _on_device(result)
-            return _exported(layout, dataclasses.replace(result, history=history))
-
-        with callback_errors.unlogged():
-            run = EagerRun(
-                solver,
-                params,
-                state,
-                record_every=record_every,
-                callback=options.callback,
-                export=export,
-            )
-            if run.cause == Cause.BAD_START:
-                refuse_start(run.start)
-            result = run.run(options.progress)
-        notes.append(run.host.describe_errors())
-        return result
-
-    with precision.scope(layout.float64), in_full_precision():
-        result = run_to_the_end()
-        failed = not traced and result.status in (Status.STALLED, Status.DIVERGED)
-        if failed:
-            debugging.raise_at_source()
-    if not traced and result.cause == Cause.CTRL_C:
+            return _solve_traced(solver, start, rule_state, options)
+        result, message = _solve_eagerly(solver, start, rule_state, options, suspects)
+    if result.cause == Cause.CTRL_C:
         raise Interrupted(result)
-    if not traced and fell_short(result):
-        warn_short(" ".join([result.message, *notes]).strip(), stacklevel=4)
+    if fell_short(result):
+        warn_short(message, stacklevel=4)
     return result
+
+
+def _checked(options: Options) -> Options:
+    """`options` with plain integers for its counts. A bad option raises an error that names it."""
+    checks.choice("adjoint", options.adjoint, ("auto", "implicit", "unrolled"))
+    if options.callback is not None:
+        checks.function("callback", options.callback)
+    if not isinstance(stop := options.stop, Stop | None):
+        raise TypeError(f"stop must come from jaxgd.stop, as in value_change(1e-6); got {stop!r}")
+    return dataclasses.replace(
+        options,
+        max_steps=checks.count("max_steps", options.max_steps, minimum=0),
+        record_every=checks.optional_count("record_every", options.record_every),
+    )
+
+
+def _solve_traced(solver: Solver, start: Start, rule_state: PyTree, options: Options) -> Result:
+    adjoint = options.adjoint
+    result = run_traced(
+        solver,
+        start.params,
+        rule_state,
+        steps=options.max_steps,
+        stride=options.record_every or default_stride(options.max_steps),
+        unrolled=adjoint == "unrolled" or (adjoint == "auto" and start.goal is Goal.BUDGET),
+    )
+    return _like_x0(start.layout, result)
+
+
+def _solve_eagerly(
+    solver: Solver,
+    start: Start,
+    rule_state: PyTree,
+    options: Options,
+    suspects: dict[str, Callable[..., PyTree]],
+) -> tuple[Result, str]:
+    """The result of an ordinary call, and the message for it if it has fallen short."""
+    with callback_errors.unlogged():
+        run = EagerRun(
+            solver,
+            start.params,
+            rule_state,
+            record_every=options.record_every,
+            callback=options.callback,
+            export=functools.partial(_export, start.layout),
+        )
+        if run.cause == Cause.BAD_START:
+            for name, fun in suspects.items():
+                checks.finite(name, _evaluate(fun, start, run.start.params))
+            _refuse(run.start)
+        result = run.run(options.progress)
+    if result.status in (Status.STALLED, Status.DIVERGED):
+        debugging.raise_at_source()
+    message = f"{result.message} {run.host.describe_errors()}" if fell_short(result) else ""
+    return result, message.rstrip()
+
+
+def _evaluate(fun: Callable[..., PyTree], start: Start, params: PyTree) -> PyTree:
+    return run_once(lambda params: fun(start.layout.merge(params), *start.args), params)
 
 
 def _refuse(start: ValuedPoint) -> NoReturn:
@@ -143,20 +173,20 @@ def _refuse(start: ValuedPoint) -> NoReturn:
     )
 
 
-def _goal_of(tol: Any) -> Goal:
+def _goal_of(tol: float | None) -> Goal:
     if tol is None:
         return Goal.PRECISION
     is_scalar = isinstance(tol, numbers.Real) or getattr(tol, "shape", None) == ()
     if isinstance(tol, bool) or not is_scalar:
         raise TypeError(f"tol must be a number or None, got {tol!r}")
-    if isinstance(tol, jax.core.Tracer):
+    if is_tracer(tol):
         return Goal.GRADIENT
     if not 0 <= float(tol) < np.inf:
         raise ValueError(f"tol must be finite and not negative, got {tol!r}")
     return Goal.GRADIENT if float(tol) > 0 else Goal.BUDGET
 
 
-def _staged(stop: Stop | None, problem: CompositeProblem, params: PyTree) -> Any:
+def _stage_stop(stop: Stop | None, problem: CompositeProblem, params: PyTree) -> Staged | None:
     if stop is None:
         return None
     point = Snapshot(params, problem.objective.out_shape[0])
@@ -166,13 +196,19 @@ def _staged(stop: Stop | None, problem: CompositeProblem, params: PyTree) -> Any
     return test
 
 
-def _on_host(result: Result) -> Result:
-    """With arrays of its own, since the host's results may be views of each other."""
+def _export(layout: Layout, result: Result, history: History) -> Result:
+    """An ordinary call's result, as the caller gets it."""
+    result = _with_own_numpy_arrays(result) if layout.returns_numpy else _on_device(result)
+    return _like_x0(layout, dataclasses.replace(result, history=history))
+
+
+def _with_own_numpy_arrays(result: Result) -> Result:
+    """Copy the NumPy arrays, since those that the host has computed may be views of each other."""
     return jax.tree.map(lambda x: x.copy()[()] if isinstance(x, np.ndarray) else x, result)
 
 
 def _on_device(result: Result) -> Result:
-    """The arrays that the host has computed, as JAX's. `status` reads the cause on the host."""
+    """Move the NumPy arrays to the device, but for the cause, which `status` reads."""
     leaves, structure = jax.tree.flatten(dataclasses.replace(result, cause=None))
     moved = iter(jax.device_put([x for x in leaves if not isinstance(x, jax.Array)]))
     placed = jax.tree.unflatten(
@@ -181,6 +217,7 @@ def _on_device(result: Result) -> Result:
     return dataclasses.replace(placed, cause=np.int32(result.cause))
 
 
-def _exported(layout: Layout, result: Result) -> Result:
+def _like_x0(layout: Layout, result: Result) -> Result:
+    """`result` with the kind of array that `x0` has, and with its `params` in the tree of `x0`."""
     result = layout.export(result)
     return dataclasses.replace(result, params=layout.merge(result.params))

@@ -1,7 +1,8 @@
 """`jaxgd.minimize`: descent on the whole objective."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+
+import optax
 
 from jaxgd._core import checks
 from jaxgd._core.result import Result
@@ -17,28 +18,29 @@ from jaxgd._minimize.methods.quasi_newton import QuasiNewton
 from jaxgd._minimize.methods.rule_method import RuleMethod
 from jaxgd._minimize.methods.staged_rule import stage_rule
 from jaxgd._minimize.problem import stage_problem
+from jaxgd.penalties import Custom, ElasticNet, GroupL1
 from jaxgd.stop import Stop
 
 
 def minimize(
-    fun: Callable[..., Any],
+    fun: Callable[..., PyTree],
     x0: PyTree,
-    rule: Any = None,
+    rule: optax.GradientTransformation | None = None,
     *,
-    args: tuple[Any, ...] = (),
+    args: tuple[object, ...] = (),
     max_steps: int = 10_000,
     tol: float | None = None,
     stop: Stop | None = None,
     bounds: tuple[PyTree, PyTree] | None = None,
     constraints: Constraint | Sequence[Constraint] | None = None,
-    penalty: Any = None,
+    penalty: ElasticNet | GroupL1 | Custom | None = None,
     has_aux: bool = False,
     adjoint: str = "auto",
     rule_state: PyTree = None,
     record_every: int | None = None,
     record_params: bool = False,
     progress: bool | None = None,
-    callback: Callable[[Result], Any] | None = None,
+    callback: Callable[[Result], object] | None = None,
 ) -> Result:
     """Find a minimum of `fun`, starting from `x0`. Works under `jit`, `vmap` and `grad`.
 
@@ -71,12 +73,13 @@ def minimize(
         A `Result`. An ordinary call that falls short also gives a `ConvergenceWarning`.
 
     Raises:
-        Interrupted: On Ctrl-C. Its `result` holds the run so far.
+        Interrupted: On Ctrl-C. Its `result` holds the run so far, as does that of any other
+            exception that ends a run. An error of `fun` at a trial point only counts as NaN.
     """
     checks.function("fun", fun)
     if rule is not None:
         checks.rule(rule)
-    limits = () if constraints is None else as_list(constraints)
+    all_constraints = () if constraints is None else as_list(constraints)
 
     def method_for(start: Start) -> Method:
         layout, params, given, goal = start
@@ -89,14 +92,15 @@ def minimize(
             penalty=penalty,
             derivatives=2 if rule is None or goal is Goal.PRECISION else 1,
         )
-        if not limits:
+        if not all_constraints:
             return _method_for(rule, problem, params, goal)
         if rule is not None or goal is Goal.BUDGET:
             raise ValueError(
                 "constraints need rounds that each end at a minimum, so they cannot be used with "
                 "a rule or with tol=0. Leave both as None."
             )
-        staged = stage_constraints(limits, given, layout, params, Flat(problem, params).dtype)
+        dtype = Flat(problem, params).dtype
+        staged = stage_constraints(all_constraints, given, layout, params, dtype)
         return AugmentedLagrangian(problem, staged, goal)
 
     options = Options(
@@ -111,11 +115,14 @@ def minimize(
         progress=progress,
         callback=callback,
     )
-    suspects = {f"constraints[{i}] at x0": limit.g for i, limit in enumerate(limits)}
+    suspects = {f"constraints[{i}] at x0": each.g for i, each in enumerate(all_constraints)}
     return solve(x0, method_for, options, suspects, has_rule=rule is not None)
 
 
-def _method_for(rule: Any, problem: CompositeProblem, params: PyTree, goal: Goal) -> Method:
+def _method_for(
+    rule: optax.GradientTransformation | None, problem: CompositeProblem, params: PyTree, goal: Goal
+) -> Method:
+    """The method for a problem without general constraints."""
     if rule is None:
         return QuasiNewton(problem, goal) if problem.penalty is None else Proximal(problem, goal)
     if problem.penalty is not None:

@@ -1,23 +1,22 @@
 """Derivatives for a function that reverse mode refuses, such as one with a `while_loop`."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import jaxprs_in_params
 
 from jaxgd._core.trees import PyTree, is_inexact
+from jaxgd._jax.jaxprs import all_equations
 from jaxgd._jax.staging import Staged
 
 BATCH = 16  # directions pushed forward together
 
 
 def refuses_reverse_mode(staged: Staged, params: PyTree) -> bool:
-    """`staged(params)` gives a pair, whose first item is the one to differentiate."""
-    if not _has_while_loop(staged.program.jaxpr):
+    """Whether `jax.grad` fails on the first item of the pair that `staged(params)` gives."""
+    if not any(x.primitive.name == "while" for x in all_equations(staged.program.jaxpr)):
         return False
     try:
         jax.eval_shape(jax.grad(lambda params: jnp.sum(staged(params)[0])), params)
@@ -27,10 +26,13 @@ def refuses_reverse_mode(staged: Staged, params: PyTree) -> bool:
 
 
 def by_forward_mode(staged: Staged, params: PyTree) -> tuple[jax.Array, PyTree]:
-    """`staged(params)`, in a form that both modes pass, for one evaluation an input."""
+    """`staged(params)`, in a form that both modes can differentiate.
+
+    A derivative costs one evaluation for each entry of the inputs.
+    """
     inputs, structure = jax.tree.flatten((staged, params))
 
-    def call(*inputs: Any) -> tuple[jax.Array, PyTree]:
+    def call(*inputs: jax.Array) -> tuple[jax.Array, PyTree]:
         staged, params = jax.tree.unflatten(structure, inputs)
         return staged(params)
 
@@ -39,11 +41,16 @@ def by_forward_mode(staged: Staged, params: PyTree) -> tuple[jax.Array, PyTree]:
 
 
 def _through_jacobian(fun: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """A derivative is then a product with the whole Jacobian, which is wrapped in the same way."""
+    """`fun`, whose derivative is a product with its whole Jacobian, and so can be transposed.
+
+    The Jacobian is wrapped in the same way, for higher derivatives.
+    """
     wrapped = jax.custom_jvp(fun)
 
     @functools.partial(wrapped.defjvp, symbolic_zeros=True)
-    def _(inputs: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+    def _(
+        inputs: Sequence[jax.Array], tangents: Sequence[jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         output = wrapped(*inputs)
         change = jnp.zeros_like(output)
         for index, tangent in enumerate(tangents):
@@ -55,32 +62,24 @@ def _through_jacobian(fun: Callable[..., jax.Array]) -> Callable[..., jax.Array]
     return wrapped
 
 
-def _jacobian(fun: Callable[..., jax.Array], index: int, *inputs: Any) -> jax.Array:
+def _jacobian(fun: Callable[..., jax.Array], index: int, *inputs: jax.Array) -> jax.Array:
     """The derivative along each real entry of one input."""
     x = jnp.asarray(inputs[index])
+
+    def of_one_input(x: jax.Array) -> jax.Array:
+        return fun(*inputs[:index], x, *inputs[index + 1 :])
 
     def along(entry: jax.Array) -> jax.Array:
         direction = (jnp.arange(x.size) == entry % x.size).astype(x.dtype).reshape(x.shape)
         if jnp.iscomplexobj(x):
             direction *= jnp.where(entry < x.size, 1, 1j).astype(x.dtype)
-        moved = lambda x: fun(*inputs[:index], x, *inputs[index + 1 :])  # noqa: E731
-        return jax.jvp(moved, (x,), (direction,))[1]
+        return jax.jvp(of_one_input, (x,), (direction,))[1]
 
     entries = jnp.arange(_real_entries(x).size)
-    return (
-        jax.vmap(along)(entries)
-        if len(entries) <= BATCH
-        else lax.map(along, entries, batch_size=BATCH)
-    )
+    if len(entries) <= BATCH:
+        return jax.vmap(along)(entries)
+    return lax.map(along, entries, batch_size=BATCH)
 
 
 def _real_entries(x: jax.Array) -> jax.Array:
     return jnp.concatenate([x.real.ravel(), x.imag.ravel()]) if jnp.iscomplexobj(x) else x.ravel()
-
-
-def _has_while_loop(jaxpr: Any) -> bool:
-    return any(
-        equation.primitive.name == "while"
-        or any(map(_has_while_loop, jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )

@@ -17,6 +17,7 @@ from jaxgd._core.tracers import under_transformation
 from jaxgd._core.trees import PyTree
 from jaxgd._jax import callback_errors
 from jaxgd._jax.hosting import always_outlined, launch_hosted, plan_hosted
+from jaxgd._jax.xla_options import XlaOptions
 from jaxgd._minimize.base import CompositeProblem, Objective
 from jaxgd._minimize.solver import Solver, SolverState, ValuedPoint
 
@@ -26,7 +27,7 @@ Transition = Callable[[Solver, SolverState], SolverState]
 class Host:
     """Calls a `Solver`'s functions by `launch_hosted`, and counts the errors at trial points."""
 
-    def __init__(self, solver: Solver, cpu_options: tuple[tuple[str, object], ...]) -> None:
+    def __init__(self, solver: Solver, cpu_options: XlaOptions) -> None:
         self.solver, self.cpu_options = solver, cpu_options
         self.errors = 0
         self._last_error: Exception | None = None

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import numpy as np
 from jaxgd._core import checks
 from jaxgd._core.result import Result
 from jaxgd._core.tracers import is_tracer
-from jaxgd._core.trees import PyTree
+from jaxgd._core.trees import Array, PyTree
 from jaxgd._minimize.base import CompositeProblem, Iterate, Method
 from jaxgd._minimize.batch_call import Options, Start, solve
 from jaxgd._minimize.bounds import in_dtype, spread_bounds
@@ -39,10 +38,10 @@ class _FitWithErrors(LevenbergMarquardt):
 
 
 def least_squares(
-    residuals: Callable[..., Any],
+    residuals: Callable[..., PyTree],
     x0: PyTree,
     *,
-    args: tuple[Any, ...] = (),
+    args: tuple[object, ...] = (),
     bounds: tuple[PyTree, PyTree] | None = None,
     loss: str = "squared",
     scale: float = 1.0,
@@ -55,7 +54,7 @@ def least_squares(
     record_every: int | None = None,
     record_params: bool = False,
     progress: bool | None = None,
-    callback: Callable[[Result], Any] | None = None,
+    callback: Callable[[Result], object] | None = None,
 ) -> Result:
     """Minimise a sum of squares by Levenberg-Marquardt. Works under `jit`, `vmap` and `grad`.
 
@@ -80,20 +79,19 @@ def least_squares(
             f"absolute_sigma must be True or False, got {absolute_sigma!r}. To give the standard "
             "deviations, divide the residuals by them."
         )
-    bend = (
-        jnp.reshape(scale, ())
-        if is_tracer(scale)
-        else np.asarray(checks.number_between("scale", scale, 0, np.inf))
-    )
+    if is_tracer(scale):
+        scalar_scale: Array = jnp.reshape(scale, ())
+    else:
+        scalar_scale = np.asarray(checks.number_between("scale", scale, 0, np.inf))
 
     def method_for(start: Start) -> Method:
         layout, params, given, goal = start
         staged = stage_residuals(lambda tree: residuals(tree, *given), layout, params, has_aux)
-        objective = SumOfSquares(staged, in_dtype(bend, staged.out_shape[0].dtype), loss)
+        objective = SumOfSquares(staged, in_dtype(scalar_scale, staged.out_shape[0].dtype), loss)
         problem = CompositeProblem(objective, spread_bounds(bounds, params), None)
         return _FitWithErrors(problem, goal, np.bool_(absolute_sigma))
 
-    def without_aux(*inputs: Any) -> PyTree:
+    def without_aux(*inputs: PyTree) -> PyTree:
         return residuals(*inputs)[0] if has_aux else residuals(*inputs)
 
     options = Options(

@@ -1,10 +1,11 @@
 """A batch run as pure functions: its start, one step, the optimality test and its end."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause
@@ -27,20 +28,28 @@ from jaxgd.stop import Snapshot
 
 
 class ValuedPoint(NamedTuple):
+    """Parameters, with the objective's value and the norm of its gradient there."""
+
     params: PyTree
     value: jax.Array
     grad_norm: jax.Array
 
+    @classmethod
+    def of(cls, iterate: Iterate) -> "ValuedPoint":
+        return cls(iterate.params, iterate.value, iterate.grad_norm)
+
 
 class SolverState(NamedTuple):
+    """What a run carries from one step to the next."""
+
     iterate: Iterate
     step: jax.Array
-    best: ValuedPoint
+    best: ValuedPoint  # the lowest finite point so far
     highest_value: jax.Array
 
     @property
     def point(self) -> ValuedPoint:
-        return ValuedPoint(*self.iterate[:3])
+        return ValuedPoint.of(self.iterate)
 
     @property
     def cause(self) -> jax.Array:
@@ -64,11 +73,11 @@ def as_table(record: History) -> History:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Solver:
-    """A method with the caller's conditions for ending it."""
+    """A method with the caller's conditions for ending it. Each loop is made of its functions."""
 
     method: Method
-    max_steps: Any  # an int32 scalar, so that a new budget needs no new program
-    tol: jax.Array | None
+    max_steps: np.int32 | jax.Array  # an input, so that a new budget needs no new program
+    tol: jax.Array | None  # for the norm of the gradient
     stop: Staged | None
     record_params: bool = static()
 
@@ -85,77 +94,101 @@ class Solver:
         return dataclasses.replace(self, method=method)
 
     def begin(self, params: PyTree, rule_state: PyTree) -> SolverState:
+        """The state at step 0. `rule_state` is `None`, or that of an earlier run."""
         iterate = self.method.init(self.method.problem.clip(params), rule_state)
-        iterate = self._judged(iterate, Cause.BAD_START, stopped=False)
-        return SolverState(iterate, jnp.int32(0), ValuedPoint(*iterate[:3]), iterate.value)
+        iterate = self._with_ending(iterate, if_not_finite=Cause.BAD_START, stopped=None)
+        return SolverState(iterate, jnp.int32(0), ValuedPoint.of(iterate), iterate.value)
 
     def step(self, carry: SolverState, flow: Flow) -> SolverState:
-        step = carry.step + 1
-        iterate = self.method.step(carry.iterate, step == self.max_steps, flow)
-        stopped = self.stop is not None and self.stop(
-            Snapshot(*carry.iterate[:2]), Snapshot(*iterate[:2])
-        )
-        iterate = self._judged(iterate, Cause.NOT_FINITE, stopped)
-        improved = (iterate.value < carry.best.value) & (iterate.cause != Cause.NOT_FINITE)
-        best = select(improved, ValuedPoint(*iterate[:3]), carry.best)
-        return SolverState(iterate, step, best, jnp.maximum(carry.highest_value, iterate.value))
+        """One step of the method, followed by the checks of finiteness, `tol` and `stop`."""
+        old, step = carry.iterate, carry.step + 1
+        new = self.method.step(old, step == self.max_steps, flow)
+        stopped = None
+        if self.stop is not None:
+            stopped = self.stop(Snapshot(old.params, old.value), Snapshot(new.params, new.value))
+        new = self._with_ending(new, if_not_finite=Cause.NOT_FINITE, stopped=stopped)
+        improved = (new.value < carry.best.value) & (new.cause != Cause.NOT_FINITE)
+        best = select(improved, ValuedPoint.of(new), carry.best)
+        return SolverState(new, step, best, jnp.maximum(carry.highest_value, new.value))
 
     def examine(self, carry: SolverState) -> SolverState:
+        """Run the quick optimality test, which the cause `EXAMINE` asks for."""
         iterate = self.method.examine(carry.iterate, carry.step == self.max_steps)
         return carry._replace(iterate=iterate)
 
     def look_closely(self, carry: SolverState) -> SolverState:
+        """Run the thorough test, which the cause `LOOK_CLOSELY` asks for."""
         return carry._replace(iterate=self.method.look_closely(carry.iterate))
 
     def next_round(self, carry: SolverState) -> SolverState:
+        """Move the constraints' multipliers, which the cause `NEXT_ROUND` asks for."""
         assert isinstance(self.method, AugmentedLagrangian)
         return carry._replace(iterate=self.method.next_round(carry.iterate))
 
     def record(self, carry: SolverState) -> History:
+        """What the history keeps of this step."""
         now = carry.iterate
-        params = now.params if self.record_params else None
-        figures = {"evaluations": now.evaluations, "metrics": now.metrics, "params": params}
-        return History(carry.step, now.value, now.grad_norm, **figures)
+        return History(
+            step=carry.step,
+            value=now.value,
+            grad_norm=now.grad_norm,
+            params=now.params if self.record_params else None,
+            evaluations=now.evaluations,
+            metrics=now.metrics,
+        )
 
     def conclude(
         self, carry: SolverState, start: ValuedPoint, may_be_frozen: bool = True
     ) -> Result:
-        """The result so far, without its history."""
-        only_budget = self.method.goal is Goal.BUDGET and self.stop is None
-        cause = jnp.where(carry.goes_on, Cause.RUNNING, carry.cause)
-        spent = (cause == Cause.RUNNING) & (carry.step >= self.max_steps)
-        endings = [(spent, Cause.BUDGET_USED if only_budget else Cause.OUT_OF_STEPS)]
-        if isinstance(self.method, RuleMethod):  # only a rule can overshoot, or fail to move
-            if self.method.goal is Goal.BUDGET and may_be_frozen:
-                method, last, first = jax.lax.stop_gradient((self.method, carry.iterate, start))
-                frozen = spent & (carry.step > 0) & method.is_frozen(last, first.params)
-                endings.insert(0, (frozen, Cause.NO_PROGRESS))
-            blown_up = (spent | (cause == Cause.NO_PROGRESS)) & _has_blown_up(carry, start)
-            endings.insert(0, (blown_up, Cause.BLOW_UP))
-        cause = first_that_holds(*endings, otherwise=cause)
+        """The result so far, without its history.
+
+        `may_be_frozen=False` skips the check for a rule that has not moved the parameters.
+        """
+        cause = self._final_cause(carry, start, may_be_frozen)
         diverged = (cause == Cause.NOT_FINITE) | (cause == Cause.BLOW_UP)
         # Steps may rise by what rounding explains, and a run that falls short may end on one.
         risen = self.method.descends & (cause != Cause.OPTIMAL) & (carry.point.value > start.value)
-        params, value, grad_norm = select(diverged | risen, carry.best, carry.point)
+        point = select(diverged | risen, carry.best, carry.point)
         return Result(
-            params=params,
-            value=value,
+            params=point.params,
+            value=point.value,
             steps=carry.step,
             evaluations=carry.iterate.evaluations,
-            grad_norm=grad_norm,
+            grad_norm=point.grad_norm,
             cause=cause,
-            history=History(None, None, None),
+            history=History(step=None, value=None, grad_norm=None),
             rule_state=self.method.rule_state(carry.iterate),
-            aux=self.method.problem.aux(params),
-            **self.method.findings(carry.iterate, params),
+            aux=self.method.problem.aux(point.params),
+            **self.method.findings(carry.iterate, point.params),
         )
 
-    def _judged(self, iterate: Iterate, if_not_finite: Cause, stopped: jax.Array | bool) -> Iterate:
-        cases = [(~all_finite(iterate[:3]), if_not_finite)]
+    def _final_cause(
+        self, carry: SolverState, start: ValuedPoint, may_be_frozen: bool
+    ) -> jax.Array:
+        """Why the run has ended, or `RUNNING` if it has not."""
+        only_budget = self.method.goal is Goal.BUDGET and self.stop is None
+        cause = jnp.where(carry.goes_on, Cause.RUNNING, carry.cause)
+        spent = (cause == Cause.RUNNING) & (carry.step >= self.max_steps)
+        endings = []
+        if isinstance(self.method, RuleMethod):  # only a rule can overshoot, or fail to move
+            blown_up = (spent | (cause == Cause.NO_PROGRESS)) & _has_blown_up(carry, start)
+            endings.append((blown_up, Cause.BLOW_UP))
+            if self.method.goal is Goal.BUDGET and may_be_frozen:
+                method, last, first = jax.lax.stop_gradient((self.method, carry.iterate, start))
+                frozen = spent & (carry.step > 0) & method.is_frozen(last, first.params)
+                endings.append((frozen, Cause.NO_PROGRESS))
+        endings.append((spent, Cause.BUDGET_USED if only_budget else Cause.OUT_OF_STEPS))
+        return first_that_holds(*endings, otherwise=cause)
+
+    def _with_ending(
+        self, iterate: Iterate, if_not_finite: Cause, stopped: jax.Array | None
+    ) -> Iterate:
+        """`iterate`, with a cause that ends the run if it is not finite, meets `tol` or stopped."""
+        cases = [(~all_finite(ValuedPoint.of(iterate)), if_not_finite)]
         if self.tol is not None:
             cases.append((iterate.grad_norm <= self.tol, Cause.OPTIMAL))
-        if stopped is not False:
-            cases.append((jnp.asarray(stopped), Cause.STOP_RULE))
+        if stopped is not None:
+            cases.append((stopped, Cause.STOP_RULE))
         return iterate._replace(cause=first_that_holds(*cases, otherwise=iterate.cause))
 
 

@@ -4,7 +4,8 @@ A run that ends early repeats its last record to the end of the history.
 """
 
 import dataclasses
-from typing import NoReturn
+import math
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,10 @@ from jaxgd._minimize.methods.augmented_lagrangian import AugmentedLagrangian
 from jaxgd._minimize.methods.rule_method import RuleMethod
 from jaxgd._minimize.solver import Solver, SolverState, as_table
 
-_State = tuple[SolverState, History]
+
+class _Run(NamedTuple):
+    carry: SolverState
+    table: History
 
 
 def run_traced(
@@ -52,6 +56,7 @@ def run_traced(
 
 @jax.custom_jvp
 def _not_differentiable(leaves: list[jax.Array]) -> list[jax.Array]:
+    """The identity, which raises a clear error if it is differentiated."""
     return leaves
 
 
@@ -65,15 +70,19 @@ def _refuse(*_: object) -> NoReturn:
 
 
 def _by_scan(solver: Solver, params: PyTree, rule_state: PyTree, steps: int, stride: int) -> Result:
-    """A `scan` over the whole budget, which reverse mode can pass."""
+    """Run as a `scan` over the whole budget, which reverse mode can pass."""
 
     def examined(carry: SolverState) -> SolverState:
+        """Run any pending test, and take its verdict alone, so that no derivative is lost."""
         if not solver.method.examines:
             return carry
-        seen = _tested(*lax.stop_gradient((solver, carry))).iterate
-        state = carry.iterate.state._replace(monitor=seen.state.monitor)
-        news = {"cause": seen.cause, "evaluations": seen.evaluations, "state": state}
-        return carry._replace(iterate=carry.iterate._replace(**news))
+        tested = _tested(*lax.stop_gradient((solver, carry))).iterate
+        iterate = carry.iterate._replace(
+            cause=tested.cause,
+            evaluations=tested.evaluations,
+            state=carry.iterate.state._replace(monitor=tested.state.monitor),
+        )
+        return carry._replace(iterate=iterate)
 
     def step(carry: SolverState, _: None) -> tuple[SolverState, None]:
         running = carry.cause == Cause.RUNNING
@@ -81,15 +90,15 @@ def _by_scan(solver: Solver, params: PyTree, rule_state: PyTree, steps: int, str
             return select(running, solver.step(carry, Flow()), carry), None
         return examined(when(running, lambda: solver.step(carry, Flow()), carry)), None
 
-    def stretch(carry: SolverState, length: int) -> _State:
+    def to_next_record(carry: SolverState, length: int) -> tuple[SolverState, History]:
         carry = step(carry, None)[0] if length == 1 else lax.scan(step, carry, length=length)[0]
         return carry, solver.record(carry)
 
     first = examined(solver.begin(params, rule_state))
-    carry, rows = lax.scan(lambda c, _: stretch(c, stride), first, length=steps // stride)
+    carry, rows = lax.scan(lambda c, _: to_next_record(c, stride), first, length=steps // stride)
     blocks = [as_table(solver.record(first)), rows]
     if steps % stride:
-        carry, last = stretch(carry, steps % stride)
+        carry, last = to_next_record(carry, steps % stride)
         blocks.append(as_table(last))
     table = jax.tree.map(lambda *xs: jnp.concatenate(xs), *blocks)
     return dataclasses.replace(solver.conclude(carry, first.point), history=table)
@@ -98,34 +107,37 @@ def _by_scan(solver: Solver, params: PyTree, rule_state: PyTree, steps: int, str
 def _by_while(
     solver: Solver, params: PyTree, rule_state: PyTree, steps: int, stride: int
 ) -> Result:
-    """`while_loop`s that end with the run. Under `vmap`, lanes share each optimality test."""
-    span, kind = Span(steps, np.int32(stride), 0), hardware.of(hardware.default_device())
+    """Run as `while_loop`s that end with the run. Under `vmap`, lanes share each test."""
+    span = Span(until=steps, stride=np.int32(stride), first_record=0)
+    device = hardware.of(hardware.default_device())
 
-    def stretch(state: _State) -> _State:
-        carry, table = take_steps(solver, *state, span, kind, has_lanes=True)
-        carry = _tested(solver, carry) if solver.method.examines else carry
+    def steps_and_test(run: _Run) -> _Run:
+        carry, table = take_steps(solver, run.carry, run.table, span, device, has_lanes=True)
+        if solver.method.examines:
+            carry = _tested(solver, carry)
         if isinstance(solver.method, AugmentedLagrangian):
             due = (carry.cause == NEXT_ROUND) & (carry.step < steps)
             carry = when(due, lambda: solver.next_round(carry), carry)
-        return carry, table
+        return _Run(carry, table)
 
-    def unfinished(state: _State) -> jax.Array:
-        return any_lane((state[0].goes_on & (state[0].step < steps)) | state[0].awaits_test)
+    def unfinished(run: _Run) -> jax.Array:
+        return any_lane((run.carry.goes_on & (run.carry.step < steps)) | run.carry.awaits_test)
 
     first = solver.begin(params, rule_state)
     # `vmap` traces a loop again whenever it finds another part of the carry to vary by lane.
     first = select(first.cause == Cause.RUNNING, first, first)
-    count = -(-steps // stride) + 1
+    count = math.ceil(steps / stride) + 1
     table = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), solver.record(first))
     if solver.method.examines:
-        carry, table = lax.while_loop(unfinished, stretch, (first, table))
+        carry, table = lax.while_loop(unfinished, steps_and_test, _Run(first, table))
     else:
-        carry, table = stretch((first, table))
+        carry, table = steps_and_test(_Run(first, table))
     reached = jnp.arange(count) * stride < carry.step
     table = jax.vmap(select, (0, 0, None))(reached, table, solver.record(carry))
     return dataclasses.replace(solver.conclude(carry, first.point), history=table)
 
 
 def _tested(solver: Solver, carry: SolverState) -> SolverState:
+    """Run the optimality tests that `carry` waits for."""
     examined = when(carry.cause == EXAMINE, lambda: solver.examine(carry), carry)
     return when(examined.cause == LOOK_CLOSELY, lambda: solver.look_closely(examined), examined)

@@ -50,7 +50,7 @@ def every_rule(x, matrix):
 def test_numpy_computes_each_primitive_as_xla_does(compilations, monkeypatch):
     used, rule_for = set(), in_numpy.in_numpy
     monkeypatch.setattr(
-        "jaxgd._jax.hosting.in_numpy", lambda x: used.add(x.primitive.name) or rule_for(x)
+        "jaxgd._jax.host_program.in_numpy", lambda x: used.add(x.primitive.name) or rule_for(x)
     )
     inputs = AWKWARD, np.float32([[1, 2], [3, 5], [-1, 0.5]])
     with compilations() as seen:

@@ -151,16 +151,17 @@ def test_edited_args_and_jitted_losses_are_read_afresh():
 
 
 @pytest.mark.parametrize("product", [lambda X, b: X @ b, lambda X, b: b @ X.T, jax.jit(jnp.dot)])
-def test_a_tall_matrix_gives_the_steps_of_a_numpy_loop(product):
+@pytest.mark.parametrize("rows", [40, 3000])
+def test_a_tall_matrix_gives_the_steps_of_a_numpy_loop(product, rows):
     random = np.random.default_rng(0)
-    X, y, b = random.normal(size=(40, 3)), random.normal(size=40), np.zeros(3)
+    X, y, b = random.normal(size=(rows, 3)), random.normal(size=rows), np.zeros(3)
 
     def fun(b, X):
-        return jnp.mean((product(X, b) - y) ** 2) + (y @ X) @ b / 40
+        return jnp.mean((product(X, b) - y) ** 2) + (y @ X) @ b / rows
 
     result = descend(5, b, fun, args=(X,))
     for _ in range(5):
-        b = b - 0.25 * (2 * (X @ b - y) + y) @ X / 40
+        b = b - 0.25 * (2 * (X @ b - y) + y) @ X / rows
     assert_allclose(result.params, b)
 
 

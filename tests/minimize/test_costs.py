@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxgd
 from jaxgd import Status, minimize
 from jaxgd._core.driver import Driver
-from jaxgd._jax import columns, hosting, launch
+from jaxgd._jax import columns, host_program, launch
 from jaxgd._jax.staging import stage
 from jaxgd._minimize import chunks, tester
 from jaxgd._minimize.flow import StraightFlow
@@ -49,7 +49,7 @@ def test_the_objective_is_compiled_at_most_four_times(size, options, monkeypatch
 
 
 def test_a_second_problem_compiles_only_what_holds_its_objective(compilations, monkeypatch):
-    monkeypatch.setattr(hosting, "LARGEST_IN_NUMPY", 2 * 302)  # as for a large problem
+    monkeypatch.setattr(host_program, "LARGEST_IN_NUMPY", 2 * 302)  # as for a large problem
     with compilations() as first:
         assert minimize(valleys, np.zeros(302)).converged
     with compilations() as second:
