@@ -23,8 +23,9 @@ from jaxgd._train.data.block import Batches, Block
 from jaxgd._train.data.table import table_of
 from jaxgd._train.devices.placement import Placement
 from jaxgd._train.devices.sharding import CallersView
+from jaxgd._train.loss import Loss
 from jaxgd._train.settings import Settings
-from jaxgd._train.step import TrainStep
+from jaxgd._train.step import Start, TrainStep
 from jaxgd._train.stepper import Stepper
 
 RULE = optax.adam(1e-3)
@@ -99,11 +100,12 @@ def workload_20():
     leaves, structure = jax.tree.flatten(x0)
     layout = Layout(structure, tuple(leaves), (True,) * len(leaves), False, False)
     view = CallersView(placement, layout.leaves, (), None)
-    step = TrainStep(model.loss, RULE, layout, view, None, False, False, None, None)
+    step = TrainStep(loss=Loss(function=model.loss, layout=layout, view=view), rule=RULE)
     schema, settings = table_of(model.text(rows), "data").schema, Settings(steps=1000)
-    stepper = Stepper(step, schema, (text,), (x0, None, None), settings)
-    shapes = jax.tree.leaves(stepper.shapes)
-    carry = [_placed(x.shape, x.dtype, to) for x, to in zip(shapes, stepper.shardings, strict=True)]
+    stepper = Stepper(step, schema, (text,), Start(x0, None, None), settings)
+    carry = jax.tree.map(
+        lambda x, to: _placed(x.shape, x.dtype, to), stepper.shapes.flat(), stepper.shardings
+    )
     block = Block(
         Batches([_placed((1000, *text.shape), np.int32, placement.sharding(None, "rows"))]),
         0,

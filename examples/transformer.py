@@ -1,8 +1,11 @@
-"""Train a character model on Python's own standard library, restore its best point and sample."""
+"""Train a character model on Python's own standard library, restore its best point and sample.
 
+Usage: transformer.py [steps]. After a SIGTERM or a kill, run it again, and it goes on.
+"""
+
+import shutil
 import sys
 import sysconfig
-import tempfile
 from pathlib import Path
 
 import jax
@@ -77,13 +80,13 @@ if jax.device_count() > 1:
 rate = optax.warmup_cosine_decay_schedule(0, 1e-2, STEPS // 10, STEPS)
 rule = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=0.1))
 
-# With a folder that lasts, running this again after a kill goes on from the last checkpoint.
-with tempfile.TemporaryDirectory() as folder:
-    jaxgd.train(
-        loss, x0, data, rule, steps=STEPS, batch_size=32, microbatch=16, drop_last=True,
-        keyed=True, has_aux=True, average=0.98, checkpoint=folder, log=show,
-        validation=held_out, validation_loss=loss, validate_every=STEPS // 5,
-    )  # fmt: skip
-    best = jaxgd.restore(folder, x0, which="best")
+folder = Path(__file__).parents[1] / "output" / f"transformer-{STEPS}"
+jaxgd.train(
+    loss, x0, data, rule, steps=STEPS, batch_size=32, microbatch=16, drop_last=True,
+    keyed=True, has_aux=True, average=0.98, checkpoint=folder, log=show,
+    validation=held_out, validation_loss=loss, validate_every=STEPS // 5,
+)  # fmt: skip
+best = jaxgd.restore(folder, x0, which="best")
+shutil.rmtree(folder)  # so that the next run starts afresh
 print(f"\nThe best point has a validation loss of {best.value:.3f}, and writes:\n")
 print(sample(best.params, "def __init__(self", 300))

@@ -62,10 +62,10 @@ def layout_of(x0: PyTree, trainable: Any = None) -> Layout:
 
     allowed = _allowed(trainable, treedef, leaves)
     optimised = tuple(is_inexact(x) and ok for x, ok in zip(leaves, allowed, strict=True))
+    optimised = nnx.trained_leaves(jax.tree.unflatten(treedef, leaves), x0, optimised)
     if not any(x.size for x, chosen in zip(leaves, optimised, strict=True) if chosen):
         culprit = "x0" if all(allowed) else "x0, filtered by trainable,"
         raise ValueError(f"{culprit} holds no numbers to optimise; got {type(x0).__name__}")
-    nnx.refuse_optimised_statistics(jax.tree.unflatten(treedef, leaves), optimised)
 
     wide = [x for x in leaves if is_inexact(x) and precision.is_wide(x.dtype)]
     from_jax = any(isinstance(x, jax.Array) for x in arrays)

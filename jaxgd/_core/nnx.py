@@ -1,11 +1,10 @@
-"""Refuse a Flax NNX model whose statistics or random streams would go wrong as part of `x0`.
+"""Treat a Flax NNX model in `x0` as Flax's own loop would, or refuse it where jaxgd cannot.
 
 Its variables are known by their classes' names, since jaxgd does not import Flax.
 """
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 
@@ -24,15 +23,45 @@ _RECIPE = """Train the parameters, and pass the rest as the model state:
     nnx.update(model, result.params, result.state)"""
 
 
-def refuse_optimised_statistics(x0: PyTree, optimised: Sequence[bool]) -> None:
-    """`optimised` has an entry for each leaf of `x0`."""
-    chosen = iter(optimised)
-    for path, node in jax.tree.leaves_with_path(x0, is_leaf=_is_variable):
-        flags = [next(chosen) for _ in jax.tree.leaves(node)]
+def trained_leaves(x0: PyTree, given: PyTree, allowed: Sequence[bool]) -> tuple[bool, ...]:
+    """Which of the `allowed` leaves of `x0` are optimised: of an NNX model, only its `Param`s.
+
+    `given` is `x0` as the caller passed it, in which shared variables are still one object.
+    """
+    nodes = jax.tree.leaves_with_path(x0, is_leaf=_is_variable)
+    if not any(_is_a(node, "Param") or _is_a(node, "BatchStat") for _, node in nodes):
+        return tuple(allowed)
+    modules = jax.tree.leaves_with_path(x0, is_leaf=lambda x: _is_a(x, "Module"))
+    roots = [path for path, node in modules if _is_a(node, "Module")]
+    remaining, trained, trained_paths = iter(allowed), [], set()
+    for path, node in nodes:
+        flags = [next(remaining) for _ in jax.tree.leaves(node)]
         if any(flags) and _is_a(node, "BatchStat"):
             raise ValueError(
                 f"x0{jax.tree_util.keystr(path)} is a batch statistic of Flax NNX, which the rule "
                 f"would treat as a parameter. {_RECIPE}"
+            )
+        is_of_flax = _is_variable(node) or any(path[: len(root)] == root for root in roots)
+        if is_of_flax and not _is_a(node, "Param"):
+            flags = [False] * len(flags)
+        if any(flags):
+            trained_paths.add(path)
+        trained += flags
+    _refuse_shared(given, trained_paths)
+    return tuple(trained)
+
+
+def _refuse_shared(x0: PyTree, trained: set[jax.tree_util.KeyPath]) -> None:
+    """As a pytree, a model has a separate copy of a shared variable at each of its paths."""
+    first_paths: dict[int, jax.tree_util.KeyPath] = {}
+    for path, node in jax.tree.leaves_with_path(x0, is_leaf=_is_variable):
+        if not _is_variable(node):
+            continue
+        first = first_paths.setdefault(id(node), path)
+        if first != path and trained & {first, path}:
+            raise ValueError(
+                f"x0{jax.tree_util.keystr(first)} and x0{jax.tree_util.keystr(path)} are one "
+                f"variable of Flax NNX, and would come apart as two. {_RECIPE}"
             )
 
 
@@ -57,9 +86,12 @@ def unchanged(model: PyTree) -> Iterator[PyTree]:
             )
 
 
-def _is_variable(node: Any) -> bool:
+def _is_variable(node: object) -> bool:
     return _is_a(node, "Variable")
 
 
-def _is_a(node: Any, name: str) -> bool:
-    return any(x.__name__ == name and x.__module__.startswith("flax.") for x in type(node).__mro__)
+def _is_a(node: object, name: str) -> bool:
+    """Whether `node` is an instance of the class of Flax NNX that has this name."""
+    return any(
+        x.__name__ == name and x.__module__.startswith("flax.nnx") for x in type(node).__mro__
+    )

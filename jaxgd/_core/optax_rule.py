@@ -1,7 +1,6 @@
 """Optax's protocol, with what its more demanding rules need beyond `update(grad, state)`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -18,25 +17,26 @@ _REFUSED = {
 _SEARCHES = ("ScaleByZoomLinesearchState", "ScaleByBacktrackingLinesearchState")
 
 
-def states_named(rule_state: PyTree, name: str) -> list[Any]:
+def states_named(rule_state: PyTree, name: str) -> list[PyTree]:
     """The parts of a rule's state, however deeply nested, whose class has this name."""
 
-    def matches(node: Any) -> bool:
+    def matches(node: object) -> bool:
         return type(node).__name__ == name
 
     return [node for node in jax.tree.leaves(rule_state, is_leaf=matches) if matches(node)]
 
 
-def line_searches(rule_state: PyTree) -> list[Any]:
+def line_searches(rule_state: PyTree) -> list[PyTree]:
+    """The states of the line searches inside a rule."""
     return [search for name in _SEARCHES for search in states_named(rule_state, name)]
 
 
-def search_trials(rule_state: PyTree) -> Any:
+def search_trials(rule_state: PyTree) -> jax.Array | int:
     """The points that the rule's line searches tried in the last update."""
     return sum(search.info.num_linesearch_steps for search in line_searches(rule_state))
 
 
-def init_rule(rule: Any, params: PyTree) -> PyTree:
+def init_rule(rule: optax.GradientTransformation, params: PyTree) -> PyTree:
     """The rule's first state. Raises for a rule that would give a wrong answer."""
     state = rule.init(params)
     for name, reason in _REFUSED.items():
@@ -48,11 +48,43 @@ def init_rule(rule: Any, params: PyTree) -> PyTree:
             "rule is not supported: optax.contrib.schedule_free must cover all of the parameters, "
             "once; put the mask or partition inside it"
         )
+    if states_named(state, "MonitorState"):
+        state = _with_first_measurements(rule, state, params)
     return strongly_typed(state)
 
 
+def _with_first_measurements(
+    rule: optax.GradientTransformation, state: PyTree, params: PyTree
+) -> PyTree:
+    """`state` with zeros for what `optax.monitor` adds to it at the first update.
+
+    A compiled loop needs a state whose structure never changes.
+    """
+
+    def first_update(state: PyTree, params: PyTree) -> PyTree:
+        def stand_in(point: PyTree) -> jax.Array:
+            return optax.tree.norm(point)
+
+        return apply_rule(rule, state, params, stand_in(params), params, stand_in)[1]
+
+    known = dict(jax.tree.leaves_with_path(state))
+    return jax.tree.map_with_path(
+        lambda path, x: known[path] if path in known else jax.numpy.zeros(x.shape, x.dtype),
+        jax.eval_shape(first_update, state, params),
+    )
+
+
+def check_same_structure(old: PyTree, new: PyTree) -> None:
+    """Refuse a rule whose update gives its state another structure."""
+    if len(jax.tree.leaves(old)) != len(jax.tree.leaves(new)):
+        raise ValueError(
+            "rule is not supported: a compiled loop needs its state to keep its structure, but "
+            f"init gave {jax.tree.structure(old)} and update gave {jax.tree.structure(new)}"
+        )
+
+
 def _same_structure(a: PyTree, b: PyTree) -> bool:
-    structure: Any = jax.tree.structure(a)
+    structure: object = jax.tree.structure(a)
     return structure == jax.tree.structure(b)
 
 
@@ -70,7 +102,7 @@ def adopt_state(given: PyTree, expected: PyTree) -> PyTree:
 
 
 def apply_rule(
-    rule: Any,
+    rule: optax.GradientTransformation,
     state: PyTree,
     params: PyTree,
     value: jax.Array,
@@ -85,7 +117,10 @@ def apply_rule(
     extra = {"value": value, "grad": ascent, "value_fn": value_fn}
     if states_named(state, "HutchinsonState"):
         extra["obj_fn"] = value_fn
-    updates, state = optax.with_extra_args_support(rule).update(ascent, state, params, **extra)
+    # `MultiSteps` hands these on, though it is not of the class that says so.
+    if not isinstance(rule, optax.MultiSteps):
+        rule = optax.with_extra_args_support(rule)
+    updates, state = rule.update(ascent, state, params, **extra)
     return optax.apply_updates(params, updates), state
 
 

@@ -46,6 +46,7 @@ class Cause(enum.IntEnum):
     NOT_FINITE = 500
     BLOW_UP = 501
     BAD_START = 502
+    NOT_A_MEAN = 503
     UNBOUNDED = 510
     CTRL_C = 600
     ERROR = 601
@@ -135,6 +136,10 @@ MESSAGES = {
         "kept is returned. Lower the rate, clip the gradient or scale the data."
     ),
     Cause.BAD_START: "The start, its value or its gradient is not finite. Choose another x0.",
+    Cause.NOT_A_MEAN: (
+        "microbatch changes this run's results, since the loss is not a mean over rows, or an "
+        "integer in aux is not a sum over them. For a mean over tokens, pass weight=."
+    ),
     Cause.CTRL_C: "The run was interrupted after {steps} steps.",
     Cause.ERROR: "An error ended the run after {steps} steps.",
 }

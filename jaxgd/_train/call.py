@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
+import optax
 
 from jaxgd._core import checks, debugging, hardware, precision
 from jaxgd._core.arguments import prepare_args
@@ -29,51 +29,58 @@ from jaxgd._train.devices.placement import Placement, placement_of
 from jaxgd._train.devices.sharding import CallersView
 from jaxgd._train.driving import TrainDriver
 from jaxgd._train.inputs import Inputs
+from jaxgd._train.loss import Loss
 from jaxgd._train.progress import Progress
 from jaxgd._train.run import Run
+from jaxgd._train.scoring import Scorer
 from jaxgd._train.settings import Settings
-from jaxgd._train.step import TrainStep
+from jaxgd._train.step import Start, TrainStep
 from jaxgd._train.stepper import Stepper
-from jaxgd._train.traced import TracedRun
-from jaxgd._train.validation import Scorer, Validator
+from jaxgd._train.traced import TracedRun, validation_of
+from jaxgd._train.validation import Validator
 
 MAX_STEPS = checks.MAX_COUNT - 2**20  # a block may look a little past the last step
 
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
+CheckpointPath = str | os.PathLike[str]
+
 
 def train(
-    loss: Callable[..., Any],
+    loss: Callable[..., PyTree],
     x0: PyTree,
-    data: Any,
-    rule: Any,
+    data: PyTree,
+    rule: optax.GradientTransformation,
     *,
-    args: tuple[Any, ...] = (),
-    batch_size: int = 32,
+    args: tuple[PyTree, ...] = (),
+    batch_size: int | None = None,
     microbatch: int | None = None,
+    weight: Callable[[PyTree], jax.Array | float] | None = None,
     drop_last: bool = False,
     epochs: int | None = None,
     steps: int | None = None,
-    seed: Any = 0,
+    seed: int | jax.Array = 0,
     sampling: str = "shuffle",
     keyed: bool = False,
     state: PyTree = None,
     has_aux: bool = False,
-    trainable: Any = None,
-    validation: Any = None,
-    validation_loss: Callable[..., Any] | None = None,
+    trainable: PyTree = None,
+    validation: PyTree = None,
+    validation_loss: Callable[..., PyTree] | None = None,
     validate_every: int | None = None,
     patience: int | None = None,
     average: bool | int | float = False,
-    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint: CheckpointPath | None = None,
     checkpoint_every: int | None = None,
     resume: str = "same",
     rule_state: PyTree = None,
-    devices: Any = None,
+    devices: Sequence[jax.Device] | jax.sharding.Mesh | None = None,
     allow_nan: bool = False,
     record_every: int | None = None,
     record_params: bool = False,
     progress: bool | None = None,
-    log: Callable[[int, dict[str, float]], Any] | None = None,
-    callback: Callable[[Result], Any] | None = None,
+    log: Callable[[int, dict[str, float]], object] | None = None,
+    callback: Callable[[Result], object] | None = None,
 ) -> Result:
     """Minimise a mean loss over `data`, one minibatch at a time.
 
@@ -82,13 +89,15 @@ def train(
         x0: The start, any pytree. Its floating leaves are trained, and set the precision.
             Leaves on a mesh keep their shardings.
         data: A pytree of arrays with equal row counts (JAX, NumPy, `np.memmap` or SciPy sparse),
-            or an iterable of ready batches. A list is a pytree, so pass `iter(batches)`. With
-            `None` and `steps`, each batch is `None`.
-        rule: Any optax `GradientTransformation`.
+            `jaxgd.rows` of a data set, or an iterable of ready batches. A list is a pytree, so pass
+            `iter(batches)`. With `None` and `steps`, each batch is `None`.
+        rule: optax.GradientTransformation optax `GradientTransformation`.
         args: Further arguments of `loss` and `validation_loss`.
-        batch_size: Rows in a batch of arrays. An epoch's last batch may be shorter. With
+        batch_size: Rows in a batch, 32 by default. An epoch's last batch may be shorter. With
             `state`, a tiny one is evened out with the batch before.
         microbatch: Compute each batch's gradient in pieces of at most this many rows.
+        weight: `weight(batch)` is how much that batch's mean counts, such as its unmasked tokens.
+            It weights microbatches, validation and the history. The default is the rows.
         drop_last: Leave out each epoch's short batch.
         epochs: Passes over the data. Give this or `steps`; neither means one epoch.
         steps: Updates to make.
@@ -106,8 +115,8 @@ def train(
             `(value, metrics)`. It defaults to `loss`, and is required with `keyed` or `state`.
         validate_every: Steps between validations; `None` is once an epoch.
         patience: Stop after this many validations with no improvement. The best point is returned.
-        average: Return the mean of the iterates. An integer leaves out that many first steps.
-            A float below 1 is the decay of an exponential moving average.
+        average: Return the mean of the iterates, and of the floating model state. An integer
+            leaves out that many first steps. A float below 1 is the decay of a moving average.
         checkpoint: A folder. Repeating the call resumes from it, also with a larger budget.
         checkpoint_every: Steps between saves; `None` is once a minute, or as seldom as keeps
             saving under 5% of the time. The end is saved too.
@@ -126,16 +135,20 @@ def train(
         A `Result` whose `value` is the validation loss at `params`, or `None` without validation.
 
     Raises:
-        Interrupted: On Ctrl-C, after saving. Its `result` holds the run so far.
+        Interrupted: On Ctrl-C, after saving. Its `result` holds the run so far. With
+            `checkpoint`, SIGTERM is put off until the run is saved. This is then raised if a
+            handler of the caller's lets the process live.
     """
     traced = precision.under_transformation()
     placement = placement_of(None, None) if traced else placement_of(devices, x0)
-    with placement.lockstep.failing_together():
+    with placement.lockstep.failing_together("the end of the call"):
         checks.function("loss", loss)
         checks.rule(rule)
         checks.choice("sampling", sampling, SAMPLINGS)
         checks.choice("resume", resume, ("same", "force"))
-        _check_functions(validation_loss, log, callback)
+        _check_functions(validation_loss=validation_loss, weight=weight, log=log, callback=callback)
+        if log is not None:
+            checks.takes("log", log, "step", "scalars")
         if epochs is not None and steps is not None:
             raise ValueError(
                 f"give epochs or steps, not both; got epochs={epochs} and steps={steps}"
@@ -145,7 +158,7 @@ def train(
         _needs("validation", validation, validation_loss=validation_loss, patience=patience)
         _needs("validation", validation, validate_every=validate_every)
         _needs("checkpoint", checkpoint, checkpoint_every=checkpoint_every)
-        _needs("data", data, microbatch=microbatch)
+        _needs("data", data, microbatch=microbatch, weight=weight)
         if validation is not None and validation_loss is None and (keyed or state is not None):
             raise ValueError(
                 "validation_loss is required with keyed or state: it should run the model in "
@@ -154,7 +167,10 @@ def train(
         if traced:
             checks.host_only(patience=patience, checkpoint=checkpoint, devices=devices)
             checks.host_only(log=log, callback=callback, progress=progress)
-        if placement.lockstep.vote(log is not None).any():  # a log changes the compiled step
+        else:
+            log, callback = _on_callers_mesh(log), _on_callers_mesh(callback)
+        # A log changes the compiled step, so one process's log needs a stand-in in the others.
+        if placement.lockstep.vote(log is not None, tag="the use of log").any():
             log = log or (lambda step, scalars: None)
 
         settings = Settings(
@@ -172,7 +188,7 @@ def train(
             log=log,
             callback=callback,
         )
-        size = checks.count("batch_size", batch_size)
+        size = checks.optional_count("batch_size", batch_size)
         inputs = Inputs(
             data, size, sampling, seed_words(seed), allow_nan, validation, validation_loss
         )
@@ -180,17 +196,22 @@ def train(
         if placement.given is not None:
             layout = dataclasses.replace(layout, returns_numpy=False)
         with precision.scope(layout.float64), _on_devices(placement, traced):
-            start = layout.start(), _as_input("state", state), _as_input("rule_state", rule_state)
+            start = Start(
+                layout.start(), _as_input("state", state), _as_input("rule_state", rule_state)
+            )
             step = TrainStep(
-                loss,
-                rule,
-                layout,
-                CallersView.of(placement, layout.leaves, prepare_args(args), start[1]),
-                seed_key(seed) if keyed else None,
-                state is not None,
-                has_aux,
-                _averaging(average),
-                checks.optional_count("microbatch", microbatch),
+                loss=Loss(
+                    function=loss,
+                    layout=layout,
+                    view=CallersView.of(placement, layout.leaves, prepare_args(args), start.state),
+                    has_state=state is not None,
+                    has_aux=has_aux,
+                    weight=weight,
+                ),
+                rule=rule,
+                root_key=seed_key(seed) if keyed else None,
+                averaging=Averaging.of(average),
+                microbatch=checks.optional_count("microbatch", microbatch),
             )
             if traced:
                 return _train_traced(step, start, inputs, settings)
@@ -207,29 +228,36 @@ def train(
     return result
 
 
-def _check_functions(validation_loss: Any, log: Any, callback: Any) -> None:
-    for name, given in (("validation_loss", validation_loss), ("log", log), ("callback", callback)):
+def _check_functions(**options: object) -> None:
+    for name, given in options.items():
         if given is not None:
             checks.function(name, given)
-    if log is not None:
-        checks.takes("log", log, "step", "scalars")
 
 
-def _needs(needed: str, value: Any, **options: Any) -> None:
+def _needs(needed: str, value: object, **options: object) -> None:
+    """Refuse any of the options that is given while the option named `needed` is not."""
     for name, given in options.items():
         if given is not None and value is None:
             raise ValueError(f"{name} was given without {needed}, which it needs")
 
 
-def _averaging(average: Any) -> Averaging | None:
-    if isinstance(average, bool | np.bool_):
-        return Averaging(0) if average else None
-    if isinstance(average, float | np.floating) and not (average > 1 and average % 1 == 0):
-        return Averaging(checks.number_between("average, as a decay,", average, 0, 1))
-    return Averaging(checks.count("average", average))
+def _on_callers_mesh(
+    function: Callable[Arguments, Returned] | None,
+) -> Callable[Arguments, Returned] | None:
+    """`function`, to be called under the mesh that is set now, and not under the run's."""
+    if function is None:
+        return None
+    mesh = jax.sharding.get_mesh()
+
+    def on_mesh(*args: Arguments.args, **options: Arguments.kwargs) -> Returned:
+        with jax.set_mesh(mesh):
+            return function(*args, **options)
+
+    return function if mesh.empty else on_mesh
 
 
 def _as_input(name: str, tree: PyTree) -> PyTree:
+    """A tree of arrays and numbers, as JAX arrays of the run's precision."""
     for leaf in jax.tree.leaves(tree):
         if not (is_array(leaf) or isinstance(leaf, int | float | complex)):
             raise TypeError(f"{name} must hold only arrays and numbers, got {leaf!r}")
@@ -237,9 +265,18 @@ def _as_input(name: str, tree: PyTree) -> PyTree:
 
 
 def _check_same_call(
-    step: TrainStep, start: Any, inputs: Inputs, settings: Settings, checkpoint: Any
+    step: TrainStep,
+    start: Start,
+    inputs: Inputs,
+    settings: Settings,
+    checkpoint: CheckpointPath | None,
 ) -> None:
-    arrays = {"x0": step.view.leaves, "state or rule_state": start[1:], "args": step.view.args}
+    """Refuse a call whose arguments differ between processes."""
+    arrays = {
+        "x0": step.loss.view.leaves,
+        "state or rule_state": start[1:],
+        "args": step.loss.view.args,
+    }
     names = "steps", "epochs", "validate_every", "patience", "record_every", "record_params"
     options = {name: getattr(settings, name) for name in names} | {
         "seed": np.asarray(inputs.seed_words).tolist(),
@@ -248,15 +285,19 @@ def _check_same_call(
             inputs.sampling,
             settings.last_batch,
         ),
-        "microbatch or average": (step.microbatch, step.averaging),
+        "microbatch, average or the use of weight": (
+            step.microbatch,
+            step.averaging,
+            step.loss.weight is None,
+        ),
         "the use of validation": inputs.validation is None,
         "the use of checkpoint": checkpoint is None,
     }
-    check_alike(step.view.placement.lockstep, options, arrays)
+    check_alike(step.loss.view.placement.lockstep, options, arrays)
 
 
 def _on_devices(placement: Placement, traced: bool) -> contextlib.ExitStack:
-    """An eager run has a mesh of its own, and new arrays go to its device."""
+    """The scope of an eager run: no mesh of the caller's, and new arrays on the run's device."""
     stack = contextlib.ExitStack()
     if not traced:
         stack.enter_context(jax.set_mesh(None))
@@ -265,24 +306,27 @@ def _on_devices(placement: Placement, traced: bool) -> contextlib.ExitStack:
     return stack
 
 
-def _train_traced(step: TrainStep, start: Any, inputs: Inputs, settings: Settings) -> Result:
+def _train_traced(step: TrainStep, start: Start, inputs: Inputs, settings: Settings) -> Result:
+    """Train under `jit`, `vmap` or `grad`."""
     table, order, settings = inputs.open_traced(settings)
-    _check_limits(settings, start[0])
+    _check_limits(settings, step, start.params)
     stepper = Stepper(step, table.schema, table.batch_shapes(order.size), start, settings)
     validate = None
     if held_out := inputs.traced_validation():
         scorer = Scorer(stepper, held_out.schema, inputs.validation_loss)
-        validate = functools.partial(
-            scorer.over_table, table=held_out, batch_size=inputs.batch_size
-        )
+        validate = validation_of(scorer, held_out, inputs.batch_size)
     return TracedRun(stepper, table, order, inputs.seed_words, settings).execute(validate)
 
 
 def _train(
-    step: TrainStep, start: Any, inputs: Inputs, settings: Settings, checkpoint: Any
+    step: TrainStep,
+    start: Start,
+    inputs: Inputs,
+    settings: Settings,
+    checkpoint: CheckpointPath | None,
 ) -> tuple[Result, list[str] | None]:
-    """The result, and the warnings about it, which are `None` after a late Ctrl-C."""
-    placement, lockstep = step.view.placement, step.view.placement.lockstep
+    """Train eagerly. Gives the result and its warnings, which are `None` after a late Ctrl-C."""
+    placement, lockstep = step.loss.view.placement, step.loss.view.placement.lockstep
     with contextlib.ExitStack() as stack:
         validator = saver = saved = None
         if checkpoint is not None:
@@ -290,9 +334,9 @@ def _train(
             if saved := folder.newest():
                 saved = format_1.migrated(saved)
         source, settings = inputs.open_data(
-            settings, placement, total_bytes(start[0]), checkpoint is not None, saved
+            settings, placement, total_bytes(start.params), checkpoint is not None, saved
         )
-        _check_limits(settings, start[0])
+        _check_limits(settings, step, start.params)
         with alongside(source.prepare):
             stepper = Stepper(step, source.schema, source.batch_shapes, start, settings)
         sources = {"data": source}
@@ -304,21 +348,27 @@ def _train(
             saver, stepper.while_compiling = Saver(folder, settings, identity, sources), identity
             stack.callback(setattr, stepper, "while_compiling", None)  # a cycle would hold arrays
         if saver and saved:
-            run, saved = saver.resume(saved, stepper, (step.layout.leaves, start[1:])), None
+            run, saved = saver.resume(saved, stepper, (step.loss.layout.leaves, start[1:])), None
         else:
-            lockstep.vote()
-            run = Run(stepper, settings, stepper.start(), Progress.blank(stepper, settings))
+            lockstep.vote(tag="a fresh start")
+            run = Run(stepper, settings, stepper.first_state(), Progress.blank(stepper, settings))
         driver = TrainDriver(run, source, validator, saver)
         result = driver.execute()
         is_late = driver.interrupted and lockstep.size == 1
         return result, None if is_late else driver.warnings(result)
 
 
-def _check_limits(settings: Settings, params: PyTree) -> None:
+def _check_limits(settings: Settings, step: TrainStep, params: PyTree) -> None:
+    """Refuse a run that is too long to count or to record, or too short to average."""
     if settings.steps > MAX_STEPS:
         raise ValueError(
             f"the run would take {settings.steps:,} steps, and at most {MAX_STEPS:,} can be "
             "counted; lower epochs or steps, or raise batch_size"
+        )
+    if step.averaging and step.averaging.skipped_steps >= settings.steps:
+        raise ValueError(
+            f"average={step.averaging.setting:,} leaves out all of the run's {settings.steps:,} "
+            "steps. It is the number of first steps to leave out, or a decay below 1."
         )
     if settings.epochs is None:
         recorded = params if settings.record_params else None

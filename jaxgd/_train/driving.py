@@ -3,7 +3,6 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 
@@ -12,10 +11,20 @@ from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
 from jaxgd._train import safeguard
 from jaxgd._train.checkpoint.saving import Saver
+from jaxgd._train.data.block import Block
 from jaxgd._train.data.prefetch import prefetch
+from jaxgd._train.data.source import Source
 from jaxgd._train.devices.consensus import agreed
-from jaxgd._train.observers import Callback, Logger, Observer, Snapshots, Validation
-from jaxgd._train.run import Run
+from jaxgd._train.devices.shards import Shards
+from jaxgd._train.observers import (
+    Callback,
+    Logger,
+    MicrobatchCheck,
+    Observer,
+    Snapshots,
+    Validation,
+)
+from jaxgd._train.run import EarlierPoint, Run
 from jaxgd._train.validation import Validator
 
 # Of several at once, the first counts.
@@ -24,8 +33,10 @@ _FALLS_SHORT = (*safeguard.DIVERGED, Cause.DATA_ENDED, Cause.NO_PROGRESS)
 
 
 class TrainDriver(Driver):
+    """Takes an eager run from its first chunk of steps to its result."""
+
     def __init__(
-        self, run: Run, source: Any, validator: Validator | None, saver: Saver | None
+        self, run: Run, source: Source, validator: Validator | None, saver: Saver | None
     ) -> None:
         settings, self._lockstep = run.settings, run.stepper.placement.lockstep
         shown = settings.progress if self._lockstep.rank == 0 else False
@@ -38,13 +49,15 @@ class TrainDriver(Driver):
         self._validation = validator and Validation(run, validator, keeps_best, self._in_a_hurry)
         self._logger = Logger(run, settings.log) if settings.log else None
         callback = Callback(run, settings.callback) if settings.callback else None
-        every = self._validation, Snapshots(), self._logger, callback, saver
+        microbatches = MicrobatchCheck(run) if run.stepper.step.microbatch else None
+        every = microbatches, self._validation, Snapshots(), self._logger, callback, saver
         self._observers: list[Observer] = [x for x in every if isinstance(x, Observer)]
 
     def execute(self) -> Result:
+        """Run to the end. An error carries the work done so far, which is also saved."""
         with self:
             try:
-                with self._lockstep.failing_together():
+                with self._lockstep.failing_together("the end of the run"):
                     with self._blocks() as blocks:
                         cause = self._take_chunks(agreed(self._lockstep, blocks))
                     result = self._conclude(self._verdict(cause))
@@ -63,9 +76,19 @@ class TrainDriver(Driver):
             found.append("The last point is in last_params.")
         if result.cause in safeguard.DIVERGED:
             where = "It first appeared in the model state, while the loss was finite."
-            return [*found, where] if run.spoilt_state else found
+            return [*found, where] if run.state_failed else found
         if warning := run.progress.validations.warning():
             found.append(warning)
+        averaging = run.stepper.step.averaging
+        if (
+            averaging
+            and result.steps <= averaging.skipped_steps
+            and result.cause == Cause.BUDGET_USED
+        ):
+            found.append(
+                f"The data ended after {result.steps:,} steps, before the average was to begin, so "
+                "the last parameters are returned. Lower average."
+            )
         is_early = result.cause == Cause.PATIENCE or run.idle_steps >= result.steps > 0
         if is_early and run.records.used and safeguard.has_not_moved(run.records, *run.ends):
             found.append(
@@ -74,30 +97,41 @@ class TrainDriver(Driver):
             )
         return found
 
-    def _blocks(self) -> contextlib.AbstractContextManager[Iterator[Any]]:
+    def _blocks(self) -> contextlib.AbstractContextManager[Iterator[Block | None]]:
+        """The blocks of the steps that remain, read ahead by a thread if that pays."""
         progress, steps = self._run.progress, self._run.settings.steps
         blocks = self._source.blocks(progress.step, steps, progress.epoch, progress.epoch_start)
         if self._source.in_background(steps - progress.step):
             return prefetch(blocks, self._in_a_hurry)
         return contextlib.nullcontext(blocks)
 
-    def _take_chunks(self, blocks: Iterator[Any]) -> Cause:
+    def _take_chunks(self, blocks: Iterator[Block | None]) -> Cause:
+        """Alternate between the observers and a chunk of steps, and return what ended that."""
         run, progress = self._run, self._run.progress
         while not run.failed:
-            ends = [observer.observe(run) for observer in self._observers]
-            ends += [Cause.CTRL_C] * self.interrupted + [Cause.DATA_ENDED] * run.data_ended
-            ends += [Cause.BUDGET_USED] * run.is_at_budget
+            end = self._reason_to_end([observer.observe(run) for observer in self._observers])
             pauses = filter(None, (x.next_pause(progress.step) for x in self._observers))
             pause = min(progress.step + self.start_chunk(), run.settings.steps, *pauses)
-            votes = self._lockstep.vote(min(map(_ENDS.index, ends)), pause, not self.terminated)
-            end, pause, goes_on = votes.min(axis=0)
-            if not goes_on:
+            # All processes take the first of their reasons, and the shortest of their chunks.
+            ballot = _ENDS.index(end), pause, not self.terminated
+            rank, pause, lives_on = self._lockstep.vote(*ballot, tag="the next chunk").min(axis=0)
+            if not lives_on:
                 self.terminate()
-            if (cause := _ENDS[end]) is not None:
+            if (cause := _ENDS[rank]) is not None:
                 return cause
             run.advance(int(pause), blocks, self._in_a_hurry)
             self.end_chunk(progress.step, loss=progress.records.recent_loss())
         return Cause.NOT_FINITE
+
+    def _reason_to_end(self, of_observers: list[Cause | None]) -> Cause | None:
+        reasons = [*of_observers]
+        if self.interrupted:
+            reasons.append(Cause.CTRL_C)
+        if self._run.data_ended:
+            reasons.append(Cause.DATA_ENDED)
+        if self._run.is_at_budget:
+            reasons.append(Cause.BUDGET_USED)
+        return min(reasons, key=_ENDS.index)
 
     def _verdict(self, cause: Cause) -> Cause:
         """Look again at a run that seems to have ended well."""
@@ -110,6 +144,7 @@ class TrainDriver(Driver):
         return Cause(int(safeguard.verdict(run.records, *run.ends, rise, cause)))
 
     def _conclude(self, cause: Cause) -> Result:
+        """Validate, save and log for the last time, and make the result."""
         run, progress, validations = self._run, self._run.progress, self._run.progress.validations
         diverged = cause in safeguard.DIVERGED
         if self._validation and not (diverged or cause == Cause.CTRL_C):
@@ -121,26 +156,42 @@ class TrainDriver(Driver):
             validations.add(progress.step, progress.closing)
         if self._logger:
             self._logger.observe(run, is_over=True)
+        return run.result(cause, self._point_to_return(diverged))
+
+    def _point_to_return(self, diverged: bool) -> EarlierPoint | None:
+        """The best validated point, or one from before a divergence, or `None` for the last."""
+        run, stepper, validations = self._run, self._run.stepper, self._run.progress.validations
         best = validations.best_point if run.settings.patience else None
-        if best and (diverged or validations.steps[validations.best_index] < progress.step):
+        if best and (diverged or validations.steps[validations.best_index] < run.progress.step):
+            rule_state = None
+            if validations.best_rule_state is not None and not diverged:
+                like = stepper.shapes.flat().rule_state, stepper.shardings.rule_state
+                rule_state = list(map(Shards.to_device, validations.best_rule_state, *like))
             value = validations.scores[validations.best_index].value
-            return run.result(cause, run.stepper.on_device(best), value)
+            return EarlierPoint(stepper.on_device(best), value, rule_state)
         if not diverged:
-            return run.result(cause)
-        self._lockstep.vote()
+            return None
+        self._lockstep.vote(tag="a point to fall back on")
         point = run.fallback.point()
-        score = self._validation and self._validation.score(point)
-        return run.result(cause, point, score.value if score else None)
+        score = self._validation.score(point) if self._validation else None
+        return EarlierPoint(point, score.value if score else None)
 
     def _rescue(self, error: Exception) -> None:
         """Keep the work of a run whose source, logger, callback or disk failed."""
         run = self._run
         is_lost = isinstance(error, jax.errors.JaxRuntimeError) or run.failed
-        if is_lost or any(x.is_deleted() for x in run.leaves) or not run.records.used:
+        if (
+            is_lost
+            or any(x.is_deleted() for x in jax.tree.leaves(run.state))
+            or not run.records.used
+        ):
             return
         if self._saver:
             # The disk may be the very cause.
-            with contextlib.suppress(OSError, RuntimeError), self._lockstep.failing_together():
+            with (
+                contextlib.suppress(OSError, RuntimeError),
+                self._lockstep.failing_together("a save after an error"),
+            ):
                 self._saver.save(run)
         error.result = run.result(Cause.ERROR)  # type: ignore[attr-defined]
         error.add_note(

@@ -5,28 +5,68 @@ from collections.abc import Callable
 
 from jaxgd._core.driver import asks_to_stop
 from jaxgd._core.recording import MAX_RECORDS, default_stride
+from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
 from jaxgd._train import logging
-from jaxgd._train.run import Run
+from jaxgd._train.mean_check import COUNTS_ERROR, LOSS_ERROR, MeanCheck
+from jaxgd._train.run import Run, on_host
+from jaxgd._train.stepper import BatchShapes
 from jaxgd._train.validation import Validator
 
 _COPIED_BYTES = 2**23  # for each chunk, on average, to keep a point to fall back on
+_CHECK_GROWTH = 16  # microbatches are tested after 1, 16, 256 steps and so on
 
 
 class Observer:
-    """The run pauses for it at each multiple of `period`, as well as about four times a second."""
+    """Looks at a run between two chunks of steps.
+
+    The run pauses for it at each multiple of `period`, as well as about four times a second.
+    """
 
     period: int | None = None
 
     def next_pause(self, step: int) -> int | None:
+        """The first step after `step` at which the run must pause."""
         return self.period and (step // self.period + 1) * self.period
 
     def observe(self, run: Run) -> Cause | None:
-        """A cause ends the run."""
+        """Look at the run. To return a cause ends it."""
         raise NotImplementedError
 
 
+class MicrobatchCheck(Observer):
+    """Refuses a loss whose microbatches do not add up to their batch.
+
+    The first rows or the untrained model may hide that, so the test is repeated, ever more seldom.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._first_step = self._tested_at = run.progress.step
+        self._checks: dict[BatchShapes, MeanCheck | None] = {}
+
+    def observe(self, run: Run) -> None:
+        taken, block = run.progress.step - self._first_step, run.block
+        is_due = taken >= _CHECK_GROWTH * (self._tested_at - self._first_step) or run.is_at_budget
+        if block is None or not is_due or run.progress.step == self._tested_at:
+            return
+        if (batch := block.batches.shapes(block.size)) not in self._checks:
+            self._checks[batch] = MeanCheck.of_microbatches(run.stepper, batch)
+        if (check := self._checks[batch]) is None:
+            return
+        is_first, self._tested_at = self._tested_at == self._first_step, run.progress.step
+        found = check(
+            run.stepper.origin() if is_first else run.point, block.batches, block.count, taken
+        )
+        if is_first and found.is_flat and not found.counts_differ:
+            found = check(run.point, block.batches, block.count)
+        if found.mean_differs or found.counts_differ:
+            run.failed = is_first  # a checkpoint of one wrong step would only be in the way
+            raise ValueError(LOSS_ERROR if found.mean_differs else COUNTS_ERROR)
+
+
 class Validation(Observer):
+    """Validates the run when that is due, keeps the best point, and applies `patience`."""
+
     def __init__(
         self, run: Run, validator: Validator, keeps_best: bool, interrupted: Callable[[], bool]
     ) -> None:
@@ -41,6 +81,8 @@ class Validation(Observer):
             progress.closing = None
             if validations.add(step, score, run.idle_steps) and self._keeps_best:
                 validations.best_point = run.snapshot()
+                if patience:  # only then is this point returned, and perhaps trained further
+                    validations.best_rule_state = on_host(run.state.rule_state)
         return Cause.PATIENCE if patience and validations.checks_since_best >= patience else None
 
     def close(self, run: Run) -> None:
@@ -51,7 +93,9 @@ class Validation(Observer):
 
 
 class Logger(Observer):
-    def __init__(self, run: Run, log: Callable[..., object]) -> None:
+    """Hands each new record and validation to the caller's `log`."""
+
+    def __init__(self, run: Run, log: Callable[[int, dict[str, float]], object]) -> None:
         self._log, self._thins = log, run.settings.record_every is None
         self._metrics = logging.metric_names(run.stepper.outcome.aux)
         progress = run.progress
@@ -61,7 +105,7 @@ class Logger(Observer):
         self._validated = progress.step if progress.closing else self._validated
 
     def next_pause(self, step: int) -> int | None:
-        """Before the history is thinned."""
+        """The last step before the history is thinned, so that no record goes unlogged."""
         return MAX_RECORDS * default_stride(step + 1) if self._thins else None
 
     def observe(self, run: Run, is_over: bool = False) -> None:
@@ -70,8 +114,8 @@ class Logger(Observer):
             return
         is_open = not is_over and columns.step[-1] % run.progress.stride != 0
         rows = slice(columns.step.searchsorted(self._step, "right"), count - is_open)
-        settings = list(run.stepper.hyperparameters)
-        entries = list(logging.record_scalars(columns, rows, self._metrics, settings))
+        hyperparameters = list(run.stepper.hyperparameters)
+        entries = list(logging.record_scalars(columns, rows, self._metrics, hyperparameters))
         self._step = entries[-1][0] if entries else self._step
         for i in range(bisect.bisect(validations.steps, self._validated), len(validations.steps)):
             self._validated = validations.steps[i]
@@ -82,7 +126,9 @@ class Logger(Observer):
 
 
 class Callback(Observer):
-    def __init__(self, run: Run, callback: Callable[..., object]) -> None:
+    """Shows the result so far to the caller's `callback`, which may stop the run."""
+
+    def __init__(self, run: Run, callback: Callable[[Result], object]) -> None:
         self._callback, self.period = callback, run.settings.record_every
         self._called_at = run.progress.step
 

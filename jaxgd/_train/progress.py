@@ -14,10 +14,11 @@ from jaxgd._train.data.position import Position
 from jaxgd._train.devices.shards import Shards
 from jaxgd._train.history import Columns, Records
 from jaxgd._train.logging import metric_names
+from jaxgd._train.scoring import Score
 from jaxgd._train.settings import Settings
-from jaxgd._train.step import TrainState
-from jaxgd._train.stepper import Leaves, Stepper
-from jaxgd._train.validation import Score, Validations
+from jaxgd._train.state import FlatState, Point
+from jaxgd._train.stepper import Stepper
+from jaxgd._train.validation import Validations
 
 
 @dataclasses.dataclass
@@ -38,13 +39,15 @@ class Progress:
     @classmethod
     def blank(cls, stepper: Stepper, settings: Settings, step: int = 0) -> "Progress":
         kept = jax.tree.leaves(stepper.shapes.params) * settings.record_params
-        records = Records.blank(np, 2, stepper.outcome.figures, stepper.plan.gauges, kept)
+        records = Records.blank(
+            np, 2, stepper.outcome.scalars, stepper.plan.diagnostics_count, kept
+        )
         return cls(records, settings.record_every or default_stride(step), step=step)
 
 
-def pack(stepper: Stepper, leaves: Leaves, progress: Progress) -> Checkpoint:
+def pack(stepper: Stepper, flat: FlatState, progress: Progress) -> Checkpoint:
     """The arrays are not copied, so the checkpoint must be written before the next step."""
-    state, validations = stepper.structure.unflatten(leaves)._asdict(), progress.validations
+    state, validations = stepper.shapes.with_leaves(flat)._asdict(), progress.validations
     records, scores = progress.records.trimmed(progress.records.used), validations.columns()
     groups = {name: jax.tree.leaves(part) for name, part in state.items()}
     groups |= {"aux": progress.aux, "history/params": records.columns.params}
@@ -53,16 +56,18 @@ def pack(stepper: Stepper, leaves: Leaves, progress: Progress) -> Checkpoint:
     arrays |= {
         "history/step": records.columns.step,
         "history/sums": records.columns.sums,
-        "history/grad_norm": records.columns.gauges[:, 0],
+        "history/grad_norm": records.columns.diagnostics[:, 0],
         "epoch_sums": records.epoch_sums,
         "last_batches": records.last_batches,
         "validation/step": np.array(validations.steps, np.int64),
         "validation/value": scores.value,
         "validation/counted": np.array(validations.counted, bool),
     }
-    shards, best = {name: Shards.of(x) for name, x in arrays.items()}, validations.best_point or []
-    shards |= {f"best_params/{i}": x for i, x in enumerate(best[: stepper.params_count])}
-    shards |= {f"best_state/{i}": x for i, x in enumerate(best[stepper.params_count :])}
+    shards = {name: Shards.of(x) for name, x in arrays.items()}
+    best = validations.best_point or Point([], [])
+    shards |= {f"best_params/{i}": x for i, x in enumerate(best.params)}
+    shards |= {f"best_state/{i}": x for i, x in enumerate(best.state)}
+    shards |= {f"best_rule_state/{i}": x for i, x in enumerate(validations.best_rule_state or [])}
     description = {
         "step": progress.step,
         "epoch": progress.epoch,
@@ -78,26 +83,46 @@ def pack(stepper: Stepper, leaves: Leaves, progress: Progress) -> Checkpoint:
     return Checkpoint(description, shards)
 
 
-def unpack_state(saved: Checkpoint, stepper: Stepper, new_rule: bool) -> Leaves:
-    """With a `new_rule`, the rule's state starts afresh unless it has the saved one's structure."""
-    shardings, parts = iter(stepper.shardings), dict[str, Any]()
-    for name, like in stepper.shapes._asdict().items():
-        is_new = new_rule and name == "rule_state"
-        shapes = jax.tree.leaves(like)
-        stored, own_shardings = saved.group(name, shapes), [next(shardings) for _ in shapes]
-        if stored is None and not is_new:
+def unpack_state(saved: Checkpoint, stepper: Stepper, new_rule: bool) -> FlatState:
+    """The saved state on the run's devices. See `_state_for_new_rule` for a `new_rule`."""
+    shapes, shardings = stepper.shapes.flat(), stepper.shardings
+
+    def part(name: str) -> list[jax.Array]:
+        like = getattr(shapes, name)
+        if (stored := saved.group(name, like)) is None:
             raise ValueError(f"the checkpoint's {name} has another structure than this run's")
-        if is_new:
-            fresh = stepper.structure.unflatten(stepper.start(parts["params"])).rule_state
-            if stored is None or saved.description["paths"][name] != paths_of(like):
-                parts[name] = fresh
-                continue
-        leaves = list(map(Shards.to_device, stored or (), shapes, own_shardings))
-        if is_new:  # `inject_hyperparams` keeps the rate in the state, and the new one counts
-            pairs = zip(named_leaves(fresh, ""), leaves, strict=True)
-            leaves = [new if ".hyperparams[" in path else old for (path, new), old in pairs]
-        parts[name] = jax.tree.unflatten(jax.tree.structure(like), leaves)
-    return jax.tree.leaves(TrainState(**parts))
+        return list(map(Shards.to_device, stored, like, getattr(shardings, name)))
+
+    params, state = part("params"), part("state")
+    rule_state = _state_for_new_rule(saved, stepper, params) if new_rule else part("rule_state")
+    if not shapes.average or "average_state" in saved.description["paths"]:
+        return FlatState(params, rule_state, state, part("average"), part("average_state"))
+    # Before 0.3.0 the model state had no mean, and fewer means carried their rounding error. So
+    # the first starts from the saved state, and a missing error from zero.
+    fresh = stepper.first_state(Point(params, state))
+    stored = saved.group("average", shapes.average) or saved.group(
+        "average", shapes.average[: len(params)]
+    )
+    average = list(map(Shards.to_device, stored or [], shapes.average, shardings.average))
+    average += fresh.average[len(average) :]
+    return FlatState(params, rule_state, state, average, fresh.average_state)
+
+
+def _state_for_new_rule(
+    saved: Checkpoint, stepper: Stepper, params: list[jax.Array]
+) -> list[jax.Array]:
+    """The saved rule's state if it has the new rule's structure, and else a fresh one."""
+    like, paths = stepper.shapes.flat().rule_state, paths_of(stepper.shapes.rule_state)
+    fresh = stepper.first_state(Point(params, stepper.origin().state)).rule_state
+    stored = saved.group("rule_state", like)
+    if stored is None or saved.description["paths"]["rule_state"] != paths:
+        return fresh
+    kept = map(Shards.to_device, stored, like, stepper.shardings.rule_state)
+    # `inject_hyperparams` keeps the rate in the state, and the new one counts.
+    return [
+        new if ".hyperparams[" in path else old
+        for path, new, old in zip(paths, fresh, kept, strict=True)
+    ]
 
 
 def unpack_progress(
@@ -115,10 +140,13 @@ def unpack_progress(
         progress.validations = stored_validations(saved)
         if closing := description["closing"]:
             progress.closing = Score(*closing)
-        params, state = (jax.tree.leaves(x) for x in (stepper.shapes.params, stepper.shapes.state))
-        if best := saved.group("best_params", params):
-            best += saved.group("best_state", state) or []
-            progress.validations.best_point = list(map(Shards.kept, best, stepper.point_shardings))
+        like, shardings = stepper.shapes.flat(), stepper.shardings
+        if params := saved.group("best_params", like.params):
+            best = Point(params, saved.group("best_state", like.state) or [])
+            progress.validations.best_point = jax.tree.map(Shards.kept, best, shardings.iterate)
+            if (rule_state := saved.group("best_rule_state", like.rule_state)) is not None:
+                kept_rule_state = map(Shards.kept, rule_state, shardings.rule_state)
+                progress.validations.best_rule_state = list(kept_rule_state)
 
     # The history goes on at this call's `record_every` and `record_params`.
     blank, records = progress.records.columns, stored_records(saved)
@@ -128,7 +156,7 @@ def unpack_progress(
     unknown = jax.tree.map(
         lambda x: np.full((records.used, *x.shape[1:]), np.nan, x.dtype), blank[2:]
     )
-    unknown[0][:, 0] = records.columns.gauges[:, 0]
+    unknown[0][:, 0] = records.columns.diagnostics[:, 0]
     params = [x.read() for x in kept] if kept else unknown[1]
     progress.records = records._replace(columns=Columns(*records.columns[:2], unknown[0], params))
     if progress.stride > description["stride"] and progress.stride % description["stride"] == 0:

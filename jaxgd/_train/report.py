@@ -1,27 +1,26 @@
 """The `Result` of a stochastic run."""
 
-from typing import Any
-
 import jax
 
 from jaxgd._core.result import History, Result
-from jaxgd._train.history import Records
-from jaxgd._train.stepper import Leaves, Stepper
+from jaxgd._train.history import Records, Values
+from jaxgd._train.state import Point
+from jaxgd._train.stepper import Stepper
 
 
 def result_of(
-    stepper: Stepper, records: Records, history: History, point: Leaves, last: Leaves, **known: Any
+    stepper: Stepper, records: Records, history: History, point: Point, last: Point, **known: Values
 ) -> Result:
-    """`point` is the one to return, and the run ended at `last`. `known` has the other fields."""
-    layout, steps, xp = stepper.step.layout, known["steps"], records.xp
-    params, state = stepper.unflatten_point(point)
+    """The result that returns `point`, of a run that ended at `last`. `known` has other fields."""
+    layout, steps, xp = stepper.step.loss.layout, known["steps"], records.xp
+    params, state = stepper.trees_of(point)
     # Records past the one in which the run ended, as a traced run has, do not count.
     trials = (history.evaluations - history.step) * (xp.cumsum(history.step >= steps) == 1)
     aux = known.pop("aux")
     return Result(
         params=layout.merge(params),
         state=state,
-        last_params=layout.merge(stepper.unflatten_point(last)[0]),
+        last_params=layout.merge(stepper.trees_of(last)[0]),
         aux=jax.tree.unflatten(jax.tree.structure(stepper.outcome.aux), aux) if aux else None,
         history=history,
         evaluations=steps + trials.sum(),

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxgd._core import checks
 from jaxgd._core.recording import default_stride
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import is_key
+from jaxgd._core.trees import PyTree, is_key
 from jaxgd._train import safeguard
 from jaxgd._train.data.block import Block, batch_sizes
 from jaxgd._train.devices.shards import Shards
@@ -21,202 +21,272 @@ from jaxgd._train.history import Records
 from jaxgd._train.loop import BlockReport
 from jaxgd._train.progress import Progress
 from jaxgd._train.report import result_of
+from jaxgd._train.scoring import Scorer, means
 from jaxgd._train.settings import Settings
-from jaxgd._train.stepper import Leaves, Stepper
-from jaxgd._train.validation import Scorer
+from jaxgd._train.state import FlatState, Point
+from jaxgd._train.stepper import Stepper
+from jaxgd._train.validation import check_weights
 
 _LAUNCHES_AHEAD = 2  # the device always has work, and few blocks are alive at once
 _COMPARED_BATCHES = 1024
-_END: Any = object()
+
+
+class EarlierPoint(NamedTuple):
+    """A point to return in place of the last, with its validation loss and rule state if known."""
+
+    point: Point[jax.Array]
+    value: float | None
+    rule_state: list[jax.Array] | None = None
+
+
+class _Launch(NamedTuple):
+    """Steps from `start` up to `stop` that are queued on the devices."""
+
+    state_before: FlatState[jax.Array]
+    block: Block
+    start: int
+    stop: int
+    stride: int
+    report: BlockReport
 
 
 class Run:
+    """Queues the steps of an eager run, and takes what they report into its progress.
+
+    Attributes:
+        failed: Whether the run cannot go on from its state, which is then not to be saved.
+        state_failed: Whether the model state was the first thing not to be finite.
+        block: The block from which the last step has read.
+    """
+
     def __init__(
-        self, stepper: Stepper, settings: Settings, leaves: Leaves, progress: Progress
+        self, stepper: Stepper, settings: Settings, state: FlatState[jax.Array], progress: Progress
     ) -> None:
         self.stepper, self.settings = stepper, settings
-        self.leaves, self.progress = leaves, progress
+        self.state, self.progress = state, progress
         self.fallback = safeguard.Fallback(stepper.origin)
-        self.data_ended = self.failed = self.spoilt_state = False
-        self._pending: collections.deque[tuple[Any, ...]] = collections.deque()
-        self._block: Block | None = None
-        self._sample: Block | None = None  # the largest block so far
-        self._rise, self._measured_at = safeguard.Rise(progress.worsened, False), progress.step
+        self.data_ended = self.failed = self.state_failed = False
+        self.block: Block | None = None
+        self._largest_block: Block | None = None
+        self._pending: collections.deque[_Launch] = collections.deque()
+        self._rise = safeguard.Rise(worsened=progress.worsened, blown_up=False)
+        self._rise_step = progress.step
 
     @property
-    def point(self) -> Leaves:
-        """The next steps may reuse its buffers."""
-        return self.stepper.point(self.leaves)
+    def point(self) -> Point[jax.Array]:
+        """The model that the run would return now. The next steps may reuse its buffers."""
+        return self.stepper.point(self.state)
 
-    def snapshot(self) -> list[Shards]:
+    def snapshot(self) -> Point[Shards]:
         """The point, in a form that lasts and takes no memory of the devices."""
         if self.progress.step == 0:
-            return list(map(Shards.of, self.stepper.origin()))
-        return [Shards.of(x).on_host() for x in self.point]
+            return jax.tree.map(Shards.of, self.stepper.origin())
+        return on_host(self.point)
 
     @property
     def idle_steps(self) -> int:
-        return safeguard.steps_since_update(
-            self.stepper.structure.unflatten(self.leaves).rule_state
-        )
+        """The steps since the rule last made an update, if it accumulates gradients."""
+        return safeguard.steps_since_update(self.stepper.rule_state_of(self.state.rule_state))
 
     @property
     def is_at_budget(self) -> bool:
         progress, settings = self.progress, self.settings
         return progress.step == settings.steps or progress.epoch == settings.epochs
 
-    def advance(self, target: int, blocks: Iterator[Any], interrupted: Callable[[], bool]) -> None:
-        """Take steps up to `target`, or fewer on Ctrl-C or if the source pauses, ends or fails."""
+    def advance(
+        self, target: int, blocks: Iterator[Block | None], interrupted: Callable[[], bool]
+    ) -> None:
+        """Take steps up to `target`, or fewer on Ctrl-C or if the source pauses, ends or fails.
+
+        A `None` among the blocks says that the next is not ready yet.
+        """
         try:
             self._queue(target, blocks, interrupted)
         finally:
             self._drain()
 
-    def _queue(self, target: int, blocks: Iterator[Any], interrupted: Callable[[], bool]) -> None:
-        stepper, progress = self.stepper, self.progress
-        queued = progress.step
+    def _queue(
+        self, target: int, blocks: Iterator[Block | None], interrupted: Callable[[], bool]
+    ) -> None:
+        queued = self.progress.step
         while queued < target and not self.failed:
-            block = self._block if self._block and self._block.end > queued else next(blocks, _END)
-            self.data_ended = block is _END
-            if block is None and queued == progress.step and not interrupted():
-                continue
-            if block is None or self.data_ended:
+            block = self._block_for(queued, blocks)
+            if block is None:
+                has_taken_steps = queued > self.progress.step
+                if self.data_ended or has_taken_steps or interrupted():
+                    return
+            elif block.count == 0:
+                self._end_epoch(block, queued)
                 return
-            if block.count == 0:
-                self._drain()
-                progress.epoch, progress.epoch_start = progress.epoch + 1, queued
-                progress.position = block.positions[0]
-                return
-            self._block, sample = block, self._sample or block
-            if block.count * block.size >= sample.count * sample.size:
-                self._sample = block
-            stop = min(target, block.end)
-            stride = self.settings.record_every or max(progress.stride, default_stride(stop))
-            stop = stepper.reach(block, queued, self._room_for_params(queued, stop, stride))
-            before = self.leaves
-            self.leaves, report = stepper.advance(before, block, queued, stop, stride)
-            self._pending.append((before, block, queued, stop, stride, report))
-            queued = stop
-            if len(self._pending) > _LAUNCHES_AHEAD:
-                self._absorb(*self._pending.popleft())
-            # A stream's batches may have grown since the chunk's length was chosen.
-            if interrupted() and not stepper.placement.spans_processes:
-                return
+            else:
+                queued = self._launch(block, queued, min(target, block.end))
+                # A stream's batches may have grown since the chunk's length was chosen.
+                if interrupted() and not self.stepper.placement.spans_processes:
+                    return
+
+    def _block_for(self, step: int, blocks: Iterator[Block | None]) -> Block | None:
+        """The block that holds a step's batch, or `None` if the source has paused or ended."""
+        if self.block is not None and step < self.block.end:
+            return self.block
+        try:
+            return next(blocks)
+        except StopIteration:
+            self.data_ended = True
+            return None
+
+    def _end_epoch(self, marker: Block, step: int) -> None:
+        self._drain()
+        progress = self.progress
+        progress.epoch, progress.epoch_start = progress.epoch + 1, step
+        progress.position = marker.positions[0]
+
+    def _launch(self, block: Block, start: int, stop: int) -> int:
+        """Queue steps from `start` towards `stop`, and return how far they go."""
+        self.block, largest = block, self._largest_block or block
+        if block.count * block.size >= largest.count * largest.size:
+            self._largest_block = block
+        stride = self.settings.record_every or max(self.progress.stride, default_stride(stop))
+        stop = self.stepper.reach(block, start, self._room_for_params(start, stop, stride))
+        before = self.state
+        self.state, report = self.stepper.advance(before, block, start, stop, stride)
+        self._pending.append(_Launch(before, block, start, stop, stride, report))
+        if len(self._pending) > _LAUNCHES_AHEAD:
+            self._absorb(self._pending.popleft())
+        return stop
 
     def _drain(self) -> None:
         while self._pending:
-            self._absorb(*self._pending.popleft())
+            self._absorb(self._pending.popleft())
 
     def _room_for_params(self, step: int, stop: int, stride: int) -> int:
-        """How far toward `stop` the next launch may go."""
+        """How far toward `stop` a launch may go, for the parameters that it would record."""
         if not self.settings.record_params:
             return stop
         size = (step // stride + 2) * self.stepper.params_bytes
         checks.fits_in_memory("record_params", size, "raise record_every")
-        return min(stop, step + self.stepper.plan.kept * stride)
+        return min(stop, step + self.stepper.plan.max_records * stride)
 
-    def _absorb(
-        self, before: Leaves, block: Block, start: int, stop: int, stride: int, report: BlockReport
-    ) -> None:
-        """Take a launch's report into the progress, up to the step that failed if any did."""
+    def _absorb(self, launch: _Launch) -> None:
+        """Wait for a launch, and take its report into the progress, up to any step that failed."""
         if self.failed:
             return
         stepper, progress = self.stepper, self.progress
+        before, block, start, _, stride, _ = launch
         if stride > progress.stride:
             progress.stride, progress.records = stride, progress.records.coarsened(stride)
-        aux, report = report.aux, jax.tree.map(np.asarray, report._replace(aux=[]))
-        lo, hi = start - block.first, min(stop - block.first, int(report.failed) + 1)
-        report = report._replace(rows=report.rows[lo:hi])
-        if start == 0:
-            self._check_start(report)
-        self.failed = bool(report.failed < hi)
-        self.spoilt_state = (
-            self.failed and report.spoilt == hi - 1 and np.isfinite(report.rows[-1, 0])
-        )
-        if self.failed and block.first + hi < stop:  # these are of a later step
-            report = jax.tree.map(np.array, report)
-            report.rows[-1, stepper.outcome.figures.size :] = np.nan
-            for x in report.kept:
-                x[(block.first + hi - 1) // stride - start // stride + 1] = np.nan
+        report = self._checked_report(launch)
+        taken = len(report.table)
 
-        def point_after(steps: int) -> Leaves:
-            return stepper.point(
-                stepper.advance(before, block, start, start + steps, stride)[0] if steps else before
-            )
+        def point_after(steps: int) -> Point[jax.Array]:
+            if steps == 0:
+                return stepper.point(before)
+            return stepper.point(stepper.advance(before, block, start, start + steps, stride)[0])
 
-        sound = report.rows[: hi - lo - self.failed, 0]
-        self.fallback.judge(start, sound, point_after if stepper.replays else None)
-        progress.step, progress.closing = block.first + hi, None
-        sizes = batch_sizes(block, start, hi - lo)
+        finite_losses = report.table[: taken - self.failed, 0]
+        self.fallback.judge(start, finite_losses, point_after if stepper.replays else None)
+        progress.step, progress.closing = start + taken, None
         if block.epoch_steps:
             epoch_start = (progress.step - 1) // block.epoch_steps * block.epoch_steps
         else:
-            epoch_start, progress.position = progress.epoch_start, block.positions[hi - 1]
-        progress.records = progress.records.add(start, hi - lo, sizes, report, stride, epoch_start)
-        if aux:
-            local = [x.addressable_data(0) for x in aux]
+            epoch_start = progress.epoch_start
+            progress.position = block.positions[progress.step - block.first - 1]
+        sizes = batch_sizes(block, start, taken)
+        weights = sizes if report.weights is None else report.weights
+        progress.records = progress.records.add(start, taken, weights, report, stride, epoch_start)
+        if launch.report.aux:
+            local = [x.addressable_data(0) for x in launch.report.aux]
             progress.aux = stepper.unpadded(local, block.batches.shapes(int(sizes[-1])))
 
+    def _checked_report(self, launch: _Launch) -> BlockReport:
+        """A launch's report on the host, cut to the steps that count. It sets `failed`."""
+        report = jax.device_get(launch.report._replace(aux=[]))
+        first, stride = launch.block.first, launch.stride
+        stop = min(launch.stop, first + int(report.failed_at) + 1)
+        taken = slice(launch.start - first, stop - first)
+        weights = None if report.weights is None else report.weights[taken]
+        report = report._replace(table=report.table[taken], weights=weights)
+        self.failed = bool(first + report.failed_at < stop)
+        if weights is not None and np.isnan(weights).any():
+            self.failed = True
+            check_weights(
+                weights, f"the batch of step {launch.start + np.isnan(weights).argmax():,}"
+            )
+        if launch.start == 0:
+            self._check_start(report)
+        if not self.failed:
+            return report
+        is_loss_finite = np.isfinite(report.table[-1, 0])
+        self.state_failed = bool(report.state_failed_at == report.failed_at and is_loss_finite)
+        if stop < launch.stop:  # the loop went on, so these are of a later step
+            report = jax.tree.map(np.array, report)
+            report.table[-1, self.stepper.outcome.scalars.size :] = np.nan
+            for x in report.params:
+                x[(stop - 1) // stride - launch.start // stride + 1] = np.nan
+        return report
+
     def _check_start(self, report: BlockReport) -> None:
-        """A run's first launch is one step, so its gauges are there."""
-        width = self.stepper.outcome.figures.size
-        seen: Any = {"loss": report.rows[0, 0], "gradient of the loss": report.rows[0, width]}
-        if report.failed > 0 and np.isfinite(list(seen.values())).all():
+        """Refuse a start that is not finite. The first launch is one step, so has diagnostics."""
+        loss, grad_norm = report.table[0, [0, self.stepper.outcome.scalars.size]]
+        if report.failed_at > 0 and np.isfinite(loss) and np.isfinite(grad_norm):
             return
-        checks.finite("x0", self.stepper.unflatten_point(self.stepper.origin())[0])
-        for name, number in seen.items():
-            if not (self.stepper.plan.tolerant or np.isfinite(number)):
-                raise ValueError(f"the {name} at x0 is not finite on the first batch: got {number}")
+        checks.finite("x0", self.stepper.trees_of(self.stepper.origin())[0])
+        for name, number in (("loss", loss), ("gradient of the loss", grad_norm)):
+            if not (self.stepper.plan.skips_bad_steps or np.isfinite(number)):
+                message = f"the {name} at x0 is not finite on the first batch: got {number}"
+                if self.stepper.step.microbatch and self.stepper.step.loss.weight is None:
+                    message += ". If a piece of a batch can be wholly masked, pass weight=."
+                raise ValueError(message)
 
     @property
     def records(self) -> Records:
         return self.progress.records.trimmed(self.progress.records.used)
 
     @property
-    def ends(self) -> tuple[Leaves, Leaves]:
+    def ends(self) -> tuple[list[jax.Array], list[jax.Array]]:
         """The parameters at the start and now."""
-        count = self.stepper.params_count
-        return self.stepper.origin()[:count], self.point[:count]
+        return self.stepper.origin().params, self.point.params
 
     def rise(self) -> safeguard.Rise:
-        def mean_losses() -> list[float]:
-            block, scorer = self._sample, Scorer(self.stepper, self.stepper.schema, None)
-            assert block is not None
-            span = np.int32([0, count := min(block.count, _COMPARED_BATCHES)])
-            points = self.stepper.origin(), self.point
-            scores = (scorer.on_slots(x, block.batches, block.size, span) for x in points)
-            return [np.asarray(x)[:count, 0].mean(dtype=float) for x in scores]
+        """How far the run has gone uphill. It is judged once for each step."""
 
-        if self.progress.step > self._measured_at:
+        def mean_losses() -> list[float]:
+            block, scorer = self._largest_block, Scorer(self.stepper, self.stepper.schema, None)
+            assert block is not None
+            span = np.array([0, min(block.count, _COMPARED_BATCHES)], np.int32)
+            points = self.stepper.origin(), self.point
+            scores = (scorer.on_batches(x, block.batches, block.size, span) for x in points)
+            return [means(np.asarray(x, float))[0] for x in scores]
+
+        if self.progress.step > self._rise_step:
             self._rise = safeguard.rise_of(self.records, *self.ends, mean_losses)
-            self._measured_at = self.progress.step
+            self._rise_step = self.progress.step
             self.progress.worsened = bool(self._rise.worsened)
         return self._rise
 
-    def result(self, cause: Cause, earlier: Leaves | None = None, value: Any = None) -> Result:
-        """At the run's point, or at an `earlier` one whose validation loss is `value`."""
+    def result(self, cause: Cause, earlier: EarlierPoint | None = None) -> Result:
+        """The result at the run's point, or at an `earlier` one."""
         stepper, progress, records = self.stepper, self.progress, self.records
-        layout, is_running = stepper.step.layout, cause == Cause.RUNNING
+        layout, is_running = stepper.step.loss.layout, cause == Cause.RUNNING
 
-        def exported(leaves: Leaves, shardings: list[Any]) -> Any:
+        def exported(arrays: PyTree, shardings: PyTree) -> PyTree:
             if is_running and not stepper.replays:  # the next steps reuse these buffers
                 to_numpy = layout.returns_numpy  # which copies all but keys
-                leaves = [x if to_numpy and not is_key(x) else jnp.copy(x) for x in leaves]
-            return layout.export(list(map(stepper.placement.export, leaves, shardings)))
+                arrays = jax.tree.map(
+                    lambda x: x if to_numpy and not is_key(x) else jnp.copy(x), arrays
+                )
+            return layout.export(jax.tree.map(stepper.placement.export, arrays, shardings))
 
         if is_running:
             records = jax.tree.map(np.array, records)
-        point = last = exported(earlier or self.point, stepper.point_shardings)
+        value = progress.validations.value_at(progress.step)
+        chosen = earlier or EarlierPoint(self.point, value, self.state.rule_state)
+        point = last = exported(chosen.point, stepper.shardings.iterate)
         if earlier and cause != Cause.NOT_FINITE:
-            last = exported(self.point, stepper.point_shardings)
+            last = exported(self.point, stepper.shardings.iterate)
         rule_state = None
-        # What a rule has learnt from a divergence is of no use at the point that is returned.
-        if cause not in safeguard.DIVERGED:
-            leaves, structure = jax.tree.flatten(stepper.shapes.rule_state)
-            own = slice(stepper.params_count, stepper.params_count + len(leaves))
-            rule_state = jax.tree.unflatten(
-                structure, exported(self.leaves[own], stepper.shardings[own])
-            )
+        if chosen.rule_state is not None:
+            leaves = exported(chosen.rule_state, stepper.shardings.rule_state)
+            rule_state = stepper.rule_state_of(leaves)
         history = records.history(stepper.outcome.aux, stepper.shapes.params)
         result = result_of(
             stepper,
@@ -224,7 +294,7 @@ class Run:
             progress.validations.joined_to(history),
             point,
             last,
-            value=value if earlier else progress.validations.value_at(progress.step),
+            value=chosen.value,
             steps=progress.step,
             cause=int(cause),
             rule_state=rule_state,
@@ -232,3 +302,8 @@ class Run:
             worsened=progress.worsened and not earlier,
         )
         return dataclasses.replace(result, evaluations=int(result.evaluations))
+
+
+def on_host(arrays: PyTree) -> PyTree:
+    """Copies of this process's shards of each array, which outlive its buffers."""
+    return jax.tree.map(lambda x: Shards.of(x).on_host(), arrays)

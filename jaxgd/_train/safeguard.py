@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -11,7 +12,8 @@ from jaxgd._core.optax_rule import states_named
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, in_half_precision, max_abs
 from jaxgd._jax.launch import launch
-from jaxgd._train.history import RECENT_STEPS, Records
+from jaxgd._train.history import RECENT_STEPS, Records, Values
+from jaxgd._train.state import Point
 
 DIVERGED = (Cause.NOT_FINITE, Cause.BLOW_UP)
 
@@ -48,29 +50,33 @@ class Rise(NamedTuple):
     level and stays there has a gradient like that of its first tenth, however high the level.
     """
 
-    worsened: Any
-    blown_up: Any
+    worsened: Values
+    blown_up: Values
 
 
 def rise_of(
-    records: Records, start: list[Any], end: list[Any], mean_losses: Callable[[], Any]
+    records: Records,
+    start: list[jax.Array],
+    end: list[jax.Array],
+    mean_losses: Callable[[], Values],
 ) -> Rise:
-    """From trimmed records, the parameters at both ends, and their losses on the same rows.
+    """Judge whether a run has gone uphill.
 
+    It takes trimmed records, the parameters at both ends, and their losses on the same rows.
     Single batches differ widely, so the records only raise a suspicion. Each of their losses is
     from before its step's update, so the end can be far worse than any of them.
     """
-    xp, (steps, sums, gauges, _) = records.xp, records.columns
+    xp, (steps, sums, diagnostics, _) = records.xp, records.columns
     first, recent, last = sums[0, 1], records.recent_loss(), records.recent_loss(1)
-    norms = gauges[:, 0]
+    norms = diagnostics[:, 0]
     early = (steps - steps[0] <= (steps[-1] - steps[0]) // 10) & xp.isfinite(norms)
     opening = xp.max(xp.where(early, norms, 0))
 
-    def between(before: Any, after: Any, travel: Any) -> Rise:
-        def rose_by(multiple: float) -> Any:
+    def between(before: Values, after: Values, travel: Values) -> Rise:
+        def rose_by(multiple: float) -> Values:
             return xp.logical_not(after <= before + multiple * abs(before))
 
-        def steepened(factor: float) -> Any:
+        def steepened(factor: float) -> Values:
             return xp.logical_not(norms[-1] <= factor * opening)
 
         uphill = rose_by(_WORSE) & ((before > 0) | steepened(_STEEPER))
@@ -86,7 +92,7 @@ def rise_of(
     return Rise(found.worsened & is_suspect, found.blown_up & is_suspect)
 
 
-def _final_loss(records: Records) -> Any:
+def _final_loss(records: Records) -> Values:
     """The mean over the last few rows of the epoch, unless the last batch is a new peak."""
     xp, (rows, totals) = records.xp, records.last_batches[::-1].T
     is_pooled = xp.cumsum(rows) - rows < xp.minimum(_POOLED_ROWS, records.epoch_sums[0])
@@ -94,20 +100,22 @@ def _final_loss(records: Records) -> Any:
     return records.recent_loss(xp.where(losses.argmax() == 0, 1, is_pooled.sum()))
 
 
-def has_not_moved(records: Records, start: list[Any], end: list[Any]) -> Any:
+def has_not_moved(records: Records, start: list[jax.Array], end: list[jax.Array]) -> Values:
     """Whether the parameters are where they began, although there is a gradient."""
-    has_gradient = records.columns.gauges[-1, 0] > 0
+    has_gradient = records.columns.diagnostics[-1, 0] > 0
     return has_gradient & (records.xp.asarray(launch(_travel, start, end)) == 0)
 
 
-def verdict(records: Records, start: list[Any], end: list[Any], rise: Rise, cause: Cause) -> Any:
+def verdict(
+    records: Records, start: list[jax.Array], end: list[jax.Array], rise: Rise, cause: Cause
+) -> Values:
     """The cause of the end of a run that stayed finite, and seemed to end for `cause`."""
     is_frozen = in_half_precision(start) and has_not_moved(records, start, end)
     ended = records.xp.where(is_frozen, int(Cause.NO_PROGRESS), int(cause))
     return records.xp.where(rise.blown_up, int(Cause.BLOW_UP), ended)
 
 
-def _travel(start: list[Any], end: list[Any]) -> Any:
+def _travel(start: list[jax.Array], end: list[jax.Array]) -> Values:
     """The largest move of a parameter, over the largest parameter at the start."""
     distance = max_abs([b - a for a, b in zip(start, end, strict=True)]).astype(float)
     return distance / jnp.maximum(max_abs(start).astype(float), 1e-30)
@@ -119,27 +127,29 @@ class Fallback:
     A point is held as a function that gives it, since most are never needed.
     """
 
-    def __init__(self, start: Callable[[], Any]) -> None:
+    def __init__(self, start: Callable[[], Point]) -> None:
         self._best = start
         self._score = np.inf
-        self._candidate: Callable[[], Any] | None = None
+        self._candidate: Callable[[], Point] | None = None
         self._losses: list[float] = []
 
     @property
     def is_judging(self) -> bool:
+        """Whether a point is waiting for the losses that follow it."""
         return self._candidate is not None
 
-    def point(self) -> Any:
+    def point(self) -> Point:
+        """The best point so far."""
         return self._best()
 
-    def propose(self, point: Callable[[], Any], is_start: bool) -> None:
+    def propose(self, point: Callable[[], Point], is_start: bool) -> None:
         """Offer the point from which the next steps start."""
         self._candidate, self._losses = point, []
         if is_start:
             self._best = point
 
     def judge(
-        self, step: int, losses: np.ndarray, point_after: Callable[[int], Any] | None
+        self, step: int, losses: np.ndarray, point_after: Callable[[int], Point] | None
     ) -> None:
         """Take in the losses from `step` on. `point_after` offers each point on the way."""
         at = 0
@@ -163,6 +173,6 @@ class Fallback:
             else:
                 self._candidate, self._losses = functools.partial(point_after, at), []
 
-    def _consider(self, point: Callable[[], Any], score: float) -> None:
+    def _consider(self, point: Callable[[], Point], score: float) -> None:
         if -np.inf < score < self._score:
             self._best, self._score = point, score

@@ -2,12 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+
+from jaxgd._core.result import Result
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Arrays always have a budget in `steps`. A stream may have `epochs` instead."""
+    """How long a run is, and what it does on the way. The fields are arguments of `train`.
+
+    Arrays always have a budget in `steps`. A stream may have `epochs` instead.
+    """
 
     steps: int
     epochs: int | None = None
@@ -19,5 +23,5 @@ class Settings:
     record_every: int | None = None
     record_params: bool = False
     progress: bool | None = None
-    log: Callable[..., Any] | None = None
-    callback: Callable[..., Any] | None = None
+    log: Callable[[int, dict[str, float]], object] | None = None
+    callback: Callable[[Result], object] | None = None

@@ -1,15 +1,17 @@
-"""A run's step, staged for each shape of batch that it meets, and the programs made from it."""
+"""Trace a run's step for each shape of batch that it meets, and launch the loop over it."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
-from jaxgd._core import precision
-from jaxgd._core.trees import PyTree, cast_like, shapes_of, total_bytes
+from jaxgd._core.tracers import under_transformation
+from jaxgd._core.trees import Array, PyTree, cast_like, shapes_of, total_bytes
+from jaxgd._jax import cost
 from jaxgd._jax.kernel import fits_one_kernel
 from jaxgd._jax.launch import launch
 from jaxgd._jax.staging import Staged, stage
@@ -20,81 +22,95 @@ from jaxgd._train.data.table import Schema
 from jaxgd._train.devices import sharding
 from jaxgd._train.devices.shards import Shards
 from jaxgd._train.logging import hyperparameters
+from jaxgd._train.loss import Batch
 from jaxgd._train.settings import Settings
-from jaxgd._train.step import TrainState, TrainStep
+from jaxgd._train.state import FlatState, Point, TrainState
+from jaxgd._train.step import Outcome, Start, TrainStep
 
-_KEPT_PARAMS_BYTES = 2**24
+_RECORDED_BYTES_PER_LAUNCH = 2**24
 _REPLAYED_BYTES = 2**22
 _QUICKLY_FILLED_BYTES = 2**25
 _STEP_NUMBER = jax.ShapeDtypeStruct((), np.int32)
 
-Leaves = list[jax.Array]  # of a `TrainState`, or of its `point`
 BatchShapes = tuple[jax.ShapeDtypeStruct, ...]
 
 
 class _StagedStep(NamedTuple):
     step: Staged
-    is_brief: bool
+    is_cheap: bool
     fits_one_kernel: bool
 
 
 class Stepper:
-    """Holds no state of the run, which it takes and gives as a flat list.
+    """Turns a `TrainStep` into compiled programs. It holds no state of the run.
 
-    Shardings and snapshots are flat too, since a caller's class may accept only arrays as leaves.
-
-    Each launch reuses a large state's buffers. A small one takes thousands of steps in a launch,
-    and is left intact, so that the run `replays` them if it needs a point in between.
+    Attributes:
+        shapes: Those of the run's state.
+        shardings: Those of its leaves.
+        outcome: The shapes of what a step on a full batch reports.
+        replays: Whether the state is so small that a launch leaves the old one intact. A launch
+            may then take thousands of steps, and the run takes them again if it needs a point in
+            between. A large state's buffers are reused by each launch.
+        while_compiling: Work for the host to do while XLA compiles a loop.
     """
 
     def __init__(
-        self, step: TrainStep, schema: Schema, batch: BatchShapes, start: Any, settings: Settings
+        self, step: TrainStep, schema: Schema, batch: BatchShapes, start: Start, settings: Settings
     ) -> None:
-        self.step, self.schema, self.placement = step, schema, step.view.placement
-        self._start, self._placed = start, dict[int, tuple[Any, jax.Array]]()
-        self._starter = self.stage(step.start, *start)
-        self.shapes: TrainState = self._starter.out_shape
-        self.structure: Any = jax.tree.structure(self.shapes)
+        self.step, self.schema, self.placement = step, schema, step.loss.view.placement
+        self.while_compiling: Callable[[], object] | None = None
+        self._start = start
+        self._placed: dict[int, tuple[Array, Array]] = {}  # by id: an array, and its placed copy
         self._steps: dict[BatchShapes, _StagedStep] = {}
-        self.outcome: Any = None
-        self.while_compiling: Callable[[], Any] | None = None
-        new, self.outcome = self._step_for(batch).step.out_shape
-        if [x.dtype for x in new] != [x.dtype for x in jax.tree.leaves(self.shapes)]:
-            self.shapes = jax.tree.map(
-                _widened, self.shapes, jax.tree.unflatten(self.structure, new)
-            )
-            self._steps.clear()
+        self._first_state = self.stage(step.first_state, start)
+        self._trace_first_step(batch)
 
-        params, rule_state, _, average = self.shapes
-        own = [list(map(self.placement.sharding_of, jax.tree.leaves(x))) for x in start[:2]]
-        copies = [sharding.following(self.placement, start[0], x) for x in (rule_state, average)]
-        self.shardings = [*own[0], *copies[0], *own[1], *copies[1]]
-        self.point_shapes = jax.tree.leaves((params, self.shapes.state))
-        self.point_shardings, self.params_count = own[0] + own[1], len(own[0])
-        self.params_bytes = total_bytes(params)
+        self.shardings = self._state_shardings()
+        self.params_bytes = total_bytes(self.shapes.params)
         self.replays = total_bytes(self.shapes) <= _REPLAYED_BYTES
-        self.hyperparameters = hyperparameters(rule_state) if settings.log else {}
-
-        self._recorded = None
+        self.hyperparameters = hyperparameters(self.shapes.rule_state) if settings.log else {}
+        self._recorded_params, max_records = None, 0
         if settings.record_params:
-            recorded = lambda leaves: self.point(leaves)[: self.params_count]  # noqa: E731
-            self._recorded = self.stage(recorded, jax.tree.leaves(self.shapes))
-        logged = tuple(self.params_count + i for i in self.hyperparameters.values())
+            self._recorded_params = self.stage(lambda x: self.point(x).params, self.shapes.flat())
+            max_records = max(1, _RECORDED_BYTES_PER_LAUNCH // self.params_bytes)
         self.plan = loop.Plan(
             size=batch[0].shape[0],
-            tail=(),
             placement=self.placement,
-            shardings=tuple(self.shardings) if self.placement.mesh else (),
-            tolerant=safeguard.skips_bad_steps(rule_state),
-            logged=logged if settings.log else None,
-            kept=max(1, _KEPT_PARAMS_BYTES // self.params_bytes) if self._recorded else 0,
+            shardings=tuple(jax.tree.leaves(self.shardings)) if self.placement.mesh else (),
+            skips_bad_steps=safeguard.skips_bad_steps(self.shapes.rule_state),
+            hyperparameters=tuple(self.hyperparameters.values()) if settings.log else None,
+            max_records=max_records,
+        )
+
+    def _trace_first_step(self, batch: BatchShapes) -> None:
+        """Set `shapes` and `outcome`. A step may widen the state, as when that starts from 0."""
+        self.shapes: TrainState = self._first_state.out_shape
+        self._is_first_trace = True
+        new, outcome = self._step_for(batch).step.out_shape
+        self.outcome: Outcome = outcome
+        self._is_first_trace = False
+        old = self.shapes.flat()
+        if any(jax.tree.leaves(jax.tree.map(lambda a, b: a.dtype != b.dtype, old, new))):
+            self.shapes = self.shapes.with_leaves(jax.tree.map(_widened, old, new))
+            self._steps.clear()
+
+    def _state_shardings(self) -> FlatState[Sharding]:
+        placement, start, shapes = self.placement, self._start, self.shapes
+        state = [placement.sharding_of(x) for x in jax.tree.leaves(start.state)]
+        state_by_index = dict(enumerate(jax.tree.leaves(start.state)))
+        return FlatState(
+            params=[placement.sharding_of(x) for x in jax.tree.leaves(start.params)],
+            rule_state=sharding.following(placement, start.params, shapes.rule_state),
+            state=state,
+            average=sharding.following(placement, start.params, shapes.average),
+            average_state=sharding.following(placement, state_by_index, shapes.average_state),
         )
 
     def stage(self, fun: Callable[..., PyTree], *examples: PyTree) -> Staged:
-        """`stage`, with each captured array placed once for all of the run's programs."""
-        with self.step.view.on_mesh():
+        """Trace `fun`, placing each array that it captures once for all of the run's programs."""
+        with self.step.loss.view.on_mesh():
             staged = stage(fun, *shapes_of(examples))
-        if precision.under_transformation():
+        if under_transformation():
             return staged
         for x in staged.constants:
             if id(x) not in self._placed:
@@ -104,65 +120,74 @@ class Stepper:
         constants = tuple(self._placed[id(x)][1] for x in staged.constants)
         return dataclasses.replace(staged, constants=constants)
 
-    def start(self, params: PyTree = None) -> Leaves:
-        """The first state, in buffers of its own. It is at `params` if those are given."""
-        start = self._start if params is None else (params, *self._start[1:])
+    def first_state(self, point: Point[jax.Array] | None = None) -> FlatState[jax.Array]:
+        """The state before any step, in buffers of its own. It is at `point` if that is given."""
+        given = [jax.tree.leaves(part) for part in self._start]
+        if point is not None:
+            given[:2] = cast_like(list(point), given[:2])
         dtypes = tuple(x.dtype for x in jax.tree.leaves(self.shapes))
         quick = QUICK_TO_COMPILE if self.params_bytes <= _QUICKLY_FILLED_BYTES else ()
-        inputs = self._starter, jax.tree.leaves(start)
-        return launch(_started, *inputs, cpu_options=quick, dtypes=dtypes, plan=self.plan)
-
-    def origin(self) -> Leaves:
-        """The point at which the run starts, in the caller's buffers."""
-        return cast_like(jax.tree.leaves(self._start[:2]), self.point_shapes)
-
-    def point(self, leaves: Leaves) -> Leaves:
-        """It may share the state's buffers."""
-        return self.structure.unflatten(leaves).point
-
-    def unflatten_point(self, point: Leaves) -> tuple[PyTree, PyTree]:
-        return jax.tree.unflatten(
-            jax.tree.structure((self.shapes.params, self.shapes.state)), point
+        return launch(
+            _copied_state,
+            self._first_state,
+            given,
+            cpu_options=quick,
+            dtypes=dtypes,
+            plan=self.plan,
         )
 
-    def on_device(self, snapshot: list[Shards]) -> Leaves:
-        return list(map(Shards.to_device, snapshot, self.point_shapes, self.point_shardings))
+    def origin(self) -> Point[jax.Array]:
+        """The point at which the run starts, in the caller's buffers."""
+        point = Point(jax.tree.leaves(self._start.params), jax.tree.leaves(self._start.state))
+        return cast_like(point, self.point_shapes)
+
+    @property
+    def point_shapes(self) -> Point[jax.ShapeDtypeStruct]:
+        return self.shapes.flat().iterate
+
+    def point(self, state: FlatState[jax.Array]) -> Point[jax.Array]:
+        """The model that a run in this state would return. It may share the state's buffers."""
+        return self.shapes.with_leaves(state).point()
+
+    def trees_of(self, point: Point[jax.Array]) -> tuple[PyTree, PyTree]:
+        """The parameters and the model state of a point, with the caller's structure."""
+        structure = jax.tree.structure((self.shapes.params, self.shapes.state))
+        return structure.unflatten(point.params + point.state)
+
+    def rule_state_of(self, leaves: list[jax.Array]) -> PyTree:
+        return jax.tree.unflatten(jax.tree.structure(self.shapes.rule_state), leaves)
+
+    def on_device(self, snapshot: Point[Shards]) -> Point[jax.Array]:
+        """A point that was kept on the host, back on the run's devices."""
+        return jax.tree.map(Shards.to_device, snapshot, self.point_shapes, self.shardings.iterate)
 
     def steps(self, batches: Batches, plan: loop.Plan) -> loop.Steps:
+        """The traced functions that `loop.take_steps` needs for this plan."""
         by_size = {x: self._step_for(batches.shapes(x)).step for x in (plan.size, *plan.tail)}
-        return loop.Steps(by_size, self._recorded)
+        return loop.Steps(by_size, self._recorded_params)
 
     def reach(self, block: Block, start: int, stop: int) -> int:
-        """How far one launch goes. A long step's short batch is compiled apart, once it comes."""
-        if self._step_for(block.batches.shapes(block.size)).is_brief:
+        """How far from step `start` towards `stop` one launch can go.
+
+        A costly step ends its launch where the batches change size, so that the program for an
+        epoch's short batch is compiled only when that batch comes.
+        """
+        if self._step_for(block.batches.shapes(block.size)).is_cheap:
             return stop
         sizes = batch_sizes(block, start, stop - start)
         return start + int(np.append(sizes != sizes[0], True).argmax())
 
     def advance(
-        self, leaves: Leaves, block: Block, start: int, stop: int, stride: int
-    ) -> tuple[Leaves, loop.BlockReport]:
+        self, state: FlatState[jax.Array], block: Block, start: int, stop: int, stride: int
+    ) -> tuple[FlatState[jax.Array], loop.BlockReport]:
         """Queue the run's steps from `start` up to `stop`, which is in `reach`, and do not wait."""
-        batches, placement = block.batches, self.placement
-        full = self._step_for(batches.shapes(block.size))
-        group = placement.hardware.steps_in_group
-        is_local = placement.hardware.is_host and placement.mesh is None
-        is_small = total_bytes(batches.shapes(block.size)) < LARGE_BATCH_BYTES
-        plan = dataclasses.replace(
-            self.plan,
-            size=block.size if full.is_brief else int(batch_sizes(block, start, 1)[0]),
-            tail=block.tail if full.is_brief else (),
-            kept=min(self.plan.kept, batches.slots),
-            group=group if full.is_brief and batches.slots >= group else 1,
-            window=batches.window if is_local and full.is_brief else 1,
-            one_kernel=is_local and is_small and full.fits_one_kernel,
-        )
-        span = start - block.first, stop - block.first, block.first, block.epoch_steps or 1, stride
+        plan, first = self._plan_for(block, start), block.first
+        span = start - first, stop - first, first, block.epoch_steps or 1, stride  # a `loop.Span`
         return launch(
             loop.take_steps,
-            leaves,
-            self.steps(batches, plan),
-            batches,
+            state,
+            self.steps(block.batches, plan),
+            block.batches,
             np.array(span, np.int32),
             donate=() if self.replays else (0,),
             cpu_options=ONE_KERNEL_OPTIONS if plan.one_kernel else (),
@@ -170,34 +195,60 @@ class Stepper:
             plan=plan,
         )
 
-    def unpadded(self, aux: Leaves, batch: BatchShapes) -> Leaves:
-        """A report's aux, if its last step had a batch of these shapes."""
+    def _plan_for(self, block: Block, start: int) -> loop.Plan:
+        """The fastest kind of loop for this block, from step `start` on."""
+        batches, hardware = block.batches, self.placement.hardware
+        shapes = batches.shapes(block.size)
+        step = self._step_for(shapes)
+        plan = dataclasses.replace(self.plan, max_records=min(self.plan.max_records, batches.slots))
+        if not step.is_cheap:
+            return dataclasses.replace(plan, size=int(batch_sizes(block, start, 1)[0]))
+        on_one_cpu = hardware.is_host and self.placement.mesh is None
+        is_small = total_bytes(shapes) < LARGE_BATCH_BYTES
+        return dataclasses.replace(
+            plan,
+            size=block.size,
+            tail=block.tail,
+            group=hardware.steps_in_group if batches.slots >= hardware.steps_in_group else 1,
+            window=batches.window if on_one_cpu else 1,
+            one_kernel=on_one_cpu and is_small and step.fits_one_kernel,
+        )
+
+    def unpadded(self, aux: list[jax.Array], batch: BatchShapes) -> list[jax.Array]:
+        """A report's aux, cut back to that of a last batch with these shapes."""
         shapes = jax.tree.leaves(self._step_for(batch).step.out_shape[1].aux)
         pairs = zip(aux, shapes, strict=True)
         return [x if x.shape == to.shape else x[tuple(map(slice, to.shape))] for x, to in pairs]
 
     def _step_for(self, batch: BatchShapes) -> _StagedStep:
-        def flat_step(leaves: Leaves, rows: Leaves, number: jax.Array) -> tuple[Leaves, Any]:
-            old = self.structure.unflatten(leaves)
-            new, seen = self.step(old, self.schema, rows, number, self.outcome and self.outcome.aux)
-            # The first trace shows which dtypes the state needs.
-            return jax.tree.leaves(cast_like(new, old) if self.outcome else new), seen
-
         if batch not in self._steps:
-            step = self.stage(flat_step, jax.tree.leaves(self.shapes), list(batch), _STEP_NUMBER)
-            is_brief = self.placement.hardware.is_brief(step.program.jaxpr)
-            self._steps[batch] = _StagedStep(step, is_brief, is_brief and fits_one_kernel(step))
+            step = self.stage(self._flat_step, self.shapes.flat(), list(batch), _STEP_NUMBER)
+            is_cheap = cost.is_cheap(step.program.jaxpr, self.placement.hardware)
+            self._steps[batch] = _StagedStep(step, is_cheap, is_cheap and fits_one_kernel(step))
         return self._steps[batch]
 
+    def _flat_step(
+        self, state: FlatState[jax.Array], rows: list[jax.Array], step: jax.Array
+    ) -> tuple[FlatState[jax.Array], Outcome]:
+        old, batch = self.shapes.with_leaves(state), Batch(rows, self.schema, self.placement)
+        if self._is_first_trace:  # which shows the dtypes that the state needs
+            new, seen = self.step(old, batch, step, None)
+            return new.flat(), seen
+        new, seen = self.step(old, batch, step, self.outcome.aux)
+        return cast_like(new.flat(), state), seen
 
-def _started(starter: Staged, start: Leaves, *, dtypes: tuple[Any, ...], plan: loop.Plan) -> Leaves:
+
+def _copied_state(
+    first_state: Staged, start: PyTree, *, dtypes: tuple[np.dtype, ...], plan: loop.Plan
+) -> FlatState[jax.Array]:
     # Copies, because the state is donated, and so must share no buffer with anything else.
-    pairs = zip(jax.tree.leaves(starter(start)), dtypes, strict=True)
-    leaves = [jnp.copy(x) if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs]
-    return plan.placement.constrain(leaves, list(plan.shardings))
+    leaves, structure = jax.tree.flatten(first_state(start).flat())
+    pairs = zip(leaves, dtypes, strict=True)
+    copies = [jnp.copy(x) if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs]
+    return plan.with_shardings(structure.unflatten(copies))
 
 
-def _widened(x: Any, new: Any) -> Any:
-    """A dtype that holds what a step makes of `x`, as when a state starts from int 0."""
-    dtype = x.dtype if x.dtype == new.dtype else jnp.promote_types(x.dtype, new.dtype)
-    return jax.ShapeDtypeStruct(x.shape, dtype)
+def _widened(old: jax.ShapeDtypeStruct, new: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """The shape of `old`, with a dtype that also holds what a step makes of it."""
+    dtype = old.dtype if old.dtype == new.dtype else jnp.promote_types(old.dtype, new.dtype)
+    return jax.ShapeDtypeStruct(old.shape, dtype)

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,27 +13,42 @@ from jax import lax
 from jaxgd._core.recording import default_stride
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import all_finite, select
+from jaxgd._core.trees import Array, all_finite, select
 from jaxgd._train import loop, safeguard
 from jaxgd._train.data.block import Batches, batch_sizes, take_rows
 from jaxgd._train.data.order import Order
 from jaxgd._train.data.table import Table
 from jaxgd._train.history import RECENT_STEPS, Records, records_touched
+from jaxgd._train.loop import Schedule
+from jaxgd._train.mean_check import VALIDATION_WARNING, MeanCheck
 from jaxgd._train.report import result_of
+from jaxgd._train.scoring import Score, Scorer, means
 from jaxgd._train.settings import Settings
-from jaxgd._train.stepper import Leaves, Stepper
-from jaxgd._train.validation import Score, Scorer, with_validations
+from jaxgd._train.state import FlatState, Point
+from jaxgd._train.stepper import Stepper
+from jaxgd._train.validation import with_validations
 
 # Small, since `vmap` multiplies a block by the number of runs.
 _BLOCK_BYTES = 2**17
 _BLOCK_STEPS = 1024
 
 
+Validate = Callable[[Point], Score]
+
+
+class _Stretch(NamedTuple):
+    """A few steps' inputs: the first step, the row numbers, and the rows if those are small."""
+
+    first: jax.Array
+    indices: jax.Array
+    rows: list[jax.Array] | None
+
+
 class _Scanned(NamedTuple):
-    leaves: Leaves
-    aux: Leaves
+    state: FlatState
+    aux: list[jax.Array]
     records: Records
-    fallback: Leaves  # as in `safeguard.Fallback`, among the points at which stretches begin
+    fallback: Point  # as in `safeguard.Fallback`, among the points at which stretches begin
     fallback_loss: jax.Array
     failed_at: jax.Array
 
@@ -41,7 +57,7 @@ class TracedRun:
     """Scans periods between validations, their blocks of rows, and those blocks' stretches."""
 
     def __init__(
-        self, stepper: Stepper, table: Table, order: Order, words: Any, settings: Settings
+        self, stepper: Stepper, table: Table, order: Order, words: Array, settings: Settings
     ) -> None:
         self._stepper, self._table, self._order, self._words = stepper, table, order, words
         self._total = total = settings.steps
@@ -49,30 +65,32 @@ class TracedRun:
         self._stride = settings.record_every or default_stride(total)
         self._fitting = min(_BLOCK_STEPS, _BLOCK_BYTES // (order.size * table.row_bytes))
         self._stretch, self._length = _lengths(total, self._period, self._fitting)
+        has_gaps = self._period % self._length or total % self._period
         reached = order.tail if total > order.epoch_steps - len(order.tail) else ()
         self._plan = dataclasses.replace(
             stepper.plan,
             tail=reached,
-            kept=records_touched(self._stretch, self._stride),
-            schedule="gaps" if self._period % self._length or total % self._period else "all",
+            max_records=records_touched(self._stretch, self._stride),
+            schedule=Schedule.WHOLE_BLOCK_WITH_GAPS if has_gaps else Schedule.WHOLE_BLOCK,
         )
 
-    def execute(self, validate: Callable[[Leaves], Score] | None) -> Result:
+    def execute(self, validate: Validate | None) -> Result:
+        """Take all of the run's steps."""
         stepper, total, records = self._stepper, self._total, -(-self._total // self._stride) + 1
-        start, origin, figures = stepper.start(), stepper.origin(), stepper.outcome.figures
-        kept = origin[: stepper.params_count] if stepper.plan.kept else []
+        start, origin, scalars = stepper.first_state(), stepper.origin(), stepper.outcome.scalars
+        kept = stepper.point_shapes.params if stepper.plan.max_records else []
         carry = _Scanned(
             start,
             loop.zeros(jax.tree.leaves(stepper.outcome.aux)),
-            Records.blank(jnp, records + self._plan.kept, figures, 1, kept),
+            Records.blank(jnp, records + self._plan.max_records, scalars, 1, kept),
             origin,
-            jnp.array(jnp.inf, figures.dtype),
+            jnp.array(jnp.inf, scalars.dtype),
             jnp.int32(total + 1),
         )
         firsts = jnp.arange(0, total, self._period, dtype=jnp.int32)
         carry, scores = lax.scan(functools.partial(self._take_period, validate), carry, firsts)
 
-        trimmed, end = carry.records.trimmed(records), stepper.point(carry.leaves)
+        trimmed, end = carry.records.trimmed(records), stepper.point(carry.state)
         cause, worsened = self._verdict(trimmed, origin, end, carry.failed_at <= total)
         diverged = cause >= Cause.NOT_FINITE
         point = select(diverged, carry.fallback, end)
@@ -86,7 +104,7 @@ class TracedRun:
             )
             history = with_validations(history, at, scores)
         # What a rule has learnt from a divergence is of no use at the point that is returned.
-        rule_states = (stepper.structure.unflatten(x).rule_state for x in (start, carry.leaves))
+        rule_states = (stepper.rule_state_of(x.rule_state) for x in (start, carry.state))
         last_batch = self._table.batch_shapes(int(batch_sizes(self._order, total - 1, 1)[0]))
         return result_of(
             stepper,
@@ -103,8 +121,9 @@ class TracedRun:
         )
 
     def _take_period(
-        self, validate: Any, carry: _Scanned, first: jax.Array
-    ) -> tuple[_Scanned, Any]:
+        self, validate: Validate | None, carry: _Scanned, first: jax.Array
+    ) -> tuple[_Scanned, Score | None]:
+        """The steps from `first` up to the next validation, and that validation."""
         stop = first + jnp.minimum(self._period, self._total - first)
 
         def take_block(carry: _Scanned, first: jax.Array) -> tuple[_Scanned, None]:
@@ -113,53 +132,86 @@ class TracedRun:
             is_small = self._length <= self._fitting
             rows = [take_rows(x, indices) for x in self._table.leaves] if is_small else None
             take = functools.partial(self._take_stretch, stop)
-            return lax.scan(take, carry, (firsts, indices, rows))
+            return lax.scan(take, carry, _Stretch(firsts, indices, rows))
 
         firsts = first + jnp.arange(0, self._period, self._length, dtype=jnp.int32)
         carry, _ = lax.scan(take_block, carry, firsts)
-        return carry, validate and validate(self._stepper.point(carry.leaves))
+        return carry, validate(self._stepper.point(carry.state)) if validate else None
 
-    def _take_stretch(self, stop: jax.Array, carry: _Scanned, inputs: Any) -> tuple[_Scanned, None]:
-        """A few steps, whose losses judge the point that they start from."""
+    def _take_stretch(
+        self, stop: jax.Array, carry: _Scanned, inputs: _Stretch
+    ) -> tuple[_Scanned, None]:
+        """Take a few steps, whose losses judge the point that they start from."""
         (first, indices, rows), stepper, order = inputs, self._stepper, self._order
         batches = Batches(self._table.leaves, indices) if rows is None else Batches(rows)
         taken, plan = jnp.clip(stop - first, 0, self._stretch), self._plan
-        span = jnp.int32(0), taken, first, jnp.int32(order.epoch_steps), jnp.int32(self._stride)
+        span = loop.Span(
+            start=jnp.int32(0),
+            stop=taken,
+            first_step=first,
+            epoch_steps=jnp.int32(order.epoch_steps),
+            stride=jnp.int32(self._stride),
+        )
         steps = stepper.steps(batches, plan)
-        leaves, report = loop.take_steps(carry.leaves, steps, batches, span, carry.aux, plan=plan)
+        state, report = loop.take_steps(carry.state, steps, batches, span, carry.aux, plan=plan)
 
-        sizes = batch_sizes(order, first, self._stretch, jnp) * (jnp.arange(self._stretch) < taken)
+        weights = report.weights
+        if weights is None:
+            weights = batch_sizes(order, first, self._stretch, jnp)
+        weights *= jnp.arange(self._stretch) < taken
         epoch_start = (self._total - 1) // order.epoch_steps * order.epoch_steps
-        records = carry.records.add(first, taken, sizes, report, self._stride, epoch_start)
+        records = carry.records.add(first, taken, weights, report, self._stride, epoch_start)
         loss = lax.stop_gradient(records.recent_loss(self._stretch))
         is_fair = (taken == self._stretch) & (carry.failed_at > self._total) & jnp.isfinite(loss)
-        offered, held = (stepper.point(carry.leaves), loss), (carry.fallback, carry.fallback_loss)
+        offered, held = (stepper.point(carry.state), loss), (carry.fallback, carry.fallback_loss)
         fallback, loss = select(is_fair & (loss < carry.fallback_loss), offered, held)
-        failed_at = jnp.where(report.failed < taken, first + report.failed + 1, carry.failed_at)
+        failed_at = jnp.where(
+            report.failed_at < taken, first + report.failed_at + 1, carry.failed_at
+        )
         failed_at = jnp.minimum(failed_at, carry.failed_at)
-        return _Scanned(leaves, report.aux, records, fallback, loss, failed_at), None
+        return _Scanned(state, report.aux, records, fallback, loss, failed_at), None
 
-    def _verdict(self, records: Records, origin: Leaves, end: Leaves, failed: Any) -> Any:
+    def _verdict(
+        self, records: Records, origin: Point, end: Point, failed: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         """The cause, and whether the run has worsened."""
         stepper, order, count = self._stepper, self._order, min(self._length, RECENT_STEPS)
         records, origin, end = lax.stop_gradient((records, origin, end))
-        params = origin[: stepper.params_count], end[: stepper.params_count]
+        params = origin.params, end.params
 
-        def mean_loss(point: Leaves) -> jax.Array:
+        def mean_loss(point: Point) -> jax.Array:
             scorer = Scorer(stepper, self._table.schema, None)
-            return scorer.on_slots(point, batches, order.size, (0, count))[:, 0].mean()
+            return means(scorer.on_batches(point, batches, order.size, (0, count)))[0]
 
         batches = Batches(self._table.leaves, self._indices(0, count))
         losses = lax.stop_gradient(lax.map(mean_loss, _stacked(origin, end)))
         rise = safeguard.rise_of(records, *params, lambda: losses)
         cause = safeguard.verdict(records, *params, rise, Cause.BUDGET_USED)
-        first_batch = records.columns.sums[0, 1], records.columns.gauges[0]
-        is_sound = all_finite(params[0]) & (all_finite(first_batch) | self._plan.tolerant)
+        first_batch = records.columns.sums[0, 1], records.columns.diagnostics[0]
+        is_sound = all_finite(params[0]) & (all_finite(first_batch) | self._plan.skips_bad_steps)
         cause = jnp.where(failed, int(Cause.NOT_FINITE), cause)
+        if check := MeanCheck.of_microbatches(stepper, batches.shapes(order.size)):
+            test = functools.partial(check, batches=batches, count=count)
+            found = lax.map(test, _stacked(origin, end))
+            # Nothing can be raised from inside a transformation, so the status must say it.
+            is_refused = jnp.any(found.mean_differs | found.counts_differ)
+            cause = jnp.where(is_refused, int(Cause.NOT_A_MEAN), cause)
         return jnp.where(is_sound, cause, int(Cause.BAD_START)), rise.worsened
 
-    def _indices(self, first: Any, count: int) -> jax.Array:
+    def _indices(self, first: jax.Array | int, count: int) -> jax.Array:
         return self._order.indices(jnp.asarray(self._words), first, count)
+
+
+def validation_of(scorer: Scorer, table: Table, batch_size: int) -> Validate:
+    """The function that scores a point on a table.
+
+    A transformed run cannot warn of what it computes, so it goes by the form of the loss alone.
+    """
+    size = min(batch_size, table.rows)
+    is_split = table.rows > min(size, scorer.stepper.step.microbatch or size)
+    if is_split and MeanCheck.of_validation(scorer, table.batch_shapes(size)):
+        warnings.warn(VALIDATION_WARNING, RuntimeWarning, stacklevel=4)
+    return functools.partial(scorer.over_table, table=table, batch_size=batch_size)
 
 
 def _lengths(total: int, period: int, fitting: int) -> tuple[int, int]:
@@ -173,6 +225,6 @@ def _lengths(total: int, period: int, fitting: int) -> tuple[int, int]:
     return min(choices, key=lambda choice: -period % choice[1])
 
 
-def _stacked(*points: Leaves) -> Leaves:
-    """For `lax.map`, which compiles its function once."""
+def _stacked(*points: Point) -> Point:
+    """Points as one with a new first axis, for `lax.map`, which compiles its function once."""
     return jax.tree.map(lambda *x: jnp.stack(x), *points)

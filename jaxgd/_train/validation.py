@@ -1,181 +1,147 @@
-"""The validation loss and its metrics, their record over a run, and the best point so far."""
+"""Validation over a whole source, its record over a run, and the best point so far."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from jaxgd._core import checks
 from jaxgd._core.driver import Pacer
 from jaxgd._core.result import History
-from jaxgd._core.trees import PyTree, at_least_float32, is_array
-from jaxgd._jax.launch import launch
-from jaxgd._jax.staging import Staged
-from jaxgd._train.data.block import Batches, Block
-from jaxgd._train.data.table import Schema, Table
+from jaxgd._core.trees import Array, PyTree
+from jaxgd._train.data.block import Block
+from jaxgd._train.data.source import Source
 from jaxgd._train.devices.consensus import agreed
 from jaxgd._train.devices.shards import Shards
-from jaxgd._train.loop import score_batches
-from jaxgd._train.microbatch import in_pieces, is_metric
-from jaxgd._train.stepper import Leaves, Stepper
+from jaxgd._train.mean_check import VALIDATION_WARNING, MeanCheck
+from jaxgd._train.scoring import Score, Scorer, means
+from jaxgd._train.state import Point
+from jaxgd._train.stepper import Stepper
 
 _KEPT_BLOCKS_BYTES = 2**27
 
 
-class Score(NamedTuple):
-    value: Any
-    metrics: dict[str, Any]
-
-
-class Scorer:
-    """Evaluates `validation_loss` at a point, or without one the training loss."""
-
-    def __init__(self, stepper: Stepper, schema: Schema, loss: Callable[..., Any] | None) -> None:
-        self._stepper, self._schema, self._loss = stepper, schema, loss
-        self._staged: dict[Any, Staged] = {}
-        self._names: list[str] | None = None
-
-    def score(self, params: PyTree, state: PyTree, batch: PyTree) -> Score:
-        step = self._stepper.step
-        if self._loss is not None:
-            return _checked(step.call(self._loss, params, state, batch, None))
-        value, (_, aux) = step.evaluate(params, state, batch, step.key(0))
-        full = self._stepper.outcome.aux
-        names = [k for k, x in full.items() if _is_scalar(x)] if isinstance(full, dict) else []
-        return Score(at_least_float32(value), {str(name): aux[name] for name in names})
-
-    def on_slots(self, point: Leaves, batches: Batches, size: int, span: Any) -> Any:
-        """For batches of `size` rows in the `span` of slots, a row of scalars for each slot."""
-
-        stepper, batch = self._stepper, batches.shapes(size)
-        if batch not in self._staged:
-            self._staged[batch] = stepper.stage(self._on_rows, stepper.point_shapes, list(batch))
-            names = sorted(self._staged[batch].out_shape.metrics)
-            if self._names not in (None, names):
-                raise ValueError(
-                    "validation_loss must return the same metrics for each batch, "
-                    f"got {self._names} and then {names}"
-                )
-            self._names = names
-        options: Any = {"size": size, "placement": stepper.placement}
-        return launch(score_batches, self._staged[batch], point, batches, span, **options)
-
-    def _on_rows(self, point: Leaves, rows: Leaves) -> Score:
-        """In microbatches, as a batch that is too large for a step may be so here too."""
-        stepper, size, most = self._stepper, len(rows[0]), self._stepper.step.microbatch
-        score = functools.partial(self.score, *stepper.unflatten_point(point))
-        if most is None or size <= most:
-            return score(self._schema.batch(rows))
-
-        def piece(_: None, first: Any, count: int) -> Any:
-            batch = stepper.placement.split_rows(self._schema.batch(rows, first, count))
-            value, metrics = score(batch)
-            return (value, (None, metrics)), None
-
-        shapes = jax.eval_shape(lambda: piece(None, 0, most)[0])
-        (value, (_, metrics)), _ = in_pieces(piece, None, None, shapes, size, most)
-        return Score(value, metrics)
-
-    def named(self, scalars: Any) -> Score:
-        return Score(scalars[0], dict(zip(self._names or (), scalars[1:], strict=True)))
-
-    def over_table(self, point: Leaves, table: Table, batch_size: int) -> Score:
-        """Under a transformation, the row-weighted mean over a table on the device."""
-        size, total = min(batch_size, table.rows), 0
-        whole, rest = divmod(table.rows, size)
-        for first, count, rows in [(0, whole, size)] + [(whole * size, 1, rest)] * bool(rest):
-            parts = (x[first : first + count * rows] for x in table.leaves)
-            batches = Batches([x.reshape(count, rows, *x.shape[1:]) for x in parts])
-            total += self.on_slots(point, batches, rows, (0, count)).sum(0) * (rows / table.rows)
-        return self.named(total)
-
-
-def _is_scalar(x: Any) -> bool:
-    return hasattr(x, "dtype") and is_metric(x)
-
-
-def _checked(out: Any) -> Score:
-    expected = "a scalar, or (value, metrics) with a dict of real scalars by name"
-    if not isinstance(out, tuple):
-        return Score(checks.validation_value(out), {})
-    value, metrics = checks.pair("validation_loss", out, expected)
-    if not isinstance(metrics, Mapping):
-        got = type(metrics).__name__
-        raise TypeError(f"validation_loss must return {expected}, got {got} as the metrics")
-    for name, x in metrics.items():
-        if not (isinstance(name, str) and (isinstance(x, int | float) or _is_scalar(x))):
-            got = f"{x.dtype} of shape {x.shape}" if is_array(x) else type(x).__name__
-            raise TypeError(f"validation_loss must return {expected}, but {name!r} is {got}")
-    return Score(checks.validation_value(value), dict(metrics))
-
-
 class Validator:
-    """The row-weighted mean of a scorer over a source, in chunks that Ctrl-C can part."""
+    """Scores a point on all of a source, in chunks between which Ctrl-C is heard."""
 
-    def __init__(self, stepper: Stepper, source: Any, loss: Callable[..., Any] | None) -> None:
+    def __init__(
+        self, stepper: Stepper, source: Source, loss: Callable[..., PyTree] | None
+    ) -> None:
         self.source, self.scorer = source, Scorer(stepper, source.schema, loss)
-        self._blocks: list[Block] | None = None
+        self._kept_blocks: list[Block] | None = None
         self._pacer = Pacer()  # counts rows, as a short batch says little of a full one's time
         self._lockstep = stepper.placement.lockstep
+        self._passes = 0
+        self._mean_check: MeanCheck | None = None
 
-    def __call__(self, point: Leaves, interrupted: Callable[[], bool]) -> Score | None:
-        """`None` if the run is interrupted first."""
-        weighted, rows, seen, seen_bytes = [], 0, [], 0
-        is_alone = self._lockstep.size == 1
-        for block in self._blocks or agreed(self._lockstep, self.source.one_pass()):
-            seen_bytes += block.batches.own_bytes
-            if seen_bytes <= _KEPT_BLOCKS_BYTES:
-                seen.append(block)
-            lo = 0
-            while lo < block.count:
-                if interrupted() and is_alone:
-                    return None
-                hi = min(block.count, lo + max(1, self._pacer.start_chunk() // block.size))
-                hi = hi if is_alone else block.count
-                scores = self.scorer.on_slots(point, block.batches, block.size, np.int32([lo, hi]))
-                weighted.append(np.asarray(scores, np.float64)[lo:hi] * block.size)
-                self._pacer.end_chunk((hi - lo) * block.size)
-                rows, lo = rows + (hi - lo) * block.size, hi
-        if not rows:
+    def __call__(self, point: Point[jax.Array], interrupted: Callable[[], bool]) -> Score | None:
+        """The weighted mean over all batches, or `None` if the run is interrupted first."""
+        scores, kept, kept_bytes, shapes = [], [], 0, set()
+        largest: Block | None = None
+        for block in self._kept_blocks or agreed(self._lockstep, self.source.one_pass()):
+            shapes.add(block.batches.shapes(1))
+            if largest is None or block.count * block.size > largest.count * largest.size:
+                largest = block
+            kept_bytes += block.batches.own_bytes
+            if kept_bytes <= _KEPT_BLOCKS_BYTES:
+                kept.append(block)
+            if (found := self._on_block(point, block, interrupted)) is None:
+                return None
+            scores.append(found)
+        if largest is None:
             raise ValueError("validation gave no batch this time; it must be able to start again")
-        if seen_bytes <= _KEPT_BLOCKS_BYTES:
-            self._blocks = seen
+        if kept_bytes <= _KEPT_BLOCKS_BYTES:
+            self._kept_blocks = kept
         # One sum at the end, as the clock decides where chunks part, and must not change a bit.
-        return self.scorer.named((np.concatenate(weighted).sum(0) / rows).tolist())
+        table = np.concatenate(scores)
+        check_weights(table[:, 0], "a batch of validation")
+        if not table[:, 0].any():
+            raise ValueError("weight is 0 for every batch of validation, so it has no mean")
+        if len(table) > 1 or largest.size > (self.scorer.stepper.step.microbatch or largest.size):
+            self._warn_unless_mean(point, largest, is_ragged=len(shapes) > 1)
+        return self.scorer.named(means(table).tolist())
+
+    def _on_block(
+        self, point: Point[jax.Array], block: Block, interrupted: Callable[[], bool]
+    ) -> np.ndarray | None:
+        """The rows of `Scorer.on_batches`. Processes take a block whole, to stay in step."""
+        scores, start, is_alone = [], 0, self._lockstep.size == 1
+        while start < block.count:
+            if interrupted() and is_alone:
+                return None
+            chunk = max(1, self._pacer.start_chunk() // block.size)
+            stop = min(block.count, start + chunk) if is_alone else block.count
+            span = np.array([start, stop], np.int32)
+            found = self.scorer.on_batches(point, block.batches, block.size, span)
+            scores.append(np.asarray(found, np.float64)[start:stop])
+            self._pacer.end_chunk((stop - start) * block.size)
+            start = stop
+        return np.concatenate(scores)
+
+    def _warn_unless_mean(self, point: Point[jax.Array], block: Block, is_ragged: bool) -> None:
+        """Warn, once, of a loss that is not a mean over rows.
+
+        An untrained model may hide that, so the first, second, fourth pass and so on are tested.
+        Rows of different shapes cannot be swapped, and there the form of the loss must decide.
+        """
+        self._passes += 1
+        batch = block.batches.shapes(block.size)
+        if self._passes == 1:
+            self._mean_check = MeanCheck.of_validation(self.scorer, batch)
+        check = self._mean_check
+        if check is None or check.batch != batch or self._passes.bit_count() > 1:
+            return
+        if is_ragged or check(point, block.batches, block.count, seed=self._passes).mean_differs:
+            self._mean_check = None
+            warnings.warn(VALIDATION_WARNING, RuntimeWarning, stacklevel=2)
+
+
+def check_weights(weights: np.ndarray, batch: str) -> None:
+    """Refuse the weights that compiled code has marked as invalid."""
+    if np.isnan(weights).any():
+        raise ValueError(f"weight must be finite and not negative, but is not so for {batch}")
 
 
 @dataclasses.dataclass
 class Validations:
-    """A validation is `counted` against patience if the rule has made an update since the last."""
+    """The validations of a run so far.
+
+    Attributes:
+        counted: Whether each counts against patience: the rule has made an update since the last.
+        best_point: The point of the one at `best_index`, if the run keeps that.
+        best_rule_state: The rule's state there, if the run may return that point.
+    """
 
     steps: list[int] = dataclasses.field(default_factory=list)
     scores: list[Score] = dataclasses.field(default_factory=list)
     counted: list[bool] = dataclasses.field(default_factory=list)
     best_index: int = 0
-    best_point: list[Shards] | None = None
+    best_point: Point[Shards] | None = None
+    best_rule_state: list[Shards] | None = None
 
     def add(self, step: int, score: Score, idle_steps: int = 0) -> bool:
-        """Whether it is the best. The best point is then dropped, for the caller to replace."""
+        """Note a validation. If it is the best, forget the old best point and return `True`."""
         best = self.scores[self.best_index].value if self.scores else np.nan
         if is_best := score.value < (np.inf if np.isnan(best) else best):
-            self.best_index, self.best_point = len(self.scores), None
+            self.best_index, self.best_point, self.best_rule_state = len(self.scores), None, None
         self.counted.append(not self.steps or idle_steps < step - self.steps[-1])
         self.steps.append(step)
         self.scores.append(score)
         return is_best
 
     def value_at(self, step: int) -> float | None:
+        """The latest validation loss, if it is of this step."""
         return self.scores[-1].value if self.steps and self.steps[-1] == step else None
 
     def columns(self) -> Score:
+        """The values and each metric, as arrays with an entry for each validation."""
         names = dict.fromkeys(name for score in self.scores for name in score.metrics)
         metrics = {k: np.array([x.metrics.get(k, np.nan) for x in self.scores]) for k in names}
         return Score(np.array([x.value for x in self.scores], np.float64), metrics)
 
     def joined_to(self, history: History) -> History:
+        """`history` with these validations in it."""
         if not self.steps:
             return history
         return with_validations(history, np.array(self.steps), self.columns())
@@ -194,7 +160,7 @@ class Validations:
         return longest
 
     def warning(self) -> str | None:
-        """An untrained model may well have no finite loss, so step 0 is let off."""
+        """Words for any losses that were not finite, except that of the untrained model."""
         pairs = zip(self.steps, self.scores, strict=True)
         bad = [(step, value) for step, (value, _) in pairs if step and not np.isfinite(value)]
         if not bad:
@@ -206,6 +172,7 @@ class Validations:
         )
 
 
-def with_validations(history: History, steps: Any, scores: Score) -> History:
+def with_validations(history: History, steps: Array, scores: Score) -> History:
+    """`history` with the columns of `scores`, which were taken at `steps`."""
     fields = {"validation": scores.value, "validation_metrics": scores.metrics or None}
     return dataclasses.replace(history, validation_step=steps, **fields)

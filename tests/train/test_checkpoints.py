@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import fcntl
 import os
@@ -51,7 +52,7 @@ def files(folder):
 
 
 def test_a_run_resumed_with_larger_budgets_equals_an_unbroken_one(tmp_path):
-    for steps in (1, 11, 18, 18):
+    for steps in (5, 11, 18, 18):
         full_run(tmp_path, steps)
     resumed, unbroken = full_run(tmp_path, 40), full_run(None, 40)
     for name in ("params", "state", "rule_state", "aux", "value", "steps", "status"):
@@ -67,11 +68,19 @@ def stored(version, folder):
     return folder
 
 
+def assert_resumed_from_step_18(resumed, **data):
+    """These files hold no mean of the state, so its last value stands for 14 of the 36 terms."""
+    unbroken, mean = full_run(None, 40, **data), full_run(None, 18, patience=None, **data).state
+    last = full_run(None, 18, average=False, patience=None, **data).state
+    expected = dataclasses.replace(unbroken, state=unbroken.state + (last - mean) * 14 / 36)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-9), resumed, expected)
+
+
 def test_a_stored_version_1_checkpoint_resumes_and_warns_of_what_is_unchecked(tmp_path):
     with pytest.warns(RuntimeWarning, match="able to check the loss, args, the rule"):
         resumed = full_run(stored(1, tmp_path), 40)
     assert files(tmp_path)[0] == "step-0000000018.safetensors"
-    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-9), resumed, full_run(None, 40))
+    assert_resumed_from_step_18(resumed)
     with pytest.raises(ValueError, match="the rule or its learning rate"):
         full_run(tmp_path, 50, rule=optax.adam(0.1, eps=1e-7))
 
@@ -120,8 +129,7 @@ def test_a_stored_version_2_checkpoint_resumes(tmp_path):
     if (jax.__version__, optax.__version__) == ("0.12.2", "0.2.9"):
         assert not caught
     assert files(tmp_path)[0] == "step-0000000018.safetensors"
-    unbroken = stored_run(None, 40, data)
-    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-9), resumed, unbroken)
+    assert_resumed_from_step_18(resumed, data=data, validation=(data[0][:20], data[1][:20]))
 
 
 def stored_run(folder, steps, data):

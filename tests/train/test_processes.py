@@ -14,13 +14,14 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose
 
 import jaxgd
-from tests.train import job
-from tests.train.problems import squared_error
+from tests.train import job, terminated_job
+from tests.train.problems import assert_same_bits, squared_error
 
 
 @contextlib.contextmanager
@@ -67,6 +68,34 @@ def test_a_run_killed_at_any_moment_resumes_to_the_same_bits(tmp_path):
     assert newest(tmp_path).name < "step-0000003000"
     with jax.default_device(jax.devices("cpu")[0]):
         assert job.long_fit(tmp_path) == job.long_fit(None)
+
+
+def test_sigterm_saves_and_then_ends_the_process(tmp_path):
+    with started(tmp_path, "plain", module="terminated_job") as process:
+        assert process.communicate(timeout=300)[0] == b"started\n"
+    assert process.returncode == -signal.SIGTERM
+    assert newest(tmp_path).name == "step-0000000030.safetensors"
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_same_bits(terminated_job.fit(tmp_path).params, terminated_job.fit(None).params)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_handler_of_sigterm_runs_after_the_save(tmp_path):
+    with started(tmp_path, "handler", module="terminated_job") as process:
+        found = answer(process)
+    (files,) = found["handled"]
+    assert found["steps"] == 30 and "step-0000000030.safetensors" in files
+
+
+def test_sigterm_to_one_process_saves_and_ends_them_all(tmp_path):
+    port = free_port()
+    with (
+        started(tmp_path, port, 0, module="terminated_job") as first,
+        started(tmp_path, port, 1, module="terminated_job") as second,
+    ):
+        assert first.wait(300) == second.wait(300) == -signal.SIGTERM
+    assert jaxgd.restore(tmp_path, np.zeros(3)).steps == 30
+    assert_allclose(terminated_job.fit(tmp_path).params, terminated_job.fit(None).params)
 
 
 def test_ctrl_c_saves_and_the_run_resumes(tmp_path):

@@ -81,7 +81,9 @@ def test_each_point_of_a_stored_checkpoint(version):
     }.items():
         result = jaxgd.restore(file, np.zeros(3), state=0.0, which=which)
         assert_allclose(result.params, expected.params, rtol=1e-9)
-        assert result.state == pytest.approx(expected.state)
+        # These files hold the state of the point's step, and no mean of it.
+        plain = full_run(None, int(expected.steps), average=False, patience=None, **data)
+        assert result.state == pytest.approx(plain.state)
 
 
 def test_a_schedule_free_rule_gives_its_evaluation_point(tmp_path):

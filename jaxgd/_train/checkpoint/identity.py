@@ -26,6 +26,7 @@ FUNCTIONS = {
     "loss": "the loss",
     "rule": "the rule or its learning rate",
     "validation_loss": "the validation loss",
+    "weight": "the weight",
 }
 ARRAYS = {
     "start": "the start (x0, state or rule_state)",
@@ -125,10 +126,12 @@ def identify(
         "average": step.averaging and step.averaging.setting,
         "validate_every": settings.validate_every,
         "patience's use": settings.patience is not None,
-        METRICS: stepper.outcome.figures.size - 1,
+        METRICS: stepper.outcome.scalars.size - 1,
     }
     if settings.last_batch == "drop":
         facts["drop_last"] = True
+    if step.loss.weight is not None:
+        facts["the use of weight"] = True
     if step.root_key is not None:
         data, kind = step.root_key
         facts["the key"] = [str(kind), np.asarray(data).tolist(), jax.threefry_partitionable.value]
@@ -148,10 +151,10 @@ def identify(
             if isinstance(x, str | int | float | complex) or (is_array(x) and x.dtype != object)
         }
 
-    x0 = step.layout.treedef.unflatten(step.layout.leaves)
+    x0 = step.loss.layout.treedef.unflatten(step.loss.layout.leaves)
     begun = named_leaves(x0, "x0") + named_leaves(state, "state")
     begun += named_leaves(rule_state, "rule_state")
-    sums = {"start": by_path(begun), "args": by_path(named_leaves(step.view.args, "args"))}
+    sums = {"start": by_path(begun), "args": by_path(named_leaves(step.loss.view.args, "args"))}
     unchecked: list[str] = []
     for topic, rows in (("data", source), ("validation", validator and validator.source)):
         found, more = rows.checksums() if rows else ({}, [])
@@ -160,7 +163,7 @@ def identify(
 
     @functools.cache
     def identity() -> Identity:
-        with step.view.on_mesh():
+        with step.loss.view.on_mesh():
             digests = _digests(stepper, source, validator, checksum)
         captured = digests["loss"].captured | digests["rule"].captured
         callbacks = [f"the callbacks in {FUNCTIONS[k]}" for k, x in digests.items() if x.calls_host]
@@ -187,8 +190,8 @@ def _digests(
 ) -> dict[str, Digest]:
     """Of the caller's functions alone, so that jaxgd's own step is free to change."""
     step = stepper.step
-    params, rule_state, state, _ = stepper.shapes
-    value = jax.ShapeDtypeStruct((), stepper.outcome.figures.dtype)
+    params, rule_state, state = stepper.shapes[:3]
+    value = jax.ShapeDtypeStruct((), stepper.outcome.scalars.dtype)
 
     def batch_of(source: Any) -> PyTree:
         return jax.eval_shape(source.schema.batch, list(source.batch_shapes))
@@ -200,12 +203,14 @@ def _digests(
         update = optax_rule.apply_rule(step.rule, rule_state, params, value, grad, stand_in)
         return step.rule.init(params), update
 
-    loss = jax.value_and_grad(step.evaluate, has_aux=True)
+    loss = step.loss.differentiate
     key = jax.eval_shape(step.key, 0)
     found = {
         "loss": Digest(loss, params, state, batch_of(source), key, checksum=checksum),
         "rule": Digest(rule, params, rule_state, value, params, checksum=checksum),
     }
+    if step.loss.weight is not None:
+        found["weight"] = Digest(step.loss.weight_of, batch_of(source), checksum=checksum)
     if validator is not None:
         examples = params, state, batch_of(validator.source)
         found["validation_loss"] = Digest(validator.scorer.score, *examples, checksum=checksum)

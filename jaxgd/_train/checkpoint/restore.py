@@ -24,7 +24,8 @@ from jaxgd._train.devices.lockstep import Lockstep
 from jaxgd._train.devices.placement import placement_of
 from jaxgd._train.devices.shards import Shards
 from jaxgd._train.progress import paths_of, stored_records, stored_validations
-from jaxgd._train.validation import Score, Validations
+from jaxgd._train.scoring import Score
+from jaxgd._train.validation import Validations
 
 
 def restore(
@@ -69,7 +70,7 @@ def restore(
     with precision.scope(layout.float64), jax.set_mesh(None):
         params = _placed(_parameters(saved, which, trained), trained)
         if state is not None:
-            state = _model_state(saved, "best_state" if which == "best" else "state", state)
+            state = _model_state(saved, which, state)
     params, state = layout.export((params, state))
     layout = dataclasses.replace(layout, leaves=_with_shapes(layout, shapes))
 
@@ -216,19 +217,24 @@ def _parameters(saved: Checkpoint, which: str, params: PyTree) -> list[Shards]:
     return list(map(answer, stored, paths_of(params)))
 
 
-def _model_state(saved: Checkpoint, name: str, like: PyTree) -> PyTree:
+def _model_state(saved: Checkpoint, which: str, like: PyTree) -> PyTree:
     paths, leaves = saved.description["paths"]["state"], dict(named_leaves(like, ""))
     if odd := [path for path in [*paths, *leaves] if (path in paths) != (path in leaves)]:
         words = "is missing" if odd[0] in paths else "was not in the run's state"
         raise ValueError(f"state does not match the checkpoint: state{odd[0]} {words}")
-    stored = []
+    stored, averaged = [], saved.description["paths"].get("average_state", [])
     for path, x in leaves.items():
         x = x if hasattr(x, "dtype") else np.asarray(x)
-        label = f"{name}/{paths.index(path)}"
+        index = paths.index(path)
+        label = f"{'best_state' if which == 'best' else 'state'}/{index}"
         # The run may have widened the dtype, as when a state starts from int 0.
         is_encoded = is_key_dtype(x.dtype) or x.dtype.kind == "c"
         is_encoded |= saved.arrays[label].dtype == np.uint8
         stored.append(saved.array(label, x.dtype) if is_encoded else saved.arrays[label])
+        is_floating = jax.numpy.issubdtype(stored[-1].dtype, jax.numpy.inexact)
+        if which == "average" and is_floating and f".mean[{index}]" in averaged:
+            label = f"average_state/{averaged.index(f'.mean[{index}]')}"
+            stored[-1] = saved.array(label, stored[-1].dtype)
         if not checkpoint_files.fits(stored[-1], x):
             raise ValueError(
                 f"state does not match the checkpoint: state{path} has shape {x.shape}, "

@@ -50,7 +50,7 @@ class Saver(Observer):
         if not progress.records.used or self._saved == _mark(progress) or run.rise().blown_up:
             return
         began, position = time.monotonic(), progress.position
-        checkpoint = pack(run.stepper, run.leaves, progress)
+        checkpoint = pack(run.stepper, run.state, progress)
         checkpoint.description.update(
             identity=dataclasses.asdict(self._identity()),
             last_batch=self._settings.last_batch,

@@ -1,0 +1,14 @@
+"""The kinds of update: each takes the parameters, the rule's state and a batch one step on."""
+
+import optax
+
+from jaxgd._train.updates.dense import DenseUpdate
+from jaxgd._train.updates.microbatch import MicrobatchUpdate
+from jaxgd._train.updates.protocol import Update
+
+
+def choose_update(rule: optax.GradientTransformation, microbatch: int | None) -> Update:
+    """The update for these options of `train`."""
+    if microbatch is not None:
+        return MicrobatchUpdate(rule, microbatch)
+    return DenseUpdate(rule)

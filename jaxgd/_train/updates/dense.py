@@ -1,0 +1,30 @@
+"""The plain update: one gradient of the whole batch, in every parameter."""
+
+import dataclasses
+
+import jax
+import optax
+
+from jaxgd._core import optax_rule
+from jaxgd._core.trees import PyTree
+from jaxgd._train.loss import Batch, Evaluation, Loss
+from jaxgd._train.state import TrainState
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseUpdate:
+    """The step of a hand-written optax loop."""
+
+    rule: optax.GradientTransformation
+
+    def __call__(
+        self, old: TrainState, loss: Loss, batch: Batch, key: jax.Array | None
+    ) -> tuple[TrainState, Evaluation]:
+        def value_at(params: PyTree) -> jax.Array:  # for a rule with a line search
+            return loss.value(params, old.state, batch.whole(), key).value
+
+        seen = loss.value_and_grad(old.params, old.state, batch.whole(), key)
+        params, rule_state = optax_rule.apply_rule(
+            self.rule, old.rule_state, old.params, seen.value, seen.grad, value_at
+        )
+        return old._replace(params=params, rule_state=rule_state, state=seen.state), seen
