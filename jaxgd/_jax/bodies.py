@@ -23,14 +23,15 @@ import optax
 from jaxgd._core import memory
 from jaxgd._core.call import Call
 from jaxgd._core.trees import Array
-from jaxgd._jax.jaxprs import AnyJaxpr, Literal, constants_of, opened
+from jaxgd._jax.guard import require_of_jax
+from jaxgd._jax.jaxprs import AnyJaxpr, Literal, bodies_of, constants_of, opened
 
 _MAX_REMEMBERED = 50_000
 _BYTES_PER_TRACE, _BYTES_PER_EQUATION = 2**17, 2**13  # what JAX's caches keep, measured roughly
 _SHARE_OF_MEMORY = 1 / 20
 
 _TRACING_FOLDERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(memory.__file__) + os.sep)
-_PACKAGES = (*(os.path.dirname(x.__file__) + os.sep for x in (jax, optax)), *_TRACING_FOLDERS)
+_PACKAGES = (*(x.__path__[0] + os.sep for x in (jax, optax)), *_TRACING_FOLDERS)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 _context = jax.make_user_context()
@@ -71,6 +72,7 @@ _markers: weakref.WeakKeyDictionary[AnyJaxpr, Sequence[object]] = weakref.WeakKe
 
 def context(call: Call | None, afresh: bool) -> contextlib.AbstractContextManager[None]:
     """The context to trace under: the one that calls share, or if `afresh`, this call's own."""
+    _check_cache_of_bodies()
     return _context(call.key if call is not None and afresh else _shared.key)
 
 
@@ -114,6 +116,31 @@ def note_unreachable_trace(equation_count: int, constants: Sequence[Array]) -> N
     if total > 2**26 and total > _SHARE_OF_MEMORY * memory.host_bytes():
         _unreachable = _UnreachableTraces()
         jax.clear_caches()
+
+
+@functools.cache
+def _check_cache_of_bodies() -> None:
+    """Raise unless a cached body keeps its tracebacks, and a new context is traced anew."""
+    traces: list[None] = []
+
+    @jax.jit
+    def probe(x: jax.Array) -> jax.Array:
+        traces.append(None)
+        return jax.lax.neg(x)
+
+    def traceback_under(key: object) -> object:
+        with _context(key), jax.disable_jit(False):
+            jaxpr = jax.make_jaxpr(lambda x: probe(x))(1.0).jaxpr
+        bodies = [body for equation in jaxpr.eqns for body in bodies_of(equation)]
+        return bodies[0].eqns[0].source_info.traceback if bodies else object()
+
+    key, other_key = object(), object()
+    first, repeated, _ = traceback_under(key), traceback_under(key), traceback_under(other_key)
+    require_of_jax(
+        first is repeated and len(traces) == 2,
+        fact="tell a cached trace from a new one",
+        risk="a jitted function could be run on the old value of a variable that it reads",
+    )
 
 
 def _markers_of_callers_code(body: AnyJaxpr, originals: Container[int]) -> Sequence[object]:

@@ -46,11 +46,12 @@ def estimate_seconds(jaxpr: Jaxpr, hardware: Hardware) -> float:
         if in_bodies:
             total += in_bodies * equation.params.get("length", 1)
         else:
-            total += _seconds_of_operation(equation, hardware)
+            total += seconds_of_operation(equation, hardware)
     return total
 
 
-def _seconds_of_operation(equation: JaxprEqn, hardware: Hardware) -> float:
+def seconds_of_operation(equation: JaxprEqn, hardware: Hardware) -> float:
+    """The time of an equation that has no body."""
     name = equation.primitive.name
     elements = sum(getattr(x.aval, "size", 0) for x in equation.outvars)
     operations, flops = 1, 0.0

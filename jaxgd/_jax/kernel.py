@@ -6,18 +6,20 @@ body has independent operations. So a small loop passes through both wrappers he
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import jaxprs_in_params
 
 from jaxgd._core import debugging
+from jaxgd._jax.jaxprs import JaxprEqn, all_equations, array_type
 from jaxgd._jax.staging import Staged
 
+State = TypeVar("State")
+
 _MAX_ELEMENTS = 2048
-_JOINS_STEPS = jax.__version_info__ >= (0, 12, 2)
+_XLA_JOINS_LOOPS = jax.__version_info__ >= (0, 12, 2)  # if the body is a single operation
 _TAGS = {"xla_cpu_small_call": "true", "inlineable": "false"}
 
 # Only what XLA emits inline. A sort, a scatter or a library call cannot live inside a kernel.
@@ -40,41 +42,43 @@ def fits_one_kernel(step: Staged) -> bool:
         return False
     jaxpr = step.program.jaxpr
     # XLA drops every use of an empty array, which would leave the kernel with an unused input.
-    return all(x.aval.size for x in jaxpr.invars) and all(map(_is_small, jaxpr.eqns))
+    has_empty_input = any(array_type(x).size == 0 for x in jaxpr.invars)
+    return not has_empty_input and all(map(_fits_in_kernel, all_equations(jaxpr)))
 
 
-def as_one_kernel(loop: Callable[[Any], Any], state: Any) -> Any:
-    """`loop(state)`, where `loop` carries all of `state` through a `while_loop`."""
-    if _JOINS_STEPS:
+def as_one_kernel(loop: Callable[[State], State], state: State) -> State:
+    """Compute `loop(state)` as one kernel. It must carry all of `state` through a `while_loop`."""
+    if _XLA_JOINS_LOOPS:
         return loop(state)
     closed, shape = jax.make_jaxpr(loop, return_shape=True)(state)
 
     # XLA aborts the process on a kernel with an input that nothing uses, so what the loop captured
     # is handed back. The state is used anyway, and handing it back would copy it.
-    def kernel(captured: list[Any], leaves: list[Any]) -> Any:
+    def kernel(captured: list[jax.Array], leaves: list[jax.Array]) -> tuple[list[jax.Array], ...]:
         results = jax.core.eval_jaxpr(closed.jaxpr, captured, *leaves)
         return lax.optimization_barrier((results, captured))
 
     results = jax.jit(kernel)(closed.consts, jax.tree.leaves(state))
     tagged = set_xla_metadata(results, **_TAGS)
-    return jax.tree.unflatten(jax.tree.structure(shape), lax.optimization_barrier(tagged)[0])
+    leaves, _ = lax.optimization_barrier(tagged)
+    return jax.tree.unflatten(jax.tree.structure(shape), leaves)
 
 
-def as_one_step(body: Callable[..., Any]) -> Callable[..., Any]:
-    """The body of the innermost loop, as a single operation."""
-    if not _JOINS_STEPS:
+def as_one_step(body: Callable[..., State]) -> Callable[..., State]:
+    """Mark the body of the innermost loop as a single operation."""
+    if not _XLA_JOINS_LOOPS:
         return body
     return lambda *carry: set_xla_metadata(jax.jit(lambda: body(*carry))(), **_TAGS)
 
 
-def _is_small(equation: Any) -> bool:
+def _fits_in_kernel(equation: JaxprEqn) -> bool:
+    name = equation.primitive.name
     return (
-        equation.primitive.name in _INLINE
-        and all(x.aval.size <= _MAX_ELEMENTS for x in (*equation.invars, *equation.outvars))
-        and not (equation.primitive.name == "dot_general" and _is_matrix_product(equation))
-        and all(_is_small(x) for inner in jaxprs_in_params(equation.params) for x in inner.eqns)
+        name in _INLINE
+        and all(array_type(x).size <= _MAX_ELEMENTS for x in (*equation.invars, *equation.outvars))
+        and not (name == "dot_general" and _gives_matrix(equation))
     )
 
 
-def _is_matrix_product(equation: Any) -> bool:
-    return sum(length > 1 for length in equation.outvars[0].aval.shape) > 1
+def _gives_matrix(equation: JaxprEqn) -> bool:
+    return sum(length > 1 for length in array_type(equation.outvars[0]).shape) > 1

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd._core.hardware import Hardware
-from jaxgd._jax.cost import _seconds_of_operation
+from jaxgd._jax.cost import seconds_of_operation
 from jaxgd._jax.jaxprs import (
     AnyJaxpr,
     Atom,
@@ -227,7 +227,7 @@ def _seconds_of_work(equation: JaxprEqn, hardware: Hardware) -> float:
         return _size(equation.invars[1]) * hardware.seconds_per_element
     if name.startswith(("reduce_", "arg")):
         return _size(equation.invars[0]) * hardware.seconds_per_element
-    alone = _seconds_of_operation(equation, hardware) - hardware.seconds_per_operation
+    alone = seconds_of_operation(equation, hardware) - hardware.seconds_per_operation
     return alone * _WEIGHTS.get(name, _FUSED)
 
 

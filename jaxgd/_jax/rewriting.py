@@ -5,18 +5,30 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from jaxgd._core.trees import PyTree
+from jaxgd._core.trees import Array, PyTree
+from jaxgd._jax.jaxprs import (
+    AnyJaxpr,
+    Atom,
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    ShapedArray,
+    Var,
+    array_type,
+    constants_of,
+    opened,
+)
 
-# These hold Python functions, so they cannot be bound again. Only their bodies are computed.
-_BODIES = {
+# These hold Python functions, so they cannot be bound again. Only the body that is in the
+# parameter named is computed.
+_BODY_PARAMS = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
     "custom_vmap_call": "call",
     "closed_call": "call_jaxpr",
-    "checkpoint": "jaxpr",
-    "remat2": "jaxpr",
+    "remat2": "jaxpr",  # `jax.checkpoint`
 }
 _PRINTS = ("debug_callback", "debug_print")
 # These depend on their operands' exact types, or run code that no jaxpr shows.
@@ -28,8 +40,10 @@ _OPAQUE = frozenset(
 )
 
 
-def through_jaxpr(compute: Callable[[], PyTree], evaluate: Callable[[Any], list[Any]]) -> PyTree:
-    """`compute()`, as `evaluate` computes its jaxpr."""
+def through_jaxpr(
+    compute: Callable[[], PyTree], evaluate: Callable[[ClosedJaxpr], Sequence[Array]]
+) -> PyTree:
+    """Trace `compute`, and return its result as `evaluate` computes it from the jaxpr."""
     try:
         closed, shape = jax.make_jaxpr(lambda: compute(), return_shape=True)()
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
@@ -37,83 +51,105 @@ def through_jaxpr(compute: Callable[[], PyTree], evaluate: Callable[[Any], list[
     return jax.tree.unflatten(jax.tree.structure(shape), evaluate(closed))
 
 
-def jaxpr_of(equations: Sequence[JaxprEqn], outputs: Sequence[Any], like: Any = None) -> Any:
-    """A jaxpr with the inputs of `like`, or else with all that the equations read from outside."""
-    made = {x for equation in equations for x in equation.outvars}
-    read = (x for equation in equations for x in equation.invars if not isinstance(x, Literal))
-    inputs = list(dict.fromkeys(x for x in read if x not in made))
-    constants, inputs = ([], inputs) if like is None else (like.constvars, like.invars)
+def jaxpr_of(
+    equations: Sequence[JaxprEqn], outputs: Sequence[Atom], like: Jaxpr | None = None
+) -> Jaxpr:
+    """Make a jaxpr with the inputs of `like`, or else with all that the equations read."""
+    if like is None:
+        made = {x for equation in equations for x in equation.outvars}
+        read = (x for equation in equations for x in equation.invars if isinstance(x, Var))
+        constants, inputs = [], list(dict.fromkeys(x for x in read if x not in made))
+    else:
+        constants, inputs = like.constvars, like.invars
     origin = jax.api_util.debug_info("rewriting", jaxpr_of, (), {}).with_unknown_names()
     return Jaxpr(constants, inputs, outputs, equations, debug_info=origin)
 
 
 class Rewriter:
-    """Walks a jaxpr and those nested in it. A subclass says what changes.
+    """Computes a function by walking its jaxpr and those nested in it.
+
+    A subclass overrides the methods for what changes, most often `apply`. Then
+    `Subclass()(compute)` gives the result of `compute()` with those changes.
 
     Custom derivative rules are dropped, so take any derivative before rewriting. So are prints.
     """
 
     def __init__(self) -> None:
-        self._nested: dict[int, Any] = {}
+        self._rewritten_bodies: dict[int, AnyJaxpr] = {}  # by the original's id
 
     def __call__(self, compute: Callable[[], PyTree]) -> PyTree:
         return through_jaxpr(compute, self.evaluate)
 
-    def constant(self, value: Any, aval: Any) -> Any:
+    def constant(self, value: Array, aval: ShapedArray) -> Array:
+        """The value to use for a constant or a literal of the type `aval`."""
         return value
 
-    def type_of(self, aval: Any) -> Any:
+    def type_of(self, aval: ShapedArray) -> ShapedArray:
+        """The type that a body's input has once it is rewritten."""
         return aval
 
-    def apply(self, equation: JaxprEqn, inputs: Sequence[Any]) -> Any:
+    def params(self, equation: JaxprEqn) -> dict[str, Any]:
+        """The parameters to bind an equation with. Its bodies are rewritten."""
+        return {name: self._param(value) for name, value in equation.params.items()}
+
+    def apply(self, equation: JaxprEqn, inputs: Sequence[jax.Array]) -> PyTree:
+        """Compute an equation. The result is an array, or a list if the primitive gives one."""
         return equation.primitive.bind(*inputs, **self.params(equation))
 
-    def unchanged(self, equation: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
-        variables: list[Any] = [Var(x.aval) for x in equation.invars]
+    def unchanged(self, equation: JaxprEqn, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        """Compute an equation that cannot be rewritten, such as a callback."""
+        variables: list[Atom] = [Var(x.aval) for x in equation.invars]
         alone = jaxpr_of([equation.replace(invars=variables)], equation.outvars)
         return jax.core.eval_jaxpr(alone, [], *inputs)
 
-    def params(self, equation: JaxprEqn) -> dict[str, Any]:
-        return {name: self._param(value) for name, value in equation.params.items()}
+    def evaluate(self, closed: AnyJaxpr, *inputs: jax.Array) -> list[jax.Array]:
+        """Compute the outputs of a jaxpr."""
+        jaxpr = opened(closed)
+        values: dict[Var, Any] = dict(zip(jaxpr.invars, inputs, strict=True))
+        for variable, constant in zip(jaxpr.constvars, constants_of(closed), strict=True):
+            values[variable] = self.constant(constant, array_type(variable))
 
-    def evaluate(self, closed: Any, *inputs: Any) -> list[Any]:
-        jaxpr = getattr(closed, "jaxpr", closed)
-        constants = zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True)
-        values = {variable: self.constant(x, variable.aval) for variable, x in constants}
-        values.update(zip(jaxpr.invars, inputs, strict=True))
-
-        def read(atom: Any) -> Any:
-            return self.constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
+        def read(atom: Atom) -> Any:
+            if isinstance(atom, Literal):
+                return self.constant(atom.val, array_type(atom))
+            return values[atom]
 
         for equation in jaxpr.eqns:
-            name, operands = equation.primitive.name, list(map(read, equation.invars))
-            if name in _PRINTS:
-                continue
-            with equation.ctx.manager:
-                if name in _BODIES:
-                    outputs = self.evaluate(equation.params[_BODIES[name]], *operands)
-                elif name == "call_hi_primitive":
-                    outputs = self.evaluate(_expansion(equation), *operands)
-                elif name in _OPAQUE:
-                    outputs = self.unchanged(equation, operands)
-                else:
-                    outputs = jax.tree.leaves(self.apply(equation, operands))
-            values.update(zip(equation.outvars, outputs, strict=True))
+            if equation.primitive.name not in _PRINTS:
+                with equation.ctx.manager:
+                    outputs = self._outputs_of(equation, list(map(read, equation.invars)))
+                values.update(zip(equation.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _param(self, value: Any) -> Any:
+    def _outputs_of(self, equation: JaxprEqn, inputs: list[jax.Array]) -> list[jax.Array]:
+        name = equation.primitive.name
+        if name in _BODY_PARAMS:
+            return self.evaluate(equation.params[_BODY_PARAMS[name]], *inputs)
+        if name == "call_hi_primitive":
+            return self.evaluate(_expansion(equation), *inputs)
+        if name in _OPAQUE:
+            return self.unchanged(equation, inputs)
+        return jax.tree.leaves(self.apply(equation, inputs))
+
+    def _param(self, value: object) -> object:
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            return self._body(value)
         if isinstance(value, tuple) and any(isinstance(x, Jaxpr | ClosedJaxpr) for x in value):
-            return getattr(value, "_make", tuple)(map(self._param, value))
-        if not isinstance(value, Jaxpr | ClosedJaxpr):
-            return value
-        if id(value) not in self._nested:
-            types = [self.type_of(x.aval) for x in getattr(value, "jaxpr", value).invars]
-            closed = jax.make_jaxpr(lambda *inputs: self.evaluate(value, *inputs))(*types)
-            self._nested[id(value)] = closed if isinstance(value, ClosedJaxpr) else closed.jaxpr
-        return self._nested[id(value)]
+            make = getattr(value, "_make", tuple)  # a named tuple keeps its type
+            return make(map(self._param, value))
+        return value
+
+    def _body(self, body: AnyJaxpr) -> AnyJaxpr:
+        if id(body) not in self._rewritten_bodies:
+            types = [self.type_of(array_type(x)) for x in opened(body).invars]
+            closed = jax.make_jaxpr(lambda *inputs: self.evaluate(body, *inputs))(*types)
+            rewritten = closed if isinstance(body, ClosedJaxpr) else closed.jaxpr
+            self._rewritten_bodies[id(body)] = rewritten
+        return self._rewritten_bodies[id(body)]
 
 
-def _expansion(equation: Any) -> Any:
+def _expansion(equation: JaxprEqn) -> ClosedJaxpr:
     """The plain operations behind one of JAX's high-level ones, which keep their traced types."""
-    expand = functools.partial(equation.primitive.to_lojax, **equation.params)
+    primitive: Any = equation.primitive
+    expand = functools.partial(primitive.to_lojax, **equation.params)
     return jax.make_jaxpr(expand)(*(x.aval for x in equation.invars))

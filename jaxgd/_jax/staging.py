@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +53,7 @@ class Staged:
     differentiated and mapped like the original, with respect to the captured arrays too.
     """
 
-    constants: tuple[Array, ...]
+    constants: tuple[Any, ...]  # JAX arrays, or under a transformation NumPy's too
     program: Program = static()
 
     @property
