@@ -1,16 +1,17 @@
 """The caller's extra `args`, passed to compiled code as data."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
+from jax.tree_util import KeyPath
 
 from jaxgd._core import precision, rounding
 from jaxgd._core.trees import PyTree
 
 
-def prepare_args(args: Any) -> tuple[Any, ...]:
-    """`args` with NumPy arrays and plain floats as JAX arrays, ready to be closed over.
+def prepare_args(args: Sequence[PyTree]) -> tuple[PyTree, ...]:
+    """Return `args` with NumPy arrays and plain floats as JAX arrays, to be closed over.
 
     They become inputs of the compiled program, so new values cost no compilation. Integers,
     strings and the like stay as they are, so that they can set shapes and pick branches.
@@ -21,7 +22,8 @@ def prepare_args(args: Any) -> tuple[Any, ...]:
     return _floats_as_inputs(jax.tree.map_with_path(_array_as_input, tuple(args)))
 
 
-def _array_as_input(path: Any, leaf: Any) -> Any:
+def _array_as_input(path: KeyPath, leaf: object) -> object:
+    """Copy a leaf to the device if it is an array of numbers, checking what that loses."""
     if isinstance(leaf, jax.Array) or not hasattr(leaf, "__array__"):
         return leaf
     array = np.asarray(leaf)
@@ -35,6 +37,7 @@ def _array_as_input(path: Any, leaf: Any) -> Any:
 
 
 def _floats_as_inputs(tree: PyTree) -> PyTree:
+    """Convert the floats in dicts, lists and tuples. Those in a module are settings, and stay."""
     if type(tree) is float:
         return jax.device_put(tree)
     if isinstance(tree, dict | list | tuple):

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,16 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core import memory
+from jaxgd._core.tracers import is_tracer
 from jaxgd._core.trees import PyTree, is_array, is_inexact, named_leaves
 
 MAX_COUNT = 2**31 - 1  # optax counts steps, and JAX indexes rows, in int32
 
 
-def count(name: str, value: Any, minimum: int = 1) -> int:
-    """A whole number from `minimum` to `MAX_COUNT`. A float such as 1e6 is accepted."""
-    if isinstance(value, jax.core.Tracer):
+def count(name: str, value: object, minimum: int = 1) -> int:
+    """Return a whole number from `minimum` to `MAX_COUNT`. A float such as 1e6 is accepted."""
+    if is_tracer(value):
         raise TypeError(f"{name} must be a plain integer, but it is being traced by JAX")
-    number = value.item() if getattr(value, "shape", None) == () else value
+    number = _plain_if_scalar(value)
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         raise TypeError(f"{name} must be a whole number, got {value!r}")
     if not float(number).is_integer() or not minimum <= float(number) <= MAX_COUNT:
@@ -29,13 +31,14 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
     return int(float(number))
 
 
-def optional_count(name: str, value: Any, minimum: int = 1) -> int | None:
+def optional_count(name: str, value: object, minimum: int = 1) -> int | None:
+    """Like `count`, but `None` is accepted."""
     return None if value is None else count(name, value, minimum)
 
 
-def number_between(name: str, value: Any, lower: float, upper: float) -> float:
-    """A real number strictly between `lower` and `upper`."""
-    number = value.item() if getattr(value, "shape", None) == () else value
+def number_between(name: str, value: object, lower: float, upper: float) -> float:
+    """Return a real number strictly between `lower` and `upper`."""
+    number = _plain_if_scalar(value)
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
     if not lower < float(number) < upper:
@@ -45,17 +48,19 @@ def number_between(name: str, value: Any, lower: float, upper: float) -> float:
     return float(number)
 
 
-def choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+def choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    """Refuse anything but one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
-def function(name: str, value: Any) -> None:
+def function(name: str, value: object) -> None:
+    """Refuse what cannot be called."""
     if not callable(value):
         raise TypeError(f"{name} must be a function, got {type(value).__name__}")
 
 
-def takes(name: str, value: Any, *arguments: str) -> None:
+def takes(name: str, value: Callable[..., object], *arguments: str) -> None:
     """Refuse, before any work is done, a function that cannot be called with these arguments."""
     with contextlib.suppress(ValueError):  # some built-in functions have no signature
         try:
@@ -65,18 +70,20 @@ def takes(name: str, value: Any, *arguments: str) -> None:
             raise TypeError(f"{name} must be callable as {expected}: {error}") from None
 
 
-def is_rule(value: Any) -> bool:
+def is_rule(value: object) -> bool:
+    """Whether `value` has the methods of an optax `GradientTransformation`."""
     return hasattr(value, "init") and hasattr(value, "update")
 
 
-def rule(value: Any) -> None:
+def rule(value: object) -> None:
+    """Refuse what is not an optax `GradientTransformation`."""
     if not is_rule(value):
         hint = "; call it first, as in optax.adam(0.01)" if callable(value) else ""
         raise TypeError(f"rule must be an optax GradientTransformation, got {value!r}{hint}")
 
 
-def real_scalar(name: str, value: Any) -> jax.Array:
-    """What an objective returned, as a floating scalar. Called while the objective is traced."""
+def real_scalar(name: str, value: object) -> jax.Array:
+    """Return an objective's result as a floating scalar. Call it while the objective is traced."""
     if isinstance(value, tuple):
         raise TypeError(
             f"{name} must return a scalar, got a tuple of {len(value)}; "
@@ -95,14 +102,18 @@ def real_scalar(name: str, value: Any) -> jax.Array:
     return value
 
 
-def validation_value(value: Any) -> jax.Array:
-    """What `validation_loss` returned. Nothing differentiates it, so it may be a count."""
+def validation_value(value: object) -> jax.Array:
+    """Return `validation_loss`'s result as a floating scalar.
+
+    Nothing differentiates it, so it may be a count.
+    """
     if not (is_array(value) or isinstance(value, int | float)):
         raise TypeError(f"validation_loss must return a scalar, got {type(value).__name__}")
     return real_scalar("validation_loss", jnp.asarray(value) * jnp.float32(1))
 
 
-def pair(name: str, value: Any, expected: str) -> tuple[Any, Any]:
+def pair(name: str, value: object, expected: str) -> tuple[PyTree, PyTree]:
+    """Return the two items that the function `name` gave. `expected` says what they are."""
     if not isinstance(value, tuple | list) or len(value) != 2:
         got = f"{len(value)} items" if isinstance(value, tuple | list) else "a single value"
         raise TypeError(f"{name} must return {expected}, got {got}")
@@ -119,7 +130,7 @@ def finite(name: str, tree: PyTree) -> None:
             )
 
 
-def host_only(**options: Any) -> None:
+def host_only(**options: object) -> None:
     """Refuse options that need the host, for a call under `jit`, `vmap` or `grad`."""
     for name, value in options.items():
         if value is not None and value is not False:
@@ -136,3 +147,9 @@ def fits_in_memory(what: str, size_bytes: float, remedy: str) -> None:
             f"{what} would take {size_bytes / 1e9:,.1f} GB, and this process may use "
             f"{total / 1e9:,.1f} GB of memory; {remedy}"
         )
+
+
+def _plain_if_scalar(value: object) -> object:
+    """The Python number in an array with no axes. Anything else stays as it is."""
+    item = getattr(value, "item", None)
+    return item() if item is not None and getattr(value, "shape", None) == () else value

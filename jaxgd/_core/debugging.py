@@ -9,18 +9,20 @@ called with those outside of compiled code, with the checks on, and JAX names th
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core import call
-from jaxgd._core.trees import WIDE_DTYPES, PyTree, is_inexact, to_numpy
+from jaxgd._core.trees import WIDE_DTYPES, Array, PyTree, is_inexact, to_numpy
 
 
 class _Fault(NamedTuple):
-    bad_inputs: int
+    """Arguments for which a function made a NaN or an infinity."""
+
+    bad_inputs: int  # how many such numbers were among them already
     args: PyTree
 
 
@@ -29,7 +31,7 @@ _faults: dict[Hashable, _Fault] = {}
 
 
 def active_checks() -> call.DebugChecks:
-    """Whether NaN and infinity are looked for, in the call in progress."""
+    """Whether the call in progress looks for NaN, and for infinity."""
     this = call.current()
     return call.DebugChecks() if this is None else this.debug_checks
 
@@ -43,7 +45,7 @@ def deferred(this: call.Call) -> Iterator[None]:
         return
     before, this.debug_checks = this.debug_checks, asked
     try:
-        with _checks(False, False):
+        with _checks(call.DebugChecks(nans=False, infs=False)):
             try:
                 yield
             except ValueError:
@@ -56,17 +58,17 @@ def deferred(this: call.Call) -> Iterator[None]:
 
 
 def unchecked(work: Callable[[], PyTree]) -> PyTree:
-    """Do `work` with no checks, on a thread that may be outside the call."""
+    """Return `work()` with JAX's checks off, even on a thread that is outside the call."""
     if not (jax.debug_nans.value or jax.debug_infs.value):
         return work()
-    with _checks(False, False):
+    with _checks(call.DebugChecks(nans=False, infs=False)):
         return work()
 
 
 def with_gradient(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """`fun`, which also returns the gradient of its first output in its first argument."""
+    """Make `fun` return `(gradient, outputs)`: that of its first output in its first argument."""
 
-    def first_and_all(*args: PyTree) -> tuple[Any, PyTree]:
+    def first_and_all(*args: PyTree) -> tuple[jax.Array, PyTree]:
         outputs = fun(*args)
         return jnp.sum(jnp.real(jax.tree.leaves(outputs)[0])), outputs
 
@@ -86,42 +88,48 @@ def report(program: Hashable, args: PyTree, outputs: PyTree) -> None:
 
 
 def raise_at_source() -> None:
-    """For a run that has failed: raise JAX's `FloatingPointError`, if it was asked for."""
+    """Raise JAX's `FloatingPointError` for a run that has failed, if the caller's checks are on."""
     if (this := call.current()) is None or not any(this.debug_checks):
         return
     jax.effects_barrier()
-    found = [(_faults.pop(key), fun) for key, fun in this.replays.items() if key in _faults]
-    with _checks(*this.debug_checks):
-        for fault, fun in sorted(found, key=lambda pair: pair[0].bad_inputs):
-            fun(*jax.tree.map(jnp.asarray, fault.args))
+    faults = {program: _faults.pop(program) for program in this.replays if program in _faults}
+    with _checks(this.debug_checks):
+        for program in sorted(faults, key=lambda program: faults[program].bad_inputs):
+            this.replays[program](*jax.tree.map(jnp.asarray, faults[program].args))
 
 
-def _note(program: Hashable, dtypes: PyTree, before: Any, after: Any, words: PyTree) -> None:
-    # The latest of the cleanest, since what follows a fault has inherited it.
+def _note(program: Hashable, dtypes: PyTree, before: Array, after: Array, words: PyTree) -> None:
+    """Keep the latest fault with the fewest bad inputs, as what follows a fault inherits it."""
     known = _faults.get(program)
     if int(after) > int(before) and (known is None or int(before) <= known.bad_inputs):
         _faults[program] = _Fault(int(before), jax.tree.map(_from_words, words, dtypes))
 
 
 def _as_words(x: jax.Array) -> jax.Array:
-    """XLA's thread is outside a call's float64 scope, and would round 64-bit numbers."""
+    """Split 64-bit numbers into 32-bit words, since XLA's thread would round them."""
     if x.dtype not in WIDE_DTYPES:
         return x
     parts = jnp.stack([x.real, x.imag], axis=-1) if jnp.iscomplexobj(x) else x[..., None]
     return jax.lax.bitcast_convert_type(parts, np.uint32).reshape(*x.shape, x.dtype.itemsize // 4)
 
 
-def _from_words(words: jax.Array, dtype: Any) -> Any:
+def _from_words(words: jax.Array, dtype: np.dtype) -> Array:
+    """The inverse of `_as_words`, on the host."""
     return np.array(words).view(dtype)[..., 0] if dtype in WIDE_DTYPES else to_numpy(words)
 
 
 def _count_bad(tree: PyTree) -> jax.Array:
-    tests = [test for test, on in zip((jnp.isnan, jnp.isinf), active_checks(), strict=True) if on]
-    leaves = filter(is_inexact, jax.tree.leaves(tree))
-    return sum((jnp.sum(test(x), dtype=jnp.int32) for x in leaves for test in tests), jnp.int32(0))
+    """Count the entries that the call's checks look for."""
+    checks, count = active_checks(), jnp.int32(0)
+    for x in filter(is_inexact, jax.tree.leaves(tree)):
+        if checks.nans:
+            count += jnp.sum(jnp.isnan(x), dtype=jnp.int32)
+        if checks.infs:
+            count += jnp.sum(jnp.isinf(x), dtype=jnp.int32)
+    return count
 
 
 @contextlib.contextmanager
-def _checks(nans: bool, infs: bool) -> Iterator[None]:
-    with jax.debug_nans(nans), jax.debug_infs(infs):
+def _checks(checks: call.DebugChecks) -> Iterator[None]:
+    with jax.debug_nans(checks.nans), jax.debug_infs(checks.infs):
         yield

@@ -9,6 +9,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def host_bytes() -> int:
+    """The least of the machine's memory and any limits on this process."""
     import psutil
 
     return min([psutil.virtual_memory().total, *_cgroup_limits()])

@@ -2,10 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxgd._core import call, debugging
 from jaxgd._core.tracers import under_transformation
@@ -13,17 +13,18 @@ from jaxgd._core.trees import WIDE_DTYPES
 
 
 def x64_enabled() -> bool:
+    """Whether this thread has 64-bit types on."""
     return jax.dtypes.canonicalize_dtype(np.float64) == np.float64
 
 
-def is_wide(dtype: Any) -> bool:
+def is_wide(dtype: np.dtype) -> bool:
     """Whether JAX narrows this dtype unless 64-bit types are on."""
     return dtype in WIDE_DTYPES
 
 
 @contextlib.contextmanager
 def scope(float64: bool) -> Iterator[None]:
-    """The span of a public call. It allows 64-bit types in this thread if `float64`."""
+    """The context of a public call, which allows 64-bit types in this thread if `float64`."""
     with (
         call.begin(join=under_transformation()) as this,
         jax.enable_x64(float64 or x64_enabled()),
@@ -32,7 +33,7 @@ def scope(float64: bool) -> Iterator[None]:
         yield
 
 
-def to_device(path: str, array: Any) -> jax.Array:
+def to_device(path: str, array: ArrayLike) -> jax.Array:
     """Copy an array to the default device in the run's precision, refusing values that it loses."""
     if isinstance(array, jax.Array):
         return array
@@ -40,8 +41,8 @@ def to_device(path: str, array: Any) -> jax.Array:
     return jax.device_put(narrowed(path, np.asarray(array), copy=True))
 
 
-def check_unmasked(path: str, array: Any) -> None:
-    """Converting a masked array drops its mask, and shows whatever lay beneath."""
+def check_unmasked(path: str, array: ArrayLike) -> None:
+    """Refuse an array with masked entries, since a conversion would show what lies beneath."""
     if np.ma.is_masked(array):
         raise ValueError(
             f"{path} has {np.ma.count_masked(array):,} missing (masked) values; fill or drop them"
@@ -49,7 +50,7 @@ def check_unmasked(path: str, array: Any) -> None:
 
 
 def narrowed(path: str, array: np.ndarray, copy: bool = False) -> np.ndarray:
-    """`array` in the dtype that JAX gives it under the current setting."""
+    """Return `array` in the dtype that JAX would give it now, refusing values that overflow."""
     if array.dtype.kind in "OUSMm":
         raise TypeError(f"{path} must hold numbers, got dtype {array.dtype}")
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
@@ -57,7 +58,9 @@ def narrowed(path: str, array: np.ndarray, copy: bool = False) -> np.ndarray:
         result = array.astype(dtype, copy=copy)
     if dtype.itemsize < array.dtype.itemsize:
         lost = result != array if dtype.kind in "iu" else np.isinf(result)
-        if lost.any() and (lost := lost & np.isfinite(array)).any():
+        if lost.any():
+            lost &= np.isfinite(array)  # an infinity that was there before is no loss
+        if lost.any():
             raise ValueError(
                 f"{path} holds {array[lost].flat[0]}, which does not fit the {dtype} of this "
                 "32-bit run. Rescale it, or give x0 as NumPy float64 to run in 64 bits."

@@ -4,7 +4,7 @@ from jaxgd._core.checks import fits_in_memory
 from jaxgd._core.trees import PyTree, total_bytes
 
 MAX_RECORDS = 10_000
-_FIGURES_BYTES = 32
+_SCALARS_BYTES = 32  # of a record: its step, value and gradient norm
 
 
 def default_stride(steps: int) -> int:
@@ -16,10 +16,13 @@ def default_stride(steps: int) -> int:
 
 
 def check_history_fits(steps: int, record_every: int | None, params: PyTree) -> None:
-    """`params` is `None` unless they are recorded."""
+    """Refuse a history too large for the memory. `params` is `None` unless they are recorded."""
     records = 1 + (steps // record_every if record_every else min(steps, MAX_RECORDS))
+    what = f"a history of {records:,} records"
+    if params is not None:
+        what += " with record_params"
     fits_in_memory(
-        f"a history of {records:,} records" + " with record_params" * (params is not None),
-        records * (_FIGURES_BYTES + total_bytes(params)),
+        what,
+        records * (_SCALARS_BYTES + total_bytes(params)),
         "raise record_every, or take fewer steps",
     )

@@ -1,7 +1,7 @@
 """Refuse data whose differences a 32-bit run would round away, such as close timestamps."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,13 +16,21 @@ _SINGLE = np.finfo(np.float32)
 _PLACES = np.arange(_SAMPLE_ROWS) * (math.sqrt(5) - 1) / 2 % 1
 
 
-def is_rounded(dtype: Any) -> bool:
+class _Orientation(NamedTuple):
+    """An array, turned so that its variables are in columns."""
+
+    columns: np.ndarray
+    noun: str  # what a variable is in the caller's array: a "column" or a "row"
+
+
+def is_rounded(dtype: np.dtype) -> bool:
     """Whether the run holds such floating numbers with fewer digits."""
-    narrow = jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")) if dtype.kind in "fc" else dtype
-    return narrow.itemsize < dtype.itemsize
+    if dtype.kind not in "fc":
+        return False
+    return jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")).itemsize < dtype.itemsize
 
 
-def check_spread(path: str, array: Any, by_rows: bool = True) -> None:
+def check_spread(path: str, array: object, by_rows: bool = True) -> None:
     """Refuse a NumPy array if rounding loses most of the spread in some column.
 
     `by_rows` says that it has one row per example. Only a sample is read, unless that looks bad.
@@ -31,9 +39,10 @@ def check_spread(path: str, array: Any, by_rows: bool = True) -> None:
         return
     array = np.asarray(array)
     with np.errstate(all="ignore"):
-        for line, columns in _readings(array, by_rows):
-            for part in (columns.real, columns.imag) if array.dtype.kind == "c" else (columns,):
-                _check_columns(path, part, line)
+        for columns, noun in _orientations(array, by_rows):
+            _check_columns(path, columns.real, noun)
+            if array.dtype.kind == "c":
+                _check_columns(path, columns.imag, noun)
 
 
 class StreamedColumns:
@@ -48,7 +57,8 @@ class StreamedColumns:
         self._kept: np.ndarray | None = None  # the first rows, then each column's ends
         self._is_open = True
 
-    def add(self, batch: Any) -> None:
+    def add(self, batch: object) -> None:
+        """Look at the leaf of the next batch. It raises once there are rows enough to tell."""
         if not self._is_open:
             return
         if not (isinstance(batch, np.ndarray) and is_rounded(batch.dtype)):
@@ -69,6 +79,7 @@ class StreamedColumns:
             self.close()
 
     def close(self) -> None:
+        """Check the rows seen so far, and look at no more."""
         kept, self._kept, self._is_open = self._kept, None, False
         check_spread(self._path, kept)
 
@@ -81,25 +92,27 @@ def may_have_lost_spread(rounded: np.ndarray) -> bool:
     if rounded.dtype != np.float32 or rounded.size < 2:
         return False
     with np.errstate(all="ignore"):
-        for _, columns in _readings(np.asarray(rounded), by_rows=False):
+        for columns, _ in _orientations(np.asarray(rounded), by_rows=False):
             low, high = _range(_sample(columns))
             if (_is_narrow(low, high) & ((low < high) | (abs(low) > 100))).any():
                 return True
     return False
 
 
-def _readings(array: np.ndarray, by_rows: bool) -> list[tuple[str, np.ndarray]]:
-    """The array with its variables in columns, in each way that it may be meant."""
+def _orientations(array: np.ndarray, by_rows: bool) -> list[_Orientation]:
+    """Each way in which the array may be meant."""
     if by_rows:
-        return [("column", array)]
+        return [_Orientation(array, "column")]
     array = array.squeeze()
     if array.ndim != 2 or len(array) >= array.shape[1]:
-        return [("column", array)]
-    # Two or three long rows are curves, which may well run together for a while.
-    return [("column", array)] * (len(array) > 3) + [("row", array.T)]
+        return [_Orientation(array, "column")]
+    if len(array) <= 3:  # two or three long rows are curves, which may run together for a while
+        return [_Orientation(array.T, "row")]
+    return [_Orientation(array, "column"), _Orientation(array.T, "row")]
 
 
-def _check_columns(path: str, array: np.ndarray, line: str) -> None:
+def _check_columns(path: str, array: np.ndarray, noun: str) -> None:
+    """Refuse a real array if rounding errors span a third of some column's range."""
     sample = _sample(array)
     if not _is_at_risk(*_range(sample)).any():
         return
@@ -111,7 +124,7 @@ def _check_columns(path: str, array: np.ndarray, line: str) -> None:
         rounded = np.where(abs(values) < _SINGLE.tiny, 0, values.astype(np.float32))
         if values.size and np.ptp(rounded - values) > (high[column] - low[column]) / 3:
             place = tuple(map(int, np.unravel_index(column, array.shape[1:])))
-            where = f"{line} {place[0] if len(place) == 1 else place} of " if place else ""
+            where = f"{noun} {place[0] if len(place) == 1 else place} of " if place else ""
             raise ValueError(
                 f"{where}{path} runs only from {low[column]} to {high[column]}, and rounding it "
                 "to the float32 of this 32-bit run would lose most of that spread. Centre and "
@@ -120,6 +133,7 @@ def _check_columns(path: str, array: np.ndarray, line: str) -> None:
 
 
 def _sample(array: np.ndarray) -> np.ndarray:
+    """Some rows from all over the array, as a matrix."""
     if len(array) > (count := _sample_rows(array)):
         array = array[(_PLACES[:count] * len(array)).astype(np.intp)]
     return _flat(array)
@@ -145,7 +159,7 @@ def _is_narrow(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 
 def _is_at_risk(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Narrow, but wider than float64's own noise, as in sums that should be 1 or a grid's steps."""
+    """Whether a range is narrow, but more than float64's noise, as in sums that should be 1."""
     narrow = _is_narrow(low, high)
     if not narrow.any():
         return narrow

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxgd._core import hardware
 
@@ -15,7 +16,7 @@ Array: TypeAlias = jax.Array | np.ndarray | np.generic  # on a device or on the 
 Shaped: TypeAlias = Array | jax.ShapeDtypeStruct  # anything with a shape and a dtype
 
 WIDE_DTYPES = (np.float64, np.complex128, np.int64, np.uint64)
-_JOINED_NUMBERS = 2**13
+_MAX_IN_LAST_REDUCTION = 2**13  # numbers of each leaf, on an accelerator
 _MAX_SKIPS_NAN = jax.__version_info__ < (0, 12, 2)  # on a CPU, among 4,096 numbers or more
 
 
@@ -24,11 +25,12 @@ def static() -> Any:
     return dataclasses.field(metadata={"static": True})
 
 
-def is_array(x: Any) -> bool:
+def is_array(x: object) -> TypeGuard[Array]:
+    """Whether `x` is an array of JAX's or NumPy's, or a NumPy scalar."""
     return isinstance(x, jax.Array | np.ndarray | np.generic)
 
 
-def is_inexact(x: Any) -> bool:
+def is_inexact(x: object) -> bool:
     """Whether `x` is a floating or complex array."""
     return is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact)
 
@@ -39,20 +41,23 @@ def named_leaves(tree: PyTree, name: str) -> list[tuple[str, Any]]:
 
 
 def total_bytes(tree: PyTree) -> int:
+    """The size of a tree of arrays or of `jax.ShapeDtypeStruct`s."""
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def shapes_of(tree: PyTree) -> PyTree:
+    """The tree with a `jax.ShapeDtypeStruct` in place of each array."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
 def unsharded(x: jax.Array) -> jax.Array:
-    """Whole on each device, since QR or an outer product refuses a split along an explicit axis."""
+    """Put all of `x` on each device. QR or an outer product refuses a split on an explicit axis."""
     sharding = jax.typeof(x).sharding
     return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
 
 
 def in_half_precision(tree: PyTree) -> bool:
+    """Whether any leaf of a floating tree has fewer than 32 bits."""
     return any(jnp.finfo(x.dtype).bits < 32 for x in jax.tree.leaves(tree))
 
 
@@ -61,7 +66,7 @@ def max_abs(tree: PyTree) -> jax.Array:
 
     Each reduction costs a kernel and its compilation, so leaves of one shape share one.
     """
-    by_shape: dict[Any, list[jax.Array]] = {}
+    by_shape: dict[tuple[tuple[int, ...], np.dtype], list[jax.Array]] = {}
     for x in jax.tree.leaves(tree):
         by_shape.setdefault((jnp.shape(x), jnp.result_type(x)), []).append(jnp.abs(x))
     merged = [functools.reduce(jnp.maximum, sizes) for sizes in by_shape.values()]
@@ -82,15 +87,18 @@ def _largest_on_cpu(sizes: jax.Array) -> jax.Array:
 
 
 def _row_maxima(x: jax.Array) -> jax.Array:
-    return _row_maxima(x.max(-1)) if x.size > _JOINED_NUMBERS else x.ravel()
+    """Reduce trailing axes until few numbers are left, and return those as a vector."""
+    return _row_maxima(x.max(-1)) if x.size > _MAX_IN_LAST_REDUCTION else x.ravel()
 
 
 def all_finite(tree: PyTree) -> jax.Array:
+    """Whether no floating leaf holds NaN or infinity."""
     checks = [jnp.all(jnp.isfinite(x)) for x in jax.tree.leaves(tree) if is_inexact(x)]
     return functools.reduce(jnp.logical_and, checks, jnp.array(True))
 
 
-def select(condition: Any, if_true: PyTree, if_false: PyTree) -> PyTree:
+def select(condition: ArrayLike, if_true: PyTree, if_false: PyTree) -> PyTree:
+    """`jnp.where`, leaf by leaf."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
@@ -104,7 +112,7 @@ def cast_like(tree: PyTree, like: PyTree) -> PyTree:
     return jax.tree.map(lambda x, y: x.astype(y.dtype) if _needs_cast(x, y) else x, tree, like)
 
 
-def _needs_cast(x: Any, like: Any) -> bool:
+def _needs_cast(x: Array, like: Shaped) -> bool:
     return x.dtype != like.dtype or getattr(x, "weak_type", False)
 
 
@@ -117,7 +125,7 @@ def strongly_typed(tree: PyTree) -> PyTree:
 def to_numpy(tree: PyTree) -> PyTree:
     """Copy JAX arrays to the host; 0-d ones become NumPy scalars, and PRNG keys are kept."""
 
-    def convert(x: Any) -> Any:
+    def convert(x: object) -> object:
         if isinstance(x, jax.Array) and not is_key(x):
             return np.array(x)[()]
         return x
@@ -125,18 +133,21 @@ def to_numpy(tree: PyTree) -> PyTree:
     return jax.tree.map(convert, tree)
 
 
-def host_array(x: Any) -> np.ndarray:
-    """An array or a number in NumPy; a PRNG key gives its data."""
+def host_array(x: Array | complex) -> np.ndarray:
+    """Convert an array or a number to NumPy. A PRNG key gives its data."""
     return np.asarray(jax.random.key_data(x) if is_key(x) else x)
 
 
-def is_key(x: Any) -> bool:
+def is_key(x: object) -> TypeGuard[jax.Array]:
+    """Whether `x` is a typed PRNG key, or an array of them."""
     return isinstance(x, jax.Array) and is_key_dtype(x.dtype)
 
 
-def is_key_dtype(dtype: Any) -> bool:
+def is_key_dtype(dtype: DTypeLike) -> bool:
+    """Whether this is the dtype of a typed PRNG key."""
     return jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def at_least_float32(x: jax.Array) -> jax.Array:
+    """Promote half precision and integers to float32, and keep any wider dtype."""
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))

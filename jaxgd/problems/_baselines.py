@@ -30,20 +30,26 @@ def baselines() -> dict[str, tuple[Any, dict[str, Any]]]:
     }
 
 
-def sgd(learning_rate: float, momentum: float, steps: int) -> Any:
+def sgd(learning_rate: float, momentum: float, steps: int) -> optax.GradientTransformation:
     return optax.sgd(_cosine(learning_rate, steps), momentum)
 
 
-def adamw(learning_rate: float, momentum: float, weight_decay: float, steps: int) -> Any:
+def adamw(
+    learning_rate: float, momentum: float, weight_decay: float, steps: int
+) -> optax.GradientTransformation:
     return optax.adamw(_cosine(learning_rate, steps), momentum, weight_decay=weight_decay)
 
 
-def lion(learning_rate: float, momentum: float, weight_decay: float, steps: int) -> Any:
+def lion(
+    learning_rate: float, momentum: float, weight_decay: float, steps: int
+) -> optax.GradientTransformation:
     return optax.lion(_cosine(learning_rate, steps), momentum, weight_decay=weight_decay)
 
 
-def muon(learning_rate: float, momentum: float, weight_decay: float, steps: int) -> Any:
-    """Matrices get updates of AdamW's size, so one rate suits them and the other leaves."""
+def muon(
+    learning_rate: float, momentum: float, weight_decay: float, steps: int
+) -> optax.GradientTransformation:
+    """Muon, with updates of AdamW's size, so that one rate suits matrices and other leaves."""
     return optax.contrib.muon(
         _cosine(learning_rate, steps),
         beta=momentum,
@@ -54,14 +60,18 @@ def muon(learning_rate: float, momentum: float, weight_decay: float, steps: int)
     )
 
 
-def schedule_free(learning_rate: float, momentum: float, weight_decay: float, steps: int) -> Any:
+def schedule_free(
+    learning_rate: float, momentum: float, weight_decay: float, steps: int
+) -> optax.GradientTransformation:
     return optax.contrib.schedule_free_adamw(
         learning_rate, _warm_up(steps), momentum, weight_decay=weight_decay
     )
 
 
-def prodigy(learning_rate: float, momentum: float, weight_decay: float, steps: int) -> Any:
-    """Its `learning_rate` multiplies the rate that it estimates."""
+def prodigy(
+    learning_rate: float, momentum: float, weight_decay: float, steps: int
+) -> optax.GradientTransformation:
+    """Prodigy, whose `learning_rate` multiplies the rate that it estimates."""
     return optax.contrib.prodigy(
         _cosine(learning_rate, steps), (momentum, 0.999), weight_decay=weight_decay
     )

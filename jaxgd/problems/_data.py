@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 SIDE = 8  # of an image
 DIGITS, LENGTH = 10, 8  # of the sequences to sort
 
 Arrays = tuple[np.ndarray, ...]
+Batch = tuple[jax.Array, ...]  # some rows of each of the arrays
 
 
 def split(arrays: Arrays, held_out: int) -> dict[str, Any]:
@@ -20,6 +22,7 @@ def split(arrays: Arrays, held_out: int) -> dict[str, Any]:
 
 
 def rotation(size: int) -> np.ndarray:
+    """A random orthogonal matrix, the same on every machine."""
     q, r = np.linalg.qr(np.random.RandomState(0).normal(size=(size, size)))
     return q * np.sign(np.diag(r))  # the signs are otherwise LAPACK's choice
 

@@ -1,9 +1,8 @@
-"""Small neural networks in plain JAX. Each function passes its arguments on to `Problem`."""
+"""Small neural networks in plain JAX. The suite gives each its name, budget and target."""
 
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,61 +15,91 @@ from jaxgd.problems._problem import Problem
 _Layers = dict[str, dict[str, jax.Array]]
 
 
-def mlp(**given: Any) -> Problem:
+def mlp(name: str, budget: int, target: float) -> Problem:
     """Tell three interleaved spirals apart."""
 
-    def loss(layers: _Layers, batch: Any) -> jax.Array:
-        x = jax.nn.relu(_affine(layers["first"], batch[0]))
+    def loss(layers: _Layers, batch: _data.Batch) -> jax.Array:
+        points, arms = batch
+        x = jax.nn.relu(_affine(layers["first"], points))
         x = jax.nn.relu(_affine(layers["second"], x))
-        return _cross_entropy(_affine(layers["output"], x), batch[1])
+        return _cross_entropy(_affine(layers["output"], x), arms)
 
     start = _initialiser(first=(2, 32), second=(32, 32), output=(32, 3))
     tables = _data.split(_data.spirals(4608, 3), 512)
-    return Problem(loss, start, batch_size=32, validate_every=10, **tables, **given)
+    return Problem(
+        loss,
+        start,
+        batch_size=32,
+        validate_every=10,
+        name=name,
+        budget=budget,
+        target=target,
+        **tables,
+    )
 
 
-def autoencoder(**given: Any) -> Problem:
+def autoencoder(name: str, budget: int, target: float) -> Problem:
     """Pass images of 64 pixels through a code of 4 numbers."""
 
-    def loss(layers: _Layers, batch: Any) -> jax.Array:
-        pixels = batch[0].reshape(len(batch[0]), -1)
+    def loss(layers: _Layers, batch: _data.Batch) -> jax.Array:
+        (images,) = batch
+        pixels = images.reshape(len(images), -1)
         code = _affine(layers["code"], jax.nn.relu(_affine(layers["encoder"], pixels)))
         copy = _affine(layers["output"], jax.nn.relu(_affine(layers["decoder"], code)))
         return 10 * jnp.mean((copy - pixels) ** 2)
 
     start = _initialiser(encoder=(64, 32), code=(32, 4), decoder=(4, 32), output=(32, 64))
     tables = _data.split(_data.strokes(4352, 1, noise=0.0)[:1], 256)
-    return Problem(loss, start, batch_size=32, validate_every=20, **tables, **given)
+    return Problem(
+        loss,
+        start,
+        batch_size=32,
+        validate_every=20,
+        name=name,
+        budget=budget,
+        target=target,
+        **tables,
+    )
 
 
-def convnet(**given: Any) -> Problem:
+def convnet(name: str, budget: int, target: float) -> Problem:
     """Classify a stroke's angle in a noisy image, with two convolutions of 3 × 3."""
 
-    def loss(layers: _Layers, batch: Any) -> jax.Array:
-        x = jax.nn.relu(_convolve(layers["first"], batch[0][..., None], stride=1))
+    def loss(layers: _Layers, batch: _data.Batch) -> jax.Array:
+        images, angles = batch
+        x = jax.nn.relu(_convolve(layers["first"], images[..., None], stride=1))
         x = jax.nn.relu(_convolve(layers["second"], x, stride=3))
-        return _cross_entropy(_affine(layers["output"], x.mean((1, 2))), batch[1])
+        return _cross_entropy(_affine(layers["output"], x.mean((1, 2))), angles)
 
     start = _initialiser(first=(9, 8), second=(72, 16), output=(16, 6))
     tables = _data.split(_data.strokes(4352, 6, noise=0.1), 256)
-    return Problem(loss, start, batch_size=32, validate_every=10, **tables, **given)
+    return Problem(
+        loss,
+        start,
+        batch_size=32,
+        validate_every=10,
+        name=name,
+        budget=budget,
+        target=target,
+        **tables,
+    )
 
 
-def transformer(**given: Any) -> Problem:
+def transformer(name: str, budget: int, target: float) -> Problem:
     """Sort digits by predicting each next one, with one causal block of two heads."""
     width, heads, length = 24, 2, _data.LENGTH
     positions = 2 * length - 1
     # Only the sorted half can be predicted, so only its places ask.
     visible = np.tri(positions, dtype=bool)[-length:]
 
-    def loss(layers: _Layers, batch: Any) -> jax.Array:
+    def loss(layers: _Layers, batch: _data.Batch) -> jax.Array:
         (digits,) = batch
         x = _affine(layers["digits"], jax.nn.one_hot(digits[:, :-1], _data.DIGITS, dtype="float32"))
         x += layers["places"]["weights"] + layers["places"]["bias"]
         seen, x = _normalised(x), x[:, -length:]
         q, k, v = (
-            _affine(layers[name], rows).reshape(len(x), -1, heads, width // heads)
-            for name, rows in (("query", seen[:, -length:]), ("key", seen), ("value", seen))
+            _affine(layers[part], rows).reshape(len(x), -1, heads, width // heads)
+            for part, rows in (("query", seen[:, -length:]), ("key", seen), ("value", seen))
         )
         logits = jnp.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(width // heads)
         attention = jax.nn.softmax(jnp.where(visible, logits, -1e9))
@@ -87,11 +116,20 @@ def transformer(**given: Any) -> Problem:
         output=(width, _data.DIGITS),
     )
     tables = _data.split(_data.sorted_digits(4224), 128)
-    return Problem(loss, start, batch_size=16, validate_every=10, **tables, **given)
+    return Problem(
+        loss,
+        start,
+        batch_size=16,
+        validate_every=10,
+        name=name,
+        budget=budget,
+        target=target,
+        **tables,
+    )
 
 
 def _initialiser(**shapes: tuple[int, int]) -> Callable[[jax.Array], _Layers]:
-    """LeCun's normal weights, and biases of zero."""
+    """The function that draws layers of these shapes: LeCun's normal weights, and zero biases."""
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
 
     def start(key: jax.Array) -> _Layers:
@@ -112,7 +150,7 @@ def _affine(layer: dict[str, jax.Array], x: jax.Array) -> jax.Array:
 
 
 def _convolve(layer: dict[str, jax.Array], images: jax.Array, stride: int) -> jax.Array:
-    """As a product with patches. That maps well over many runs, and Muon sees a matrix."""
+    """A 3 × 3 convolution, as a product with patches: it maps well, and Muon sees a matrix."""
     span = images.shape[1] - 2
     corners = itertools.product(range(3), repeat=2)
     patches = [images[:, i : i + span : stride, j : j + span : stride] for i, j in corners]

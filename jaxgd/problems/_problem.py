@@ -28,7 +28,7 @@ class Problem:
 
     def __init__(
         self,
-        objective: Callable[..., Any],
+        objective: Callable[..., PyTree],
         start: PyTree,
         data: PyTree = None,
         *,
@@ -45,14 +45,14 @@ class Problem:
         self.objective, self.start, self.data, self.options = objective, start, data, options
         self.budget = checks.count("budget", budget)
         self.target = checks.number_between("target", target, -math.inf, math.inf)
-        self.name = name or getattr(objective, "__name__", "<lambda>").replace(
-            "<lambda>", "problem"
-        )
+        own_name = getattr(objective, "__name__", "<lambda>")
+        self.name = name or own_name.replace("<lambda>", "problem")
 
-    def replace(self, **changes: Any) -> "Problem":
+    def replace(self, **changes: object) -> "Problem":
         """A copy with other arguments, as in `problem.replace(batch_size=8, name="noisier")`."""
-        own = dict(vars(self))
-        return Problem(**own.pop("options") | own | changes)
+        arguments = dict(vars(self))
+        options = arguments.pop("options")
+        return Problem(**(options | arguments | changes))
 
     def __repr__(self) -> str:
         return f"Problem({self.name!r}, budget={self.budget:,}, target={self.target:g})"

@@ -1,22 +1,33 @@
 """Gradient descent whose rate follows the local curvature."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxgd._core.trees import PyTree, cast_like, strongly_typed
-from jaxgd.rules._vectors import PROBE, norm, probe_rate, ratio, reach, require, scalar, scaled
+from jaxgd.rules._vectors import (
+    PROBE,
+    distance_scale,
+    norm,
+    probe_rate,
+    ratio,
+    require,
+    scalar,
+    scaled,
+)
 
 _AFTER_PROBE = PROBE**-2  # stands in for the paper's infinite first growth
 
 
 class AdaptiveDescentState(NamedTuple):
+    """The state of `adaptive_descent`."""
+
     previous_params: PyTree
     previous_grad: PyTree
     rate: jax.Array  # 0 before the first step
-    growth: jax.Array
+    growth: jax.Array  # rate[k] / rate[k-1]
 
 
 def adaptive_descent() -> optax.GradientTransformationExtraArgs:
@@ -48,16 +59,18 @@ def adaptive_descent() -> optax.GradientTransformationExtraArgs:
         return strongly_typed(AdaptiveDescentState(zeros, zeros, zero, zero))
 
     def update(
-        grads: PyTree, state: AdaptiveDescentState, params: PyTree = None, **_: Any
+        grads: PyTree, state: AdaptiveDescentState, params: PyTree = None, **_: object
     ) -> tuple[PyTree, AdaptiveDescentState]:
         require("adaptive_descent", params=params)
-        moved = norm(optax.tree.sub(params, state.previous_params))
-        turned = norm(optax.tree.sub(grads, state.previous_grad))
+        step_length = norm(optax.tree.sub(params, state.previous_params))
+        grad_change = norm(optax.tree.sub(grads, state.previous_grad))
         grad_norm = norm(grads)
         ceiling = jnp.sqrt(1 + state.growth) * state.rate
         # Where a bound undoes the step or the gradient vanishes, a growing rate would overflow.
-        unlearnt = jnp.where(moved > 0, ceiling, ratio(reach(params), grad_norm, ceiling))
-        rate = jnp.minimum(ceiling, ratio(moved, 2 * turned, unlearnt))
+        without_curvature = jnp.where(
+            step_length > 0, ceiling, ratio(distance_scale(params), grad_norm, ceiling)
+        )
+        rate = jnp.minimum(ceiling, ratio(step_length, 2 * grad_change, without_curvature))
         rate = jnp.where(grad_norm > 0, rate, state.rate)
         growth = ratio(rate, state.rate, 1)
         # A leap from the probe to the first real rate is no trend to follow.

@@ -1,6 +1,6 @@
 """Gradient descent with a rate that fits the last step's secant."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,18 +8,29 @@ import optax
 
 from jaxgd._core import checks
 from jaxgd._core.trees import PyTree, cast_like, strongly_typed
-from jaxgd.rules._vectors import inner, norm, probe_rate, ratio, reach, require, scalar, scaled
+from jaxgd.rules._vectors import (
+    distance_scale,
+    inner,
+    norm,
+    probe_rate,
+    ratio,
+    require,
+    scalar,
+    scaled,
+)
 
 # Going uphill now and then is how the rule gains its speed, so the radius shrinks gently.
 SHRINK, GROW = 0.8, 2.0
 
 
 class BarzilaiBorweinState(NamedTuple):
+    """The state of `barzilai_borwein`."""
+
     previous_params: PyTree
     previous_grad: PyTree
     rate: jax.Array  # 0 before the first step
-    radius: jax.Array
-    was_cut: jax.Array
+    radius: jax.Array  # the longest step allowed
+    was_cut: jax.Array  # whether the radius shortened the last step
 
 
 def barzilai_borwein(variant: str = "short") -> optax.GradientTransformationExtraArgs:
@@ -58,7 +69,7 @@ def barzilai_borwein(variant: str = "short") -> optax.GradientTransformationExtr
         return strongly_typed(BarzilaiBorweinState(zeros, zeros, zero, zero, jnp.array(False)))
 
     def update(
-        grads: PyTree, state: BarzilaiBorweinState, params: PyTree = None, **_: Any
+        grads: PyTree, state: BarzilaiBorweinState, params: PyTree = None, **_: object
     ) -> tuple[PyTree, BarzilaiBorweinState]:
         require("barzilai_borwein", params=params)
         s = optax.tree.sub(params, state.previous_params)
@@ -77,7 +88,7 @@ def barzilai_borwein(variant: str = "short") -> optax.GradientTransformationExtr
         radius = state.radius * jnp.where(went_uphill, SHRINK, jnp.where(fell_short, GROW, 1))
 
         first = state.rate == 0
-        radius = jnp.where(first, reach(params), radius)
+        radius = jnp.where(first, distance_scale(params), radius)
         rate = jnp.where(first, probe_rate(params, grad_norm), rate)
         highest = ratio(radius, grad_norm, state.rate)
         was_cut = (rate > highest) & (grad_norm > 0)

@@ -1,14 +1,14 @@
 """Nonlinear conjugate gradients, with optax's line search."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxgd._core.trees import PyTree, cast_like, select, strongly_typed
-from jaxgd.rules._vectors import inner, norm, ratio, reach, require, scalar, scaled
+from jaxgd.rules._vectors import distance_scale, inner, norm, ratio, require, scalar, scaled
 
 # The search starts beyond the expected minimum, so that its second point is an interpolation,
 # which is exact on a quadratic.
@@ -16,6 +16,8 @@ OVERSHOOT = 3.0
 
 
 class ConjugateGradientState(NamedTuple):
+    """The state of `conjugate_gradient`."""
+
     direction: PyTree
     previous_grad: PyTree
     rate: jax.Array  # how far the last search went along `direction`; 0 before the first
@@ -68,23 +70,25 @@ def conjugate_gradient(
         state: ConjugateGradientState,
         params: PyTree = None,
         *,
-        value: Any = None,
+        value: jax.Array | None = None,
         grad: PyTree = None,
-        value_fn: Callable[..., Any] | None = None,
-        **extra: Any,
+        value_fn: Callable[..., jax.Array] | None = None,
+        **extra: object,
     ) -> tuple[PyTree, ConjugateGradientState]:
         require("conjugate_gradient", params=params, value=value, grad=grad, value_fn=value_fn)
         y = optax.tree.sub(grads, state.previous_grad)
-        bend = inner(state.direction, y)
-        beta = ratio(jnp.maximum(inner(grads, y), 0), bend, 0)
+        slope_change = inner(state.direction, y)
+        beta = ratio(jnp.maximum(inner(grads, y), 0), slope_change, 0)
         direction = optax.tree.sub(scaled(beta, state.direction), grads)
         direction = select(inner(direction, grad) < 0, direction, scaled(-1, grads))
 
         # Expect the curvature that the last search saw, or failing that, a step of like length.
         last = norm(state.direction)
-        shortest = jnp.sqrt(jnp.finfo(last.dtype).eps) * reach(params)
-        length = jnp.where(last > 0, jnp.maximum(state.rate * last, shortest), reach(params))
-        curvature = ratio(bend, state.rate * last**2, 0)
+        shortest = jnp.sqrt(jnp.finfo(last.dtype).eps) * distance_scale(params)
+        length = jnp.where(
+            last > 0, jnp.maximum(state.rate * last, shortest), distance_scale(params)
+        )
+        curvature = ratio(slope_change, state.rate * last**2, 0)
         guess = ratio(
             -OVERSHOOT * inner(direction, grad),
             curvature * inner(direction, direction),

@@ -1,6 +1,6 @@
 """Nesterov's accelerated gradient, with its momentum dropped whenever it points uphill."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ from jaxgd.rules._vectors import inner, scalar, scaled
 
 
 class RestartedNesterovState(NamedTuple):
+    """The state of `restarted_nesterov`."""
+
     count: jax.Array  # type: ignore[assignment]  # optax's name, though tuples have a `count`
     lead: PyTree  # y - x: how far the parameters are ahead of the last gradient step
     weight: jax.Array  # t
@@ -51,7 +53,7 @@ def restarted_nesterov(
         return strongly_typed(RestartedNesterovState(count, lead, scalar(1, params)))
 
     def update(
-        grads: PyTree, state: RestartedNesterovState, params: PyTree = None, **_: Any
+        grads: PyTree, state: RestartedNesterovState, params: PyTree = None, **_: object
     ) -> tuple[PyTree, RestartedNesterovState]:
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
         descent = scaled(-rate, grads)
