@@ -3,12 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import jaxprs_in_params
 
 Carry = TypeVar("Carry")
 
@@ -54,22 +53,6 @@ class Hardware:
             return lax.fori_loop(0, self.steps_in_group, lambda _, x: body(x), carry)
 
         return lax.while_loop(condition, group, carry)
-
-    # OLD NAMES
-    number_seconds = property(lambda self: self.seconds_per_element)
-    brief_seconds = property(lambda self: self.cheap_step_seconds)
-
-    def is_brief(self, jaxpr: Any) -> bool:
-        return self._seconds(jaxpr) < self.cheap_step_seconds
-
-    def _seconds(self, jaxpr: Any) -> float:
-        total = 0.0
-        for equation in jaxpr.eqns:
-            numbers = sum(getattr(x.aval, "size", 0) for x in equation.outvars)
-            nested = sum(map(self._seconds, jaxprs_in_params(equation.params)))
-            own = self.seconds_per_operation + numbers * self.seconds_per_element
-            total += nested * equation.params.get("length", 1) or own
-        return total
 
 
 CPU = Hardware(
