@@ -52,7 +52,7 @@ def growth(options):
 def _thousand_calls():
     def after(calls):
         for call in range(calls):
-            jaxgd.boosting.fit(X, y, family=FAMILIES[call % 2])
+            jaxgd.boosting.fit(X, y, family=FAMILIES[call % 2], steps=100)
         return memory.footprint()
 
     X, y = linear_data(500, 30, "binomial")

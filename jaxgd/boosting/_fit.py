@@ -1,26 +1,20 @@
 """Fit a boosted model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxgd._core import checks, precision
-from jaxgd._core.driver import Driver
-from jaxgd._core.status import Interrupted, warn_short
-from jaxgd._models.additive.folds import read_folds
-from jaxgd._models.additive.model import fitted_on, with_baseline_hazard
+from jaxgd._core import precision
+from jaxgd._core.status import warn_short
+from jaxgd._models.additive.model import with_baseline_hazard
 from jaxgd._models.design.columns import first_few
-from jaxgd.boosting._engine.boost import boost
 from jaxgd.boosting._model import BoostedModel
 from jaxgd.boosting._requests import Learners
-from jaxgd.boosting._selection import aic as _aic
-from jaxgd.boosting._selection import cross_validation as _cross_validation
+from jaxgd.boosting._selection.steps import fit_steps
 from jaxgd.boosting._specification import Specification, read_specification
 from jaxgd.families import Family
 
-#: The lengths of path that `steps="aic"` and `"cv"` try in turn. The last is the cap.
-SEARCHED_STEPS = (250, 1000, 4000, 10_000)
 #: Odds or rates further apart than this, on the log scale, are those of separated rows.
 SEPARATED = 23.0
 
@@ -30,7 +24,7 @@ def fit(
     y: Any,
     *,
     family: str | Family = "gaussian",
-    steps: int | str = 100,
+    steps: int | str | None = None,
     rate: float = 0.1,
     step_length: str = "newton",
     weights: Any = None,
@@ -47,7 +41,9 @@ def fit(
         X: A data frame; or an array or sparse matrix, whose columns are called x0, x1 and so on.
         y: One response for each row; `(time, event)` for the Cox family.
         family: A name such as "binomial", or an object of `jaxgd.families`.
-        steps: How many steps to take. "aic" and "cv" (10 folds) choose it, up to 10,000.
+        steps: How many steps to take. "aic" and "cv" (10 folds) choose it, up to 10,000. `None`
+            takes 100, and acts as "cv" if the risk is still falling fast by then; with
+            `step_length="gradient"` it is always 100.
         rate: The share of a whole step that is taken, above 0 and at most 1.
         step_length: With "newton" a whole step is Newton's along the winner's fit, so that `rate`
             means the same for every family and unit of y. With "gradient" it is the winner's fit
@@ -72,7 +68,7 @@ def fit(
     options |= {"family": family, "rate": rate, "step_length": step_length}
     with precision.scope(True):
         spec = read_specification(X, y, **options)
-        model = fit_specification(spec, steps, progress)
+        model = fit_steps(spec, steps, progress)
     _warn_if_separated(model, spec)
     return with_baseline_hazard(model, spec.table, spec.observations)
 
@@ -88,48 +84,3 @@ def _warn_if_separated(model: BoostedModel, spec: Specification) -> None:
                 "nothing. Let them compete instead.",
                 stacklevel=4,
             )
-
-
-def fit_specification(spec: Specification, steps: int | str, progress: bool | None) -> BoostedModel:
-    if isinstance(steps, str):
-        checks.choice("steps, unless it is a number,", steps, ("aic", "cv"))
-    if steps == "aic":
-        method = _aic.read_method(spec.family, spec.candidates, None)
-        models = {}
-
-        def by_aic(length: int) -> int:
-            model = models["last"] = fit_specification(spec, length, progress)
-            return _aic.criterion(model, spec.table, spec.observations, method).best_steps
-
-        steps = _search(by_aic, "AIC")
-        best = models["last"].at(steps)
-        _aic.warn_if_saturated(best, spec.observations, stacklevel=5)
-        return best
-    if steps == "cv":
-        if (rows := len(spec.table)) < 2:
-            raise ValueError("steps='cv' needs at least 2 rows, got 1")
-        folds = read_folds(spec, min(10, rows), "kfold", seed=0)
-        steps = _search(
-            lambda length: _cross_validation.run(spec, folds, length, progress).best_steps,
-            "cross-validated risk",
-        )
-    steps, observations = spec.check_steps(steps), spec.observations
-    with Driver(steps, progress) as driver:
-        path = boost(spec, observations.weights, steps, driver)
-    model = BoostedModel._at_end_of(path, **fitted_on(spec.family, spec.table, observations))
-    if driver.interrupted:
-        raise Interrupted(model)
-    return model
-
-
-def _search(best_within: Callable[[int], int], criterion: str) -> int:
-    for length in SEARCHED_STEPS:
-        # A dip in the last fifth may be a ripple on a curve that is still falling.
-        if (best := best_within(length)) <= 0.8 * length:
-            return best
-    warn_short(
-        f"the {criterion} was still falling at the cap of {length:,} steps, or shortly before: it "
-        f"is lowest at step {best:,}. Raise the rate, or give steps as a number.",
-        stacklevel=5,
-    )
-    return best

@@ -26,7 +26,7 @@ class BoostedModel(Model):
     """
 
     KIND = "boosted model"
-    VERSION = 3
+    VERSION = 4
 
     path: BoostingPath
 

@@ -129,8 +129,7 @@ class BoostingPath:
             if not number:
                 intercept += sums[0]
             elif not block:
-                slope, centre = sums[0], self.centres[own[0]]
-                intercept -= slope * centre
+                intercept -= np.append(0, np.cumsum(increments[:, 0] * self.centres[own]))[wins]
                 add(number - 1, sums)
             elif design.skipped(name := block.columns[0]):
                 intercept += sums[0]
@@ -156,12 +155,15 @@ class BoostingPath:
                 for number, steps, increments in self.by_learner(
                     place, max(first, 0), first + length
                 ):
-                    columns = columns_of(number, self.centres[steps[0]])
-                    fits[steps - first, place] += (
-                        (columns @ increments.T).T
-                        if columns.shape[1] > 1
-                        else increments * columns.T
-                    )
+                    centres = self.centres[steps, None]
+                    columns = columns_of(number, centres[0, 0])
+                    if columns.shape[1] > 1:
+                        added = (columns @ increments.T).T
+                    elif (centres == centres[0]).all():
+                        added = increments * columns.T
+                    else:
+                        added = increments * (columns.T - (centres - centres[0]))
+                    fits[steps - first, place] += added
             for before, row in zip(fits, fits[1:], strict=False):
                 row += before
             f = fits[-1].copy()

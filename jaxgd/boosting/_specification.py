@@ -11,8 +11,8 @@ from jaxgd._models.additive.observations import Dataset, read_observations, weig
 from jaxgd._models.additive.options import refuse_transformation, refuse_unknown, up_to_one
 from jaxgd._models.design.columns import first_few
 from jaxgd._models.design.reading import read_table
-from jaxgd.boosting import _log
 from jaxgd.boosting._engine.candidates import Candidates
+from jaxgd.boosting._engine.log import SUMMARY_WIDTH
 from jaxgd.boosting._requests import factors_among, make_candidates, read_learners, read_mandatory
 from jaxgd.boosting._store import Store
 from jaxgd.families import _names
@@ -32,12 +32,16 @@ class Specification(Dataset):
     def parameters(self) -> tuple[Any, ...]:
         return self.family.parameters(self.observations.classes)
 
+    @property
+    def predictor_count(self) -> int:
+        return len(self.parameters) or 1
+
     def check_steps(self, steps: Any, paths: int = 0) -> int:
         """`steps`, if a path of that length fits in memory beside `paths` curves of risk."""
         steps = checks.count("steps", steps, 0)
         mandatory = len(self.candidates.terms_of(self.candidates.mandatory))
-        carried = mandatory * (len(self.parameters) or 1)
-        numbers = 3 * (_log.COEFFICIENTS + int(self.candidates.widths.max()) + carried) + paths
+        carried = mandatory * self.predictor_count
+        numbers = 3 * (SUMMARY_WIDTH + int(self.candidates.widths.max()) + carried) + paths
         checks.fits_in_memory(f"A path of {steps:,} steps", 8 * numbers * steps, "take fewer steps")
         return steps
 

@@ -12,7 +12,7 @@ class _Boosting(Estimator):
     _fit_model = staticmethod(boosting.fit)
 
     family: Any = "gaussian"
-    steps: int | str = 100
+    steps: int | str | None = None
     rate: float = 0.1
     step_length: str = "newton"
     start: Any = None

@@ -15,6 +15,8 @@ from jaxgd.families._sample import Sample, mean, weighted_quantile
 
 T = TypeVar("T")
 
+#: What some families estimate beside the fit: a number, or the ordinal family's thresholds.
+Nuisance = float | np.ndarray | jax.Array
 Classes = tuple[Any, ...] | None
 #: `read(label, values)` gives a column with one value for each row of X, and none missing.
 Reader = Callable[[str, Any], columns.Column]
@@ -206,6 +208,14 @@ class Family:
     def constant(self, sample: Sample) -> float:
         """The weighted mean of the part of the loss that depends on `y` alone."""
         return 0.0
+
+    def excess_risk(self, risk: float, y: np.ndarray, weights: np.ndarray) -> float:
+        """How much of `risk` is left to remove, as the yardstick for a fall in it.
+
+        A likelihood that sets its own scale has ½, as a Gaussian one has for its squares.
+        """
+        in_units_of_y = not self.has_likelihood or (self.has_dispersion and not self.has_nuisance)
+        return risk if in_units_of_y else 0.5
 
     def inverse_link(self, f: np.ndarray) -> np.ndarray:
         """The fit on the scale of the response."""

@@ -49,6 +49,9 @@ class Custom(Family):
             )
         return values
 
+    def excess_risk(self, risk: float, y: np.ndarray, weights: np.ndarray) -> float:
+        return np.inf  # the least value of the loss is not known
+
     def settings(self) -> dict[str, Any]:
         return {"has_response": self.response is not None}
 

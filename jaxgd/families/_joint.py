@@ -1,7 +1,7 @@
 """Families with a predictor for each of several parameters."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,8 @@ class Joint(Family):
     """Its fit `f` is parameters by rows, and an offset belongs to the first parameter."""
 
     suits_glm = False
+    #: Some rows may hold far more information than others, so learners need `working_weights`.
+    needs_scoring: ClassVar[bool] = True
 
     @property
     def links(self) -> Mapping[str, str]:
@@ -49,11 +51,26 @@ class Joint(Family):
         f[0] += offset
         return f
 
+    def working_weights(self, sample: Sample, f: np.ndarray) -> np.ndarray:
+        """Each row's Fisher information about each predictor, or an estimate, up to a factor."""
+        return np.asarray(sample.launch(_estimated_information, self, sample, f))
+
     def refined(self, sample: Sample, offset: np.ndarray, guess: Any) -> np.ndarray:
         """The constants with the least risk, from a `guess` at which it is finite."""
         return guess + np.asarray(
             sample.launch(_best_shift, self, sample, self.fit_at(guess, offset))
         )
+
+
+def _estimated_information(family: Family, sample: Sample, f: jax.Array) -> jax.Array:
+    """The curvature plus the squared score. Each has the information as its mean.
+
+    Either alone is 0 in some rows, and the curvature may be negative.
+    """
+    score, change = jax.linearize(lambda f: family.descent(sample, f, 1.0), f)
+    places = jnp.arange(len(f))
+    curvature = jax.vmap(lambda k: change(jnp.where(places[:, None] == k, jnp.ones_like(f), 0))[k])
+    return jnp.abs(curvature(places)) + score**2
 
 
 def _best_shift(family: Family, sample: Sample, f: jax.Array) -> jax.Array:

@@ -26,6 +26,7 @@ class Multinomial(Joint):
     name = "multinomial"
     predicts_classes = True
     suits_glm = True
+    needs_scoring = False
     takes_offset = False
     separation = "The classes are separated"
 

@@ -21,6 +21,9 @@ class Normal(Joint):
     def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
         return f[1] + ((y - f[0]) * jnp.exp(-f[1])) ** 2 / 2
 
+    def working_weights(self, sample: Sample, f: np.ndarray) -> np.ndarray:
+        return np.stack([np.exp(-2 * (f[1] - f[1].min())), np.ones_like(f[1])])
+
     def constant(self, sample: Sample) -> float:
         return float(np.log(2 * np.pi) / 2)
 

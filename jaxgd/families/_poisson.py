@@ -39,5 +39,8 @@ class Poisson(Counts):
     ) -> float:
         return float(weights @ (special.xlogy(y, y) - y - special.gammaln(y + 1))) - deviance / 2
 
+    def excess_risk(self, risk: float, y: np.ndarray, weights: np.ndarray) -> float:
+        return risk + self.log_likelihood(y, weights / weights.sum(), 0.0, 1.0, 1.0)
+
     def variance(self, f: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return (np.exp(f),) * 2

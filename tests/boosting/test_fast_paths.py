@@ -1,17 +1,31 @@
-"""Each fast path selects what the plain loop and a textbook NumPy loop select."""
+"""Each fast path selects what the plain loop and a textbook NumPy loop select.
 
+An accelerator prefers the plain loop on data this small, so these tests ask for the CPU's choices.
+"""
+
+import dataclasses
+
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
 from jaxgd import boosting
+from jaxgd._core import hardware
 from jaxgd.boosting import _store, categorical, random, spline, surface
-from jaxgd.boosting._engine import gradient_loop as _gradient_loop
-from jaxgd.boosting._engine import gram_loop as _gram_loop
-from jaxgd.boosting._engine import shortlist as _shortlist
+from jaxgd.boosting._engine import gradient_loop, gram_loop, shortlist
 
 ROWS, COLUMNS, STEPS = 500, 300, 400
+# It is the CPU's even where a test run has given the CPU an accelerator's settings.
+CPU = dataclasses.replace(hardware.CPU, is_host=True, steps_in_group=1)
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    monkeypatch.setattr(hardware, "CPU", CPU)
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 def problem(seed, rows=ROWS):
@@ -39,21 +53,21 @@ def textbook(X, y, weights, mean, start, curvature=np.ones_like):
 @pytest.fixture
 def launched(monkeypatch):
     """The name of every program that the two loops launch."""
-    names, launch = [], _gram_loop.launch
+    names, launch = [], gram_loop.launch
 
     def spy(function, *args, **options):
         names.append(function.__name__)
         return launch(function, *args, **options)
 
-    for module in (_gram_loop, _gradient_loop, _shortlist):
+    for module in (gram_loop, gradient_loop, shortlist):
         monkeypatch.setattr(module, "launch", spy)
     return names
 
 
 def plain_fit(monkeypatch, *args, **options):
     with monkeypatch.context() as patch:
-        patch.setattr(_gram_loop, "suits", lambda parts: False)
-        patch.setattr(_gradient_loop, "SMALLEST_TO_SKIP", np.inf)
+        patch.setattr(gram_loop, "suits", lambda parts: False)
+        patch.setattr(gradient_loop, "SMALLEST_TO_SKIP", np.inf)
         return boosting.fit(*args, **options)
 
 
@@ -87,13 +101,13 @@ def test_earlier_passes_save_later_ones(monkeypatch, launched):
     options = {"family": "binomial", "steps": STEPS, "rate": 0.02}
     model, passes = boosting.fit(X, y > 0, **options), launched.count("_full_pass")
     launched.clear()
-    monkeypatch.setattr(_shortlist.Shortlist, "rebound", lambda *_: False)
+    monkeypatch.setattr(shortlist.Shortlist, "rebound", lambda *_: False)
     assert boosting.fit(X, y > 0, **options).selected == model.selected
     assert passes < launched.count("_full_pass")
 
 
 def test_more_columns_than_rows(launched, monkeypatch):
-    monkeypatch.setattr(_gradient_loop, "SMALLEST_TO_SKIP", 0)
+    monkeypatch.setattr(gradient_loop, "SMALLEST_TO_SKIP", 0)
     X, y, weights = problem(0, rows=50)
     model = boosting.fit(X, y, steps=STEPS)
     assert "_full_pass" in launched
@@ -104,9 +118,9 @@ def test_more_columns_than_rows(launched, monkeypatch):
     ("family", "fast"), [("gaussian", "for_block"), ("binomial", "_full_pass")]
 )
 def test_mixed_learners(monkeypatch, launched, family, fast):
-    monkeypatch.setattr(_gram_loop, "FEW_ROWS", 0)
-    monkeypatch.setattr(_gradient_loop, "SMALLEST_TO_SKIP", 0)
-    monkeypatch.setattr(_gradient_loop, "SHORTLIST", 4)
+    monkeypatch.setattr(gram_loop, "FEW_ROWS", 0)
+    monkeypatch.setattr(gradient_loop, "SMALLEST_TO_SKIP", 0)
+    monkeypatch.setattr(gradient_loop, "SHORTLIST", 4)
     learners = {"x1": spline(), "x2": spline(df=3), "x3": categorical(3), "x4": categorical()}
     for seed in range(3):
         X, y, weights = problem(seed, rows=250)
@@ -124,7 +138,7 @@ def test_mixed_learners(monkeypatch, launched, family, fast):
 
 
 def test_learners_without_gram_rows(monkeypatch, launched):
-    monkeypatch.setattr(_gram_loop, "FEW_ROWS", 0)
+    monkeypatch.setattr(gram_loop, "FEW_ROWS", 0)
     monkeypatch.setattr(_store, "MANY_LEVELS", 5)
     rng = np.random.default_rng(0)
     X = dict(zip("abcde", rng.normal(size=(5, 250)), strict=True))

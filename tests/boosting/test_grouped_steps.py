@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from jaxgd import boosting
 from jaxgd._core import hardware
 from jaxgd._jax import launch
-from jaxgd.boosting._engine import gradient_loop as _gradient_loop
+from jaxgd.boosting._engine import gradient_loop
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(200, 15))
@@ -40,8 +40,12 @@ def test_each_predictor_halves_its_own_step():
 
 
 def test_a_shortlist_of_a_large_x_halves_its_steps_too(monkeypatch):
-    for name, value in {"SMALLEST_TO_SKIP": 0, "SHORTLIST": 4, "BRIEF_BYTES": X.nbytes}.items():
-        monkeypatch.setattr(_gradient_loop, name, value)
+    for name, value in {
+        "SMALLEST_TO_SKIP": 0,
+        "SHORTLIST": 4,
+        "QUICK_PASS_BYTES": X.nbytes,
+    }.items():
+        monkeypatch.setattr(gradient_loop, name, value)
     model, grouped = on_both(X, COUNTS, family="poisson", step_length="gradient")
     assert grouped == {"turn"}
     assert model.path.rates.max() < 0.01

@@ -5,13 +5,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import boosting, families
-from jaxgd.boosting import _fit, categorical, spline
-from jaxgd.boosting._selection import degrees_of_freedom as _degrees_of_freedom
+from jaxgd.boosting import categorical, spline
+from jaxgd.boosting._selection import degrees_of_freedom
 
 RNG = np.random.default_rng(1)
 X = RNG.normal(size=(90, 12))
 SIGNAL = X[:, 0] - 0.7 * X[:, 1]
 Y, COUNTS = SIGNAL + RNG.normal(size=90), RNG.poisson(np.exp(SIGNAL / 2)) * 1.0
+SEARCHED_STEPS = "jaxgd.boosting._selection.steps.SEARCHED_STEPS"
 short_path = pytest.mark.filterwarnings("ignore:.*lowest at the last step")
 
 
@@ -47,7 +48,7 @@ def test_df_is_the_true_trace(monkeypatch, family, step_length):
     assert {"x0", "x1", "x2"} <= set(model.selected)
     places, expected = numerical_trace(frame, y, model, **options)
     assert_allclose(boosting.aic(model, frame, y).df[places], expected, rtol=1e-6)
-    monkeypatch.setattr(_degrees_of_freedom, "NARROW", 1)
+    monkeypatch.setattr(degrees_of_freedom, "NARROW", 1)
     assert_allclose(boosting.aic(model, frame, y).df[places], expected, rtol=1e-6)
 
 
@@ -77,8 +78,8 @@ def test_aic_refuses_what_it_cannot_judge():
         boosting.aic(model, X, Y, method="classical")
     with pytest.raises(ValueError, match="AIC needs a likelihood"):
         boosting.fit(X, Y, family="laplace", steps="aic")
-    with pytest.raises(ValueError, match="weights, which count rows, sum to 1"):
-        boosting.fit(X, Y, weights=np.full(90, 1 / 90), steps="aic")
+    with pytest.raises(ValueError, match="undefined for so few rows: 2"):
+        boosting.fit(X[:2], Y[:2], steps="aic")
 
 
 def test_an_optimum_at_the_last_step_is_remarked():
@@ -98,25 +99,29 @@ def test_the_search_goes_on_until_the_optimum_is_inside():
 
 @pytest.mark.parametrize("steps", ["aic", "cv"])
 def test_the_search_warns_at_its_cap(monkeypatch, steps):
-    monkeypatch.setattr(_fit, "SEARCHED_STEPS", (5, 10))
+    monkeypatch.setattr(SEARCHED_STEPS, (5, 10))
     with pytest.warns(jaxgd.ConvergenceWarning, match="cap of 10 steps") as caught:
         assert boosting.fit(X, Y, steps=steps).steps == 10
     assert caught[0].filename == __file__
 
 
-@pytest.mark.parametrize("best", [9997, 9000])
-def test_a_ripple_short_of_the_cap_is_no_optimum(best):
-    with pytest.warns(jaxgd.ConvergenceWarning, match=f"cap of 10,000 steps.*step {best:,}"):
-        assert _fit._search(lambda length: min(length, best), "AIC") == best
+@pytest.mark.parametrize("margin", [1.01, 1.2])
+def test_a_ripple_short_of_the_cap_is_no_optimum(monkeypatch, margin):
+    best = boosting.fit(X, Y, rate=0.005, steps="aic").steps
+    monkeypatch.setattr(SEARCHED_STEPS, (cap := int(margin * best),))
+    with pytest.warns(jaxgd.ConvergenceWarning, match=f"cap of {cap:,} steps.*step {best:,}"):
+        assert boosting.fit(X, Y, rate=0.005, steps="aic").steps == best
 
 
-@pytest.mark.parametrize(("columns", "cause"), [(300, "learners for 90 rows"), (2, "separates")])
+@pytest.mark.parametrize(("columns", "cause"), [(85, "learners for 90 rows"), (2, "separates")])
 def test_aic_does_not_choose_a_fit_that_memorises_y_in_silence(monkeypatch, columns, cause):
     frame = np.random.default_rng(0).normal(size=(90, columns))
-    y = frame[:, 0] + (columns > 2) * Y > 0
-    monkeypatch.setattr(_fit, "SEARCHED_STEPS", (1000,))
+    y = frame[:, 0] > 0 if columns == 2 else np.round(np.exp(3 + Y / 2))
+    monkeypatch.setattr(SEARCHED_STEPS, (1000,))
     with pytest.warns(jaxgd.ConvergenceWarning) as caught:
-        model = boosting.fit(frame, y, family="binomial", steps="aic")
+        model = boosting.fit(
+            frame, y, family="binomial" if columns == 2 else "poisson", steps="aic"
+        )
         boosting.aic(model, frame, y)
     assert sum(cause in str(warning.message) for warning in caught) == 2
     assert {warning.filename for warning in caught} == {__file__}

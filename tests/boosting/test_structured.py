@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxgd
 from jaxgd import boosting, families, glm
 from jaxgd.boosting import _store, categorical, linear, random, spline, surface
-from jaxgd.boosting._engine import stacks as _stacks
-from jaxgd.boosting._selection import degrees_of_freedom as _degrees_of_freedom
+from jaxgd.boosting._engine import stacks
+from jaxgd.boosting._selection import degrees_of_freedom
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lowest at the last step")
 
@@ -155,7 +155,7 @@ def test_a_large_factor_is_shrunk_to_its_baseline_as_a_small_one_is(monkeypatch,
     options = {"learners": {"clinic": categorical(df)}, "step_length": "gradient"}
     dense = boosting.fit(frame, Y, **options)
     risk = boosting.cross_validate(frame, Y, folds, **options).risk
-    monkeypatch.setattr(_stacks, "MANY_LEVELS", 5)
+    monkeypatch.setattr(stacks, "MANY_LEVELS", 5)
     coded = boosting.fit(frame, Y, **options)
     assert coded.selected == dense.selected and "clinic" in coded.selected
     assert_allclose(coded.predict(X), dense.predict(X), atol=1e-9)
@@ -197,7 +197,7 @@ def test_levels_that_share_probes_give_nearly_the_exact_trace(monkeypatch, famil
     y = np.exp((rng.normal(size=500)[frame["g"]] + frame["x"]) / 3)
     model = boosting.fit(frame, y, family=family, steps=30, learners={"g": random(100)})
     exact = boosting.aic(model, frame, y).df
-    monkeypatch.setattr(_degrees_of_freedom, "EXACT_LEVELS", 100)
+    monkeypatch.setattr(degrees_of_freedom, "EXACT_LEVELS", 100)
     assert 0 < np.abs(boosting.aic(model, frame, y).df - exact).max() < 0.3 and exact[-1] > 50
 
 
@@ -231,7 +231,7 @@ def test_the_degrees_of_freedom_count_mandatory_columns(monkeypatch, family):
     moved = (boosting.fit(frame, y + 1e-6 * row, **options).predict(frame) for row in np.eye(12))
     trace = np.trace(np.array(list(moved)) - model.predict(frame)) / 1e-6
     assert boosting.aic(model, frame, y).df[-1] == pytest.approx(trace, rel=1e-4)
-    monkeypatch.setattr(_degrees_of_freedom, "NARROW", 1)
+    monkeypatch.setattr(degrees_of_freedom, "NARROW", 1)
     assert boosting.aic(model, frame, y).df[-1] == pytest.approx(trace, rel=1e-4)
 
 
@@ -316,3 +316,36 @@ def test_a_learner_that_does_not_suit_is_named(options, message):
 def test_bad_options_of_a_spline(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         spline(**options)
+
+
+@pytest.mark.parametrize("levels", [3, 6])
+def test_a_default_spline_takes_a_factor_of_any_number_of_levels(levels):
+    rng = np.random.default_rng(0)
+    x, code = rng.uniform(-1, 1, 600), np.arange(600) % levels
+    frame, truth = {"x": x, "g": code.astype(str)}, np.sin(2 * x + code)
+    learners = {"x": [spline(), spline(by="g")]}
+    model = boosting.fit(frame, truth + rng.normal(size=600) / 10, steps=1000, learners=learners)
+    assert np.std(model.predict(frame) - truth) < 0.04
+    learners["x"][1] = spline(by="g", df=4 * (levels - 1))
+    given = boosting.fit(frame, truth, steps=20, learners=learners)
+    default = boosting.fit(frame, truth, steps=20, learners={"x": [spline(), spline(by="g")]})
+    assert_allclose(default.predict(frame), given.predict(frame), rtol=0, atol=1e-12)
+
+
+def test_a_default_surface_takes_a_factor_of_three_levels():
+    u, v = np.random.default_rng(0).uniform(-1, 1, (2, 600))
+    code = np.arange(600) % 3
+    frame, learners = {"u": u, "v": v, "g": code.astype(str)}, {("u", "v"): surface(2, by="g")}
+    model = boosting.fit(frame, code * u * v, steps=200, learners=learners)
+    assert_allclose(model.predict(frame), code * u * v, atol=0.01)
+
+
+@pytest.mark.parametrize("options", [{}, {"mandatory": ["c"]}, {"learners": {"c": spline()}}])
+@pytest.mark.parametrize("largest", [100, 10_000])
+def test_a_column_that_varies_only_by_rounding_is_constant(options, largest):
+    rng, i = np.random.default_rng(0), np.round(np.linspace(0, largest, 100))
+    frame = {"x": rng.normal(size=100), "c": (i + 0.1) - i}
+    y = frame["x"] + rng.normal(size=100) + frame["c"] / np.ptp(frame["c"]) % 1
+    model = boosting.fit(frame, y, steps=300, **options)
+    assert "c" not in model.selected
+    assert_allclose(model.effect("c", frame["c"]), 0)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar, dataclass_transform
 import numpy as np
 import scipy.sparse
 
+from jaxgd._models.design.constants import is_constant
 from jaxgd._models.design.splines import BSplines
 from jaxgd._models.design.table import FeatureTable
 
@@ -220,4 +221,4 @@ def _extent(table: FeatureTable, name: str) -> tuple[float, float]:
     if name in table.design.levels:
         return 0, len(table.design.levels[name])
     lower, upper = float(table.column(name).min()), float(table.column(name).max())
-    return lower, upper if upper > lower else lower + abs(lower) + 1
+    return lower, lower + abs(lower) + 1 if is_constant(table.column(name)) else upper

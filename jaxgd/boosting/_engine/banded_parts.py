@@ -1,7 +1,7 @@
 """Stacks of any kind of term, from the few values that each row has."""
 
 import dataclasses
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jaxgd._core.trees import static
 from jaxgd._jax.products import dot, sum_by_cell
 from jaxgd.boosting._engine.parts import Part, Smoothed
 
-MAX_EXCHANGES = 500
+MAX_EXCHANGES, PATIENCE = 500, 3
 
 
 @jax.tree_util.register_dataclass
@@ -56,6 +56,7 @@ class Banded:
         return jnp.asarray(sum(shifted))
 
     def times(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
+        """Term j's value in each row."""
         windows = jnp.stack([coefficients[at : at + self._firsts] for at in self.offsets], axis=1)
         return jnp.sum(self.values[j] * windows.at[self.first[j]].get(mode="promise_in_bounds"), 1)
 
@@ -83,6 +84,8 @@ class Blocks(Smoothed):
 @dataclasses.dataclass(frozen=True, eq=False)
 class Factors(Part):
     """Diagonal terms in their own coefficients, with the `own` and `common` of a `LevelRidge`."""
+
+    weighted_fields = ("sizes", "own", "common")
 
     rows: Banded
     sizes: jax.Array
@@ -124,6 +127,8 @@ class Cones(Part):
     and `system` has the penalty too. A sum of such fits stays in the cone.
     """
 
+    weighted_fields = ("cone", "gram", "system")
+
     rows: Banded
     cone: jax.Array
     gram: jax.Array
@@ -156,6 +161,8 @@ class Cones(Part):
 
 
 def _scores_of_fits(part: Part, z: jax.Array) -> jax.Array:
+    """The scores of a part that is not orthonormal, from each learner's fit."""
+
     def fall(j: jax.Array) -> jax.Array:
         coefficients = part.shrunk(j, z[j])
         return 2 * dot(coefficients, z[j]) - part.square(j, coefficients)
@@ -168,6 +175,20 @@ def _turned(sums: jax.Array, matrices: jax.Array) -> jax.Array:
     return jax.vmap(dot, (-2, 0), -2)(sums, matrices)
 
 
+class _Pivoting(NamedTuple):
+    """`free` marks the entries that are guessed not to be zero, and `x` is the last solution.
+
+    `patience` counts the block exchanges left before `fewest_wrong` must fall.
+    """
+
+    free: jax.Array
+    x: jax.Array
+    fewest_wrong: jax.Array
+    patience: jax.Array
+    exchanges: jax.Array
+    is_wrong: jax.Array
+
+
 def _least_within_cone(system: jax.Array, z: jax.Array) -> jax.Array:
     """Minimise ½·xᵀ·system·x - zᵀx with x[1:] ≥ 0, by block principal pivoting (Júdice and Pires).
 
@@ -177,16 +198,30 @@ def _least_within_cone(system: jax.Array, z: jax.Array) -> jax.Array:
     places = jnp.arange(len(z))
     rounding = 1e-12 * jnp.max(jnp.abs(z))
 
-    def exchange(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        free, _, fewest, patience, count, _ = carry
+    def exchange(last: _Pivoting) -> _Pivoting:
+        free = last.free
         reduced = jnp.where(free & free[:, None], system, jnp.eye(len(z)))
         x = jnp.linalg.solve(reduced, jnp.where(free, z, 0))
         wrong = (places > 0) & jnp.where(free, x < 0, dot(system, x) - z < -rounding)
         number = jnp.sum(wrong)
-        patience = jnp.where(number < fewest, 3, patience - 1)
+        patience = jnp.where(number < last.fewest_wrong, PATIENCE, last.patience - 1)
         chosen = wrong & ((patience > 0) | (places == jnp.max(places * wrong)))
-        return free ^ chosen, x, jnp.minimum(number, fewest), patience, count + 1, number > 0
+        return _Pivoting(
+            free=free ^ chosen,
+            x=x,
+            fewest_wrong=jnp.minimum(number, last.fewest_wrong),
+            patience=patience,
+            exchanges=last.exchanges + 1,
+            is_wrong=number > 0,
+        )
 
-    start = places >= 0, z, len(z), 3, 0, jnp.array(True)
-    x = lax.while_loop(lambda carry: carry[5] & (carry[4] < MAX_EXCHANGES), exchange, start)[1]
-    return jnp.where(places > 0, jnp.maximum(x, 0), x)
+    start = _Pivoting(
+        free=places >= 0,
+        x=z,
+        fewest_wrong=jnp.array(len(z)),
+        patience=jnp.array(PATIENCE),
+        exchanges=jnp.array(0),
+        is_wrong=jnp.array(True),
+    )
+    end = lax.while_loop(lambda x: x.is_wrong & (x.exchanges < MAX_EXCHANGES), exchange, start)
+    return jnp.where(places > 0, jnp.maximum(end.x, 0), end.x)

@@ -1,23 +1,22 @@
 """Boosting for any family and any learners, with the gradient of every row at every step."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import jaxprs_in_params
 
 from jaxgd._core import hardware
-from jaxgd._core.hardware import on_cpu
 from jaxgd._core.trees import total_bytes
 from jaxgd._jax.launch import launch
+from jaxgd._jax.open_loops import has_open_loop
 from jaxgd._jax.xla_options import PASS_OPTIONS
-from jaxgd.boosting import _log
-from jaxgd.boosting._engine import mandatory as _mandatory
 from jaxgd.boosting._engine.backtracking import once_done
-from jaxgd.boosting._engine.mandatory import Mandatory
-from jaxgd.boosting._engine.parts import Part
+from jaxgd.boosting._engine.log import Log, Summary, empty_buffer, write_row
+from jaxgd.boosting._engine.mandatory import Mandatory, refit_mandatory
+from jaxgd.boosting._engine.parts import CompilerOptions, Parts, lines_of
+from jaxgd.boosting._engine.scoring import ScoringWeights, WeightedFields
 from jaxgd.boosting._engine.shortlist import Bound, Shortlist
 from jaxgd.boosting._engine.state import Search, State
 from jaxgd.boosting._engine.step import best_fit, joint_step, step_along
@@ -29,147 +28,186 @@ SHORTLIST = 32
 SHORTLIST_GROWTH = 4
 SHORTEST_RUN = 5  # steps; a bound that lasts no longer calls for a full pass
 SMALLEST_TO_SKIP = 2**17  # entries of X; below this a full pass costs less than a launch
-BRIEF_BYTES = 2**29  # an accelerator reads these in the time of a few waits for the host
+QUICK_PASS_BYTES = 2**29  # an accelerator reads these in the time of a few waits for the host
+
+
+class Problem(NamedTuple):
+    """What stays the same through a fit.
+
+    `barred` marks, as predictors by learners, those that each predictor lacks.
+    """
+
+    family: Family
+    sample: Sample
+    rule: StepLength
+    rate: np.float64
+    mandatory: Mandatory | None
+    barred: np.ndarray | None
+
+
+class Carry(NamedTuple):
+    """What one turn of the compiled loop hands to the next.
+
+    `mandatory` holds the coefficients of the mandatory columns. `is_certain` turns false when a
+    learner outside the shortlist might have won.
+    """
+
+    state: State
+    mandatory: jax.Array
+    log: jax.Array
+    taken: jax.Array
+    is_certain: jax.Array
 
 
 class GradientLoop:
-    """The host's side: it renews the shortlist, lengthens it if it keeps failing, or drops it."""
+    """Launches the compiled steps, and renews, lengthens or drops the shortlist between them."""
 
     def __init__(
         self,
-        family: Family,
-        sample: Sample,
-        parts: tuple[Any, ...],
+        problem: Problem,
+        parts: Parts,
         f: np.ndarray,
-        rule: StepLength,
-        rate: float,
-        mandatory: Mandatory | None,
-        barred: np.ndarray | None,
-        cpu_options: Any,
+        scoring: ScoringWeights | None,
+        cpu_options: CompilerOptions,
     ) -> None:
-        self._cpu_options, self._barred = cpu_options, barred
-        self._family, self._parts, self._rate = family, parts, np.float64(rate)
-        self._rule, self._sample = rule, jax.device_put(sample)
-        self._state = rule.start(family, self._sample, f)
-        self._mandatory, self._fitted = jax.device_put(mandatory), np.zeros(0)
+        family = problem.family
+        sample, mandatory = jax.device_put((problem.sample, problem.mandatory))
+        self._problem = problem._replace(sample=sample, mandatory=mandatory)
+        self._parts, self._scoring, self._cpu_options = parts, scoring, cpu_options
+        self._state, self._mandatory = problem.rule.start(family, sample, f), np.zeros(0)
         if mandatory is not None:
-            given = family, self._sample, self._mandatory, self._state
-            self._state, self._fitted = sample.launch(_mandatory.refit, *given)
-        self.first_risk, self.nuisance_shape = float(self._state.risk), self._state.nuisance.shape
-        self.first_carried = np.append(self._state.nuisance, self._fitted)
-        self._columns = len(parts[0].values)
-        worthwhile = parts[0].values.size >= SMALLEST_TO_SKIP and self._columns >= 2 * SHORTLIST
-        worthwhile &= f.ndim == 1  # the bound follows one gradient
-        worthwhile &= not _is_brief(parts)
-        self._size = SHORTLIST
-        self._step, self._listed_at, self._plain_until = 0, 0, 0 if worthwhile else np.inf
-        self._shortlist = Shortlist(parts[0], self._sample.share, cpu_options)
-        self._listed = False
+            self._state, self._mandatory = sample.launch(
+                refit_mandatory, family, sample, mandatory, self._state
+            )
+        self.first_risk = float(self._state.risk)
+        self.first_nuisance = np.asarray(self._state.nuisance)
+        self.first_mandatory = np.asarray(self._mandatory)
+        self._step = 0
+        self._shortlist = Shortlist(lines_of(parts), sample.share, cpu_options)
+        self._shortlist_size, self._is_listed, self._listed_at = SHORTLIST, False, 0
+        self._full_passes_until = 0 if _gains_by_shortlist(parts, f) else np.inf
 
-    def advance(self, count: int) -> np.ndarray:
-        """The log of up to `count` more steps."""
-        if self._step < self._plain_until:
-            return self._run(self._parts, None, int(min(count, self._plain_until - self._step)))
-        shortlist = self._shortlist
-        if not self._listed:
-            shortlist.choose(self._state.descent, self._size)
-            self._listed, self._listed_at = True, self._step
-        log = self._run((shortlist.lines, *self._parts[1:]), shortlist.bound, count)
-        places = np.append(shortlist.kept, self._columns + np.arange(_blocks(self._parts)))
-        log[:, _log.WINNER] = places[log[:, _log.WINNER].astype(int)]
-        worth_renewing = len(log) > SHORTEST_RUN
-        if len(log) < count and not (worth_renewing and shortlist.rebound(self._state.descent)):
+    @property
+    def f(self) -> jax.Array:
+        """The fit so far."""
+        return self._state.f
+
+    def advance(self, count: int) -> Log:
+        """Take up to `count` more steps, and perhaps none."""
+        if self._step < self._full_passes_until:
+            count = int(min(count, self._full_passes_until - self._step))
+            return self._launch_steps(self._parts, None, count)
+        shortlist, others = self._shortlist, self._parts[1:]
+        if not self._is_listed:
+            shortlist.choose(self._state.descent, self._shortlist_size)
+            self._is_listed, self._listed_at = True, self._step
+        log = self._launch_steps((shortlist.lines, *others), shortlist.bound, count)
+        other_places = self._parts[0].count + np.arange(sum(part.count for part in others))
+        log.winners[:] = np.append(shortlist.kept, other_places)[log.winners.astype(int)]
+        worth_keeping = len(log) > SHORTEST_RUN
+        if len(log) < count and not (worth_keeping and shortlist.rebound(self._state.descent)):
             self._retire_shortlist()
         return log
 
-    def _run(self, parts: tuple[Part, ...], bound: Bound | None, count: int) -> np.ndarray:
-        fresh = np.bool_(self._step == self._listed_at)
-        self._state, self._fitted, log, taken = launch(
+    def _launch_steps(self, parts: Parts, bound: Bound | None, count: int) -> Log:
+        is_fresh = np.bool_(self._step == self._listed_at)
+        fields = None if self._scoring is None else self._scoring.fields
+        learners = Learners(parts, fields, bound, is_fresh)
+        end = launch(
             _steps,
-            *(self._family, self._sample, parts, self._state, bound, fresh),
-            *(self._barred, self._mandatory, self._fitted, self._rule, self._rate, np.int64(count)),
+            *(self._problem, learners, self._state, self._mandatory, np.int64(count)),
             cpu_options=PASS_OPTIONS + self._cpu_options,
         )
-        self._step += int(taken)
-        return np.array(np.asarray(log)[: int(taken)])
+        self._state, self._mandatory, taken = end.state, end.mandatory, int(end.taken)
+        self._step += taken
+        return Log.read(end.log, taken, parts)
 
     def _retire_shortlist(self) -> None:
-        self._listed, lasted = False, self._step - self._listed_at
-        if 2 * lasted * self._size >= self._columns and lasted > 2:
+        """Have the next call make a new list: a longer one or none, if this one did not pay."""
+        lines, lasted = self._parts[0].count, self._step - self._listed_at
+        self._is_listed = False
+        if 2 * lasted * self._shortlist_size >= lines and lasted > 2:
             return
-        if 2 * SHORTLIST_GROWTH * self._size <= self._columns:
-            self._size *= SHORTLIST_GROWTH
+        if 2 * SHORTLIST_GROWTH * self._shortlist_size <= lines:
+            self._shortlist_size *= SHORTLIST_GROWTH
         elif lasted <= 2:  # only noise is left, or the columns are nearly alike: try again later
-            self._plain_until = self._step + max(16, self._step // 4)
+            self._full_passes_until = self._step + max(16, self._step // 4)
 
 
-def _blocks(parts: tuple[Part, ...]) -> int:
-    return sum(part.shape[0] for part in parts[1:])
+class Learners(NamedTuple):
+    """The learners that one launch scores.
+
+    Attributes:
+        fields: What each predictor changes in `parts`, if they have weights of their own.
+        bound: If the lines are a shortlist, the bound on those that it leaves out.
+        is_fresh: Whether that list was made at this step, and so is known to hold the winner.
+    """
+
+    parts: Parts
+    fields: WeightedFields | None
+    bound: Bound | None
+    is_fresh: np.bool_
 
 
-def _is_brief(parts: tuple[Part, ...]) -> bool:
+def _gains_by_shortlist(parts: Parts, f: np.ndarray) -> bool:
+    lines = lines_of(parts)
+    is_large = lines.values.size >= SMALLEST_TO_SKIP and lines.count >= 2 * SHORTLIST
+    has_one_gradient = f.ndim == 1  # which the bound follows
+    return is_large and has_one_gradient and not _pass_is_quick(parts)
+
+
+def _pass_is_quick(parts: Parts) -> bool:
     """Whether a pass over these is so quick that a wait for the host would add much to it."""
-    return not on_cpu() and total_bytes(parts) <= BRIEF_BYTES
-
-
-def _has_open_loop(jaxpr: Any) -> bool:
-    return any(
-        x.primitive.name == "while" or any(map(_has_open_loop, jaxprs_in_params(x.params)))
-        for x in jaxpr.eqns
-    )
+    return not hardware.on_cpu() and total_bytes(parts) <= QUICK_PASS_BYTES
 
 
 def _steps(
-    family: Family,
-    sample: Sample,
-    parts: tuple[Part, ...],
-    state: State,
-    bound: Bound | None,
-    fresh: jax.Array,
-    barred: jax.Array | None,
-    mandatory: Mandatory | None,
-    fitted: jax.Array,
-    rule: StepLength,
-    rate: jax.Array,
-    count: jax.Array,
-) -> tuple[State, jax.Array, jax.Array, jax.Array]:
-    """Take `count` steps, or stop where the bound fails. A `fresh` shortlist holds the winner.
+    problem: Problem, learners: Learners, state: State, mandatory: jax.Array, count: jax.Array
+) -> Carry:
+    """Take `count` steps, or stop where the shortlist's bound fails.
 
-    Brief turns run in groups, and each tries one length. A step that is halved takes several.
+    Quick turns run in groups, and each tries one length. A step that is halved then takes several.
     """
 
-    def turn(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        state, fitted, log, taken, _ = carry
-        certain = jnp.array(True)
-        if state.f.ndim > 1:
-            made = joint_step(family, sample, parts, barred, state, rule, rate)
-        else:
-            fit = best_fit(parts, sample, state.descent)
-            if bound is not None:
-                left_out = bound.highest_left_out(state.descent, sample.share * state.descent)
-                certain = (fit.score > left_out) | (fresh & (taken == 0))
-            made = step_along(family, sample, state, fit, rule, jnp.where(certain, rate, 0))
-        after, ended = once_done(state, made.state)
-        if mandatory is not None:
-            after, moved = _mandatory.refit(family, sample, mandatory, after)
-            fitted += moved
-        # Huber's threshold defines the loss, so a step is judged under the one that it began with.
-        reached = after.risk
-        if family.has_nuisance and not family.has_likelihood:
-            reached = family.risk(sample, after.f, state.nuisance)
-        figures = made.winner, made.predictor, made.rate, after.risk, state.risk - reached
-        entry = _log.entry(figures, made.change, jnp.append(after.nuisance, fitted))
-        log = lax.dynamic_update_index_in_dim(log, entry, taken, 0)
-        return after, fitted, log, taken + (certain & ended), certain
+    def turn(carry: Carry) -> Carry:
+        return _turn(problem, learners, carry)
 
-    def unfinished(carry: tuple[Any, ...]) -> jax.Array:
-        return carry[4] & (carry[3] < count)
+    def unfinished(carry: Carry) -> jax.Array:
+        return carry.is_certain & (carry.taken < count)
 
-    log = _log.empty(parts, state.nuisance.size + fitted.size)
-    rest = fitted, log, jnp.zeros_like(count), jnp.array(True)
-    if _is_brief(parts) and mandatory is None:
-        start = state._replace(search=Search.unbegun(state.f.shape[:-1])), *rest
-        if not _has_open_loop(jax.make_jaxpr(turn)(start)):  # as one that estimates a shape has
-            state, fitted, log, taken, _ = hardware.while_loop(unfinished, turn, start)
-            return state._replace(search=None), fitted, log, taken
-    return lax.while_loop(unfinished, turn, (state, *rest))[:4]
+    log = empty_buffer(learners.parts, state.nuisance.size + mandatory.size)
+    start = Carry(state, mandatory, log, taken=jnp.zeros_like(count), is_certain=jnp.array(True))
+    if _pass_is_quick(learners.parts) and problem.mandatory is None:
+        searching = start._replace(state=state._replace(search=Search.unbegun(state.f.shape[:-1])))
+        if not has_open_loop(turn, searching):  # as a turn that estimates a shape has
+            end = hardware.while_loop(unfinished, turn, searching)
+            return end._replace(state=end.state._replace(search=None))
+    return lax.while_loop(unfinished, turn, start)
+
+
+def _turn(problem: Problem, learners: Learners, carry: Carry) -> Carry:
+    """Take one step and log it; or, if the state has a `search`, try one length of it."""
+    family, sample, rule, rate = problem.family, problem.sample, problem.rule, problem.rate
+    state, mandatory, is_certain = carry.state, carry.mandatory, jnp.array(True)
+    if state.f.ndim > 1:
+        step = joint_step(
+            family, sample, learners.parts, state, rule, rate, problem.barred, learners.fields
+        )
+    else:
+        fit = best_fit(learners.parts, sample, state.descent)
+        if learners.bound is not None:
+            left_out = learners.bound.highest_left_out(state.descent, sample.share * state.descent)
+            is_certain = (fit.score > left_out) | (learners.is_fresh & (carry.taken == 0))
+        step = step_along(family, sample, state, fit, rule, jnp.where(is_certain, rate, 0))
+    after, has_ended = once_done(state, step.state)
+    if problem.mandatory is not None:
+        after, moved = refit_mandatory(family, sample, problem.mandatory, after)
+        mandatory += moved
+    # Huber's threshold defines the loss, so a step is judged under the one that it began with.
+    reached = after.risk
+    if family.has_nuisance and not family.has_likelihood:
+        reached = family.risk(sample, after.f, state.nuisance)
+    summary = Summary(step.winner, step.predictor, step.rate, after.risk, fall=state.risk - reached)
+    carried = jnp.append(after.nuisance, mandatory)
+    log = write_row(carry.log, carry.taken, summary, step.change, carried)
+    return Carry(after, mandatory, log, carry.taken + (is_certain & has_ended), is_certain)

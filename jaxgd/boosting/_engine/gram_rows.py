@@ -1,33 +1,30 @@
 """Rows of the Gram matrix: the weighted products of a few learners with every learner."""
 
 import itertools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxgd._jax.products import dot, sum_by_cell
-from jaxgd.boosting._engine.parts import Part, Splines
+from jaxgd.boosting._engine.parts import Part, Parts, Splines, lines_of
 
 _STRETCH_ROWS, _STRETCH_ENTRIES = 2**15, 2**18
 
 
-def ends(parts: tuple[Any, ...]) -> list[int]:
+def bounds(parts: Parts) -> list[int]:
     """Where each part begins, and the last one ends, with their coefficients end to end."""
-    return [0, *itertools.accumulate(part.shape[0] * part.shape[1] for part in parts)]
+    return [0, *itertools.accumulate(part.count * part.width for part in parts)]
 
 
-def with_rows(parts: tuple[Any, ...]) -> int:
+def parts_with_rows(parts: Parts) -> int:
     """How many parts have rows in the matrix. They are the first: the lines and plain splines."""
     return 1 + sum(isinstance(part, Splines) for part in parts)
 
 
-def for_lines(
-    gram: jax.Array, parts: tuple[Any, ...], share: jax.Array, chosen: jax.Array
-) -> jax.Array:
+def for_lines(gram: jax.Array, parts: Parts, share: jax.Array, chosen: jax.Array) -> jax.Array:
     """`gram` with the rows of the `chosen` linear learners filled in."""
-    lines, rows = parts[0], len(share)
+    lines, rows = lines_of(parts), len(share)
     # A stretch of rows at a time, so that no temporary grows with X.
     length = min(rows, _STRETCH_ROWS, max(512, _STRETCH_ENTRIES // len(lines.values)))
 
@@ -51,15 +48,16 @@ def for_lines(
 
 def for_block(
     gram: jax.Array,
-    parts: tuple[Any, ...],
+    parts: Parts,
     share: jax.Array,
     known: jax.Array,
     j: jax.Array,
     k: int,
 ) -> jax.Array:
     """`gram` with the rows of block j of part k filled in. It holds the `known` ones already."""
-    lines, own, starts = parts[0], parts[k], ends(parts)
-    width, weighted, cell = own.shape[1], own.powers(j) * share[:, None], own.cell[j]
+    lines, own, starts, with_rows = lines_of(parts), parts[k], bounds(parts), parts_with_rows(parts)
+    assert isinstance(own, Splines)
+    width, weighted, cell = own.width, own.powers(j) * share[:, None], own.cell[j]
     first = starts[k] + j * width
 
     def with_line(i: jax.Array) -> jax.Array:
@@ -75,7 +73,7 @@ def for_block(
             return other.from_moments(i, half.T.reshape(other.cells, -1, width))
 
         def one(i: jax.Array) -> jax.Array:
-            corner, shape = (start + i * other.shape[1], first), (other.shape[1], width)
+            corner, shape = (start + i * other.width, first), (other.width, width)
             return lax.cond(
                 known[corner[0]],  # the matrix is symmetric
                 lambda: lax.dynamic_slice(gram, corner, shape).astype(share.dtype),
@@ -83,16 +81,18 @@ def for_block(
             )
 
         flat = other.cells * (other.degree + 1)
-        return lax.map(one, jnp.arange(other.shape[0])).reshape(-1, width)
+        return lax.map(one, jnp.arange(other.count)).reshape(-1, width)
 
     def with_others(other: Part) -> jax.Array:
         moments = other.correlate_by_cell(weighted, cell, own.cells)
         return own.from_moments(j, moments.reshape(*moments.shape[:2], -1)).T
 
-    products = [lax.map(with_line, jnp.arange(lines.shape[0]))]
+    products = [lax.map(with_line, jnp.arange(lines.count))]
     products += [
-        with_blocks(part, starts[i]) for i, part in enumerate(parts[: with_rows(parts)]) if i
+        with_blocks(part, start)
+        for part, start in zip(parts, starts[:-1], strict=True)
+        if isinstance(part, Splines)
     ]
-    products += map(with_others, parts[with_rows(parts) :])
+    products += map(with_others, parts[with_rows:])
     rows = jnp.vstack(products).T.astype(gram.dtype)
     return lax.dynamic_update_slice_in_dim(gram, rows, first, 0)

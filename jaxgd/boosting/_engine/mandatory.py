@@ -4,7 +4,7 @@ Newton's equations are solved by conjugate gradients, so a factor costs rows plu
 """
 
 import dataclasses
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,14 @@ import numpy as np
 import scipy.sparse
 from jax import lax
 
-from jaxgd._core.trees import static
+from jaxgd._core.trees import Array, static
 from jaxgd._jax.products import dot, sum_by_cell
 from jaxgd._minimize.optimality.iterative_model import conjugate_gradients
 from jaxgd._models.additive.padding import pad
+from jaxgd._models.design.constants import is_constant
 from jaxgd._models.design.table import FeatureTable
 from jaxgd.boosting._engine.state import State, refitted
-from jaxgd.families._base import Family
+from jaxgd.families._base import Family, Nuisance
 from jaxgd.families._newton import minimum
 from jaxgd.families._sample import Sample
 
@@ -33,8 +34,8 @@ class Mandatory:
     `codes` are factors by rows, and count through all `levels`. The last factor is the constant.
     """
 
-    codes: Any
-    numeric: Any
+    codes: Array
+    numeric: Array
     levels: int = static()
 
     @property
@@ -58,7 +59,9 @@ class Mandatory:
         return scipy.sparse.hstack([indicators, self.numeric.T], "csr")
 
 
-def read(table: FeatureTable, names: tuple[str, ...], share: np.ndarray) -> tuple[Mandatory, Any]:
+def read_mandatory_columns(
+    table: FeatureTable, names: tuple[str, ...], share: np.ndarray
+) -> tuple[Mandatory, scipy.sparse.sparray]:
     """The columns, and the sparse matrix that turns their coefficients into intercept and slopes.
 
     `share` may have rows of padding. The factors with the most levels come first.
@@ -74,7 +77,7 @@ def read(table: FeatureTable, names: tuple[str, ...], share: np.ndarray) -> tupl
     codes, numeric = (pad(x, len(x), len(share)) for x in (codes, numeric))
     columns = Mandatory(codes, numeric, ends[-1])
 
-    def on_numeric(matrix: np.ndarray) -> Any:
+    def on_numeric(matrix: np.ndarray) -> scipy.sparse.csr_array:
         return scipy.sparse.hstack([scipy.sparse.csr_array((len(matrix), ends[-1])), matrix], "csr")
 
     each = scipy.sparse.eye_array(columns.width, format="csr")
@@ -97,7 +100,7 @@ def _orthonormal(columns: np.ndarray, share: np.ndarray) -> tuple[np.ndarray, ..
     centre = typical + (columns - typical[:, None]) @ share
     centred = (columns - centre[:, None]) * (share > 0)
     sizes = np.abs(centred).max(axis=1)
-    sizes[sizes == 0] = np.inf
+    sizes[[is_constant(column[share > 0]) for column in columns]] = np.inf
     weighted = centred / sizes[:, None] * np.sqrt(share)
     axes, spreads, _ = np.linalg.svd(np.linalg.qr(weighted.T, "r").T, full_matrices=False)
     varies = spreads > 1e-9 * spreads.max(initial=0)
@@ -105,14 +108,23 @@ def _orthonormal(columns: np.ndarray, share: np.ndarray) -> tuple[np.ndarray, ..
     return slopes @ centred, slopes, centre
 
 
-def refit(
+class _Alternation(NamedTuple):
+    """The state after some `rounds` of fitting the coefficients and then the nuisance."""
+
+    state: State
+    moved: jax.Array
+    rounds: jax.Array
+    is_changing: jax.Array
+
+
+def refit_mandatory(
     family: Family, sample: Sample, columns: Mandatory, state: State
 ) -> tuple[State, jax.Array]:
     """The state with the least risk along `columns`, and how far each predictor moved to it."""
     predictors = state.f.size // len(sample.share)
 
-    def alternate(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        state, moved, count, _ = carry
+    def alternate(last: _Alternation) -> _Alternation:
+        state = last.state
 
         def shifted(x: jax.Array) -> jax.Array:
             # Rows without weight stay at the start, where their loss cannot overflow.
@@ -121,28 +133,38 @@ def refit(
 
         x = minimum(
             lambda x: family.risk(sample, shifted(x), state.nuisance),
-            0 * moved,
+            0 * last.moved,
             lambda x, risk: _newton_step(family, sample, columns, shifted(x), state.nuisance, risk),
         )
         after = refitted(family, sample, shifted(x), state.nuisance)
-        changes = jnp.abs(after.risk - state.risk) > 1e-13 * jnp.abs(state.risk)
-        return after, moved + x, count + 1, changes
+        is_changing = jnp.abs(after.risk - state.risk) > 1e-13 * jnp.abs(state.risk)
+        return _Alternation(after, last.moved + x, last.rounds + 1, is_changing)
 
-    first = state, jnp.zeros(predictors * columns.width), 0, jnp.array(True)
-    if not family.has_nuisance:
-        return alternate(first)[:2]
-    return lax.while_loop(lambda x: x[3] & (x[2] < MAX_ALTERNATIONS), alternate, first)[:2]
+    unmoved = jnp.zeros(predictors * columns.width)
+    start = _Alternation(state, unmoved, rounds=jnp.array(0), is_changing=jnp.array(True))
+    if family.has_nuisance:
+        end = lax.while_loop(
+            lambda x: x.is_changing & (x.rounds < MAX_ALTERNATIONS), alternate, start
+        )
+    else:
+        end = alternate(start)
+    return end.state, end.moved
 
 
 def _newton_step(
-    family: Family, sample: Sample, columns: Mandatory, f: jax.Array, nuisance: Any, risk: jax.Array
+    family: Family,
+    sample: Sample,
+    columns: Mandatory,
+    f: jax.Array,
+    nuisance: Nuisance,
+    risk: jax.Array,
 ) -> jax.Array:
-    """Each coefficient is measured in units in which its own curvature is 1."""
+    """Newton's step for the coefficients, solved in units that give each a curvature of 1."""
     gradient = jax.grad(lambda fits: family.risk(sample, fits.reshape(f.shape), nuisance))
-    slope, bend = jax.linearize(gradient, jnp.atleast_2d(f))
+    slope, hessian_in_f = jax.linearize(gradient, jnp.atleast_2d(f))
     # Where rows interact, alternating signs let the others' share of a row's curvature cancel.
     signs, places = 1.0 - 2 * (jnp.arange(slope.shape[1]) % 2), jnp.arange(len(slope))
-    by_row = jnp.abs(jax.vmap(lambda k: bend((places[:, None] == k) * signs)[k])(places))
+    by_row = jnp.abs(jax.vmap(lambda k: hessian_in_f((places[:, None] == k) * signs)[k])(places))
     diagonal = columns.sums(by_row + family.is_coupled * jnp.abs(slope), 2)
     straight = (diagonal == 0) & family.can_be_straight
     if family.can_be_straight:  # such a level moves to a weighted mean of its rows
@@ -153,7 +175,7 @@ def _newton_step(
 
     def hessian_times(v: jax.Array) -> jax.Array:
         v = v.reshape(unit.shape)
-        return (unit * columns.sums(bend(columns.times(unit * v))) + straight * v).ravel()
+        return (unit * columns.sums(hessian_in_f(columns.times(unit * v))) + straight * v).ravel()
 
     downhill = -(unit * columns.sums(slope)).ravel()
     enough = jnp.maximum(1e-16 * dot(downhill, downhill), 1e-26 * jnp.abs(risk))

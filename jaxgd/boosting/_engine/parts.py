@@ -6,6 +6,7 @@ square of its score. A new kind of part implements `Part`.
 """
 
 import dataclasses
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,15 +20,37 @@ from jaxgd._models.design.splines import pieces
 
 _SMALL_STACK = 2**16
 
+#: XLA's options as pairs of a name and a value, which `launch` takes as `cpu_options`.
+CompilerOptions = tuple[tuple[str, object], ...]
+
 
 class Part:
     """What the loops ask of a stack of learners. The defaults suit an orthonormal line."""
 
+    #: The fields that depend on the weights of the rows. The others hold X.
+    weighted_fields: ClassVar[tuple[str, ...]]
+
     @property
     def shape(self) -> tuple[int, int]:
+        """`count` and `width`."""
         raise NotImplementedError
 
+    @property
+    def count(self) -> int:
+        """How many learners it holds."""
+        return self.shape[0]
+
+    @property
+    def width(self) -> int:
+        """How many coefficients each learner has."""
+        return self.shape[1]
+
+    def replace(self, **fields: jax.Array) -> Self:
+        """A copy with other values in these fields."""
+        return dataclasses.replace(self, **fields)  # type: ignore[type-var]
+
     def correlate(self, weighted: jax.Array) -> jax.Array:
+        """Every learner's `z`, from the gradient times the weights."""
         raise NotImplementedError
 
     def curve(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:
@@ -42,10 +65,11 @@ class Part:
         """The sum of every learner's curve."""
         zero = jnp.zeros(jax.eval_shape(self.curve, 0, coefficients[0]).shape)
         return lax.fori_loop(
-            0, self.shape[0], lambda j, total: total + self.curve(j, coefficients[j]), zero
+            0, self.count, lambda j, total: total + self.curve(j, coefficients[j]), zero
         )
 
     def scores(self, z: jax.Array) -> jax.Array:
+        """The root of how much each learner's fit lowers the residual sum of squares."""
         return jnp.abs(z[:, 0])
 
     def shrunk(self, j: jax.Array, z: jax.Array) -> jax.Array:
@@ -61,8 +85,14 @@ class Part:
         raise NotImplementedError
 
 
+#: All learners of a fit. The first part is always the `Lines`, which hold the intercept.
+Parts = tuple[Part, ...]
+
+
 class Standardised(Part):
     """Linear learners: columns less their `centre`, times their `scale`."""
+
+    weighted_fields = ("centre", "scale")
 
     centre: jax.Array
     scale: jax.Array
@@ -74,6 +104,8 @@ class Standardised(Part):
 
 class Smoothed(Part):
     """Blocks with the `rotation` and `shrink` of their smoothers."""
+
+    weighted_fields = ("rotation", "shrink")
 
     rotation: jax.Array
     shrink: jax.Array
@@ -115,6 +147,13 @@ class Lines(Standardised):
     def total(self, coefficients: jax.Array) -> jax.Array:
         slopes = coefficients[:, 0] * self.scale
         return dot(slopes.astype(self.values.dtype), self.values) - dot(slopes, self.centre)
+
+
+def lines_of(parts: Parts) -> Lines:
+    """The intercept and the dense linear learners."""
+    lines = parts[0]
+    assert isinstance(lines, Lines)
+    return lines
 
 
 @jax.tree_util.register_dataclass
@@ -192,9 +231,10 @@ class Splines(Smoothed):
 
     @property
     def cells(self) -> int:
-        return self.shape[1] - self.degree
+        return self.width - self.degree
 
     def powers(self, j: jax.Array) -> jax.Array:
+        """Rows by the powers, from 0 to `degree`, of how far along its cell each row lies."""
         along = self.along[j].astype(self.shrink.dtype)
         return jnp.stack([along**k for k in range(self.degree + 1)], axis=1)
 
@@ -207,6 +247,7 @@ class Splines(Smoothed):
         return dot(self.rotation[j].T, jnp.asarray(sums))
 
     def correlate_one(self, j: jax.Array, weighted: jax.Array) -> jax.Array:
+        """`correlate` for block j alone."""
         terms = self.powers(j) * weighted[:, None]
         return self.from_moments(j, sum_by_cell(terms, self.cell[j], self.cells))
 
@@ -215,7 +256,7 @@ class Splines(Smoothed):
             return self.correlate_one(j, weighted)
 
         # A long stack is taken a block at a time, which keeps the temporaries in cache.
-        blocks = jnp.arange(self.shape[0])
+        blocks = jnp.arange(self.count)
         return jax.vmap(one)(blocks) if self.cell.size <= _SMALL_STACK else lax.map(one, blocks)
 
     def curve(self, j: jax.Array, coefficients: jax.Array) -> jax.Array:

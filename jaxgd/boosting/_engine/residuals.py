@@ -1,11 +1,11 @@
 """Typical sizes of the residuals, which give a step its units where the loss has no curvature."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxgd.families._sample import Sample, weighted_quantile
 
@@ -25,12 +25,12 @@ def median_residual(sample: Sample, f: np.ndarray, side: int = 0) -> float:
     return weighted_quantile(np.abs(residual), share / share.sum(), 0.5) if share.any() else 0.0
 
 
-def outlying(sample: Sample, f: np.ndarray) -> np.float64:
+def outlier_threshold(sample: Sample, f: np.ndarray) -> np.float64:
     """The size beyond which a residual is an outlier."""
     return np.float64(10 * median_residual(sample, f) or np.abs(sample.y - f).max() or 1)
 
 
-def usual_residual(sample: Sample, f: jax.Array, outlying: Any) -> jax.Array:
-    """The mean absolute residual, to which one beyond `outlying` adds nothing."""
+def usual_residual(sample: Sample, f: jax.Array, threshold: ArrayLike) -> jax.Array:
+    """The mean absolute residual, to which one beyond `threshold` adds nothing."""
     size = jnp.abs(sample.y - f)
-    return sample.mean(jnp.where(size <= outlying, size, 0))
+    return sample.mean(jnp.where(size <= threshold, size, 0))

@@ -8,29 +8,31 @@ Correlations are linear in the gradient, so u₀ may be any mixture of the gradi
 passes. The mixture nearest to u often makes another pass needless.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgd._core.trees import Array
 from jaxgd._jax.launch import launch
 from jaxgd._jax.products import dot
-from jaxgd.boosting._engine.parts import Lines
+from jaxgd.boosting._engine.parts import CompilerOptions, Lines
 from jaxgd.boosting._engine.winner import TIE, first_best
 
 PASSES_KEPT = 8
 
 
 class Bound(NamedTuple):
-    """u₀ times the weights, its mean square, and s."""
+    """What bounds the lines that are left out: u₀ times the weights, its mean square, and s."""
 
-    weighted_descent: Any
-    square_norm: Any
-    best_left_out: Any
+    weighted_descent: Array
+    square_norm: Array
+    best_left_out: Array
 
     def highest_left_out(self, descent: jax.Array, weighted: jax.Array) -> jax.Array:
+        """The most that a line outside the list can score at this gradient."""
         square_norm, overlap = dot(weighted, descent), dot(self.weighted_descent, descent)
         along = overlap / self.square_norm
         across = jnp.maximum(square_norm - along * overlap, 0) + 1e-13 * square_norm  # for rounding
@@ -40,7 +42,7 @@ class Bound(NamedTuple):
 class Shortlist:
     """`lines` are the learners at the places `kept`, and `bound` covers the rest."""
 
-    def __init__(self, every_line: Lines, share: Any, cpu_options: Any) -> None:
+    def __init__(self, every_line: Lines, share: jax.Array, cpu_options: CompilerOptions) -> None:
         self._every_line, self._share, self._cpu_options = every_line, share, cpu_options
         self._passes = 0
 
@@ -72,6 +74,7 @@ class Shortlist:
         return True
 
     def _overlaps(self, descent: jax.Array) -> np.ndarray:
+        """The weighted products of `descent` with the gradients of earlier passes."""
         # einsum avoids BLAS, whose idle threads would compete with XLA's.
         return np.einsum("ki,i->k", self._gradients, np.asarray(self._share) * np.asarray(descent))
 
@@ -79,6 +82,7 @@ class Shortlist:
 def _full_pass(
     lines: Lines, share: jax.Array, descent: jax.Array, size: int
 ) -> tuple[Lines, Bound, jax.Array, jax.Array]:
+    """The best `size` lines, the bound on the rest, their places, and every line's correlation."""
     weighted = share * descent
     z = lines.correlate(weighted)
     scores = lines.scores(z)

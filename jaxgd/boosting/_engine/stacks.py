@@ -11,6 +11,7 @@ import scipy.sparse
 from jaxgd._models.additive.device import Entries
 from jaxgd._models.additive.padding import next_size, pad, zeros_around
 from jaxgd._models.additive.term import Term
+from jaxgd._models.design.constants import is_constant
 from jaxgd._models.design.matrix import as_sparse
 from jaxgd._models.design.table import FeatureTable
 from jaxgd.boosting._engine.banded_parts import Banded, Blocks, Cones, Factors
@@ -94,8 +95,11 @@ def line_scales(
     if (unusable := underflows | ~np.isfinite(variance)).any():
         table.refuse_to_square(table.design.terms[numbers[np.argmax(unusable)] - 1])
     # A column that differs from a constant only by rounding gets no scale, so it never wins.
-    rounding, spread = np.finfo(table.dtype).eps * np.abs(shift + centre), np.sqrt(variance)
-    return 1 / np.where(spread > rounding + 1e-12 * np.abs(centre), spread, np.inf)
+    eps, size, spread = np.finfo(table.dtype).eps, np.abs(shift + centre), np.sqrt(variance)
+    varies = spread > eps * size + 1e-12 * np.abs(centre)
+    for place in np.flatnonzero(varies & (spread <= np.sqrt(eps) * size) & (numbers > 0)):
+        varies[place] = not is_constant(table.term(numbers[place] - 1))
+    return 1 / np.where(varies, spread, np.inf)
 
 
 class SplineStack(LearnerStack):

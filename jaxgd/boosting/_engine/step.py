@@ -1,18 +1,20 @@
 """One step for any family: fit the learners to the negative gradient, and move along the best."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from jaxgd._jax.products import dot
-from jaxgd.boosting._engine.parts import Part
+from jaxgd.boosting._engine.parts import Parts
+from jaxgd.boosting._engine.scoring import WeightedFields, parts_of_predictor
 from jaxgd.boosting._engine.state import Along, State, state_at
 from jaxgd.boosting._engine.step_length import StepLength
 from jaxgd.boosting._engine.winner import choose, widened, with_winner
-from jaxgd.families._base import Family
+from jaxgd.families._base import Family, Nuisance
 from jaxgd.families._sample import Sample
 
 
@@ -26,18 +28,19 @@ class Fit(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`change` is what the winner's coefficients gained, and `rate` is after any halving."""
+    """A step: the new `state`, the `change` in the winner's coefficients, and the `rate` used."""
 
     state: State
     winner: jax.Array
-    predictor: Any
+    predictor: ArrayLike
     rate: jax.Array
     change: jax.Array
 
 
 def best_fit(
-    parts: tuple[Part, ...], sample: Sample, descent: jax.Array, barred: Any = None
+    parts: Parts, sample: Sample, descent: jax.Array, barred: jax.Array | None = None
 ) -> Fit:
+    """Fit every learner that is not `barred` to `descent`, and return the best."""
     z = [part.correlate(sample.share * descent) for part in parts]
     winner, score = choose(parts, z, barred)
 
@@ -53,37 +56,41 @@ def best_fit(
 
 
 def step_along(
-    family: Family, sample: Sample, state: State, fit: Fit, rule: StepLength, rate: Any
+    family: Family, sample: Sample, state: State, fit: Fit, rule: StepLength, rate: ArrayLike
 ) -> Step:
-    after, length, used = rule.move(family, sample, state, fit.along, rate)
-    return Step(after, fit.winner, 0, used, length * fit.coefficients)
+    """Move a family with one predictor along `fit`, as far as `rule` says."""
+    move = rule.move(family, sample, state, fit.along, rate)
+    change = move.length * fit.coefficients
+    return Step(move.state, fit.winner, predictor=0, rate=move.rate, change=change)
 
 
 def joint_step(
     family: Family,
     sample: Sample,
-    parts: tuple[Part, ...],
-    barred: Any,
+    parts: Parts,
     state: State,
     rule: StepLength,
-    rate: Any,
+    rate: ArrayLike,
+    barred: ArrayLike | None,
+    fields: WeightedFields | None,
 ) -> Step:
     """Try each predictor's winner, and keep the step that lowers the risk most.
 
     This is the noncyclical scheme of Thomas, Mayr, Bischl, Schmid, Smith and Hofner (2018).
+    `barred` marks the learners that each predictor lacks, and `fields` gives each its own weights.
     """
 
     def attempt(place: jax.Array) -> tuple[Step, jax.Array]:
         search = jax.tree.map(lambda x: x[place], state.search)
         own = state._replace(f=state.f[place], descent=state.descent[place], search=search)
-        fit = best_fit(parts, sample, own.descent, None if barred is None else barred[place])
-        after, length, used = rule.move(
-            OnePredictor(family, state.f, place), sample, own, fit.along, rate
-        )
+        own_parts = parts if fields is None else parts_of_predictor(parts, fields, place)
+        own_barred = None if barred is None else jnp.asarray(barred)[place]
+        fit = best_fit(own_parts, sample, own.descent, own_barred)
+        move = rule.move(OnePredictor(family, state.f, place), sample, own, fit.along, rate)
         # A fall too small for the risk to show is judged by the slope.
-        fall, predicted = state.risk - after.risk, length * fit.along.slope
+        fall, predicted = state.risk - move.state.risk, move.length * fit.along.slope
         gain = jnp.where(predicted > 1e-11 * jnp.abs(state.risk), fall, predicted)
-        return Step(after, fit.winner, place, used, length * fit.coefficients), gain
+        return Step(move.state, fit.winner, place, move.rate, move.length * fit.coefficients), gain
 
     steps, gains = lax.map(attempt, jnp.arange(len(state.f)))
     best = jax.tree.map(lambda x: x[jnp.argmax(gains)], steps)
@@ -100,12 +107,12 @@ class OnePredictor(Family):
     fits: jax.Array
     place: jax.Array
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         own = jnp.arange(len(self.fits))[:, None] == self.place
         return self.joint.loss(y, jnp.where(own, f, self.fits), nuisance)
 
     def curvature(
-        self, sample: Sample, f: jax.Array, nuisance: Any, descent: jax.Array, h: jax.Array
+        self, sample: Sample, f: jax.Array, nuisance: Nuisance, descent: jax.Array, h: jax.Array
     ) -> jax.Array:
         # A likelihood need not be convex. The variance of its score has the curvature's units.
         observed = Family.curvature(self, sample, f, nuisance, descent, h)

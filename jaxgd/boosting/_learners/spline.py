@@ -6,6 +6,7 @@ from jaxgd._core import checks
 from jaxgd._models.additive.options import switch
 from jaxgd._models.additive.term import Term, read_by, term_kind
 from jaxgd._models.design.splines import BSplines
+from jaxgd.boosting._learners._smooth import Smooth
 
 MAX_DEGREE = 10
 
@@ -13,7 +14,7 @@ MAX_DEGREE = 10
 def spline(
     knots: int = 20,
     degree: int = 3,
-    df: float = 4,
+    df: float | None = None,
     *,
     by: str | None = None,
     center: bool = False,
@@ -25,9 +26,9 @@ def spline(
     Args:
         knots: The number of interior knots, equally spaced over the range of the column.
         degree: The degree of the polynomial pieces.
-        df: The flexibility of one step, as tr(2H - H²). A straight line has 2.
+        df: The flexibility of one step, as tr(2H - H²). A straight line has 2. The default is 4.
         by: A column z, to fit f(x)·z. A factor gets a curve for each level but the first, and
-            they share `df`.
+            they share `df`. If 4 is too few to share, the default is 4 for each.
         center: Leave out the straight line, so that the curve can compete with `linear()`.
         cyclic: Two values that mean the same, such as (0, 24) for hours. The curve joins there
             smoothly, and repeats beyond them.
@@ -50,7 +51,7 @@ def spline(
     return Spline(
         knots=knots,
         degree=degree,
-        df=checks.number_between("df", df, free, np.inf),
+        df=None if df is None else checks.number_between("df", df, free, np.inf),
         by=read_by(by),
         center=center,
         cyclic=cyclic,
@@ -59,12 +60,12 @@ def spline(
 
 
 @term_kind
-class Spline(Term):
-    """The coefficients are always those of plain B-splines. The options restrict them."""
+class Spline(Smooth):
+    """A P-spline. Its coefficients are always those of plain B-splines, which options restrict."""
 
     kind = "spline"
+    default_df = 4.0
 
-    df: float | None = 4
     knots: int = 20
     degree: int = 3
     center: bool = False

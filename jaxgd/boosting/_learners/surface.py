@@ -5,28 +5,34 @@ import numpy as np
 from jaxgd._core import checks
 from jaxgd._models.additive.term import Term, read_by, term_kind
 from jaxgd._models.design.splines import BSplines
+from jaxgd.boosting._learners._smooth import Smooth
 
 DEGREE = 3
 
 
-def surface(knots: int = 20, df: float = 6, *, by: str | None = None) -> Term:
+def surface(knots: int = 20, df: float | None = None, *, by: str | None = None) -> Term:
     """A tensor product of cubic P-splines, for a key of two columns such as `("lon", "lat")`.
 
     Args:
         knots: The number of interior knots along each column.
         df: The flexibility of one step, as tr(2H - H²). It is above the 4 of a twisted plane.
+            The default is 6.
         by: A column that multiplies the surface, as for `spline`.
     """
-    knots, df = checks.count("knots", knots), checks.number_between("df", df, 4, np.inf)
+    knots = checks.count("knots", knots)
+    if df is not None:
+        df = checks.number_between("df", df, Surface.free, np.inf)
     return Surface(knots=knots, df=df, by=read_by(by))
 
 
 @term_kind
-class Surface(Term):
+class Surface(Smooth):
+    """Products of B-splines in two columns, penalised along each."""
+
     kind = "surface"
     arity, free = 2, 4
+    default_df = 6.0
 
-    df: float | None = 6
     knots: int = 20
 
     @property

@@ -23,16 +23,21 @@ TITLES = {"corrected": "corrected AIC", "classical": "AIC", "gmdl": "gMDL"}
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Criterion:
-    """An information criterion's `values` and degrees of freedom `df`, for steps 1 to the last."""
+    """An information criterion's `values` and degrees of freedom `df`, for steps 1 to the last.
+
+    `judged_steps` are the first steps, among which `best_steps` lies. They are all of them, unless
+    X has as many learners as rows and the curve has a minimum before the fit begins to interpolate.
+    """
 
     method: str
     values: np.ndarray
     df: np.ndarray
+    judged_steps: int | None = None
 
     @property
     def best_steps(self) -> int:
         """The number of steps at the first minimum."""
-        return first_minimum(self.values) + 1
+        return first_minimum(self.values[: self.judged_steps]) + 1
 
     def __repr__(self) -> str:
         best = self.best_steps
@@ -87,20 +92,55 @@ def aic(
     return curve
 
 
+def counted_rows(weights: np.ndarray) -> float:
+    """The number of rows that the weights stand for.
+
+    Whole numbers repeat rows. Any others only say how much each row matters, as in mboost.
+    """
+    are_whole = np.allclose(weights, np.round(weights), rtol=1e-9, atol=0)
+    return float(weights.sum() if are_whole else np.count_nonzero(weights))
+
+
 def warn_if_saturated(best: BoostedModel, observations: Observations, stacklevel: int) -> None:
-    """The classical AIC assumes many rows for each coefficient, and else rewards memorising y."""
-    learners, rows = len(np.unique(best.path.winners)), observations.weights.sum()
-    separated = best.classes and best.risk[-1] < 0.01 * best.risk[0]
-    if not best.family.is_least_squares and (separated or learners > rows / 2):
-        warn_short(
-            f"the AIC is lowest at step {best.steps:,}, where the fit has {learners:,} learners "
-            f"for {rows:,g} rows{' and separates the classes' if separated else ''}. AIC cannot "
-            "judge such a fit; use steps='cv'.",
-            stacklevel=stacklevel,
-        )
+    """Warn if the AIC's choice memorises y, which it rewards when rows are few for the learners."""
+    separated = bool(best.classes) and best.risk[-1] < 0.01 * best.risk[0]
+    has_few_rows = len(np.unique(best.path.winners)) > counted_rows(observations.weights) / 2
+    interpolates = _steps_before_interpolating(best, observations) < best.steps
+    if interpolates or separated or (has_few_rows and not best.family.is_least_squares):
+        warn_short(_cannot_judge(best, observations, separated), stacklevel=stacklevel)
+
+
+def refuse_if_interpolating(best: BoostedModel, observations: Observations) -> None:
+    """Refuse the AIC's choice if its curve only falls towards a fit that passes through every y."""
+    if _steps_before_interpolating(best, observations) < best.steps:
+        raise ValueError(_cannot_judge(best, observations, separated=False))
+
+
+def _steps_before_interpolating(model: BoostedModel, observations: Observations) -> int:
+    """The steps until a fit that could reach every y has two learners for every three rows.
+
+    The degrees of freedom leave out the search among learners, so from there the AIC keeps falling.
+    """
+    rows = len(observations.weights)
+    _, first_wins = np.unique(model.path.winners, return_index=True)
+    is_wide = np.count_nonzero(model.path.candidates.widths) >= rows
+    allowed = int(2 * counted_rows(observations.weights) // 3)
+    if is_wide and len(first_wins) > allowed:
+        return int(np.sort(first_wins)[allowed])
+    return model.steps
+
+
+def _cannot_judge(best: BoostedModel, observations: Observations, separated: bool) -> str:
+    learners, rows = len(np.unique(best.path.winners)), counted_rows(observations.weights)
+    return (
+        f"the AIC is lowest at step {best.steps:,}, where the fit has {learners:,} learners for "
+        f"{rows:,g} rows{' and separates the classes' if separated else ''}. AIC cannot judge "
+        "such a fit; use steps='cv'."
+    )
 
 
 def read_method(family: Family, candidates: Candidates, method: Any) -> str:
+    """The caller's `method`, or the family's default. It refuses a model that has no AIC."""
     if not family.suits_glm or family.predicts_classes:
         raise ValueError(
             f"AIC has no degrees of freedom for the {family.name} family; cross-validate instead"
@@ -120,29 +160,44 @@ def read_method(family: Family, candidates: Candidates, method: Any) -> str:
 def criterion(
     model: BoostedModel, table: FeatureTable, observations: Observations, method: str
 ) -> Criterion:
+    """The curve of `method` along the path of a model, which was fitted on these rows."""
     df = degrees_of_freedom(model.path, model.family, table, observations)
-    rows, risk = observations.weights.sum(), model.risk[1:]
+    rows, risk = counted_rows(observations.weights), model.risk[1:]
     if method == "classical":
-        return Criterion(method, 2 * rows * risk + 2 * df, df)
-    risk = np.maximum(risk, np.finfo(float).tiny)  # a perfect fit
-    with np.errstate(divide="ignore", invalid="ignore"):
-        if method == "corrected":
-            values = np.where(df < rows - 2, np.log(risk) + (rows + df) / (rows - df - 2), np.inf)
-        else:
-            squares = np.sum(observations.weights * (observations.y - observations.offset) ** 2)
-            variance = rows * risk / (rows - df)
-            values = np.log(variance) + df / rows * np.log((squares - rows * risk) / df / variance)
-            values = np.where((df < rows) & ~np.isnan(values), values, np.inf)
-    if np.isposinf(values).all():
-        raise ValueError(
-            f"the {TITLES[method]} is undefined for so few rows: the weights, which count rows, "
-            f"sum to {rows:g}"
-        )
-    return Criterion(method, values, df)
+        values = 2 * rows * risk + 2 * df
+    else:
+        risk = np.maximum(risk, np.finfo(float).tiny)  # a perfect fit
+        squares = (observations.y - observations.offset) ** 2
+        with np.errstate(divide="ignore", invalid="ignore"):
+            if method == "corrected":
+                values = _corrected_aic(risk, df, rows)
+            else:
+                values = _gmdl(risk, df, rows, np.average(squares, weights=observations.weights))
+        if np.isposinf(values).all():
+            raise ValueError(f"the {TITLES[method]} is undefined for so few rows: {rows:g}")
+    return Criterion(method, values, df, _judged_steps(model, observations, values))
+
+
+def _corrected_aic(risk: np.ndarray, df: np.ndarray, rows: float) -> np.ndarray:
+    return np.where(df < rows - 2, np.log(risk) + (rows + df) / (rows - df - 2), np.inf)
+
+
+def _gmdl(risk: np.ndarray, df: np.ndarray, rows: float, mean_square: float) -> np.ndarray:
+    variance = rows * risk / (rows - df)
+    values = np.log(variance) + df / rows * np.log(rows * (mean_square - risk) / df / variance)
+    return np.where((df < rows) & ~np.isnan(values), values, np.inf)
+
+
+def _judged_steps(model: BoostedModel, observations: Observations, values: np.ndarray) -> int:
+    """On wide data, a minimum that is well before the fit interpolates beats any later one."""
+    early = _steps_before_interpolating(model, observations)
+    if early and first_minimum(values[:early]) < 0.8 * early:
+        return early
+    return model.steps
 
 
 def _check_same_data(model: BoostedModel, table: FeatureTable, observations: Observations) -> None:
-    """Other rows would give a wrong curve in silence, but they also give another risk."""
+    """Refuse rows on which the model has another risk than it was fitted with."""
     sample = model.family.sample(observations.y, observations.weights)
     family, f = model.family.traced(sample), model._link(table) + observations.offset
     risk = risk_at(family, sample, f, model.nuisance) + family.constant(sample)

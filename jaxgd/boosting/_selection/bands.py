@@ -12,8 +12,8 @@ from jaxgd._models.additive.folds import naming, resample
 from jaxgd._models.additive.model import with_baseline_hazard
 from jaxgd._models.additive.predictor import Predictor
 from jaxgd.boosting._engine.boost import boost
-from jaxgd.boosting._fit import fit_specification
 from jaxgd.boosting._model import BoostedModel
+from jaxgd.boosting._selection.steps import fit_steps
 from jaxgd.boosting._specification import read_specification
 
 
@@ -54,7 +54,7 @@ def bands(
     level: float = 0.95,
     seed: int = 0,
     *,
-    steps: int | str = 100,
+    steps: int | str | None = None,
     progress: bool | None = None,
     **fit_options: Any,
 ) -> Bands:
@@ -67,7 +67,7 @@ def bands(
         resamples: How many samples to fit. Each keeps the balance of classes or events.
         level: The share of the resamples that lies inside a band at each point.
         seed: Decides the samples.
-        steps: As for `fit`. "aic" and "cv" choose it once, on all rows.
+        steps: As for `fit`. Unless it is a number, it is chosen once, on all rows.
         progress, **fit_options: As for `fit`.
 
     Returns:
@@ -79,14 +79,14 @@ def bands(
     fits: list[tuple[Predictor, ...]] = []
     with precision.scope(True):
         spec = read_specification(X, y, **fit_options)
-        model = fit_specification(spec, steps, progress)
+        model = fit_steps(spec, steps, progress)
         model = with_baseline_hazard(model, spec.table, spec.observations)
         with Driver(resamples * model.steps, progress) as driver:
             for k in range(resamples):
                 uses = resample(spec, np.random.default_rng([seed, k]))
                 weights = spec.observations.weights * uses
                 with naming(f"resample {k + 1} of {resamples}"):
-                    path = boost(spec, weights, model.steps, driver, k * model.steps)
+                    path = boost(spec, weights, model.steps, driver, steps_before=k * model.steps)
                 if driver.interrupted:
                     raise Interrupted(Bands(model, level, tuple(fits)) if fits else None)
                 fits.append(path.last_predictors())

@@ -88,7 +88,9 @@ def run(spec: Specification, folds: Folds, steps: Any, progress: bool | None) ->
         for k in range(folds.number):
             uses = folds.uses(k)
             with naming(f"fold {k + 1} of {folds.number}"):
-                path = boost(spec, spec.observations.weights * uses, steps, driver, k * steps)
+                path = boost(
+                    spec, spec.observations.weights * uses, steps, driver, steps_before=k * steps
+                )
             if driver.interrupted:
                 raise Interrupted(CrossValidation(np.array(risks)) if risks else None)
             risks.append(_held_out_risk(spec, path, folds.held_out(k)))

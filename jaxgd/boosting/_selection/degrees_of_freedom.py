@@ -16,7 +16,8 @@ import scipy.sparse.linalg
 from jaxgd._core import checks
 from jaxgd._models.additive.observations import Observations
 from jaxgd._models.design.table import FeatureTable
-from jaxgd.boosting._engine import mandatory as _mandatory
+from jaxgd._models.threads import threads_for, yield_busy_cores
+from jaxgd.boosting._engine.mandatory import read_mandatory_columns
 from jaxgd.boosting._path import BoostingPath
 from jaxgd.boosting._smoothing import gram_of, level_ridge, smoother
 from jaxgd.families import Family
@@ -57,7 +58,7 @@ class Directions:
                 self.solvers[number] = ((rotation * shrink) @ rotation.T).dot
             is_level.append(np.full(term.width, term.is_diagonal))
         if candidates.mandatory:
-            mandatory = _mandatory.read(table, candidates.mandatory, share)[0]
+            mandatory, _ = read_mandatory_columns(table, candidates.mandatory, share)
             self.columns[MANDATORY] = mandatory.matrix()
             self.solvers[MANDATORY] = _inverse(gram_of(self.columns[MANDATORY], share))
             is_level.append(np.arange(mandatory.width) < mandatory.levels - 1)
@@ -140,14 +141,19 @@ def degrees_of_freedom(
 ) -> np.ndarray:
     """The trace after each of steps 1 to the last. The start counts only if it is refitted."""
     share = observations.weights / observations.weights.sum()
-    directions = Directions(path, table, share)
-    if family.variance(np.zeros(1)) is None:
-        # The mandatory columns hold a constant, which a coupled family does not fit.
-        unfitted = family.is_coupled and MANDATORY in directions.spans
-        return np.fromiter(_linear_traces(path, directions, share), float) - unfitted
-    fits = (f for chunk in path.fits(table, observations.offset + path.start, 16) for f in chunk)
-    variances = (share * np.array(family.variance(f)) for f in fits)
-    return np.fromiter(_curved_traces(path, directions, share, variances), float)
+    widths = path.candidates.widths[np.unique(path.winners)]
+    # The largest product is of one learner's columns with every winner's, over rows or probes.
+    coefficients = int(widths.sum())
+    work = min(int(widths.max()), NARROW) * coefficients * max(len(table), coefficients)
+    with threads_for(work):
+        directions = Directions(path, table, share)
+        if family.variance(np.zeros(1)) is None:
+            # The mandatory columns hold a constant, which a coupled family does not fit.
+            unfitted = family.is_coupled and MANDATORY in directions.spans
+            return np.fromiter(_linear_traces(path, directions, share), float) - unfitted
+        chunks = path.fits(table, observations.offset + path.start, 16)
+        variances = (share * np.array(family.variance(f)) for chunk in chunks for f in chunk)
+        return np.fromiter(_curved_traces(path, directions, share, variances), float)
 
 
 def _linear_traces(
@@ -171,6 +177,7 @@ def _linear_traces(
 
     trace = take(MANDATORY, 1)
     for number, rate in zip(path.winners.tolist(), path.rates.tolist(), strict=True):
+        yield_busy_cores()
         trace += take(number, rate) + take(MANDATORY, 1)
         yield trace
 
@@ -198,6 +205,7 @@ def _curved_traces(
 
     refit(curvature)
     for step, number in enumerate(path.winners.tolist()):
+        yield_busy_cores()
         change = path.rates[step] * directions.solvers[number](unexplained(number, curvature))
         if path.step_length == "newton":
             # The step is t = size / bend times as long, and both of those move with y too.

@@ -107,11 +107,18 @@ def _count_wins(
     spec: Specification, q: int, pairs: int, seed: int, steps: int, progress: bool | None
 ) -> tuple[np.ndarray, int]:
     """In how many halves each learner was among the first `q`, and how many halves fell short."""
-    wins, short, taken = np.zeros((len(spec.parameters) or 1, len(spec.candidates.widths))), 0, 0
+    wins, short, taken = np.zeros((spec.predictor_count, len(spec.candidates.widths))), 0, 0
     with Driver(None, progress) as driver:
         for done, half in enumerate(halves(spec, pairs, seed), 1):
             with naming("a random half of the rows"):
-                path = boost(spec, spec.observations.weights * half, steps, driver, taken, q)
+                path = boost(
+                    spec,
+                    spec.observations.weights * half,
+                    steps,
+                    driver,
+                    steps_before=taken,
+                    distinct=q,
+                )
             if driver.interrupted:
                 raise Interrupted(None)
             first = list(dict.fromkeys(path.choices.tolist()))[:q]
