@@ -1,7 +1,6 @@
 """Fit a boosted model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -9,28 +8,30 @@ from jaxgd._core import precision
 from jaxgd._core.status import warn_short
 from jaxgd._models.additive.model import with_baseline_hazard
 from jaxgd._models.design.columns import first_few
+from jaxgd._models.design.inputs import Features, PerRow, Target
 from jaxgd.boosting._model import BoostedModel
 from jaxgd.boosting._requests import Learners
 from jaxgd.boosting._selection.steps import fit_steps
 from jaxgd.boosting._specification import Specification, read_specification
 from jaxgd.families import Family
+from jaxgd.families._base import Label
 
 #: Odds or rates further apart than this, on the log scale, are those of separated rows.
 SEPARATED = 23.0
 
 
 def fit(
-    X: Any,
-    y: Any,
+    X: Features,
+    y: Target,
     *,
     family: str | Family = "gaussian",
     steps: int | str | None = None,
     rate: float = 0.1,
     step_length: str = "newton",
-    weights: Any = None,
-    offset: Any = None,
-    strata: Any = None,
-    start: float | Mapping[Any, float] | None = None,
+    weights: PerRow | None = None,
+    offset: PerRow | None = None,
+    strata: PerRow | None = None,
+    start: float | Mapping[Label, float] | None = None,
     learners: Learners = None,
     mandatory: Sequence[str] = (),
     progress: bool | None = None,
@@ -63,18 +64,27 @@ def fit(
         The model. After Ctrl-C, the `result` of `jaxgd.Interrupted` is the model so far, or the
         finished folds if it came during cross-validation.
     """
-    options = {"weights": weights, "offset": offset, "strata": strata, "start": start}
-    options |= {"learners": learners, "mandatory": mandatory}
-    options |= {"family": family, "rate": rate, "step_length": step_length}
     with precision.scope(True):
-        spec = read_specification(X, y, **options)
+        spec = read_specification(
+            X,
+            y,
+            family=family,
+            rate=rate,
+            step_length=step_length,
+            weights=weights,
+            offset=offset,
+            strata=strata,
+            start=start,
+            learners=learners,
+            mandatory=mandatory,
+        )
         model = fit_steps(spec, steps, progress)
     _warn_if_separated(model, spec)
     return with_baseline_hazard(model, spec.table, spec.observations)
 
 
 def _warn_if_separated(model: BoostedModel, spec: Specification) -> None:
-    """Stopping early keeps other slopes finite, but not those that are fitted in full."""
+    """Warn if the mandatory columns separate y. Stopping early keeps only other slopes finite."""
     if spec.candidates.mandatory and model.family.separation:
         fits = model.path.mandatory[0] @ spec.candidates.mandatory_columns(spec.table)
         if np.ptp(fits, axis=1).max() > SEPARATED and (model.classes or model.family.has_log_link):

@@ -1,7 +1,6 @@
 """A boosted model: an additive model that knows the path that led to it."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,11 @@ import numpy as np
 from jaxgd._core import checks
 from jaxgd._models.additive import term
 from jaxgd._models.additive.model import Model
-from jaxgd._models.additive.summary import INTERCEPT, SUMMARY_ROWS, summary
+from jaxgd._models.additive.summary import INTERCEPT
 from jaxgd.boosting import _old_files
 from jaxgd.boosting._engine.candidates import Candidates
 from jaxgd.boosting._path import ARRAYS, BoostingPath
+from jaxgd.boosting._printing import every_learner, learner_name, learner_table
 
 _SHARED = ("family", "design", "classes", "strata", "has_weights", "has_offset", "rows")
 
@@ -32,15 +32,18 @@ class BoostedModel(Model):
 
     @classmethod
     def _at_end_of(cls, path: BoostingPath, **shared: Any) -> "BoostedModel":
+        """The model after all steps of `path`. `shared` are the fields that every `Model` has."""
         nuisance = path.nuisance[-1] if path.nuisance.ndim > 1 else float(path.nuisance[-1])
         return cls(path=path, nuisance=nuisance, predictors=path.last_predictors(), **shared)
 
     @property
     def steps(self) -> int:
+        """How many steps were taken."""
         return len(self.path)
 
     @property
     def step_length(self) -> str:
+        """The option that the fit was given: "newton" or "gradient" steps."""
         return self.path.step_length
 
     @property
@@ -84,54 +87,21 @@ class BoostedModel(Model):
         return {
             name: float(gains[own])
             for name, own in every_learner(self.path.candidates, self.parameters)
-            if own[1] or wins[own]
+            if own.number or wins[own]
         }
 
     def __repr__(self) -> str:
-        path, candidates = self.path, self.path.candidates
-        wins, gains = path.totals(), np.maximum(path.totals(path.falls), 0)
-        coefs = [self._coef(own) | {INTERCEPT: own.intercept} for own in self.predictors]
-        fall, mandatory = gains.sum(), (1 + candidates.terms_of(candidates.mandatory)).tolist()
-
-        def row(place: int, number: int) -> tuple[str, ...]:
-            name, won = (
-                learner_name(candidates, self.parameters, place, number),
-                wins[place, number],
-            )
-            if block := candidates.blocks.get(number):
-                value = "factor" if block.as_slopes else block.kind
-            else:
-                slope = coefs[place].get(candidates.name(number, place))
-                value = "reference" if slope is None else f"{slope:.6g}"
-            share = f"{gains[place, number] / fall:.1%}" if won and fall > 0 else ""
-            return name, value, "mandatory" if number in mandatory else f"{won:,}", share
-
-        used = [
-            (place, number)
-            for _, (place, number) in every_learner(candidates, self.parameters)
-            if number and (wins[place, number] or coefs[place].get(candidates.name(number, place)))
-        ]
-        always = [
-            (k, number) for k in range(len(coefs)) for number in (0, *mandatory[:SUMMARY_ROWS])
-        ]
-        shown = always + sorted(used, key=lambda own: -gains[own])[:SUMMARY_ROWS]
-        rows = [row(*own) for own in sorted(shown, key=lambda own: own[0])]
+        path = self.path
         headline = (
             f"Boosted {self.family.name} model: {self.steps:,} steps, "
             f"risk {path.risk[0]:.6g} to {path.risk[-1]:.6g}"
         )
-        return summary(
-            "\n".join([headline, *self._facts()]),
-            [("learner", "coef", "steps", "importance"), *rows],
-            len(used),
-            sum(len(candidates.competing(place)) - 1 for place in range(len(coefs))),
-        )
+        coefs = [self._coef(own) | {INTERCEPT: own.intercept} for own in self.predictors]
+        return learner_table("\n".join([headline, *self._facts()]), path, self.parameters, coefs)
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        candidates, arrays = (
-            self.path.candidates,
-            {name: getattr(self.path, name) for name in ARRAYS},
-        )
+        candidates = self.path.candidates
+        arrays = {name: getattr(self.path, name) for name in ARRAYS}
         if candidates.barred is not None:
             arrays["barred"] = candidates.barred
         return {
@@ -158,22 +128,3 @@ class BoostedModel(Model):
         return cls._at_end_of(
             BoostingPath(candidates, step_length=description["step_length"], **arrays), **shared
         )
-
-
-def learner_name(
-    candidates: Candidates, parameters: tuple[Any, ...], place: int, number: int
-) -> str:
-    return (
-        f"{parameters[place]}: {candidates.name(number, place)}"
-        if parameters
-        else candidates.name(number, place)
-    )
-
-
-def every_learner(
-    candidates: Candidates, parameters: tuple[Any, ...]
-) -> Iterator[tuple[str, tuple[int, int]]]:
-    """The name of each learner that competes, with its predictor's place and its number."""
-    for place in range(len(parameters) or 1):
-        for number in candidates.competing(place):
-            yield learner_name(candidates, parameters, place, number), (place, number)

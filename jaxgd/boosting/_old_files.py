@@ -8,7 +8,10 @@ import numpy as np
 def upgraded(
     description: dict[str, Any], arrays: dict[str, np.ndarray]
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """They took mboost's steps for one predictor, and kept no spreads. Format 1 has no falls."""
+    """An old file's contents as the present format holds them.
+
+    Those models took mboost's steps for one predictor, and kept no spreads. Format 1 has no falls.
+    """
     blocks, falls = description["blocks"], -np.diff(arrays["risk"])
     return {
         "step_length": "gradient",
@@ -27,6 +30,7 @@ def upgraded(
 
 
 def _term(block: dict[str, Any]) -> dict[str, Any]:
+    """The description of the term that an old block stands for."""
     basis = block["basis"]
     term = {
         "df": block["df"],

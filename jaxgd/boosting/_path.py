@@ -10,7 +10,7 @@ import numpy as np
 from jaxgd._models.additive.predictor import Predictor
 from jaxgd._models.additive.term import Curve
 from jaxgd._models.design.table import FeatureTable
-from jaxgd.boosting._engine.candidates import Candidates
+from jaxgd.boosting._engine.candidates import Candidates, Columns
 
 _FOR_EACH_STEP = ("winners", "predictors", "centres", "spreads", "rates", "falls")
 _FROM_STEP_ZERO = ("risk", "nuisance", "mandatory")
@@ -19,8 +19,9 @@ ARRAYS = ("start", "increments", "mandatory_spreads", *_FOR_EACH_STEP, *_FROM_ST
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BoostingPath:
-    """A step adds its increment times `x - centre` for a linear learner, or a block's basis.
+    """Every step of a fit, from which the model at any step can be rebuilt.
 
+    A step adds its increment times `x - centre` for a linear learner, or a block's basis.
     `increments` holds the steps' coefficients end to end. `spreads` are the standard deviations of
     the linear winners' columns, and 1 for the others. `rates` are the rates after any halving, and
     `falls` are what each step took off the risk, leaving aside any change of the loss itself.
@@ -54,9 +55,11 @@ class BoostingPath:
 
     @functools.cached_property
     def _firsts(self) -> np.ndarray:
+        """Where each step's coefficients begin in `increments`, and where the last one's end."""
         return np.append(0, np.cumsum(self.candidates.widths[self.winners]))
 
     def until(self, steps: int) -> "BoostingPath":
+        """The path of the first `steps` steps."""
         arrays: dict[str, Any] = {name: getattr(self, name)[:steps] for name in _FOR_EACH_STEP}
         arrays |= {name: getattr(self, name)[: steps + 1] for name in _FROM_STEP_ZERO}
         return dataclasses.replace(
@@ -83,15 +86,17 @@ class BoostingPath:
             yield number, steps, self._increments(number, steps)
 
     def increment(self, step: int) -> np.ndarray:
+        """What one step added to its winner's coefficients."""
         return self.increments[self._firsts[step] : self._firsts[step + 1]]
 
     def _increments(self, number: int, steps: np.ndarray) -> np.ndarray:
+        """Steps by coefficients, for some steps that one learner won."""
         firsts, offsets = self._firsts[steps, None], np.arange(self.candidates.widths[number])
         places = firsts + offsets
         return self.increments[places]
 
     def last_predictors(self) -> tuple[Predictor, ...]:
-        """Those of the model at the end of the path."""
+        """The predictors of the model at the end of the path."""
         return tuple(map(self._last_predictor, range(self.start.size)))
 
     def _last_predictor(self, place: int) -> Predictor:
@@ -144,9 +149,11 @@ class BoostingPath:
         The last array is filled up by repeating the final fit.
         """
         f, candidates = np.atleast_2d(start), self.candidates
-        columns_of = functools.lru_cache(16)(
-            lambda *which: candidates.columns(which[0], table, which[1])
-        )
+
+        @functools.lru_cache(16)
+        def columns_of(number: int, centre: float) -> Columns:
+            return candidates.columns(number, table, centre)
+
         mandatory = candidates.mandatory_columns(table) if candidates.mandatory else None
         for first in range(-1, len(self), length):
             fits = np.zeros((length, *f.shape))

@@ -13,22 +13,27 @@ from jaxgd._models.design.design import Design
 from jaxgd._models.design.table import FeatureTable
 from jaxgd.boosting._engine.candidates import Candidates
 from jaxgd.boosting._learners.linear import Linear
+from jaxgd.families._base import Label
 
 #: The learners of each column or tuple of columns. The key () stands for every column they suit.
 Requests = dict[tuple[str, ...], list[Term]]
+#: The requests of each of a family's parameters, or under `None` those of every predictor.
+RequestsByParameter = dict[Label | None, Requests]
+#: What a caller may give as `learners`.
 Learners = Term | list[Term] | Mapping[Any, Any] | None
 
 _EXPECTED = "a learner, such as jaxgd.boosting.spline(), or a list of them"
 
 
-def read_learners(learners: Any) -> dict[Any, Requests]:
+def read_learners(learners: object) -> RequestsByParameter:
     """The requests for each parameter, or under `None` those for every predictor."""
     if isinstance(learners, Mapping) and any(isinstance(x, Mapping) for x in learners.values()):
         return {parameter: _read_requests(own) for parameter, own in learners.items()}
     return {None: _read_requests(learners)}
 
 
-def _read_requests(learners: Any) -> Requests:
+def _read_requests(learners: object) -> Requests:
+    """One predictor's `learners`, by column."""
     if learners is None:
         return {}
     if not isinstance(learners, Mapping):
@@ -40,21 +45,22 @@ def _read_requests(learners: Any) -> Requests:
     return requests
 
 
-def _as_list(label: str, given: Any, expected: str) -> list[Term]:
+def _as_list(label: str, given: object, expected: str) -> list[Term]:
     learners = list(given) if isinstance(given, list | tuple) else [given]
     if not all(isinstance(learner, Term) for learner in learners):
         raise TypeError(f"{label} must be {expected}, got {given!r}")
     return learners
 
 
-def read_mandatory(mandatory: Any) -> tuple[str, ...]:
+def read_mandatory(mandatory: object) -> tuple[str, ...]:
+    """The names of the mandatory columns, each once."""
     names = [mandatory] if isinstance(mandatory, str) else mandatory
     if not isinstance(names, Iterable):
         raise TypeError(f"mandatory must be a list of column names, got {mandatory!r}")
     return tuple(dict.fromkeys(map(str, names)))
 
 
-def factors_among(learners: dict[Any, Requests]) -> list[str]:
+def factors_among(learners: RequestsByParameter) -> list[str]:
     """The columns whose values are levels, whatever their type."""
     pairs = (pair for requests in learners.values() for pair in requests.items())
     return [key[0] for key, own in pairs if key and any(x.of_levels for x in own)]
@@ -62,12 +68,15 @@ def factors_among(learners: dict[Any, Requests]) -> list[str]:
 
 def make_candidates(
     table: FeatureTable,
-    learners: dict[Any, Requests],
-    parameters: tuple[Any, ...],
+    learners: RequestsByParameter,
+    parameters: tuple[Label, ...],
     mandatory: tuple[str, ...],
     as_in_mboost: bool,
 ) -> Candidates:
-    """`as_in_mboost` makes a factor's first level a baseline, with no linear learner."""
+    """Number the learners that compete on this table.
+
+    `as_in_mboost` makes a factor's first level a baseline, with no linear learner.
+    """
     design = table.design
     for name in mandatory:
         design.place(name, " to make mandatory")
@@ -93,8 +102,9 @@ def make_candidates(
 
 
 def _by_predictor(
-    learners: dict[Any, Requests], parameters: tuple[Any, ...], columns: tuple[str, ...]
+    learners: RequestsByParameter, parameters: tuple[Label, ...], columns: tuple[str, ...]
 ) -> list[Requests]:
+    """The requests of each predictor in turn, or just one set if they all share it."""
     if list(learners) == [None]:
         # With no inner dict, as in {"mu": spline(), "sigma": []}, only the keys tell what they are.
         shared, keys = learners[None], [(str(name),) for name in parameters]
@@ -129,7 +139,7 @@ def _resolve(
 
 
 def _for_every_column(design: Design, learners: list[Term], mandatory: tuple[str, ...]) -> Requests:
-    """Each learner goes to the columns of its type. Other columns keep their lines."""
+    """Requests that give each learner the columns of its type. Other columns keep their lines."""
     if not learners:
         return {(name,): [] for name in design.names}
     requests: Requests = {}

@@ -4,7 +4,7 @@ In these coordinates (Demmler and Reinsch's) the hat matrix is diagonal, so fitt
 product with `shrink`, and its degrees of freedom are a sum.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -17,14 +17,15 @@ _UNSEEN = 1e-11  # a direction of which the data hold a smaller share than this 
 
 
 class Smoother(NamedTuple):
-    """Each column of `rotation` is a direction's coefficients. Unused ones are zero.
+    """A block's directions, and the share `shrink` of each one's fit that is kept.
 
-    `penalty` is λK, at the strength that gives df.
+    Each column of `rotation` is a direction's coefficients, or zeros if it is unused. `penalty` is
+    λK, at the strength that gives df.
     """
 
     rotation: np.ndarray
     shrink: np.ndarray
-    penalty: Any = None
+    penalty: np.ndarray | None = None
 
 
 class LevelRidge(NamedTuple):
@@ -34,22 +35,23 @@ class LevelRidge(NamedTuple):
     common: np.ndarray
 
     def solve(self, sums: np.ndarray) -> np.ndarray:
+        """(XᵀWX + λK)⁻¹ times each column of `sums`."""
         solved = self.own[:, None] * sums
         return solved + np.outer(self.common, self.common @ sums) if self.common.any() else solved
 
 
-def gram_of(columns: Any, share: np.ndarray) -> Any:
+def gram_of(columns: scipy.sparse.sparray, share: np.ndarray) -> scipy.sparse.sparray:
     """The weighted products of sparse columns with one another, sparse too."""
     return columns.T @ (scipy.sparse.diags_array(share) @ columns)
 
 
-def smoother(term: Term, gram: Any) -> Smoother:
+def smoother(term: Term, gram: np.ndarray | scipy.sparse.sparray) -> Smoother:
     """The directions of a term whose columns have the weighted products `gram`, dense or sparse."""
     if term.is_diagonal and not term.has_baseline:
         sizes = gram.diagonal()
         found = Smoother(np.diag(_inverse_root(sizes, sizes > 0)), _level_shrink(term, sizes))
     else:
-        found = _dense(term, gram.toarray() if scipy.sparse.issparse(gram) else gram)
+        found = _dense(term, gram if isinstance(gram, np.ndarray) else gram.toarray())
     # On a constant column the block could only split the intercept.
     useful = term.by is not None or np.count_nonzero(found.shrink) > 1
     return found._replace(shrink=found.shrink * useful)
@@ -80,12 +82,14 @@ def level_ridge(term: Term, sizes: np.ndarray) -> LevelRidge:
 
 
 def _level_shrink(term: Term, sizes: np.ndarray) -> np.ndarray:
+    """The hat matrix's eigenvalue for each level of a diagonal term."""
     seen, shrink = sizes > 0, np.zeros(len(sizes))
-    shrink[seen] = _shrink_to(term.df, sizes.max() / sizes[seen])[0]
+    shrink[seen], _ = _shrink_to(term.df, sizes.max() / sizes[seen])
     return shrink
 
 
 def _dense(term: Term, gram: np.ndarray) -> Smoother:
+    """The smoother of any term, from a generalised eigenproblem."""
     copies, width, subspace = np.eye(term.copies), len(gram), term.subspace()
     if subspace is not None:
         subspace = np.kron(copies, subspace)

@@ -1,8 +1,7 @@
 """A caller's data and options, read and checked once for all the fits that are made of them."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,33 +9,44 @@ from jaxgd._core import checks
 from jaxgd._models.additive.observations import Dataset, read_observations, weighted_rows
 from jaxgd._models.additive.options import refuse_transformation, refuse_unknown, up_to_one
 from jaxgd._models.design.columns import first_few
+from jaxgd._models.design.inputs import Features, PerRow, Target
 from jaxgd._models.design.reading import read_table
 from jaxgd.boosting._engine.candidates import Candidates
 from jaxgd.boosting._engine.log import SUMMARY_WIDTH
-from jaxgd.boosting._requests import factors_among, make_candidates, read_learners, read_mandatory
+from jaxgd.boosting._requests import (
+    Learners,
+    factors_among,
+    make_candidates,
+    read_learners,
+    read_mandatory,
+)
 from jaxgd.boosting._store import Store
-from jaxgd.families import _names
+from jaxgd.families import Family, _names
+from jaxgd.families._base import Label
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Specification(Dataset):
-    """`start` is the caller's constant for the predictor, or a vector for several."""
+    """The rows, learners and options that all fits of one call share.
+
+    `start` is the caller's constant for the predictor, or a vector for several.
+    """
 
     candidates: Candidates
     store: Store
     rate: float
     step_length: str
-    start: Any
+    start: float | np.ndarray | None
 
     @property
-    def parameters(self) -> tuple[Any, ...]:
+    def parameters(self) -> tuple[Label, ...]:
         return self.family.parameters(self.observations.classes)
 
     @property
     def predictor_count(self) -> int:
         return len(self.parameters) or 1
 
-    def check_steps(self, steps: Any, paths: int = 0) -> int:
+    def check_steps(self, steps: int, paths: int = 0) -> int:
         """`steps`, if a path of that length fits in memory beside `paths` curves of risk."""
         steps = checks.count("steps", steps, 0)
         mandatory = len(self.candidates.terms_of(self.candidates.mandatory))
@@ -47,44 +57,55 @@ class Specification(Dataset):
 
 
 def read_specification(
-    X: Any,
-    y: Any,
+    X: Features,
+    y: Target,
     *,
-    family: Any = "gaussian",
-    rate: Any = 0.1,
-    step_length: Any = "newton",
-    weights: Any = None,
-    offset: Any = None,
-    strata: Any = None,
-    start: Any = None,
-    learners: Any = None,
-    mandatory: Any = (),
-    **unknown: Any,
+    family: str | Family = "gaussian",
+    rate: float = 0.1,
+    step_length: str = "newton",
+    weights: PerRow | None = None,
+    offset: PerRow | None = None,
+    strata: PerRow | None = None,
+    start: float | Mapping[Label, float] | None = None,
+    learners: Learners = None,
+    mandatory: Sequence[str] = (),
+    **unknown: object,
 ) -> Specification:
-    """The options are those of `fit`. Needs the float64 scope."""
+    """Check the arguments of `fit`, and put X on the device. Needs the float64 scope."""
     refuse_transformation("boosting")
     refuse_unknown(unknown, "fit")
-    family, learners = _names.resolve(family), read_learners(learners)
+    family, requests = _names.resolve(family), read_learners(learners)
     rate = up_to_one("rate", rate, 0)
     checks.choice("step_length", step_length, ("newton", "gradient"))
-    mandatory, factors = read_mandatory(mandatory), factors_among(learners)
+    mandatory, factors = read_mandatory(mandatory), factors_among(requests)
     # Where every entry reaches a linear learner, its variance shows a missing value for free.
-    unchecked = learners == {None: {}} and not mandatory and weights is None
+    unchecked = requests == {None: {}} and not mandatory and weights is None
     whole = read_table(X, factors=factors, check_finite=not unchecked)
     observations = read_observations(whole, family, y, weights, offset, strata=strata)
     rows = weighted_rows(whole, observations, family)
     table, observations = rows.table, rows.observations
     parameters = family.parameters(observations.classes)
-    start = _read_start(start, parameters)
+    constant = _read_start(start, parameters)
     candidates = make_candidates(
-        table, learners, parameters, mandatory, as_in_mboost=step_length == "gradient"
+        table, requests, parameters, mandatory, as_in_mboost=step_length == "gradient"
     )
     design = dataclasses.replace(table.design, open=candidates.open_factors)
-    data = dataclasses.replace(table, design=design), observations, family, whole, rows.kept
-    return Specification(*data, candidates, Store(table, candidates), rate, step_length, start)
+    return Specification(
+        table=dataclasses.replace(table, design=design),
+        observations=observations,
+        family=family,
+        whole=whole,
+        kept=rows.kept,
+        candidates=candidates,
+        store=Store(table, candidates),
+        rate=rate,
+        step_length=step_length,
+        start=constant,
+    )
 
 
-def _read_start(start: Any, parameters: tuple[Any, ...]) -> Any:
+def _read_start(start: object, parameters: tuple[Label, ...]) -> float | np.ndarray | None:
+    """The caller's `start` as a number, or as a vector in the order of `parameters`."""
     if start is None:
         return None
     if not parameters:

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from jaxgd._jax.xla_options import LIGHTLY_OPTIMISED
 from jaxgd._models.additive.padding import pad, round_up, zeros_around
 from jaxgd._models.design.table import FeatureTable
 from jaxgd.boosting._engine.candidates import Candidates
-from jaxgd.boosting._engine.parts import Lines
+from jaxgd.boosting._engine.parts import Lines, Parts
 from jaxgd.boosting._engine.stacks import (
     MANY_LEVELS,
     IndicatorStack,
@@ -36,8 +35,9 @@ TINY_BYTES = 2**18
 
 
 class Store:
-    """Each linear learner is a contiguous row of `values`, less a typical value of its own.
+    """The learners' columns on the device, from which `parts` are made for any weights.
 
+    Each linear learner is a contiguous row of `values`, less a typical value of its own.
     That `shift` keeps a column such as 2e12 + i exact, whatever the weights later centre it on.
     The lines of large factors and of a sparse X are stacks instead.
     `numbers` are the candidates' numbers of the learners, in the order that compiled code counts.
@@ -47,22 +47,15 @@ class Store:
     def __init__(self, table: FeatureTable, candidates: Candidates) -> None:
         table = dataclasses.replace(table, design=candidates.design)
         self._table = table
-        linear = _in_order_of_ties(table, candidates.linear)
-        coded = {}
-        for name, levels in table.design.levels.items():
-            if len(levels) > MANY_LEVELS and name not in candidates.without_lines:
-                own = np.isin(linear, 1 + candidates.terms_of([name]))
-                coded[name], linear = linear[own], linear[~own]
-        is_sparse = np.isin(linear, 1 + table.sparse_terms()[1]) & (not table.is_small)
-        sparse, linear = linear[is_sparse], linear[~is_sparse]
-        small = len(table) <= SMALL_ROWS and len(linear) <= SMALL_COLUMNS
-        self.rows = round_up(len(table), ROUND_ROWS if small else 1)
-        lines = round_up(len(linear), ROUND_COLUMNS if small else 1)
+        linear, coded, sparse = _lines_by_storage(table, candidates)
+        is_small = len(table) <= SMALL_ROWS and len(linear) <= SMALL_COLUMNS
+        self.rows = round_up(len(table), ROUND_ROWS if is_small else 1)
+        lines = round_up(len(linear), ROUND_COLUMNS if is_small else 1)
         size = self.rows * lines * table.dtype.itemsize
         size += sum(stack_bytes(block, self.rows) for block in candidates.blocks.values())
         size += 40 * self.rows * len(candidates.mandatory)
-        tiny = self.rows == ROUND_ROWS and size <= TINY_BYTES
-        self.cpu_options = LIGHTLY_OPTIMISED if tiny else ()
+        is_tiny = self.rows == ROUND_ROWS and size <= TINY_BYTES
+        self.cpu_options = LIGHTLY_OPTIMISED if is_tiny else ()
         checks.fits_in_memory(
             table.describe_size(), size, "use fewer rows, columns, levels or knots"
         )
@@ -73,13 +66,16 @@ class Store:
             self._copy(linear[1:] - 1, values[1:, : len(table)], self.shift[1:])
         self.values = jax.device_put(values)
         self._stacks = stacks_of(table, candidates.blocks, self.rows)
-        self._stacks += [IndicatorStack(table, *own, self.rows) for own in coded.items()]
-        self._stacks += [SparseStack(table, sparse, self.rows)] if len(sparse) else []
+        for name, numbers in coded.items():
+            self._stacks.append(IndicatorStack(table, name, numbers, self.rows))
+        if len(sparse):
+            self._stacks.append(SparseStack(table, sparse, self.rows))
         padded = pad(linear, lines)
         self.numbers = np.concatenate([padded, *(stack.numbers for stack in self._stacks)])
         self.shift = np.concatenate([self.shift, *(stack.shift for stack in self._stacks)])
 
     def _copy(self, terms: np.ndarray, out: np.ndarray, shift: np.ndarray) -> None:
+        """Write each term, less its median over nine rows, into `out`, and that into `shift`."""
         table, data = self._table, self._table.data
         few = np.linspace(0, len(table) - 1, 9).astype(int)
         if not isinstance(data, np.ndarray) or len(terms) < data.shape[1]:
@@ -105,7 +101,7 @@ class Store:
             shares = np.array_split(corners, min(threads, len(corners)))
             list(pool.map(lambda own: list(map(transpose, own)), shares))
 
-    def parts(self, share: np.ndarray) -> tuple[Any, ...]:
+    def parts(self, share: np.ndarray) -> Parts:
         """The linear learners and then the stacks of blocks, orthonormal under `share`."""
         centre, variance = np.array(
             launch(_moments, self.values, share, cpu_options=self.cpu_options)
@@ -117,8 +113,22 @@ class Store:
         return lines, *(stack.part(share) for stack in self._stacks)
 
 
+def _lines_by_storage(
+    table: FeatureTable, candidates: Candidates
+) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray]:
+    """The numbers of the dense lines, of each large factor's, and of the sparse ones."""
+    linear, coded = _in_order_of_ties(table, candidates.linear), {}
+    for name, levels in table.design.levels.items():
+        if len(levels) > MANY_LEVELS and name not in candidates.without_lines:
+            own = np.isin(linear, 1 + candidates.terms_of([name]))
+            coded[name], linear = linear[own], linear[~own]
+    _, sparse_terms = table.sparse_terms()
+    is_sparse = np.isin(linear, 1 + sparse_terms) & (not table.is_small)
+    return linear[~is_sparse], coded, linear[is_sparse]
+
+
 def _in_order_of_ties(table: FeatureTable, numbers: np.ndarray) -> np.ndarray:
-    """The earliest learner wins a tie. Among levels, that is to be the one met first in X."""
+    """`numbers` with each factor's levels in the order that X meets them, to settle ties."""
     order = np.arange(1 + len(table.design.terms))
     for name in table.design.complete:
         own, codes = order[1:][table.design.span(name)], table.column(name)

@@ -1,22 +1,24 @@
 """`jaxgd.boosting.fit` for scikit-learn."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from jaxgd import boosting
+from jaxgd.boosting._requests import Learners
 from jaxgd.estimators._base import Classifier, Estimator, Regressor, parameters
+from jaxgd.families import Family
+from jaxgd.families._base import Label
 
 
 @parameters
 class _Boosting(Estimator):
     _fit_model = staticmethod(boosting.fit)
 
-    family: Any = "gaussian"
+    family: str | Family = "gaussian"
     steps: int | str | None = None
     rate: float = 0.1
     step_length: str = "newton"
-    start: Any = None
-    learners: Any = None
+    start: float | Mapping[Label, float] | None = None
+    learners: Learners = None
     mandatory: Sequence[str] = ()
 
 
@@ -49,4 +51,4 @@ class BoostingClassifier(_Boosting, Classifier):
         model_: The `jaxgd.boosting.BoostedModel`, with its path.
     """
 
-    family: Any = "auto"
+    family: str | Family = "auto"

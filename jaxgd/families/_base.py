@@ -7,9 +7,11 @@ from typing import Any, ClassVar, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxgd._models.design import columns
-from jaxgd.families._best_constant import search_constant
+from jaxgd._models.design.inputs import PerRow, Target
+from jaxgd.families._best_constant import downhill_root
 from jaxgd.families._curvature import Derivatives
 from jaxgd.families._sample import Sample, mean, weighted_quantile
 
@@ -17,9 +19,11 @@ T = TypeVar("T")
 
 #: What some families estimate beside the fit: a number, or the ordinal family's thresholds.
 Nuisance = float | np.ndarray | jax.Array
-Classes = tuple[Any, ...] | None
+#: A class of the response, or the name of a distribution's parameter.
+Label = str | int | float
+Classes = tuple[Label, ...] | None
 #: `read(label, values)` gives a column with one value for each row of X, and none missing.
-Reader = Callable[[str, Any], columns.Column]
+Reader = Callable[[str, PerRow], columns.Column]
 
 
 @dataclass_transform(frozen_default=True)
@@ -33,7 +37,7 @@ def settings_only(cls: type[T]) -> type[T]:
         numbers = {name: x for name, x in vars(family).items() if not isinstance(x, str)}
         return [numbers], tuple(item for item in vars(family).items() if item[0] not in numbers)
 
-    def unflatten(texts: Any, numbers: Any) -> T:
+    def unflatten(texts: tuple[tuple[str, str], ...], numbers: list[dict[str, Nuisance]]) -> T:
         family = object.__new__(cls)  # the checks of `__init__` would refuse a traced number
         vars(family).update(texts, **numbers[0])
         return family
@@ -83,11 +87,11 @@ class Family:
     #: What the nuisance is called, if it is worth showing.
     nuisance_name: ClassVar[str | None] = None
 
-    def parameters(self, classes: Classes) -> tuple[Any, ...]:
+    def parameters(self, classes: Classes) -> tuple[Label, ...]:
         """The names of the predictors, or none if `f` is one vector."""
         return ()
 
-    def read(self, y: Any, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
+    def read(self, y: Target, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
         """The caller's `y` as floats, rows first, and its classes: those of a model, if given."""
         response = numbers("y", y, read)
         self.check_response(response)
@@ -97,11 +101,11 @@ class Family:
         """Labels that every fold should have its share of."""
         return np.zeros(len(y))
 
-    def fit_at(self, start: Any, offset: np.ndarray) -> np.ndarray:
+    def fit_at(self, start: ArrayLike, offset: np.ndarray) -> np.ndarray:
         """The fit `f` of a model that has only the constant `start`."""
-        return offset + start
+        return offset + np.asarray(start)
 
-    def predict(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
+    def predict(self, f: np.ndarray, nuisance: Nuisance) -> np.ndarray:
         """What a model predicts on the scale of the response, rows first."""
         return self.inverse_link(f)
 
@@ -117,7 +121,7 @@ class Family:
         """For a coupled family, what survival curves need beside the fit."""
         raise NotImplementedError
 
-    def describe_classes(self, classes: tuple[Any, ...]) -> str:
+    def describe_classes(self, classes: tuple[Label, ...]) -> str:
         """What is modelled, for a printed model."""
         return f"classes {columns.first_few(classes, 10)}"
 
@@ -127,6 +131,7 @@ class Family:
 
     @classmethod
     def from_settings(cls, **settings: Any) -> "Family":
+        """The family that had these `settings` when it was saved."""
         return cls(**settings)
 
     @property
@@ -136,10 +141,12 @@ class Family:
 
     @property
     def has_derivatives(self) -> bool:
+        """Whether `derivatives` is written by hand."""
         return type(self).derivatives is not Family.derivatives
 
     @property
     def is_exponential(self) -> bool:
+        """Whether it gives its `information`, as an exponential family can."""
         return type(self).information is not Family.information
 
     @property
@@ -147,51 +154,58 @@ class Family:
         """Whether the deviance depends on a shape that is estimated, and so differs among fits."""
         return False
 
-    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Any) -> Derivatives:
-        """Those of half of `mean_deviance`, with the nuisance refitted from the given guess.
+    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Nuisance) -> Derivatives:
+        """The derivatives of half of `mean_deviance`, with the nuisance refitted from a guess.
 
         A GLM then needs no compiled program. If a family leaves this out, JAX finds them.
         """
         raise NotImplementedError
 
-    def information(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
+    def information(self, f: np.ndarray, nuisance: Nuisance) -> np.ndarray:
         """For an exponential family, the expected second derivative of half a row's deviance."""
         raise NotImplementedError
 
     def log_likelihood(
-        self, y: np.ndarray, weights: np.ndarray, deviance: float, dispersion: float, nuisance: Any
+        self,
+        y: np.ndarray,
+        weights: np.ndarray,
+        deviance: float,
+        dispersion: float,
+        nuisance: Nuisance,
     ) -> float | None:
         """The sum over the rows, for a fit that has this total `deviance`."""
         return -deviance / 2 if self.has_likelihood else None
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         """Each row's loss, less the part that `constant` gives."""
         raise NotImplementedError
 
-    def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def deviance(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         """Each row's deviance."""
         return 2 * self.loss(y, f, nuisance)
 
-    def risk(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+    def risk(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         """The weighted mean of `loss`."""
         return sample.mean(self.loss(sample.y, f, nuisance))
 
-    def mean_deviance(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+    def mean_deviance(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         """The weighted mean of `deviance`."""
         return sample.mean(self.deviance(sample.y, f, nuisance))
 
-    def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+    def descent(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         """What boosting fits at each step: the negative gradient of each row's loss."""
         return -jax.grad(lambda f: jnp.sum(self.loss(sample.y, f, nuisance)))(f)
 
     def curvature(
-        self, sample: Sample, f: jax.Array, nuisance: Any, descent: jax.Array, h: jax.Array
+        self, sample: Sample, f: jax.Array, nuisance: Nuisance, descent: jax.Array, h: jax.Array
     ) -> jax.Array:
         """How fast the mean of `descent` times `h` falls as `f` moves along `h`."""
         _, change = jax.jvp(lambda f: self.descent(sample, f, nuisance), (f,), (h,))
         return -sample.mean(change * h)
 
-    def rounded(self, sample: Sample, f: jax.Array, nuisance: Any, width: jax.Array) -> jax.Array:
+    def rounded(
+        self, sample: Sample, f: jax.Array, nuisance: Nuisance, width: jax.Array
+    ) -> jax.Array:
         """`descent`, averaged over fits within half of `width` from `f`."""
         ends = f - width / 2, f + width / 2
         before, after = (self.loss(sample.y, end, nuisance) for end in ends)
@@ -201,7 +215,7 @@ class Family:
             (before - after) / width, jnp.minimum(first, last), jnp.maximum(first, last)
         )
 
-    def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Any) -> jax.Array:
+    def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Nuisance) -> jax.Array:
         """The nuisance that suits `f`. `previous` is a positive guess."""
         return jnp.asarray(previous)
 
@@ -248,11 +262,37 @@ class Family:
         return search_constant(self, sample, offset, guess, mean(sample, np.abs(residual - guess)))
 
 
-def numbers(label: str, values: Any, read: Reader) -> np.ndarray:
+def search_constant(
+    family: Family, sample: Sample, offset: np.ndarray, guess: float, stride: float
+) -> float:
+    """The constant with the least risk, by a search from `guess` whose first step is `stride`."""
+    data = jax.device_put((sample, offset))
+
+    def slope(constant: float) -> float:
+        if family.has_derivatives:
+            return -float(family.derivatives(sample, offset + constant, 1.0).slope.sum())
+        return float(sample.launch(_mean_descent, family, *data, np.float64(constant)))
+
+    if (root := downhill_root(slope, guess, stride)) is None:
+        raise ValueError(
+            f"no constant minimises the {family.name} loss on this y, or its gradient is not finite"
+        )
+    return root
+
+
+def _mean_descent(
+    family: Family, sample: Sample, offset: jax.Array, constant: jax.Array
+) -> jax.Array:
+    f = offset + constant
+    return sample.mean(family.descent(sample, f, family.fit_nuisance(sample, f, 1.0)))
+
+
+def numbers(label: str, values: PerRow, read: Reader) -> np.ndarray:
+    """One float64 for each row, from the caller's column `label`."""
     return columns.as_numbers(label, read(label, values)).astype(np.float64)
 
 
-def risk_at(family: Family, sample: Sample, f: np.ndarray, nuisance: Any = 1.0) -> float:
+def risk_at(family: Family, sample: Sample, f: np.ndarray, nuisance: Nuisance = 1.0) -> float:
     """`family.risk`, for the host. Needs the float64 scope."""
     return float(sample.launch(_risk, family, sample, f, np.asarray(nuisance, float)))
 
@@ -262,6 +302,7 @@ def _risk(family: Family, sample: Sample, f: jax.Array, nuisance: jax.Array) -> 
 
 
 def refuse_rows(family: Family, y: np.ndarray, bad: np.ndarray, expected: str) -> None:
+    """Raise an error that says what y must be, if any row is `bad`."""
     if bad.any():
         raise ValueError(
             f"y must be {expected} for the {family.name} family, but {np.count_nonzero(bad):,} "

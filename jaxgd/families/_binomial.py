@@ -1,15 +1,21 @@
 """Two classes, or proportions."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from jax.scipy.special import xlogy
 from scipy import special
 
 from jaxgd._models.design import columns
-from jaxgd.families._base import Classes, Family, Reader, settings_only
-from jaxgd.families._best_constant import search_constant
+from jaxgd._models.design.inputs import Target
+from jaxgd.families._base import (
+    Classes,
+    Family,
+    Label,
+    Nuisance,
+    Reader,
+    search_constant,
+    settings_only,
+)
 from jaxgd.families._classes import class_codes
 from jaxgd.families._curvature import Derivatives, Diagonal
 from jaxgd.families._sample import Sample, mean
@@ -24,10 +30,10 @@ class Binomial(Family):
     can_overshoot = False
     separation = "The classes are separated"
 
-    def read(self, y: Any, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
-        if getattr(y, "shape", ())[1:] == (2,):
+    def read(self, y: Target, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
+        if (shape := getattr(y, "shape", ()))[1:] == (2,):
             raise ValueError(
-                f"y must have one value for each row, got shape {y.shape}; for successes and "
+                f"y must have one value for each row, got shape {shape}; for successes and "
                 "failures, pass the proportion of successes, with the trials as weights"
             )
         column = read("y", y)
@@ -47,17 +53,17 @@ class Binomial(Family):
     def balanced(self, y: np.ndarray, classes: Classes) -> np.ndarray:
         return y if classes else np.zeros(len(y))
 
-    def describe_classes(self, classes: tuple[Any, ...]) -> str:
+    def describe_classes(self, classes: tuple[Label, ...]) -> str:
         return f"log-odds of {classes[1]!r} against {classes[0]!r}"
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return softplus(f) - y * f
 
-    def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def deviance(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         entropy = -xlogy(y, y) - xlogy(1 - y, 1 - y)
         return 2 * (y * softplus(-f) + (1 - y) * softplus(f) - entropy)
 
-    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Any) -> Derivatives:
+    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Nuisance) -> Derivatives:
         # In terms of the less likely class, whose probability keeps its digits.
         # The arithmetic is in place, as fresh memory would cost a path more than the sums do.
         y, share, small = sample.y, sample.share, np.abs(f)
@@ -74,11 +80,16 @@ class Binomial(Family):
     def _mean_entropy(self, sample: Sample) -> float:
         return mean(sample, _entropy(sample.y))
 
-    def information(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
+    def information(self, f: np.ndarray, nuisance: Nuisance) -> np.ndarray:
         return self.variance(f)[0]
 
     def log_likelihood(
-        self, y: np.ndarray, weights: np.ndarray, deviance: float, dispersion: float, nuisance: Any
+        self,
+        y: np.ndarray,
+        weights: np.ndarray,
+        deviance: float,
+        dispersion: float,
+        nuisance: Nuisance,
     ) -> float:
         y, trials = y[(y > 0) & (y < 1)], weights[(y > 0) & (y < 1)]
         orders = -special.betaln(trials * y + 1, trials * (1 - y) + 1) - np.log1p(trials)
@@ -87,11 +98,11 @@ class Binomial(Family):
     def traced(self, sample: Sample) -> Family:
         return self if np.any((sample.y > 0) & (sample.y < 1)) else Bernoulli()
 
-    def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+    def descent(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return sample.y - sigmoid(f)
 
     def curvature(
-        self, sample: Sample, f: jax.Array, nuisance: Any, descent: jax.Array, h: jax.Array
+        self, sample: Sample, f: jax.Array, nuisance: Nuisance, descent: jax.Array, h: jax.Array
     ) -> jax.Array:
         # Read off the descent, which saves an exponential for each row.
         return sample.mean((sample.y - descent) * (1 - sample.y + descent) * h * h)
@@ -118,7 +129,7 @@ class Binomial(Family):
 class Bernoulli(Binomial):
     """The binomial family where y is 0 or 1, whose deviance needs no logarithm of y."""
 
-    def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def deviance(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return 2 * softplus((1 - 2 * y) * f)
 
     def _mean_entropy(self, sample: Sample) -> float:

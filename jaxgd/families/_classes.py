@@ -1,15 +1,13 @@
 """A response of classes, read as codes or as indicators."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxgd._core.checks import fits_in_memory
 from jaxgd._models.design import columns
-from jaxgd.families._base import Classes, Family
+from jaxgd.families._base import Classes, Family, Label
 
 
-def class_codes(column: columns.Column, classes: Classes) -> tuple[np.ndarray, tuple[Any, ...]]:
+def class_codes(column: columns.Column, classes: Classes) -> tuple[np.ndarray, tuple[Label, ...]]:
     """Each row's place among the classes, which are the column's own unless they are given."""
     factor = columns.as_factor(column)
     if classes is not None:

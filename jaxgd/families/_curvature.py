@@ -20,7 +20,7 @@ class Curvature:
         raise NotImplementedError
 
     def eased(self, caution: float) -> "Curvature":
-        """With only this share of what was added to keep it positive."""
+        """This Hessian with only the share `caution` of what was added to keep it positive."""
         return self
 
     def gram(self, matrix: Matrix, samples: int | None = None) -> np.ndarray:
@@ -42,7 +42,7 @@ class Derivatives(NamedTuple):
 
 
 class Diagonal(Curvature):
-    """Each row has a loss of its own. `exact` is for one whose `diagonal` had to be raised."""
+    """The Hessian of rows with losses of their own. `exact` is `diagonal` before any raising."""
 
     def __init__(self, diagonal: np.ndarray, exact: np.ndarray | None = None) -> None:
         self.diagonal, self.exact = diagonal, diagonal if exact is None else exact
@@ -60,7 +60,7 @@ class Diagonal(Curvature):
 
 
 class Softmax(Curvature):
-    """A row's Hessian is its share of diag(p) - p·pᵀ. `rest` is 1 - p, with all its digits."""
+    """The multinomial Hessian: each row's share of diag(p) - p·pᵀ. `rest` is 1 - p, exactly."""
 
     def __init__(
         self, share: np.ndarray, p: np.ndarray, rest: np.ndarray, is_top: np.ndarray
@@ -85,7 +85,7 @@ class Softmax(Curvature):
 
 
 class Profiled(Curvature):
-    """The nuisance follows the fit, which takes some curvature away.
+    """The Hessian when the nuisance follows the fit, which takes some curvature away.
 
     `inner` is the Hessian in the nuisance, and `cross` is that in the nuisance by the rows.
     """
@@ -109,6 +109,7 @@ class Profiled(Curvature):
 
 
 def sampled_gram(matrix: Matrix, weights: np.ndarray, samples: int | None) -> np.ndarray:
+    """XᵀWX, or an estimate of it from `samples` rows that are drawn by their weights."""
     if samples is None or samples >= len(weights) or not weights.any():
         return matrix.gram(weights)
     chosen = draw_rows(weights, samples)

@@ -2,16 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxgd._core import checks, precision
 from jaxgd._jax.staging import Staged, stage
-from jaxgd.families._base import Family, risk_at
-from jaxgd.families._best_constant import search_constant
+from jaxgd.families._base import Family, Nuisance, risk_at, search_constant
 from jaxgd.families._sample import Sample, mean, weighted_quantile
+
+RowLoss = Callable[[jax.Array, jax.Array], ArrayLike]
+Response = Callable[[np.ndarray], ArrayLike]
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -23,14 +27,12 @@ class Custom(Family):
     model holds neither, and one that had a `response` predicts only with `scale="link"`.
     """
 
-    function: Callable[[Any, Any], Any]
-    response: Callable[[Any], Any] | None
+    function: RowLoss
+    response: Response | None
     name = "custom"
     separation = "The custom loss keeps falling, as when classes are separated,"
 
-    def __init__(
-        self, loss: Callable[[Any, Any], Any], response: Callable[[Any], Any] | None = None
-    ) -> None:
+    def __init__(self, loss: RowLoss, response: Response | None = None) -> None:
         checks.function("loss", loss)
         if response is not None:
             checks.function("response", response)
@@ -56,11 +58,11 @@ class Custom(Family):
         return {"has_response": self.response is not None}
 
     @classmethod
-    def from_settings(cls, **settings: Any) -> Family:
+    def from_settings(cls, **settings: bool) -> Family:
         return cls(not_saved, _response_not_saved if settings.get("has_response") else None)
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
-        return jax.vmap(self.function)(y, f)
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
+        return jnp.asarray(jax.vmap(self.function)(y, f))
 
     def traced(self, sample: Sample) -> Family:
         def row_loss(f: jax.Array, y: jax.Array) -> jax.Array:
@@ -79,7 +81,7 @@ class TracedCustom(Family):
     name = "custom"
     can_be_straight = True
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return jax.vmap(lambda *row: self.row_loss(*row))(f, y)
 
     def best_constant(self, sample: Sample, offset: np.ndarray) -> float:
@@ -92,11 +94,12 @@ class TracedCustom(Family):
         return search_constant(self, sample, offset, guesses[best], spread or 1.0)
 
 
-def not_saved(*_: Any, **__: Any) -> Any:
+def not_saved(*_: object, **__: object) -> NoReturn:
+    """Stands in for the caller's loss in a model that was loaded from a file."""
     raise ValueError("this model was loaded from a file, which does not hold its custom loss")
 
 
-def _response_not_saved(f: Any) -> Any:
+def _response_not_saved(f: np.ndarray) -> NoReturn:
     raise ValueError(
         "this model was loaded from a file, which does not hold its custom response; apply that "
         "to predict(X, scale='link')"

@@ -2,16 +2,17 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxgd._core import checks
 from jaxgd._core.trees import static
 from jaxgd._jax.staging import Staged, stage
-from jaxgd.families._base import Family, refuse_rows, risk_at
+from jaxgd.families._base import Family, Nuisance, refuse_rows, risk_at
 from jaxgd.families._custom import not_saved
 from jaxgd.families._joint import LINKS, Joint
 from jaxgd.families._sample import Sample, mean, weighted_quantile
@@ -32,12 +33,12 @@ class Distribution(Joint):
         links: "identity", "log" or "logit" for each parameter, by name.
     """
 
-    nll: Callable[..., Any]
+    nll: Callable[..., ArrayLike]
     named_links: tuple[tuple[str, str], ...]
     name = "distribution"
     has_mean = False
 
-    def __init__(self, nll: Callable[..., Any], links: Mapping[str, str]) -> None:
+    def __init__(self, nll: Callable[..., ArrayLike], links: Mapping[str, str]) -> None:
         checks.function("nll", nll)
         if not (isinstance(links, Mapping) and links and all(isinstance(x, str) for x in links)):
             raise TypeError(
@@ -73,7 +74,7 @@ class Distribution(Joint):
         return {"links": self.named_links}
 
     @classmethod
-    def from_settings(cls, **settings: Any) -> Family:
+    def from_settings(cls, **settings: Sequence[tuple[str, str]]) -> Family:
         return cls(not_saved, dict(settings["links"]))
 
 
@@ -86,44 +87,53 @@ class TracedDistribution(Joint):
     named_links: tuple[tuple[str, str], ...] = static()
     name = "distribution"
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return jax.vmap(lambda *row: self.row_loss(*row), (1, 0))(f, y)
 
     def best_constant(self, sample: Sample, offset: np.ndarray) -> np.ndarray:
-        # What the parameters mean is unknown, so each tries the sizes that y suggests.
+        def risk(constants: np.ndarray) -> float:
+            value = risk_at(self, sample, self.fit_at(constants, offset))
+            return value if np.isfinite(value) else np.inf
+
+        guess = self._likeliest_guess(sample, offset, risk)
+        losses = np.asarray(sample.launch(_losses, self, sample.y, self.fit_at(guess, offset)))
+        fitted = sample.share > 0
+        refuse_rows(self, sample.y[fitted], ~np.isfinite(losses[fitted]), "where nll is finite")
+        best = self.refined(sample, offset, guess)
+        least = risk(best)
+        if not np.isfinite(least) or risk(self.refined(sample, offset, best)) < least - 1:
+            raise ValueError(
+                "nll has no minimum on this y: it keeps falling. It must be the negative of the "
+                "log-likelihood."
+            )
+        return self._back_from_limits(best, guess, lambda x: risk(x) <= least + NEGLIGIBLE)
+
+    def _likeliest_guess(
+        self, sample: Sample, offset: np.ndarray, risk: Callable[[np.ndarray], float]
+    ) -> np.ndarray:
+        """The best of the sizes that y suggests, since what the parameters mean is unknown."""
         middle = weighted_quantile(sample.y - offset, sample.share, 0.5)
         spread = weighted_quantile(np.abs(sample.y - offset - middle), sample.share, 0.5)
         sizes = np.log([x for x in (spread, mean(sample, np.abs(sample.y))) if x > 0])
         likely = {"identity": [middle, 0, 1, *sizes], "log": [0, *sizes, *-sizes], "logit": [0]}
         choices = [likely[link] for _, link in self.named_links]
+        guess, places = np.array([own[0] for own in choices], float), np.arange(len(choices))
+        for _, place in itertools.product(range(2), places):
+            guess = min((np.where(places == place, x, guess) for x in choices[place]), key=risk)
+        return guess
 
-        def risk(guess: Any) -> float:
-            value = risk_at(self, sample, self.fit_at(guess, offset))
-            return value if np.isfinite(value) else np.inf
+    def _back_from_limits(
+        self, best: np.ndarray, guess: np.ndarray, is_as_good: Callable[[np.ndarray], bool]
+    ) -> np.ndarray:
+        """`best`, with each far parameter moved towards its guess while that costs next to nothing.
 
-        guess = [own[0] for own in choices]
-        for _, place in itertools.product(range(2), range(len(guess))):
-            guess = min(
-                ([*guess[:place], x, *guess[place + 1 :]] for x in choices[place]), key=risk
-            )
-        losses = np.asarray(sample.launch(_losses, self, sample.y, self.fit_at(guess, offset)))
-        fitted = sample.share > 0
-        refuse_rows(self, sample.y[fitted], ~np.isfinite(losses[fitted]), "where nll is finite")
-        best = self.refined(sample, offset, np.array(guess, float))
-        if (
-            not np.isfinite(least := risk(best))
-            or risk(self.refined(sample, offset, best)) < least - 1
-        ):
-            raise ValueError(
-                "nll has no minimum on this y: it keeps falling. It must be the negative of the "
-                "log-likelihood."
-            )
-        # A shape that has run off to a limit, as Student's df does on light tails, would have no
-        # gradient to come back by once X explains part of y.
+        A shape that has run off to a limit, as Student's df does on light tails, would have no
+        gradient to come back by once X explains part of y.
+        """
         for place, (_, link) in enumerate(self.named_links):
             back = np.sign(guess[place] - best[place]) * np.eye(len(best))[place]
             while link != "identity" and abs(best[place] - guess[place]) > FAR:
-                if risk(best + back) > least + NEGLIGIBLE:
+                if not is_as_good(best + back):
                     break
                 best = best + back
         return best

@@ -1,12 +1,10 @@
 """Asymmetric least squares."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jaxgd._core.checks import number_between
-from jaxgd.families._base import Family, settings_only
+from jaxgd.families._base import Family, Nuisance, settings_only
 
 
 @settings_only
@@ -20,5 +18,5 @@ class Expectile(Family):
     def __post_init__(self) -> None:
         object.__setattr__(self, "q", number_between("q", self.q, 0, 1))
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return (y - f) ** 2 * jnp.where(y >= f, self.q, 1 - self.q)

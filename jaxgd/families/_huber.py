@@ -1,7 +1,7 @@
 """Huber's robust loss."""
 
 import dataclasses
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,8 @@ from jax import lax
 
 from jaxgd._core import hardware
 from jaxgd._core.checks import number_between
-from jaxgd.families._base import Family, settings_only
+from jaxgd._core.trees import Array
+from jaxgd.families._base import Family, Nuisance, settings_only
 from jaxgd.families._sample import Sample, weighted_quantile
 
 
@@ -33,14 +34,14 @@ class Huber(Family):
         if self.delta is not None:
             object.__setattr__(self, "delta", number_between("delta", self.delta, 0, np.inf))
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         delta, size = nuisance if self.delta is None else self.delta, jnp.abs(y - f)
         return jnp.where(size < delta, (y - f) ** 2 / 2, delta * (size - delta / 2))
 
-    def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+    def descent(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return jnp.clip(sample.y - f, -nuisance, nuisance)
 
-    def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Any) -> jax.Array:
+    def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Nuisance) -> jax.Array:
         if self.delta is not None:
             return jnp.asarray(self.delta, f.dtype)
         size = jnp.abs(sample.y - f)
@@ -70,20 +71,25 @@ class TiedHuber(Family):
     `share` weights the other rows, which alone set the threshold.
     """
 
-    share: Any
+    share: Array
     name = "huber"
     has_likelihood = False
     can_overshoot = False
     can_be_straight = True
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return Huber().loss(y, f, nuisance)
 
-    def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+    def descent(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return Huber().descent(sample, f, nuisance)
 
-    def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Any) -> jax.Array:
+    def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Nuisance) -> jax.Array:
         return Huber().fit_nuisance(dataclasses.replace(sample, share=self.share), f, previous)
+
+
+class _Bracket(NamedTuple):
+    low: jax.Array
+    high: jax.Array
 
 
 def _median(size: jax.Array, sample: Sample) -> jax.Array:
@@ -94,13 +100,14 @@ def _median(size: jax.Array, sample: Sample) -> jax.Array:
     def share_up_to(limit: jax.Array) -> jax.Array:
         return sample.mean((bits <= limit).astype(size.dtype))
 
-    def narrow(ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def narrow(ends: _Bracket) -> _Bracket:
         low, high = ends
         middle = low + (high - low) // 2
         enough = share_up_to(middle) >= 0.5 - rounding
-        return jnp.where(enough, low, middle + 1), jnp.where(enough, middle, high)
+        return _Bracket(jnp.where(enough, low, middle + 1), jnp.where(enough, middle, high))
 
-    found, _ = hardware.while_loop(lambda ends: ends[0] < ends[1], narrow, (bits.min(), bits.max()))
+    start = _Bracket(bits.min(), bits.max())
+    found = hardware.while_loop(lambda ends: ends.low < ends.high, narrow, start).low
     lower = lax.bitcast_convert_type(found, size.dtype)
     upper = jnp.min(jnp.where((size > lower) & (sample.share > 0), size, jnp.inf))
     return jnp.where(share_up_to(found) > 0.5 + rounding, lower, (lower + upper) / 2)

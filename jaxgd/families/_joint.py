@@ -1,14 +1,15 @@
 """Families with a predictor for each of several parameters."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
-from jaxgd.families._base import Classes, Family
+from jaxgd.families._base import Classes, Family, Label
 from jaxgd.families._newton import minimum
 from jaxgd.families._sample import Sample
 from jaxgd.families._special import sigmoid
@@ -17,8 +18,8 @@ from jaxgd.families._special import sigmoid
 class Link(NamedTuple):
     """The inverse of a link function, for compiled code and for the host."""
 
-    traced: Callable[[Any], Any]
-    host: Callable[[Any], Any]
+    traced: Callable[[jax.Array], jax.Array]
+    host: Callable[[np.ndarray], np.ndarray]
 
 
 LINKS = {
@@ -29,7 +30,7 @@ LINKS = {
 
 
 class Joint(Family):
-    """Its fit `f` is parameters by rows, and an offset belongs to the first parameter."""
+    """A family with several predictors. `f` is parameters by rows, and the first has any offset."""
 
     suits_glm = False
     #: Some rows may hold far more information than others, so learners need `working_weights`.
@@ -40,13 +41,13 @@ class Joint(Family):
         """Each parameter's name, and that of its link."""
         raise NotImplementedError
 
-    def parameters(self, classes: Classes) -> tuple[Any, ...]:
+    def parameters(self, classes: Classes) -> tuple[Label, ...]:
         return tuple(self.links)
 
     def parameter(self, f: np.ndarray, place: int) -> np.ndarray:
         return LINKS[list(self.links.values())[place]].host(f[place])
 
-    def fit_at(self, start: Any, offset: np.ndarray) -> np.ndarray:
+    def fit_at(self, start: ArrayLike, offset: np.ndarray) -> np.ndarray:
         f = np.repeat(np.asarray(start, float)[:, None], len(offset), axis=1)
         f[0] += offset
         return f
@@ -55,7 +56,7 @@ class Joint(Family):
         """Each row's Fisher information about each predictor, or an estimate, up to a factor."""
         return np.asarray(sample.launch(_estimated_information, self, sample, f))
 
-    def refined(self, sample: Sample, offset: np.ndarray, guess: Any) -> np.ndarray:
+    def refined(self, sample: Sample, offset: np.ndarray, guess: np.ndarray) -> np.ndarray:
         """The constants with the least risk, from a `guess` at which it is finite."""
         return guess + np.asarray(
             sample.launch(_best_shift, self, sample, self.fit_at(guess, offset))

@@ -1,12 +1,10 @@
 """What the Laplace and quantile losses share."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.families._base import Family
+from jaxgd.families._base import Family, Nuisance
 from jaxgd.families._sample import Sample, weighted_quantile
 
 
@@ -20,10 +18,12 @@ class Kinked(Family):
     has_likelihood = False
     is_kinked = True
 
-    def rounded(self, sample: Sample, f: jax.Array, nuisance: Any, width: jax.Array) -> jax.Array:
+    def rounded(
+        self, sample: Sample, f: jax.Array, nuisance: Nuisance, width: jax.Array
+    ) -> jax.Array:
         return self.q - 0.5 + jnp.clip((sample.y - f) / width, -0.5, 0.5)
 
-    def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Any) -> jax.Array:
+    def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Nuisance) -> jax.Array:
         return sample.mean(jnp.abs(sample.y - f))
 
     def best_constant(self, sample: Sample, offset: np.ndarray) -> float:

@@ -1,11 +1,9 @@
 """The median."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
-from jaxgd.families._base import settings_only
+from jaxgd.families._base import Nuisance, settings_only
 from jaxgd.families._kinked import Kinked
 from jaxgd.families._sample import Sample
 
@@ -16,8 +14,8 @@ class Laplace(Kinked):
 
     name = "laplace"
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return jnp.abs(y - f)
 
-    def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+    def descent(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return nuisance * jnp.sign(sample.y - f)

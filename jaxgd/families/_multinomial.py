@@ -1,13 +1,12 @@
 """Any number of classes, in no order."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from jaxgd.families._base import Classes, Reader, settings_only
+from jaxgd._models.design.inputs import Target
+from jaxgd.families._base import Classes, Label, Nuisance, Reader, settings_only
 from jaxgd.families._classes import class_indicators
 from jaxgd.families._curvature import Derivatives, Softmax
 from jaxgd.families._joint import Joint
@@ -30,22 +29,22 @@ class Multinomial(Joint):
     takes_offset = False
     separation = "The classes are separated"
 
-    def read(self, y: Any, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
+    def read(self, y: Target, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
         return class_indicators(self, read("y", y), classes)
 
     def balanced(self, y: np.ndarray, classes: Classes) -> np.ndarray:
         return y.argmax(axis=1)
 
-    def parameters(self, classes: Classes) -> tuple[Any, ...]:
+    def parameters(self, classes: Classes) -> tuple[Label, ...]:
         return classes or ()
 
     def sample(self, y: np.ndarray, weights: np.ndarray) -> Sample:
         return Joint.sample(self, np.ascontiguousarray(y.T), weights)
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return jax.nn.logsumexp(f, axis=0) - jnp.sum(y * f, axis=0)
 
-    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Any) -> Derivatives:
+    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Nuisance) -> Derivatives:
         # In terms of the classes other than the likeliest, whose odds keep their digits.
         gap, is_top = f - f.max(axis=0), np.arange(len(f))[:, None] == f.argmax(axis=0)
         odds = np.exp(gap) * ~is_top

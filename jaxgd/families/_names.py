@@ -10,7 +10,7 @@ SAVED: dict[str, type[Family]] = {kind.name: kind for kind in _EXPORTED if kind 
 BY_NAME = {name: kind for name, kind in SAVED.items() if kind not in (Custom, Distribution)}
 
 
-def resolve(family: Any) -> Family:
+def resolve(family: object) -> Family:
     """The family that a caller's `family` argument means."""
     if isinstance(family, Family):
         return family
@@ -35,5 +35,6 @@ def describe(family: Family) -> dict[str, Any]:
 
 
 def restore(description: dict[str, Any]) -> Family:
+    """The family that `describe` wrote."""
     settings = dict(description)
     return SAVED[settings.pop("name")].from_settings(**settings)

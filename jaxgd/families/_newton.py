@@ -1,13 +1,25 @@
 """Newton's method inside compiled code, for parameters that are fitted in full."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 MAX_ROUNDS, MAX_HALVINGS = 100, 60
+
+
+class _Iterate(NamedTuple):
+    x: jax.Array
+    value: jax.Array
+    rounds: jax.Array
+    is_falling: jax.Array
+
+
+class _Trial(NamedTuple):
+    length: jax.Array
+    value: jax.Array
 
 
 def minimum(
@@ -20,29 +32,30 @@ def minimum(
     `direction(x, value)` gives Newton's step, for a Hessian that is too large to form.
     """
 
-    def improve(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        x, value, rounds, _ = carry
+    def improve(last: _Iterate) -> _Iterate:
+        x, value = last.x, last.value
         step = direction(x, value) if direction else _newton_step(fun, x)
         rounding = 1e-14 * jnp.abs(value)
 
-        def too_long(trial: tuple[Any, ...]) -> jax.Array:
-            return ~(trial[1] <= value + rounding) & (trial[0] > 0.5**MAX_HALVINGS)
+        def too_long(trial: _Trial) -> jax.Array:
+            return ~(trial.value <= value + rounding) & (trial.length > 0.5**MAX_HALVINGS)
 
-        def halve(trial: tuple[Any, ...]) -> tuple[Any, ...]:
-            return trial[0] / 2, fun(x + trial[0] / 2 * step)
+        def halve(trial: _Trial) -> _Trial:
+            return _Trial(trial.length / 2, fun(x + trial.length / 2 * step))
 
-        length, reached = lax.while_loop(too_long, halve, (jnp.array(2.0), jnp.array(jnp.inf)))
-        x = jnp.where(reached <= value + rounding, x + length * step, x)
-        return x, reached, rounds + 1, value - reached > 100 * rounding
+        found = lax.while_loop(too_long, halve, _Trial(jnp.array(2.0), jnp.array(jnp.inf)))
+        x = jnp.where(found.value <= value + rounding, x + found.length * step, x)
+        is_falling = value - found.value > 100 * rounding
+        return _Iterate(x, found.value, last.rounds + 1, is_falling)
 
-    first = start, fun(start), 0, jnp.array(True)
-    return lax.while_loop(lambda carry: carry[3] & (carry[2] < MAX_ROUNDS), improve, first)[0]
+    first = _Iterate(start, fun(start), rounds=jnp.array(0), is_falling=jnp.array(True))
+    return lax.while_loop(lambda x: x.is_falling & (x.rounds < MAX_ROUNDS), improve, first).x
 
 
 def _newton_step(fun: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """It goes downhill where the curvature is negative too, and does not depend on units."""
-    slope, bend = jax.linearize(jax.grad(fun), x)
-    hessian = jax.vmap(bend)(jnp.eye(len(x)))
+    """Newton's step in any units, turned downhill where the curvature is negative."""
+    slope, hessian_times = jax.linearize(jax.grad(fun), x)
+    hessian = jax.vmap(hessian_times)(jnp.eye(len(x)))
     diagonal = jnp.abs(jnp.diag(hessian))
     unit = jnp.where(diagonal > 0, lax.rsqrt(diagonal), 0)
     sizes, axes = jnp.linalg.eigh(hessian * unit * unit[:, None])

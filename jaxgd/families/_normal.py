@@ -1,12 +1,10 @@
 """A normal response whose mean and spread both depend on X."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd.families._base import settings_only
+from jaxgd.families._base import Nuisance, settings_only
 from jaxgd.families._joint import Joint
 from jaxgd.families._sample import Sample, mean
 
@@ -18,7 +16,7 @@ class Normal(Joint):
     name = "normal"
     links = {"mu": "identity", "sigma": "log"}
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return f[1] + ((y - f[0]) * jnp.exp(-f[1])) ** 2 / 2
 
     def working_weights(self, sample: Sample, f: np.ndarray) -> np.ndarray:

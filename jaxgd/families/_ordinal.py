@@ -1,6 +1,6 @@
 """Classes in an order."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,8 @@ import numpy as np
 from scipy import special
 
 from jaxgd._models.design import columns
-from jaxgd.families._base import Classes, Family, Reader, settings_only
+from jaxgd._models.design.inputs import Target
+from jaxgd.families._base import Classes, Family, Label, Nuisance, Reader, settings_only
 from jaxgd.families._classes import class_indicators
 from jaxgd.families._curvature import Derivatives, Diagonal, Profiled
 from jaxgd.families._newton import MAX_HALVINGS, MAX_ROUNDS, minimum
@@ -32,7 +33,7 @@ class Ordinal(Family):
     ignores_constant = True
     separation = "The classes are separated"
 
-    def read(self, y: Any, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
+    def read(self, y: Target, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
         column = read("y", y)
         if classes is None and isinstance(column, columns.Factor) and not column.has_order:
             raise ValueError(
@@ -44,42 +45,42 @@ class Ordinal(Family):
     def balanced(self, y: np.ndarray, classes: Classes) -> np.ndarray:
         return y.argmax(axis=1)
 
-    def describe_classes(self, classes: tuple[Any, ...]) -> str:
+    def describe_classes(self, classes: tuple[Label, ...]) -> str:
         return "classes " + " < ".join(map(repr, classes))
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         # σ(a) - σ(b) = σ(a)·σ(-b)·(1 - exp(b - a)), which keeps its digits far from the thresholds.
         above, below = y[:, :-1] @ nuisance, y[:, 1:] @ nuisance
         gaps = y[:, 1:-1] @ jnp.log(-jnp.expm1(-jnp.diff(nuisance)))
         return (1 - y[:, -1]) * softplus(f - above) + (1 - y[:, 0]) * softplus(below - f) - gaps
 
-    def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Any) -> jax.Array:
+    def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Nuisance) -> jax.Array:
         if jnp.ndim(previous) == 0:
             below = jnp.cumsum(sample.share @ sample.y)[:-1]
             previous = jnp.log(below / (1 - below)) + sample.mean(f)
-        return minimum(lambda thresholds: self.risk(sample, f, thresholds), previous)
+        return minimum(lambda thresholds: self.risk(sample, f, thresholds), jnp.asarray(previous))
 
-    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Any) -> Derivatives:
-        """At the best thresholds for `f`, which Newton's method finds."""
+    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Nuisance) -> Derivatives:
+        """The derivatives at the best thresholds for `f`, which Newton's method finds."""
         if np.ndim(nuisance) == 0:
             nuisance = special.logit(np.cumsum(sample.share @ sample.y)[:-1]) + sample.share @ f
-        at, step, fall = _at_thresholds(sample, f, nuisance)
+        at, step, fall = _at_thresholds(sample, f, np.asarray(nuisance))
         for _ in range(MAX_ROUNDS if fall > 0 else 0):
             is_last, longest = fall <= 1e-13 * at.risk, min(1, LONGEST_STEP / abs(step).max())
             for length in longest * 0.5 ** np.arange(1 if is_last else MAX_HALVINGS):
                 trial = _at_thresholds(sample, f, at.nuisance + length * step)
-                if trial[0].risk <= at.risk * (1 + 1e-11):
+                if trial.derivatives.risk <= at.risk * (1 + 1e-11):
                     break
             else:
                 break
-            is_last |= trial[0].risk >= at.risk
+            is_last |= trial.derivatives.risk >= at.risk
             at, step, fall = trial
             if is_last or not fall > 0:
                 break
         return at
 
-    def predict(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
-        edges = np.concatenate([[-np.inf], nuisance, [np.inf]])
+    def predict(self, f: np.ndarray, nuisance: Nuisance) -> np.ndarray:
+        edges = np.concatenate([[-np.inf], np.asarray(nuisance), [np.inf]])
         above, below = edges[1:] - f[:, None], edges[:-1] - f[:, None]
         return special.expit(above) * special.expit(-below) * -np.expm1(-np.diff(edges))
 
@@ -92,9 +93,15 @@ class Ordinal(Family):
         return 0.0
 
 
-def _at_thresholds(
-    sample: Sample, f: np.ndarray, thresholds: np.ndarray
-) -> tuple[Derivatives, np.ndarray, float]:
+class _Iterate(NamedTuple):
+    """The `derivatives` at some thresholds, Newton's `step` from them, and its expected `fall`."""
+
+    derivatives: Derivatives
+    step: np.ndarray
+    fall: float
+
+
+def _at_thresholds(sample: Sample, f: np.ndarray, thresholds: np.ndarray) -> _Iterate:
     """The derivatives if these were the best thresholds, Newton's step to those, and its gain."""
     share, tops, bottoms = sample.share, sample.y[:, :-1].T, sample.y[:, 1:].T
     above, below = f - thresholds @ tops, thresholds @ bottoms - f
@@ -104,13 +111,16 @@ def _at_thresholds(
     risk = upper @ np.logaddexp(0, above) + lower @ np.logaddexp(0, below)
     risk -= inner_share @ np.log(-np.expm1(-gaps))
     if not np.isfinite(risk):  # as when the thresholds are out of order
-        return Derivatives(np.inf, f, Diagonal(f), thresholds), 0 * thresholds, 0.0
+        return _Iterate(Derivatives(np.inf, f, Diagonal(f), thresholds), 0 * thresholds, 0.0)
     push = 1 / np.expm1(gaps)
     gradient = bottoms @ (lower * under) - tops @ (upper * over) - inner_share * push @ differences
-    bends = upper * over * special.expit(-above), lower * under * special.expit(-below)
-    cross = -(tops * bends[0] + bottoms * bends[1])
+    upper_curvature = upper * over * special.expit(-above)
+    lower_curvature = lower * under * special.expit(-below)
+    cross = -(tops * upper_curvature + bottoms * lower_curvature)
     inner = differences.T * (inner_share * push * (1 + push)) @ differences
-    curvature = Profiled(bends[0] + bends[1], cross, inner - np.diag(cross.sum(axis=1)))
+    curvature = Profiled(
+        upper_curvature + lower_curvature, cross, inner - np.diag(cross.sum(axis=1))
+    )
     found = Derivatives(float(risk), upper * over - lower * under, curvature, thresholds)
     half = gradient @ curvature.root
-    return found, -curvature.root @ half, float(half @ half) / 2
+    return _Iterate(found, step=-curvature.root @ half, fall=float(half @ half) / 2)

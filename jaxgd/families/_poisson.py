@@ -1,14 +1,12 @@
 """Counts whose variance is their mean."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import xlogy
 from scipy import special
 
-from jaxgd.families._base import settings_only
+from jaxgd.families._base import Nuisance, settings_only
 from jaxgd.families._curvature import Derivatives, Diagonal
 from jaxgd.families._log_link import Counts
 from jaxgd.families._sample import Sample
@@ -20,22 +18,27 @@ class Poisson(Counts):
 
     name = "poisson"
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return jnp.exp(f) - y * f
 
-    def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def deviance(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return 2 * (xlogy(y, y) - y * f - y + jnp.exp(f))
 
-    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Any) -> Derivatives:
+    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Nuisance) -> Derivatives:
         y, share, mu = sample.y, sample.share, np.exp(f)
         risk = share @ (y * (np.log(np.maximum(y, 1e-300)) - f) + (mu - y))
         return Derivatives(float(risk), share * (mu - y), Diagonal(share * mu), nuisance)
 
-    def information(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
+    def information(self, f: np.ndarray, nuisance: Nuisance) -> np.ndarray:
         return np.exp(f)
 
     def log_likelihood(
-        self, y: np.ndarray, weights: np.ndarray, deviance: float, dispersion: float, nuisance: Any
+        self,
+        y: np.ndarray,
+        weights: np.ndarray,
+        deviance: float,
+        dispersion: float,
+        nuisance: Nuisance,
     ) -> float:
         return float(weights @ (special.xlogy(y, y) - y - special.gammaln(y + 1))) - deviance / 2
 

@@ -1,12 +1,10 @@
 """Quantiles."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jaxgd._core.checks import number_between
-from jaxgd.families._base import settings_only
+from jaxgd.families._base import Nuisance, settings_only
 from jaxgd.families._kinked import Kinked
 from jaxgd.families._sample import Sample
 
@@ -21,8 +19,8 @@ class Quantile(Kinked):
     def __post_init__(self) -> None:
         object.__setattr__(self, "q", number_between("q", self.q, 0, 1))
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return (y - f) * jnp.where(y >= f, self.q, self.q - 1)
 
-    def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+    def descent(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return nuisance * jnp.where(sample.y >= f, self.q, self.q - 1)

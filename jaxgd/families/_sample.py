@@ -25,6 +25,7 @@ class Sample:
     total: Any
 
     def mean(self, values: jax.Array) -> jax.Array:
+        """The weighted mean over the rows, in compiled code."""
         return jnp.dot(self.share, values, precision="highest")
 
     def launch(self, fun: Callable[..., PyTree], *args: PyTree, **static: Any) -> PyTree:

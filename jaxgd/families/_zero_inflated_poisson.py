@@ -1,13 +1,11 @@
 """Counts with more zeros than Poisson's."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from jaxgd.families._base import Classes, refuse_rows, settings_only
+from jaxgd.families._base import Classes, Nuisance, refuse_rows, settings_only
 from jaxgd.families._joint import Joint
 from jaxgd.families._sample import Sample, mean
 from jaxgd.families._special import softplus
@@ -32,7 +30,7 @@ class ZeroInflatedPoisson(Joint):
     def balanced(self, y: np.ndarray, classes: Classes) -> np.ndarray:
         return y == 0
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         mu = jnp.exp(f[0])
         return softplus(f[1]) + jnp.where(y == 0, -f[1] - softplus(-mu - f[1]), mu - y * f[0])
 

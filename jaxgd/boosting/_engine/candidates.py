@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -13,6 +12,9 @@ from jaxgd._models.additive.summary import INTERCEPT
 from jaxgd._models.additive.term import Term
 from jaxgd._models.design.design import Design
 from jaxgd._models.design.table import FeatureTable
+
+#: A learner's rows by its coefficients: one dense column for a line, and sparse for a block.
+Columns = np.ndarray | scipy.sparse.csr_array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,7 +68,10 @@ class Candidates:
         return list(map(self._names_among, barred))
 
     def _names_among(self, barred: np.ndarray) -> dict[int, str]:
-        """A block goes by its columns. If others do too, it adds its kind, and then a count."""
+        """The names of the blocks that are not barred.
+
+        A block goes by its columns. If others do too, it adds its kind, and then a count.
+        """
         plain = {k: ":".join(block.inputs) for k, block in self.blocks.items() if not barred[k]}
         lines = [
             name
@@ -82,12 +87,14 @@ class Candidates:
         return names
 
     def name(self, number: int, place: int = 0) -> str:
+        """A learner's name among those of the predictor at `place`."""
         if number in self.blocks:
             return self._block_names[0 if self.barred is None else place][number]
         return self.design.terms[number - 1] if number else INTERCEPT
 
     @property
     def without_slopes(self) -> frozenset[str]:
+        """The columns that can get no slope, and so are left out of `coef`."""
         joint = (block.columns[0] for block in self.blocks.values() if block.as_slopes)
         return self.without_lines - {*joint, *self.mandatory}
 
@@ -99,8 +106,8 @@ class Candidates:
             x for x in self.without_slopes & set(self.design.levels) if x not in used_as_by
         )
 
-    def columns(self, number: int, table: FeatureTable, centre: float) -> Any:
-        """A learner's rows by its coefficients; sparse for a block."""
+    def columns(self, number: int, table: FeatureTable, centre: float) -> Columns:
+        """A learner's columns on these rows. A line is centred on `centre`."""
         if number in self.blocks:
             return self.blocks[number].matrix(self.blocks[number].values_in(table))
         table = dataclasses.replace(table, design=self.design)

@@ -52,7 +52,7 @@ class Mandatory:
         return jnp.hstack([by_level.T, dot(values, self.numeric.T**power)])
 
     def matrix(self) -> scipy.sparse.csr_array:
-        """Rows by coefficients, on the host."""
+        """The columns as a sparse matrix of rows by coefficients, on the host."""
         factors, rows = self.codes.shape
         places = np.tile(np.arange(rows), factors), self.codes.ravel()
         indicators = scipy.sparse.coo_array((np.ones(factors * rows), places), (rows, self.levels))

@@ -23,9 +23,9 @@ MANY_LEVELS = 256
 
 
 class LearnerStack:
-    """`numbers` are the candidates' numbers of its learners, in the order of its part."""
+    """Like learners on the device, with their candidates' `numbers` in the order of its part."""
 
-    numbers: Any
+    numbers: np.ndarray
 
     @property
     def shift(self) -> np.ndarray:
@@ -33,11 +33,12 @@ class LearnerStack:
         return np.zeros(len(self.numbers))
 
     def part(self, share: np.ndarray) -> Part:
+        """The learners under these weights, which sum to 1."""
         raise NotImplementedError
 
 
 class IndicatorStack(LearnerStack):
-    """The lines of one factor. `numbers` are in the order of ties, and `first` is the lowest."""
+    """The lines of one factor, kept as codes. `numbers` are in the order of ties."""
 
     def __init__(self, table: FeatureTable, name: str, numbers: np.ndarray, rows: int) -> None:
         self._skipped = table.design.skipped(name)
@@ -106,7 +107,7 @@ class SplineStack(LearnerStack):
     """Plain B-splines, as the cell of each row and how far along it the row lies."""
 
     def __init__(self, table: FeatureTable, terms: dict[int, Term], rows: int) -> None:
-        self.numbers, self._terms, self._bases = list(terms), list(terms.values()), []
+        self.numbers, self._terms, self._bases = np.array(list(terms)), list(terms.values()), []
         corner, shape = (len(terms), len(table)), (len(terms), rows)
         cell, along = (zeros_around(corner, shape, np.dtype(x)) for x in (np.int32, table.dtype))
         for j, term in enumerate(self._terms):
@@ -131,7 +132,7 @@ class BlockStack(LearnerStack):
     """Any terms of one shape."""
 
     def __init__(self, table: FeatureTable, terms: dict[int, Term], rows: int) -> None:
-        self.numbers, self._terms = list(terms), list(terms.values())
+        self.numbers, self._terms = np.array(list(terms)), list(terms.values())
         offsets, width = self._terms[0].offsets, self._terms[0].width
         first = np.zeros((len(terms), rows), np.int32)
         values = np.zeros((len(terms), rows, len(offsets)))
@@ -141,7 +142,8 @@ class BlockStack(LearnerStack):
                 table.refuse_to_square(term.by)
         self._rows = Banded(jax.device_put(first), jax.device_put(values), offsets, width)
 
-    def _grams(self, share: np.ndarray) -> list[tuple[Term, Any]]:
+    def _grams(self, share: np.ndarray) -> list[tuple[Term, scipy.sparse.sparray]]:
+        """Each term with its columns' weighted products."""
         rows = zip(
             self._terms, np.asarray(self._rows.first), np.asarray(self._rows.values), strict=True
         )
@@ -154,6 +156,8 @@ class BlockStack(LearnerStack):
 
 
 class FactorStack(BlockStack):
+    """Diagonal terms of one width, which need no matrix."""
+
     def part(self, share: np.ndarray) -> Part:
         sizes = [(term, gram.diagonal()) for term, gram in self._grams(share)]
         each = [(own, *level_ridge(term, own)) for term, own in sizes]
@@ -161,10 +165,13 @@ class FactorStack(BlockStack):
 
 
 class ConeStack(BlockStack):
+    """Monotone terms of one shape."""
+
     def part(self, share: np.ndarray) -> Part:
         each = []
         for term, gram in self._grams(share):
             found, cone = smoother(term, gram), term.cone()
+            assert found.penalty is not None
             products = cone.T @ (gram @ cone)
             # With no penalty, coefficients that meet no row would be undetermined.
             system = products + cone.T @ found.penalty @ cone + 1e-12 * np.eye(term.width)
@@ -173,7 +180,7 @@ class ConeStack(BlockStack):
 
 
 def stacks_of(table: FeatureTable, blocks: dict[int, Term], rows: int) -> list[LearnerStack]:
-    """Those of plain splines come first, as the Gram matrix needs."""
+    """The blocks grouped into stacks. Plain splines come first, as the Gram matrix needs."""
     alike: dict[tuple[Any, ...], dict[int, Term]] = collections.defaultdict(dict)
     for number, term in blocks.items():
         alike[_likeness(term)][number] = term
@@ -188,10 +195,12 @@ def stack_bytes(term: Term, rows: int) -> int:
 
 
 def _is_plain(term: Term) -> bool:
+    """Whether a `SplineStack` can hold the term."""
     return term.has_polynomials and not (term.is_diagonal and term.width > MANY_LEVELS)
 
 
 def _likeness(term: Term) -> tuple[Hashable, ...]:
+    """The term's kind of stack, and the shape that it shares with the others there."""
     if term.is_constrained:
         return ConeStack, term.width, term.offsets
     if _is_plain(term):
@@ -200,5 +209,5 @@ def _likeness(term: Term) -> tuple[Hashable, ...]:
 
 
 def _padded_width(term: Term) -> int:
-    """Factors are padded to a power of two, so that few stacks hold them all."""
+    """The term's width in its stack. Factors get a power of two, so that few stacks hold all."""
     return next_size(term.width, (8,)) if term.of_levels else term.width

@@ -42,7 +42,10 @@ class Levels(Term):
 
 @term_kind
 class Categorical(Levels):
-    """With `baseline` the ridge is mboost's: on the first level, and the contrasts with it."""
+    """A factor's levels, which a model reports as slopes.
+
+    With `baseline` the ridge is mboost's: on the first level, and the contrasts with it.
+    """
 
     kind = "categorical"
     as_slopes = True

@@ -17,7 +17,7 @@ def linear(by: str | None = None) -> Term:
 
 @term_kind
 class Linear(Term):
-    """Without `by` it is no block of coefficients: it competes as centred columns."""
+    """A line. Without `by` it is no block of coefficients: it competes as centred columns."""
 
     kind = "linear"
     size, offsets, free = 2, (0, 1), 2

@@ -21,6 +21,8 @@ def random(df: float = 4, *, by: str | None = None) -> Term:
 
 @term_kind
 class Random(Levels):
+    """An effect for each level under a ridge, which a model holds as a curve."""
+
     kind = "random"
 
     df: float | None = 4

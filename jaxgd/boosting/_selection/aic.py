@@ -1,7 +1,6 @@
 """Information criteria along a path."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from jaxgd._core import checks, precision
 from jaxgd._core.status import warn_short
 from jaxgd._models.additive.observations import Observations, read_observations
 from jaxgd._models.additive.options import refuse_transformation
+from jaxgd._models.design.inputs import Features, PerRow, Target
 from jaxgd._models.design.reading import read_table
 from jaxgd._models.design.table import FeatureTable
 from jaxgd.boosting._engine.candidates import Candidates
@@ -49,12 +49,12 @@ class Criterion:
 
 def aic(
     model: BoostedModel,
-    X: Any,
-    y: Any,
-    weights: Any = None,
-    offset: Any = None,
+    X: Features,
+    y: Target,
+    weights: PerRow | None = None,
+    offset: PerRow | None = None,
     *,
-    strata: Any = None,
+    strata: PerRow | None = None,
     method: str | None = None,
 ) -> Criterion:
     """An information criterion at each step of a model. It warns if the last step is the best.
@@ -139,7 +139,7 @@ def _cannot_judge(best: BoostedModel, observations: Observations, separated: boo
     )
 
 
-def read_method(family: Family, candidates: Candidates, method: Any) -> str:
+def read_method(family: Family, candidates: Candidates, method: str | None) -> str:
     """The caller's `method`, or the family's default. It refuses a model that has no AIC."""
     if not family.suits_glm or family.predicts_classes:
         raise ValueError(

@@ -11,10 +11,15 @@ from jaxgd._core.status import Interrupted
 from jaxgd._models.additive.folds import naming, resample
 from jaxgd._models.additive.model import with_baseline_hazard
 from jaxgd._models.additive.predictor import Predictor
+from jaxgd._models.design.inputs import Features, Target
 from jaxgd.boosting._engine.boost import boost
 from jaxgd.boosting._model import BoostedModel
 from jaxgd.boosting._selection.steps import fit_steps
 from jaxgd.boosting._specification import read_specification
+from jaxgd.families._base import Label
+
+#: A column of X, or the columns of a surface or of a term with `by`.
+ColumnNames = str | int | tuple[str | int, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -25,13 +30,17 @@ class Bands:
     level: float
     fits: tuple[tuple[Predictor, ...], ...]
 
-    def draws(self, name: Any, x: Any, *, parameter: Any = None) -> np.ndarray:
+    def draws(
+        self, name: ColumnNames, x: Features, *, parameter: Label | None = None
+    ) -> np.ndarray:
         """`model.effect` for each resample, along the first axis."""
         (values, shape), place = self.model._read_effect(name, x), self.model._place(parameter)
         effects = [fit[place].effect(self.model.design, values) for fit in self.fits]
         return np.reshape(effects, (len(effects), *shape))
 
-    def effect(self, name: Any, x: Any, *, parameter: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    def effect(
+        self, name: ColumnNames, x: Features, *, parameter: Label | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper ends at each `x`, with the arguments of `model.effect`."""
         return self.ends(self.draws(name, x, parameter=parameter))
 
@@ -48,8 +57,8 @@ class Bands:
 
 
 def bands(
-    X: Any,
-    y: Any,
+    X: Features,
+    y: Target,
     resamples: int = 200,
     level: float = 0.95,
     seed: int = 0,

@@ -1,11 +1,13 @@
 """The risk on held-out rows at each step."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
+from numpy.typing import ArrayLike
 
 from jaxgd._core import precision
 from jaxgd._core.driver import Driver
@@ -13,6 +15,7 @@ from jaxgd._core.status import Interrupted
 from jaxgd._jax.launch import launch
 from jaxgd._models.additive.folds import Folds, naming, read_folds
 from jaxgd._models.additive.padding import round_up
+from jaxgd._models.design.inputs import Features, PerRow, Target
 from jaxgd.boosting._engine.boost import boost
 from jaxgd.boosting._path import BoostingPath
 from jaxgd.boosting._selection.optimum import first_minimum, warn_if_last
@@ -23,7 +26,7 @@ from jaxgd.families._sample import Sample
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class CrossValidation:
-    """`risk` is the weighted mean loss on held-out rows, for each fold and steps 0 to the last."""
+    """Holds as `risk` the weighted mean loss on held-out rows, by fold and step from 0."""
 
     risk: np.ndarray
 
@@ -41,9 +44,9 @@ class CrossValidation:
 
 
 def cross_validate(
-    X: Any,
-    y: Any,
-    folds: Any = 10,
+    X: Features,
+    y: Target,
+    folds: int | PerRow | Iterable[tuple[ArrayLike, ArrayLike]] = 10,
     seed: int = 0,
     *,
     sampling: str = "kfold",
@@ -75,7 +78,8 @@ def cross_validate(
     return result
 
 
-def run(spec: Specification, folds: Folds, steps: Any, progress: bool | None) -> CrossValidation:
+def run(spec: Specification, folds: Folds, steps: int, progress: bool | None) -> CrossValidation:
+    """Fit `steps` steps on each fold, and score them on its held-out rows."""
     steps = spec.check_steps(steps, paths=2 * folds.number)
     held_out = (len(folds.held_out(k)) for k in range(folds.number))
     if spec.family.is_coupled and all(count < 2 for count in held_out):
@@ -98,6 +102,7 @@ def run(spec: Specification, folds: Folds, steps: Any, progress: bool | None) ->
 
 
 def _held_out_risk(spec: Specification, path: BoostingPath, held: np.ndarray) -> np.ndarray:
+    """The risk on the rows `held` at each step of a path, from step 0."""
     # Folds differ a little in size. Copies without weight bring them to a few shared sizes.
     unit = max(32, 1 << max(0, len(held).bit_length() - 3))
     padded = np.pad(held, (0, -len(held) % unit), "edge")

@@ -71,6 +71,7 @@ class Directions:
         self._choose_probes(is_level, share)
 
     def _choose_probes(self, is_level: list[np.ndarray], share: np.ndarray) -> None:
+        """Set `probe` and `scale`. `is_level` marks each learner's coefficients that may share."""
         rng, probes, count = np.random.default_rng(0), [], 0
         for own in is_level:
             probe = np.arange(len(own))
@@ -129,8 +130,11 @@ class Directions:
         return total
 
 
-def _inverse(gram: Any) -> Solver:
-    """Columns may depend on one another. The largest factor is first, so it causes no fill."""
+def _inverse(gram: scipy.sparse.sparray) -> Solver:
+    """A solver for `gram`, whose columns may depend on one another.
+
+    The largest factor is first, so it causes no fill.
+    """
     diagonal = gram.diagonal()
     ridge = scipy.sparse.diags_array(np.where(diagonal > 0, 1e-9 * diagonal, 1))
     return scipy.sparse.linalg.splu((gram + ridge).tocsc(), "NATURAL", diag_pivot_thresh=0).solve
@@ -159,7 +163,10 @@ def degrees_of_freedom(
 def _linear_traces(
     path: BoostingPath, directions: Directions, share: np.ndarray
 ) -> Iterator[float]:
-    """Here I - A·XᵀWX is tracked, since A·XᵀWX has the trace of the hat matrix."""
+    """The trace after each step of a fit that is linear in y.
+
+    It tracks I - A·XᵀWX, since A·XᵀWX has the trace of the hat matrix.
+    """
     left, duals = directions.probes(1), directions.probes(-1)
     learners = {
         k: (directions.solvers[k], directions.products(k, share), left[span], duals[span])
@@ -198,7 +205,7 @@ def _curved_traces(
         leverage[:] += directions.diagonal(number, change)
 
     def refit(curvature: np.ndarray) -> None:
-        """The mandatory columns' score is 0 whatever y is."""
+        """Follow the refit of the mandatory columns, whose score is 0 whatever y is."""
         if MANDATORY in directions.spans:
             solve = _inverse(gram_of(directions.columns[MANDATORY], curvature))
             add(MANDATORY, solve(unexplained(MANDATORY, curvature)))
@@ -208,14 +215,14 @@ def _curved_traces(
         yield_busy_cores()
         change = path.rates[step] * directions.solvers[number](unexplained(number, curvature))
         if path.step_length == "newton":
-            # The step is t = size / bend times as long, and both of those move with y too.
+            # The step is t = size / along_h times as long, and both of those move with y too.
             columns = directions.columns[number]
             h = columns @ path.increment(step)
-            size, bend = np.sum(share * h * h), np.sum(curvature * h * h)
-            if bend > 1e-200:
-                change *= size / bend
-                by_h = 2 * (columns.T @ (h * (share / size - curvature / bend))) @ change
-                by_fit = directions.sums(growth * h * h / bend) @ derivative
+            size, along_h = np.sum(share * h * h), np.sum(curvature * h * h)
+            if along_h > 1e-200:
+                change *= size / along_h
+                by_h = 2 * (columns.T @ (h * (share / size - curvature / along_h))) @ change
+                by_fit = directions.sums(growth * h * h / along_h) @ derivative
                 change += np.outer(path.increment(step), by_h - by_fit)
         add(number, change)
         curvature, growth = next(variances)

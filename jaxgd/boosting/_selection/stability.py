@@ -11,8 +11,9 @@ from jaxgd._core.status import Interrupted, warn_short
 from jaxgd._models.additive.folds import halves, naming
 from jaxgd._models.additive.options import up_to_one
 from jaxgd._models.additive.summary import SUMMARY_ROWS, summary
+from jaxgd._models.design.inputs import Features, Target
 from jaxgd.boosting._engine.boost import boost
-from jaxgd.boosting._model import every_learner
+from jaxgd.boosting._printing import every_learner
 from jaxgd.boosting._specification import Specification, read_specification
 
 
@@ -49,8 +50,8 @@ class Stability:
 
 
 def stability(
-    X: Any,
-    y: Any,
+    X: Features,
+    y: Target,
     q: int,
     cutoff: float = 0.75,
     seed: int = 0,
@@ -78,11 +79,8 @@ def stability(
     Returns:
         The `frequency` of each learner, the `stable` ones and the `error_bound`.
     """
-    q, pairs, seed = (
-        checks.count("q", q),
-        checks.count("pairs", pairs),
-        checks.count("seed", seed, 0),
-    )
+    q, pairs = checks.count("q", q), checks.count("pairs", pairs)
+    seed = checks.count("seed", seed, 0)
     cutoff = up_to_one("cutoff", cutoff, 0.5)
     checks.choice("assumption", assumption, ("unimodal", "none"))
     with precision.scope(True):
@@ -99,7 +97,9 @@ def stability(
             f"{short:,} of {2 * pairs:,} halves chose fewer than q={q} learners in {steps:,} "
             "steps. Take more steps or lower q."
         )
-    frequency = {name: float(wins[own] / (2 * pairs)) for name, own in learners.items() if own[1]}
+    frequency = {
+        name: float(wins[own] / (2 * pairs)) for name, own in learners.items() if own.number
+    }
     return Stability(frequency, q, cutoff, _error_bound(q, candidates, cutoff, pairs, assumption))
 
 
@@ -129,6 +129,7 @@ def _count_wins(
 
 
 def _error_bound(q: int, candidates: int, cutoff: float, pairs: int, assumption: str) -> float:
+    """Shah and Samworth's bound on the expected number of noise learners that are stable."""
     share, grain = q / candidates, 1 / (2 * pairs)
     divisor = 2 * cutoff - 1
     # The unimodal bound is proved only for cutoffs above this; the general one always holds.
