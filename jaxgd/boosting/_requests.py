@@ -47,9 +47,10 @@ def _read_requests(learners: object) -> Requests:
 
 def _as_list(label: str, given: object, expected: str) -> list[Term]:
     learners = list(given) if isinstance(given, list | tuple) else [given]
-    if not all(isinstance(learner, Term) for learner in learners):
+    terms = [learner for learner in learners if isinstance(learner, Term)]
+    if len(terms) < len(learners):
         raise TypeError(f"{label} must be {expected}, got {given!r}")
-    return learners
+    return terms
 
 
 def read_mandatory(mandatory: object) -> tuple[str, ...]:

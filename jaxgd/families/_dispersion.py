@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxgd.families._base import Family
+from jaxgd.families._base import Family, Nuisance
 
 
 class Dispersed(Family):
@@ -23,7 +23,7 @@ class Dispersed(Family):
         weights: np.ndarray,
         deviance: float,
         dispersion: float,
-        nuisance: float | np.ndarray,
+        nuisance: Nuisance,
     ) -> float:
         """The sum over the rows, where each is repeated as often as its weight says."""
         return self._sum(y, weights, np.ones(len(y)), deviance, dispersion)

@@ -87,6 +87,10 @@ class TracedDistribution(Joint):
     named_links: tuple[tuple[str, str], ...] = static()
     name = "distribution"
 
+    @property
+    def links(self) -> dict[str, str]:
+        return dict(self.named_links)
+
     def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return jax.vmap(lambda *row: self.row_loss(*row), (1, 0))(f, y)
 

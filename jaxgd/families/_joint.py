@@ -1,7 +1,7 @@
 """Families with a predictor for each of several parameters."""
 
 from collections.abc import Callable, Mapping
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,8 +33,6 @@ class Joint(Family):
     """A family with several predictors. `f` is parameters by rows, and the first has any offset."""
 
     suits_glm = False
-    #: Some rows may hold far more information than others, so learners need `working_weights`.
-    needs_scoring: ClassVar[bool] = True
 
     @property
     def links(self) -> Mapping[str, str]:
@@ -52,9 +50,17 @@ class Joint(Family):
         f[0] += offset
         return f
 
-    def working_weights(self, sample: Sample, f: np.ndarray) -> np.ndarray:
-        """Each row's Fisher information about each predictor, or an estimate, up to a factor."""
-        return np.asarray(sample.launch(_estimated_information, self, sample, f))
+    @property
+    def locations(self) -> list[int]:
+        """The places of the predictors about which some rows may say far more than others.
+
+        The information about a spread or a shape, on its log or logit scale, varies little.
+        """
+        return [k for k, link in enumerate(self.links.values()) if k == 0 or link == "identity"]
+
+    def working_weights(self, sample: Sample, f: np.ndarray, place: int) -> np.ndarray:
+        """Each row's information about the predictor at `place`, up to a common factor."""
+        return np.asarray(sample.launch(_observed_information, self, sample, f, np.int64(place)))
 
     def refined(self, sample: Sample, offset: np.ndarray, guess: np.ndarray) -> np.ndarray:
         """The constants with the least risk, from a `guess` at which it is finite."""
@@ -63,15 +69,13 @@ class Joint(Family):
         )
 
 
-def _estimated_information(family: Family, sample: Sample, f: jax.Array) -> jax.Array:
-    """The curvature plus the squared score. Each has the information as its mean.
-
-    Either alone is 0 in some rows, and the curvature may be negative.
-    """
-    score, change = jax.linearize(lambda f: family.descent(sample, f, 1.0), f)
-    places = jnp.arange(len(f))
-    curvature = jax.vmap(lambda k: change(jnp.where(places[:, None] == k, jnp.ones_like(f), 0))[k])
-    return jnp.abs(curvature(places)) + score**2
+def _observed_information(
+    family: Family, sample: Sample, f: jax.Array, place: jax.Array
+) -> jax.Array:
+    """Each row's curvature, or where that is not positive its squared score, of the same mean."""
+    along = jnp.zeros_like(f).at[place].set(1)
+    score, change = jax.jvp(lambda f: family.descent(sample, f, 1.0), (f,), (along,))
+    return jnp.where(change[place] < 0, -change[place], score[place] ** 2)
 
 
 def _best_shift(family: Family, sample: Sample, f: jax.Array) -> jax.Array:

@@ -18,4 +18,4 @@ class Laplace(Kinked):
         return jnp.abs(y - f)
 
     def descent(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
-        return nuisance * jnp.sign(sample.y - f)
+        return jnp.sign(sample.y - f) * nuisance

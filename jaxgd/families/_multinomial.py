@@ -25,7 +25,6 @@ class Multinomial(Joint):
     name = "multinomial"
     predicts_classes = True
     suits_glm = True
-    needs_scoring = False
     takes_offset = False
     separation = "The classes are separated"
 
@@ -37,6 +36,10 @@ class Multinomial(Joint):
 
     def parameters(self, classes: Classes) -> tuple[Label, ...]:
         return classes or ()
+
+    @property
+    def locations(self) -> list[int]:
+        return []  # no row's information can be above ¼
 
     def sample(self, y: np.ndarray, weights: np.ndarray) -> Sample:
         return Joint.sample(self, np.ascontiguousarray(y.T), weights)

@@ -19,8 +19,8 @@ class Normal(Joint):
     def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return f[1] + ((y - f[0]) * jnp.exp(-f[1])) ** 2 / 2
 
-    def working_weights(self, sample: Sample, f: np.ndarray) -> np.ndarray:
-        return np.stack([np.exp(-2 * (f[1] - f[1].min())), np.ones_like(f[1])])
+    def working_weights(self, sample: Sample, f: np.ndarray, place: int) -> np.ndarray:
+        return np.exp(-2 * (f[1] - f[1].min()))
 
     def constant(self, sample: Sample) -> float:
         return float(np.log(2 * np.pi) / 2)

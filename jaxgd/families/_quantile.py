@@ -23,4 +23,4 @@ class Quantile(Kinked):
         return (y - f) * jnp.where(y >= f, self.q, self.q - 1)
 
     def descent(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
-        return nuisance * jnp.where(sample.y >= f, self.q, self.q - 1)
+        return jnp.where(sample.y >= f, self.q, self.q - 1) * nuisance

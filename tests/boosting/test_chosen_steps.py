@@ -103,7 +103,9 @@ def test_no_cross_validated_choice_depends_on_the_units_of_y(family):
             return [model.selected for model in models]
 
         expected = choices(y)
-        for unit in 10 ** (rng.uniform(2, 6, 2) * [-1, 1]):
+        powers = rng.uniform(6, 20, 2) * [-1, 1]
+        # Rounding decides which side of a kink a row is on, so there y must keep its digits.
+        for unit in 2 ** (np.round(powers) if family == "laplace" else powers):
             assert choices(unit * y) == expected
 
 

@@ -3,7 +3,6 @@ import functools
 import gc
 import os
 import pickle
-import re
 import signal
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from scipy.special import huber
 
 import jaxgd
 from jaxgd import boosting, families
+from jaxgd._core import storage
 from jaxgd._core.driver import Driver
 from jaxgd.boosting import categorical, spline
 
@@ -280,11 +280,13 @@ def test_a_model_holds_no_rows():
 def test_damaged_and_newer_files_are_refused(additive, tmp_path):
     additive.save(path := tmp_path / "model")
     whole = path.read_bytes()
+    storage.write(path, additive.KIND, 9, {}, {})
+    newer = path.read_bytes()
     for content, message in [
         (whole[:-9], "damaged"),
         (whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:], "checksum"),
         (pickle.dumps(additive), "not saved by jaxgd"),
-        (re.sub(rb'("version": ?)"3"', rb'\1"9"', whole), "version 9.*Upgrade"),
+        (newer, "version 9.*Upgrade"),
     ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):

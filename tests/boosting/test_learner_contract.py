@@ -30,8 +30,10 @@ X = {"x": RNG.uniform(-1, 1, 90), "z": RNG.normal(size=90), "g": RNG.choice(list
 Y = (1 + X["z"]) * np.sin(3 * X["x"]) + 2 * (X["g"] == "c") + RNG.normal(size=90) / 3
 
 
-def fit(key, learner, X=X, y=Y, **options):
-    return boosting.fit(X, y, learners=dict.fromkeys(X, []) | {key: learner}, **options)
+def fit(key, learner, X=X, y=Y, steps=100, **options):
+    return boosting.fit(
+        X, y, steps=steps, learners=dict.fromkeys(X, []) | {key: learner}, **options
+    )
 
 
 def test_every_learner_is_listed():

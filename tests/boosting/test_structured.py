@@ -74,7 +74,7 @@ def test_weights_folds_and_degrees_of_freedom_are_mboosts():
     assert_same_fit(weighted, R["weighted"], CASES["mixed"][1], WEIGHTS.sum())
     folds = boosting.cross_validate(X, Y, np.array(R["folds"]), **options)
     assert_allclose(folds.risk, R["folded"], rtol=0, atol=1e-6)
-    smooth = boosting.fit(X, Y, learners=only(MIXED | {"clinic": [], "hour": []}))
+    smooth = boosting.fit(X, Y, steps=100, learners=only(MIXED | {"clinic": [], "hour": []}))
     assert_allclose(boosting.aic(smooth, X, Y).df, R["aic"], rtol=1e-6)
 
 
@@ -283,7 +283,7 @@ def test_bands_of_a_converged_line_are_those_of_least_squares():
     [
         ({"learners": {"x": spline(by="zz")}}, "no column 'zz' for by= of 'x'; the nearest is 'z'"),
         ({"learners": {"x": spline(by="x")}}, "must name another column"),
-        ({"learners": {"x": spline(by="site")}}, "df of the spline of 'x' must be above 4"),
+        ({"learners": {"x": spline(df=4, by="site")}}, "df of the spline of 'x' must be above 4"),
         ({"learners": {"x": surface()}}, "takes a tuple of 2 columns, got 'x'"),
         ({"learners": {("x", "u"): spline()}}, "takes one column, got 'x', 'u'"),
         ({"learners": {("x", "sex"): surface()}}, "column 'sex' of X holds categories"),
@@ -322,7 +322,7 @@ def test_bad_options_of_a_spline(options, message):
 def test_a_default_spline_takes_a_factor_of_any_number_of_levels(levels):
     rng = np.random.default_rng(0)
     x, code = rng.uniform(-1, 1, 600), np.arange(600) % levels
-    frame, truth = {"x": x, "g": code.astype(str)}, np.sin(2 * x + code)
+    frame, truth = {"x": x, "g": np.array(list("abcdef"))[code]}, np.sin(2 * x + code)
     learners = {"x": [spline(), spline(by="g")]}
     model = boosting.fit(frame, truth + rng.normal(size=600) / 10, steps=1000, learners=learners)
     assert np.std(model.predict(frame) - truth) < 0.04
@@ -335,7 +335,10 @@ def test_a_default_spline_takes_a_factor_of_any_number_of_levels(levels):
 def test_a_default_surface_takes_a_factor_of_three_levels():
     u, v = np.random.default_rng(0).uniform(-1, 1, (2, 600))
     code = np.arange(600) % 3
-    frame, learners = {"u": u, "v": v, "g": code.astype(str)}, {("u", "v"): surface(2, by="g")}
+    frame, learners = (
+        {"u": u, "v": v, "g": np.array(list("abcdef"))[code]},
+        {("u", "v"): surface(2, by="g")},
+    )
     model = boosting.fit(frame, code * u * v, steps=200, learners=learners)
     assert_allclose(model.predict(frame), code * u * v, atol=0.01)
 

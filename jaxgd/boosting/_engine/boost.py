@@ -75,7 +75,7 @@ class _Fit:
                 spec.table, names, sample.share
             )
         self._scoring = None
-        if isinstance(family, Joint) and family.needs_scoring and spec.step_length == "newton":
+        if isinstance(family, Joint) and family.locations and spec.step_length == "newton":
             self._scoring = ScoringWeights(
                 family, sample, spec.store.parts, self._parts, spec.predictor_count
             )

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Iterable
+from typing import TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -14,7 +15,7 @@ from jaxgd._models.design.design import Design
 from jaxgd._models.design.table import FeatureTable
 
 #: A learner's rows by its coefficients: one dense column for a line, and sparse for a block.
-Columns = np.ndarray | scipy.sparse.csr_array
+Columns: TypeAlias = np.ndarray | scipy.sparse.csr_array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

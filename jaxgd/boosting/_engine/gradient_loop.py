@@ -11,11 +11,11 @@ from jaxgd._core import hardware
 from jaxgd._core.trees import total_bytes
 from jaxgd._jax.launch import launch
 from jaxgd._jax.open_loops import has_open_loop
-from jaxgd._jax.xla_options import PASS_OPTIONS
+from jaxgd._jax.xla_options import PASS_OPTIONS, XlaOptions
 from jaxgd.boosting._engine.backtracking import once_done
 from jaxgd.boosting._engine.log import Log, Summary, empty_buffer, write_row
 from jaxgd.boosting._engine.mandatory import Mandatory, refit_mandatory
-from jaxgd.boosting._engine.parts import CompilerOptions, Parts, lines_of
+from jaxgd.boosting._engine.parts import Parts, lines_of
 from jaxgd.boosting._engine.scoring import ScoringWeights, WeightedFields
 from jaxgd.boosting._engine.shortlist import Bound, Shortlist
 from jaxgd.boosting._engine.state import Search, State
@@ -68,7 +68,7 @@ class GradientLoop:
         parts: Parts,
         f: np.ndarray,
         scoring: ScoringWeights | None,
-        cpu_options: CompilerOptions,
+        cpu_options: XlaOptions,
     ) -> None:
         family = problem.family
         sample, mandatory = jax.device_put((problem.sample, problem.mandatory))
@@ -187,7 +187,8 @@ def _steps(
 
 def _turn(problem: Problem, learners: Learners, carry: Carry) -> Carry:
     """Take one step and log it; or, if the state has a `search`, try one length of it."""
-    family, sample, rule, rate = problem.family, problem.sample, problem.rule, problem.rate
+    family, sample, rule = problem.family, problem.sample, problem.rule
+    rate = jnp.asarray(problem.rate)
     state, mandatory, is_certain = carry.state, carry.mandatory, jnp.array(True)
     if state.f.ndim > 1:
         step = joint_step(

@@ -18,10 +18,10 @@ from jaxgd._core import hardware
 from jaxgd._core.trees import total_bytes
 from jaxgd._jax.launch import launch
 from jaxgd._jax.products import dot
-from jaxgd._jax.xla_options import PASS_OPTIONS
+from jaxgd._jax.xla_options import PASS_OPTIONS, XlaOptions
 from jaxgd.boosting._engine import gram_rows
 from jaxgd.boosting._engine.log import Log, Summary, empty_buffer, write_row
-from jaxgd.boosting._engine.parts import CompilerOptions, Parts, lines_of
+from jaxgd.boosting._engine.parts import Parts, lines_of
 from jaxgd.boosting._engine.winner import choose, widened, with_winner
 
 BATCH = 48  # lines whose rows of the matrix are computed in one pass
@@ -73,7 +73,7 @@ class GramLoop:
         parts: Parts,
         residual: np.ndarray,
         rate: float,
-        cpu_options: CompilerOptions,
+        cpu_options: XlaOptions,
     ) -> None:
         self._launch = functools.partial(launch, cpu_options=cpu_options)
         with_rows = gram_rows.parts_with_rows(parts)

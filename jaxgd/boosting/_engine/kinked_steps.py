@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
 from jaxgd.boosting._engine.backtracking import MAX_HALVINGS
 from jaxgd.boosting._engine.residuals import (
@@ -50,10 +49,10 @@ class SearchedLength(StepLength):
         return sample.launch(_rounded_state, family, sample, f, np.float64(1), self.first_width)
 
     def move(
-        self, family: Family, sample: Sample, state: State, along: Along, rate: ArrayLike
+        self, family: Family, sample: Sample, state: State, along: Along, rate: jax.Array
     ) -> Move:
+        assert state.kink_width is not None
         (h, square, slope), width = along, state.kink_width
-        assert width is not None
         gradient_size = jnp.maximum(jnp.sqrt(sample.mean(state.descent**2)), 1e-150)
         unit = width / gradient_size
 
@@ -117,7 +116,7 @@ class ScaledGradientLength(StepLength):
     outlier_threshold: np.float64
 
     def move(
-        self, family: Family, sample: Sample, state: State, along: Along, rate: ArrayLike
+        self, family: Family, sample: Sample, state: State, along: Along, rate: jax.Array
     ) -> Move:
         h, usual = along.h, usual_residual(sample, state.f, self.outlier_threshold) / state.nuisance
         shortest = rate * jnp.maximum(usual, 0.5**MAX_HALVINGS)
@@ -130,6 +129,6 @@ class ScaledGradientLength(StepLength):
                 jnp.where(too_far, length / 2, length), too_far & (length > 4 * shortest)
             )
 
-        start = _Halving(jnp.asarray(rate), goes_on=rate > 2 * shortest)
+        start = _Halving(rate, goes_on=rate > 2 * shortest)
         length = lax.while_loop(lambda x: x.goes_on, attempt, start).length
         return Move(refitted(family, sample, state.f + length * h, state.nuisance), length, length)

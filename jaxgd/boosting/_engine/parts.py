@@ -20,9 +20,6 @@ from jaxgd._models.design.splines import pieces
 
 _SMALL_STACK = 2**16
 
-#: XLA's options as pairs of a name and a value, which `launch` takes as `cpu_options`.
-CompilerOptions = tuple[tuple[str, object], ...]
-
 
 class Part:
     """What the loops ask of a stack of learners. The defaults suit an orthonormal line."""

@@ -51,9 +51,10 @@ class ScoringWeights:
         self.fields = self._stacked_fields()
 
     def renew(self, f: jax.Array) -> None:
-        """Make the learners again for each predictor whose information has drifted by the fit."""
+        """Make the learners again for each predictor whose information at `f` has drifted."""
         share = self._sample.share
-        for place, found in enumerate(self._family.working_weights(self._sample, np.asarray(f))):
+        for place in self._family.locations:
+            found = self._family.working_weights(self._sample, np.asarray(f), place)
             greatest = found[share > 0].max()
             if not 0 < greatest < np.inf:
                 continue

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgd._core.trees import Array
 from jaxgd._jax.launch import launch
 from jaxgd._jax.products import dot
-from jaxgd.boosting._engine.parts import CompilerOptions, Lines
+from jaxgd._jax.xla_options import XlaOptions
+from jaxgd.boosting._engine.parts import Lines
 from jaxgd.boosting._engine.winner import TIE, first_best
 
 PASSES_KEPT = 8
@@ -27,13 +27,16 @@ PASSES_KEPT = 8
 class Bound(NamedTuple):
     """What bounds the lines that are left out: u₀ times the weights, its mean square, and s."""
 
-    weighted_descent: Array
-    square_norm: Array
-    best_left_out: Array
+    weighted_descent: jax.Array | np.ndarray
+    square_norm: jax.Array | float
+    best_left_out: jax.Array | float
 
     def highest_left_out(self, descent: jax.Array, weighted: jax.Array) -> jax.Array:
         """The most that a line outside the list can score at this gradient."""
-        square_norm, overlap = dot(weighted, descent), dot(self.weighted_descent, descent)
+        square_norm, overlap = (
+            dot(weighted, descent),
+            dot(jnp.asarray(self.weighted_descent), descent),
+        )
         along = overlap / self.square_norm
         across = jnp.maximum(square_norm - along * overlap, 0) + 1e-13 * square_norm  # for rounding
         return (jnp.abs(along) * self.best_left_out + jnp.sqrt(across)) * (1 + TIE)
@@ -42,7 +45,7 @@ class Bound(NamedTuple):
 class Shortlist:
     """`lines` are the learners at the places `kept`, and `bound` covers the rest."""
 
-    def __init__(self, every_line: Lines, share: jax.Array, cpu_options: CompilerOptions) -> None:
+    def __init__(self, every_line: Lines, share: jax.Array, cpu_options: XlaOptions) -> None:
         self._every_line, self._share, self._cpu_options = every_line, share, cpu_options
         self._passes = 0
 

@@ -56,7 +56,7 @@ def best_fit(
 
 
 def step_along(
-    family: Family, sample: Sample, state: State, fit: Fit, rule: StepLength, rate: ArrayLike
+    family: Family, sample: Sample, state: State, fit: Fit, rule: StepLength, rate: jax.Array
 ) -> Step:
     """Move a family with one predictor along `fit`, as far as `rule` says."""
     move = rule.move(family, sample, state, fit.along, rate)
@@ -70,7 +70,7 @@ def joint_step(
     parts: Parts,
     state: State,
     rule: StepLength,
-    rate: ArrayLike,
+    rate: jax.Array,
     barred: ArrayLike | None,
     fields: WeightedFields | None,
 ) -> Step:

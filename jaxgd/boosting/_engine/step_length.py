@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from jaxgd.boosting._engine.backtracking import backtrack
 from jaxgd.boosting._engine.residuals import usual_residual
@@ -23,8 +22,8 @@ class Move(NamedTuple):
     """The fit has moved by `length` times h. `rate` is the caller's, after any halving."""
 
     state: State
-    length: ArrayLike
-    rate: ArrayLike
+    length: jax.Array
+    rate: jax.Array
 
 
 class StepLength:
@@ -35,7 +34,7 @@ class StepLength:
         return sample.launch(refitted, family, sample, f, np.float64(1))
 
     def move(
-        self, family: Family, sample: Sample, state: State, along: Along, rate: ArrayLike
+        self, family: Family, sample: Sample, state: State, along: Along, rate: jax.Array
     ) -> Move:
         """Move from `state` by the share `rate` of a whole step along h."""
         raise NotImplementedError
@@ -47,7 +46,7 @@ class GradientLength(StepLength):
     """mboost's step, `rate` times h."""
 
     def move(
-        self, family: Family, sample: Sample, state: State, along: Along, rate: ArrayLike
+        self, family: Family, sample: Sample, state: State, along: Along, rate: jax.Array
     ) -> Move:
         if not family.can_overshoot:
             f = state.f + rate * along.h
@@ -69,7 +68,7 @@ class NewtonLength(StepLength):
     outlier_threshold: np.float64 | None
 
     def move(
-        self, family: Family, sample: Sample, state: State, along: Along, rate: ArrayLike
+        self, family: Family, sample: Sample, state: State, along: Along, rate: jax.Array
     ) -> Move:
         curvature = family.curvature(sample, state.f, state.nuisance, state.descent, along.h)
         t = along.square / curvature
