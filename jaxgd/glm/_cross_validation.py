@@ -19,7 +19,7 @@ from jaxgd.glm._options import FitInputs, read_inputs
 from jaxgd.glm._path import Path, path, whole_path
 from jaxgd.glm._path_following import PathFollower
 from jaxgd.glm._regression import Estimate
-from jaxgd.glm._response import Response
+from jaxgd.glm._solver.response import Response
 from jaxgd.glm._warnings import warn
 
 # A default grid goes on, by a factor of 10 at a time, while the last such factor gained this much.

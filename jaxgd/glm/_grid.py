@@ -9,8 +9,8 @@ from jaxgd._core import checks
 from jaxgd._models.additive.options import not_negative
 from jaxgd.glm._options import FitInputs
 from jaxgd.glm._regression import Regression
-from jaxgd.glm._response import Response
 from jaxgd.glm._solver.problem import NullFit, Point
+from jaxgd.glm._solver.response import Response
 
 LEAST_L1_RATIO = 1e-3  # a ridge never reaches 0, so as in glmnet it starts where this would
 MIN_RATIO, WIDE_MIN_RATIO = 1e-4, 0.01

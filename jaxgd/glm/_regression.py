@@ -13,11 +13,10 @@ from jaxgd._models.additive.device import placed
 from jaxgd._models.additive.predictor import Predictor
 from jaxgd._models.design.matrix import Matrix
 from jaxgd.glm import _warnings
-from jaxgd.glm._collinearity import NONE_COLLINEAR, Collinear
 from jaxgd.glm._factors import Coding
 from jaxgd.glm._options import FitInputs
-from jaxgd.glm._response import Response
 from jaxgd.glm._solver.basis import Basis
+from jaxgd.glm._solver.collinearity import NONE_COLLINEAR, Collinear
 from jaxgd.glm._solver.conditioning import (
     centred_basis,
     conditioned_basis,
@@ -25,9 +24,10 @@ from jaxgd.glm._solver.conditioning import (
     with_diagonal_ridge,
 )
 from jaxgd.glm._solver.hessian import refuse_large_square
-from jaxgd.glm._solver.metric import EPS
+from jaxgd.glm._solver.inverse import EPS
 from jaxgd.glm._solver.newton import NewtonSolver
 from jaxgd.glm._solver.problem import NullFit, Penalty, Point, WorkingProblem
+from jaxgd.glm._solver.response import Response
 from jaxgd.glm._solver.rounds import Rounds
 
 # Of a typical residual: how far Newton's step may still be from nothing.

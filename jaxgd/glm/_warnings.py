@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from jaxgd._core.status import ConvergenceWarning
 from jaxgd.families import Family
-from jaxgd.glm._collinearity import Collinear
+from jaxgd.glm._solver.collinearity import Collinear
 
 NAMED = 5
 

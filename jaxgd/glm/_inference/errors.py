@@ -11,7 +11,7 @@ from jaxgd.families._dispersion import Dispersed
 from jaxgd.glm._inference.covariance import Covariance, Inference, Mark
 from jaxgd.glm._regression import Estimate, Regression
 from jaxgd.glm._solver.hessian import AFFORDABLE
-from jaxgd.glm._solver.metric import Metric
+from jaxgd.glm._solver.inverse import Metric
 from jaxgd.glm._solver.problem import Point
 from jaxgd.glm._solver.rounds import Rounds
 

@@ -10,10 +10,10 @@ from jaxgd._models.design.constants import constant_columns
 from jaxgd._models.design.matrix import BLOCK_ENTRIES
 from jaxgd._models.design.table import FeatureTable, Split
 from jaxgd.families._curvature import draw_rows, sampled_gram
-from jaxgd.glm._collinearity import NONE_COLLINEAR, Collinear, by_gram, by_rows
 from jaxgd.glm._solver.basis import Basis, Centred
+from jaxgd.glm._solver.collinearity import NONE_COLLINEAR, Collinear, by_gram, by_rows
 from jaxgd.glm._solver.hessian import refuse_large_square
-from jaxgd.glm._solver.metric import EPS, Metric
+from jaxgd.glm._solver.inverse import EPS, Metric
 
 CENTRE_ROWS = (15, 255)  # the fewest and the most
 ROWS_PER_COLUMN = 20

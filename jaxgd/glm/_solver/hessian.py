@@ -8,7 +8,7 @@ from scipy import linalg
 from jaxgd._core.checks import fits_in_memory
 from jaxgd._models.design.matrix import Matrix
 from jaxgd.families._curvature import Curvature, Diagonal
-from jaxgd.glm._solver.metric import FLAT, Metric, column_scales
+from jaxgd.glm._solver.inverse import FLAT, Metric, column_scales
 
 # With no more coefficients than these, a matrix is the quicker; or affordable, if it is needed.
 SMALL, AFFORDABLE = 256, 4096

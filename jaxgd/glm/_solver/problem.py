@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxgd._models.design.matrix import Matrix
 from jaxgd.families._curvature import Curvature, Derivatives
-from jaxgd.glm._response import Response
 from jaxgd.glm._solver.hessian import AFFORDABLE, hessian_of
-from jaxgd.glm._solver.metric import Metric
+from jaxgd.glm._solver.inverse import Metric
+from jaxgd.glm._solver.response import Response
 
 MAX_HALVINGS = 100
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgd.glm._solver.hessian import Hessian
-from jaxgd.glm._solver.metric import column_scales
+from jaxgd.glm._solver.inverse import column_scales
 from jaxgd.glm._solver.problem import Penalty
 
 TIE = 1e-11  # a gradient this close to the lasso's weight is not above it

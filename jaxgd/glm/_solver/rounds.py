@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause
-from jaxgd.glm._solver.metric import EPS, Metric
+from jaxgd.glm._solver.inverse import EPS, Metric
 from jaxgd.glm._solver.problem import Penalty, Point, WorkingProblem
 from jaxgd.glm._solver.quadratic import Proposal
 

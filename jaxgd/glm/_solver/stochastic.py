@@ -20,12 +20,12 @@ from jaxgd._core.status import ConvergenceWarning
 from jaxgd._jax.products import dot
 from jaxgd._train import train
 from jaxgd.families._sample import Sample
-from jaxgd.glm._response import risk_of
 from jaxgd.glm._solver.basis import Basis
 from jaxgd.glm._solver.hessian import OVERFLOW, Explicit, refuse_large_square
-from jaxgd.glm._solver.metric import Metric
+from jaxgd.glm._solver.inverse import Metric
 from jaxgd.glm._solver.problem import Penalty, Point, WorkingProblem
 from jaxgd.glm._solver.quadratic import Proposal, minimize_model
+from jaxgd.glm._solver.response import risk_of
 from jaxgd.glm._solver.rounds import Round
 
 BATCH_SIZE = 256

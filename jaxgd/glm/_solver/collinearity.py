@@ -10,7 +10,7 @@ from jaxgd._models.design.matrix import Matrix
 from jaxgd.families._curvature import Diagonal
 from jaxgd.glm._solver.basis import Basis
 from jaxgd.glm._solver.hessian import AFFORDABLE, Explicit, Hessian, Iterative, hessian_of
-from jaxgd.glm._solver.metric import EPS, Metric, column_scales
+from jaxgd.glm._solver.inverse import EPS, Metric, column_scales
 
 SCREENED_AT_ONCE = 64
 EXPLAINED = 3
