@@ -3,25 +3,33 @@
 import copy
 import dataclasses
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import is_classifier
-from sklearn.model_selection import check_cv
+from sklearn.model_selection import BaseCrossValidator, check_cv
 
 from jaxgd import glm
 from jaxgd._core import checks
+from jaxgd._models.additive.options import FamilyLike
+from jaxgd._models.design.inputs import Features
 from jaxgd.estimators._base import Classifier, Estimator, Regressor, parameters
+from jaxgd.glm._options import PenaltyFactor
 
 
 @parameters
 class _GLM(Estimator):
+    """The parameters of the estimators that make one fit."""
+
     _fit_model = staticmethod(glm.fit)
 
-    family: Any = "gaussian"
+    family: FamilyLike = "gaussian"
     l1: float = 0.0
     l2: float = 0.0
     standardize: bool = False
-    penalty_factor: Any = None
+    penalty_factor: PenaltyFactor | None = None
     intercept: bool = True
     frequencies: bool = False
     method: str = "batch"
@@ -56,24 +64,34 @@ class GLMClassifier(_GLM, Classifier):
         model_: The `jaxgd.glm.GLM`, with its `result` and `summary`.
     """
 
-    family: Any = "auto"
+    family: FamilyLike = "auto"
 
 
 @parameters
 class _CrossValidated(Estimator):
-    family: Any = "gaussian"
+    """The parameters of the estimators that choose a penalty, and that choice."""
+
+    family: FamilyLike = "gaussian"
     l1_ratio: float = 1.0
-    penalties: Any = 100
+    penalties: ArrayLike = 100
     min_ratio: float | None = None
     standardize: bool = True
-    penalty_factor: Any = None
+    penalty_factor: PenaltyFactor | None = None
     intercept: bool = True
-    cv: Any = 10
+    cv: int | BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]] = 10
     rule: str = "best"
     seed: int = 0
     max_rounds: int = 200
 
-    def _fit_model(self, X: Any, y: Any, *, cv: Any, rule: str, **options: Any) -> glm.GLM:
+    def _fit_model(
+        self,
+        X: Features,
+        y: np.ndarray,
+        *,
+        cv: int | BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]],
+        rule: str,
+        **options: Any,
+    ) -> glm.GLM:
         checks.choice("rule", rule, ("best", "one_standard_error"))
         if not isinstance(cv, numbers.Integral):
             cv = list(check_cv(cv, y, classifier=is_classifier(self)).split(X, y))
@@ -105,4 +123,4 @@ class GLMRegressorCV(_CrossValidated, Regressor):
 class GLMClassifierCV(_CrossValidated, Classifier):
     """`GLMClassifier` with the parameters and the further attributes of `GLMRegressorCV`."""
 
-    family: Any = "auto"
+    family: FamilyLike = "auto"

@@ -1,13 +1,12 @@
 """Cox's proportional hazards."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core import checks
 from jaxgd._models.design import columns
+from jaxgd._models.design.inputs import Target
 from jaxgd.families import _risk_sets
 from jaxgd.families._base import Classes, Reader, numbers, settings_only
 from jaxgd.families._curvature import Derivatives
@@ -38,7 +37,7 @@ class Cox(LogLink):
     def __post_init__(self) -> None:
         checks.choice("ties", self.ties, ("breslow", "efron"))
 
-    def read(self, y: Any, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
+    def read(self, y: Target, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
         if getattr(y, "shape", ())[1:] == (2,):
             y = tuple(columns.as_array("y", y).T)
         if not isinstance(y, tuple | list) or len(y) != 2:
@@ -57,32 +56,35 @@ class Cox(LogLink):
     def baseline_hazard(self, y: np.ndarray, weights: np.ndarray, f: np.ndarray) -> np.ndarray:
         """Rows of the event times, the log of the cumulative hazard at each, and any strata."""
         sample = self.sample(y, weights / weights.max())
-        own, events = sample.y, sample.y.mass > 0
-        sets = _risk_sets.RiskSets(own, sample.share, f)
-        jumps, keys = np.log(own.mass[events]) - sets.log_total[events], y[own.order[events]]
-        strata = np.split(jumps, np.flatnonzero(np.diff(keys[:, 2:], axis=0)) + 1)
-        keys[:, 1] = np.concatenate([np.logaddexp.accumulate(x) for x in strata])
-        return keys[np.diff(own.first[events], append=-1) != 0].T
+        ordered, is_event = sample.y, sample.y.mass > 0
+        sets = _risk_sets.RiskSets(ordered, sample.share, f)
+        log_jumps = np.log(ordered.mass[is_event]) - sets.log_total[is_event]
+        events = y[ordered.order[is_event]]
+        times, strata = events[:, 0], events[:, 2:]
+        by_stratum = np.split(log_jumps, np.flatnonzero(np.diff(strata, axis=0)) + 1)
+        log_hazard = np.concatenate([np.logaddexp.accumulate(x) for x in by_stratum])
+        is_last_of_ties = np.diff(ordered.first[is_event], append=-1) != 0
+        return np.column_stack([times, log_hazard, strata])[is_last_of_ties].T
 
     def sample(self, y: np.ndarray, weights: np.ndarray) -> Sample:
         share = weights / weights.sum()
         return Sample(_risk_sets.arrange(y, share, self.ties == "efron"), share, weights.sum())
 
-    def risk(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+    def risk(self, sample: Sample, f: jax.Array, nuisance: object) -> jax.Array:
         y = sample.y
         log_hazard, total = _risk_sets.at_risk(y, sample.share, f)
-        own = (sample.share * y.event)[y.order] * log_hazard
-        return jnp.sum(y.mass * jnp.log(total * sample.total) - own)
+        of_events = (sample.share * y.event)[y.order] * log_hazard
+        return jnp.sum(y.mass * jnp.log(total * sample.total) - of_events)
 
-    def mean_deviance(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+    def mean_deviance(self, sample: Sample, f: jax.Array, nuisance: object) -> jax.Array:
         return 2 * self.risk(sample, f, nuisance)
 
-    def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+    def descent(self, sample: Sample, f: jax.Array, nuisance: object) -> jax.Array:
         y = sample.y
         log_hazard, total = _risk_sets.at_risk(y, sample.share, f)
         return y.event - (jnp.exp(log_hazard) * _risk_sets.exposure(y, y.mass / total))[y.place]
 
-    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Any) -> Derivatives:
+    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: object) -> Derivatives:
         y, events = sample.y, sample.share * sample.y.event
         sets = _risk_sets.RiskSets(y, sample.share, f)
         risk = y.mass @ (sets.log_total + np.log(sample.total)) - events @ f

@@ -13,10 +13,20 @@ from jaxgd._models.design.table import FeatureTable
 
 
 class Coding:
-    """`table` has the terms that are fitted, and `reported_table` those that a model reports."""
+    """The indicators of the factors.
+
+    Attributes:
+        table: X with the terms that are fitted.
+        reported_table: X with the terms that a model reports.
+    """
 
     def __init__(
-        self, table: FeatureTable, weights: np.ndarray, penalised: Collection[str], intercept: bool
+        self,
+        table: FeatureTable,
+        weights: np.ndarray,
+        *,
+        penalised: Collection[str],
+        intercept: bool,
     ) -> None:
         factors, self._intercept = list(table.design.levels), intercept
         self._seen = {name: table.seen(name, weights) for name in factors}
@@ -44,14 +54,14 @@ class Coding:
         fitted, design = self.table.design, self.reported_table.design
         if not self._seen:
             return spreads
-        each = []
+        by_column = []
         for name in design.names:
-            own = spreads[fitted.span(name)]
+            column = spreads[fitted.span(name)]
             if name in self._seen:
                 means = np.bincount(self.table.column(name), share, len(self._seen[name]))
-                own = np.sqrt(means * np.maximum(1 - means, 0))[design.skipped(name) :]
-            each.append(own)
-        return np.concatenate(each)
+                column = np.sqrt(means * np.maximum(1 - means, 0))[design.skipped(name) :]
+            by_column.append(column)
+        return np.concatenate(by_column)
 
     def reported(self, intercept: float, slopes: np.ndarray) -> tuple[float, np.ndarray]:
         """The intercept and the slopes of `reported_table`, from those that were fitted."""

@@ -1,40 +1,43 @@
 """`jaxgd.glm.fit`."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxgd._core import checks
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause, ConvergenceWarning, Interrupted
 from jaxgd._models.additive.model import fitted_on, with_baseline_hazard
-from jaxgd._models.additive.options import not_negative
-from jaxgd.glm._inference.errors import infer
+from jaxgd._models.additive.options import FamilyLike, not_negative
+from jaxgd._models.design.inputs import Features, PerRow, Target
+from jaxgd.glm._estimate import Estimate, estimate_of
+from jaxgd.glm._inference.figures import infer
 from jaxgd.glm._model import GLM
-from jaxgd.glm._options import FitInputs, read_inputs, smooth_family
-from jaxgd.glm._regression import TOLERANCE, Estimate, Regression
+from jaxgd.glm._options import FitInputs, PenaltyFactor, read_inputs, smooth_family
+from jaxgd.glm._regression import Regression
+from jaxgd.glm._solver.convergence import TOLERANCE
 from jaxgd.glm._solver.newton import NewtonSolver
 from jaxgd.glm._solver.rounds import Rounds, RoundSolver
 from jaxgd.glm._solver.stochastic import StochasticSolver
+from jaxgd.glm._starts import constant_start, infinite_penalty_start, warm_start
 from jaxgd.glm._warnings import warn
 
-FEW_ROWS = 4096  # a smooth fit of no more can afford its last digits
+FEW_ROWS, FEW_ROWS_TOLERANCE = 4096, 1e-13  # a smooth fit of no more can afford its last digits
+LEAST_STOCHASTIC_TOLERANCE = 1e-6
 
 
 def fit(
-    X: Any,
-    y: Any,
+    X: Features,
+    y: Target,
     *,
-    family: Any = "gaussian",
+    family: FamilyLike = "gaussian",
     l1: float = 0.0,
     l2: float = 0.0,
     standardize: bool = False,
-    penalty_factor: Any = None,
+    penalty_factor: PenaltyFactor | None = None,
     intercept: bool = True,
-    weights: Any = None,
+    weights: PerRow | None = None,
     frequencies: bool = False,
-    offset: Any = None,
-    strata: Any = None,
+    offset: PerRow | None = None,
+    strata: PerRow | None = None,
     method: str = "batch",
     seed: int = 0,
     max_rounds: int = 200,
@@ -86,14 +89,26 @@ def fit(
     if method == "stochastic" and (family.is_coupled or family.predicts_classes):
         raise ValueError(f"method must be 'batch' for the {family.name} family")
     l1, l2 = not_negative("l1", l1), not_negative("l2", l2)
-    given = {"weights": weights, "offset": offset, "strata": strata, "intercept": intercept}
-    given |= {
-        "standardize": standardize,
-        "penalty_factor": penalty_factor,
-        "frequencies": frequencies,
-    }
-    inputs = read_inputs("glm.fit", X, y, family=family, max_rounds=max_rounds, **given)
-    model, found = fit_inputs(inputs, l1, l2, seed if method == "stochastic" else None)
+    inputs = read_inputs(
+        "glm.fit",
+        X,
+        y,
+        family=family,
+        standardize=standardize,
+        penalty_factor=penalty_factor,
+        intercept=intercept,
+        weights=weights,
+        frequencies=frequencies,
+        offset=offset,
+        strata=strata,
+        max_rounds=max_rounds,
+    )
+    return fit_and_warn(inputs, l1, l2, seed=seed if method == "stochastic" else None)
+
+
+def fit_and_warn(inputs: FitInputs, l1: float, l2: float, *, seed: int | None = None) -> GLM:
+    """The model, with its warnings given. Ctrl-C raises `Interrupted` with the model so far."""
+    model, found = fit_inputs(inputs, l1, l2, seed=seed)
     warn(found)
     if model.result.cause == Cause.CTRL_C:
         raise Interrupted(model)
@@ -101,14 +116,14 @@ def fit(
 
 
 def fit_inputs(
-    inputs: FitInputs, l1: float, l2: float, seed: int | None = None
+    inputs: FitInputs, l1: float, l2: float, *, seed: int | None = None
 ) -> tuple[GLM, list[Warning]]:
     """The model, and what to warn of. A `seed` asks for the stochastic method."""
     with inputs.scope():
-        regression = Regression(inputs, l1, l2, stored=seed is None)
+        regression = Regression(inputs, l1, l2, streamed=seed is not None)
         rounds, result = _descend(regression, seed)
-        regression.note_escape(rounds)
-        estimate = regression.estimate(rounds, regression.penalty, result)
+        regression.note_separation(rounds.separation)
+        estimate = estimate_of(regression, rounds, regression.penalty, result)
         model = model_of(regression, rounds, estimate)
     if result.cause in (Cause.OUT_OF_ROUNDS, Cause.FIT_STALLED):
         return model, [*regression.warnings, ConvergenceWarning(result.message)]
@@ -116,25 +131,33 @@ def fit_inputs(
 
 
 def _descend(regression: Regression, seed: int | None) -> tuple[Rounds, Result]:
+    """Run the solver from its start."""
     inputs, problem, penalty = regression.inputs, regression.problem, regression.penalty
-    tolerance = TOLERANCE[problem.dtype.name]
+    start = infinite_penalty_start if regression.is_penalised else constant_start
+    tolerance = _tolerance(regression)
     solver: RoundSolver
     try:
-        point = regression.start_with_spared() if regression.is_penalised else regression.start()
-        if seed is None or regression.is_stored:
-            solver = NewtonSolver(problem)
-            point = regression.approach(solver, point, 1)
-            if problem.dtype == np.float64 and len(inputs.table) <= FEW_ROWS and not regression.l1:
-                tolerance = 1e-13
-        else:
+        point = start(regression)
+        if seed is not None and regression.is_streamed:
             solver = StochasticSolver(problem, regression.basis, penalty, seed)
-            tolerance = max(10 * tolerance, 1e-6)
+        else:
+            solver = NewtonSolver(problem)
+            point = warm_start(regression, solver, point)
     except Interrupted as interruption:
-        rounds = Rounds(problem, penalty, interruption.result, tolerance)
+        rounds = Rounds(problem, penalty, interruption.result, tolerance=tolerance)
         return rounds, rounds.result(Cause.CTRL_C)
     may_separate = inputs.family.separation is not None and not regression.is_penalised
-    rounds = Rounds(problem, penalty, point, tolerance, may_separate)
+    rounds = Rounds(problem, penalty, point, tolerance=tolerance, may_separate=may_separate)
     return rounds, rounds.run(solver, inputs.max_rounds)
+
+
+def _tolerance(regression: Regression) -> float:
+    dtype = regression.problem.dtype
+    if regression.is_streamed:
+        return max(10 * TOLERANCE[dtype.name], LEAST_STOCHASTIC_TOLERANCE)
+    if dtype == np.float64 and len(regression.inputs.table) <= FEW_ROWS and not regression.l1:
+        return FEW_ROWS_TOLERANCE
+    return TOLERANCE[dtype.name]
 
 
 def model_of(regression: Regression, rounds: Rounds, estimate: Estimate, scale: float = 1) -> GLM:

@@ -11,6 +11,7 @@ from jaxgd.glm._options import FitInputs
 from jaxgd.glm._regression import Regression
 from jaxgd.glm._solver.problem import NullFit, Point
 from jaxgd.glm._solver.response import Response
+from jaxgd.glm._starts import largest_l1
 
 LEAST_L1_RATIO = 1e-3  # a ridge never reaches 0, so as in glmnet it starts where this would
 MIN_RATIO, WIDE_MIN_RATIO = 1e-4, 0.01
@@ -48,12 +49,20 @@ class Grid(NamedTuple):
         is_wide = rows < len(regression.coding.table.design.terms)
         min_ratio = self.min_ratio or (WIDE_MIN_RATIO if is_wide else MIN_RATIO)
         if l1_ratio := self.mix.l1_ratio:
-            first = regression.largest_l1(start) / max(l1_ratio, LEAST_L1_RATIO)
+            first = largest_l1(regression, start) / max(l1_ratio, LEAST_L1_RATIO)
         else:
             effect = LEAST_L1_RATIO * response_scale(regression.inputs)
-            first = regression.l2_for_effect(start, effect)
+            first = _l2_for_effect(regression, start, effect)
         first = (1 + 1e-9) * first or 1.0
         return np.geomspace(first, first * min_ratio, self.length)
+
+
+def _l2_for_effect(regression: Regression, point: Point, effect: float) -> float:
+    """The `l2` at which a column's standard deviation adds at most `effect` to `point`."""
+    spreads = regression.for_each_predictor(regression.basis.of_terms(regression.spreads))
+    penalised = (regression.penalty.l2 > 0) & regression.problem.movable
+    effects = abs(point.gradient * spreads)[penalised] / regression.penalty.l2[penalised]
+    return regression.l2 * float(effects.max(initial=0)) / effect
 
 
 def read_grid(l1_ratio: float, penalties: ArrayLike, min_ratio: float | None) -> Grid:
@@ -89,5 +98,5 @@ def response_scale(inputs: FitInputs) -> float:
         return 1.0
     response = Response(family, inputs.observations)
     null, counted = NullFit.of(response), response.share > 0
-    residuals = null.rows.slope[counted] / np.sqrt(response.share[counted]) / null.curvature
+    residuals = null.rows.slope[counted] / np.sqrt(response.share[counted]) / null.total_curvature
     return float(np.hypot.reduce(residuals, initial=0)) or 1.0

@@ -1,23 +1,29 @@
 """A fitted generalised linear model."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy import special
 
 from jaxgd._core import checks
 from jaxgd._core.result import History, Result
-from jaxgd._models.additive.model import Model
+from jaxgd._models.additive.model import Description, Model
 from jaxgd._models.additive.predictor import Predictor
-from jaxgd._models.additive.summary import INTERCEPT, SUMMARY_ROWS, Text, summary, table
-from jaxgd._models.design.columns import level_name
+from jaxgd._models.additive.summary import INTERCEPT, SUMMARY_ROWS, Text, summary
 from jaxgd._models.design.design import refuse_duplicates
-from jaxgd.glm._inference import intervals as _intervals
+from jaxgd._models.design.inputs import Features, PerRow
+from jaxgd._models.design.labels import level_name
 from jaxgd.glm._inference.covariance import Covariance, Inference, Mark
+from jaxgd.glm._inference.intervals import errors_of_fit, log_odds
+from jaxgd.glm._inference.wald import Wald
+from jaxgd.glm._tables import estimates_table, goodness_of_fit, tests_table
 
-_FIGURES = ("value", "steps", "evaluations", "grad_norm", "cause")
-_RECORDS = ("step", "value", "grad_norm")
+T = TypeVar("T")
+
+_SAVED_OF_RESULT = ("value", "steps", "evaluations", "grad_norm", "cause")
+_SAVED_OF_HISTORY = ("step", "value", "grad_norm")
+_SAVED_OPTIONS = ("l1", "l2", "standardize", "penalty_factor", "collinear")
 _RIDGE = "a ridge leaves no count of parameters. Use glm.cross_validate to compare fits"
 
 
@@ -31,7 +37,7 @@ class GLM(Model):
         l1, l2, standardize, penalty_factor: The penalty of the fit.
         collinear: The terms that were left out, as combinations of earlier ones.
         result: The run. Its `params` are the intercept and the slopes, its `value` is the
-            objective, and its `grad_norm` is measured where the Hessian is the identity.
+            objective, and its `grad_norm` is the Newton decrement.
     """
 
     KIND = "glm"
@@ -50,6 +56,7 @@ class GLM(Model):
         object.__setattr__(self, "result", dataclasses.replace(self.result, params=params))
 
     def _figure(self, name: str, what: str, why: str = _RIDGE) -> Any:
+        """A member of `inference`. If it is lacking, the error says `what` that is, and `why`."""
         if self.inference is None:
             raise ValueError(f"a model saved by jaxgd 0.1 has no {what}; fit it again")
         if (figure := getattr(self.inference, name)) is None:
@@ -58,12 +65,12 @@ class GLM(Model):
 
     @property
     def deviance(self) -> float:
-        """The weighted sum over the rows. For a Cox model, -2 times the log partial likelihood."""
+        """The rows' weighted deviance. For a Cox model, -2 times the log partial likelihood."""
         return float(self._figure("deviance", "deviance"))
 
     @property
     def null_deviance(self) -> float:
-        """That of the best constant."""
+        """The deviance of the best constant."""
         why = f"its deviance depends on the estimated {self.family.nuisance_name}"
         return float(self._figure("null_deviance", "null deviance", why))
 
@@ -74,13 +81,17 @@ class GLM(Model):
 
     @property
     def log_likelihood(self) -> float:
-        why = _RIDGE if self.l2 else f"the {self.family.name} loss is not a likelihood"
-        return float(self._figure("log_likelihood", "log-likelihood or AIC", why))
+        """The log-likelihood of the training rows."""
+        return self._likelihood_figure("log_likelihood")
 
     @property
     def aic(self) -> float:
-        """As in statsmodels, a dispersion is not counted as a parameter; R's is then 2 higher."""
-        return -2 * self.log_likelihood + 2 * self._figure("df", "AIC")
+        """Akaike's criterion. As in statsmodels, a dispersion is no parameter; R's is 2 higher."""
+        return self._likelihood_figure("aic")
+
+    def _likelihood_figure(self, name: str) -> float:
+        why = _RIDGE if self.l2 else f"the {self.family.name} loss is not a likelihood"
+        return float(self._figure(name, "log-likelihood or AIC", why))
 
     @property
     def _covariance(self) -> Covariance:
@@ -89,12 +100,12 @@ class GLM(Model):
 
     @property
     def covariance(self) -> np.ndarray:
-        """That of the estimates, in the order of `standard_errors`."""
+        """The covariance of the estimates, in the order of `standard_errors`."""
         return self._covariance.matrix()
 
     @property
     def standard_errors(self) -> dict[Any, Any]:
-        """A dict like `coef`, that begins with "(intercept)" if one was estimated.
+        """The standard errors, in a dict like `coef` that begins with any "(intercept)".
 
         A term that was left out has NaN, and a separated one infinity. Thresholds come last.
         """
@@ -102,19 +113,20 @@ class GLM(Model):
 
     @property
     def p_values(self) -> dict[Any, Any]:
-        """Those of two-sided Wald tests for 0, in a dict like `standard_errors`."""
-        return self._labelled(self._tests()[1].tolist())
+        """The p-values of two-sided Wald tests for 0, in a dict like `standard_errors`."""
+        return self._labelled(self._wald().p_values.tolist())
 
     def coef_intervals(self, level: float = 0.95) -> dict[Any, Any]:
         """Wald intervals, as pairs in a dict like `standard_errors`."""
-        return self._labelled(list(zip(*(x.tolist() for x in self._ends(level)), strict=True)))
+        lower, upper = self._wald().interval(level)
+        return self._labelled(list(zip(lower.tolist(), upper.tolist(), strict=True)))
 
     def interval(
         self,
-        X: Any,
+        X: Features,
         level: float = 0.95,
         *,
-        offset: Any = None,
+        offset: PerRow | None = None,
         scale: str = "response",
         of: str = "mean",
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -131,154 +143,124 @@ class GLM(Model):
         checks.choice("of", of, ("mean", "observation"))
         if of == "observation" and not self.family.is_least_squares:
             raise ValueError(f"of must be 'mean' for the {self.family.name} family")
-        covariance, width = self._covariance, self._quantile(level)
-        (rows, f), slopes = self._read_rows("interval", X, offset), None
-        centre = f
+        covariance = self._covariance
+        rows, f = self._read_rows("interval", X, offset)
+        centre, jacobian, to_response = f, None, self.family.inverse_link
         if self.family.predicts_classes and scale == "response":
-            centre, slopes = _intervals.log_odds(self.family, f, self.nuisance)
-        errors = _intervals.errors_of_fit(covariance, rows, f, slopes).reshape(centre.shape)
-        errors = np.hypot(errors, self.dispersion**0.5 * (of == "observation"))
-        ends = [(centre - width * errors).T, (centre + width * errors).T]
+            centre, jacobian = log_odds(self.family, f, self.nuisance)
+            to_response = special.expit
+        errors = errors_of_fit(covariance, rows, f, jacobian).reshape(centre.shape)
+        if of == "observation":
+            errors = np.hypot(errors, self.dispersion**0.5)
+        lower, upper = Wald(centre.T, errors.T, self._residual_df).interval(level)
         if scale == "response":
             with np.errstate(over="ignore"):
-                ends = list(
-                    map(self.family.inverse_link if slopes is None else special.expit, ends)
-                )
-        return np.minimum(*ends), np.maximum(*ends)
+                lower, upper = to_response(lower), to_response(upper)
+        return np.minimum(lower, upper), np.maximum(lower, upper)
 
     def summary(self, level: float = 0.95) -> str:
         """A table of every term, with its standard error, test and interval, under the deviance."""
-        lines, estimates = [self._headline(), *self._facts(), *self._goodness()], self._estimates()
-        rows: list[tuple[str, ...]]
-        if self.inference is None or self.inference.covariance is None:
-            rows = [
-                (name, f"{x:.6g}") for name, x in zip(self._names(), estimates, strict=True) if x
-            ]
-            lack = self.inference.lack if self.inference else "it was saved by jaxgd 0.1"
-            zeros = self.slopes.size - np.count_nonzero(self.slopes)
-            notes = [f"  {zeros:,} of {self.slopes.size:,} slopes are 0."] * bool(zeros)
-            return Text.of(
-                *lines,
-                *table([("term", "coef"), *rows]),
-                *notes,
-                note=f"No standard errors: {lack}.",
-            )
-        statistic = "t" if self.family.is_least_squares else "z"
-        ends = self._ends(level)
-        tails = (f"{50 * (1 + side * level):g}%" for side in (-1, 1))
-        marks, errors = self._covariance.marks, self._covariance.standard_errors()
-        rows = [("term", "coef", "std err", statistic, "p", *tails)]
-        figures = zip(errors, *self._tests(), *ends, strict=True)
-        for name, x, mark, own in zip(self._names(), estimates, marks, figures, strict=True):
-            if mark == Mark.NONE:
-                formats = ".4g", ".2f", ".2g", ".4g", ".4g"
-                rows.append((name, f"{x:.6g}", *map(format, own, formats)))
-            elif mark > Mark.REFERENCE:
-                rows.append((name, f"{x:.6g}", Mark(mark).name.lower(), *[""] * 4))
-        note = "Sandwich standard errors (HC0)." * self.inference.is_sandwich
-        if (held := np.flatnonzero(marks == Mark.REFERENCE)).size:
-            reference = self.parameters[held[0] // (1 + len(self.design.terms))]
-            note = f"Log-odds are against the class {level_name(reference)!r}."
-        return Text.of(*lines, *table(rows), note=note)
+        inference, lines = self.inference, [self._headline(), *self._facts()]
+        if inference is not None:
+            lines.append(goodness_of_fit(inference, self.family.has_dispersion))
+        if inference is None or inference.covariance is None:
+            lines += estimates_table(self._names(), self._estimates(), self.slopes)
+            why = inference.lack if inference else "it was saved by jaxgd 0.1"
+            return Text.of(*lines, note=f"No standard errors: {why}.")
+        marks = inference.covariance.marks
+        lines += tests_table(self._names(), self._wald(), marks, level)
+        if (places := np.flatnonzero(marks == Mark.REFERENCE)).size:
+            reference = level_name(self.parameters[places[0] // (1 + len(self.design.terms))])
+            return Text.of(*lines, note=f"Log-odds are against the class {reference!r}.")
+        if inference.is_sandwich:
+            return Text.of(*lines, note="Sandwich standard errors (HC0).")
+        return Text.of(*lines)
 
     def _thresholds(self) -> dict[str, float]:
+        """An ordinal model's thresholds, by the names of the classes on either side."""
         if not (self.classes and np.ndim(self.nuisance)):
             return {}
         names = list(map(level_name, self.classes))
         return {f"{a}|{b}": x for a, b, x in zip(names, names[1:], self.nuisance, strict=False)}
 
     def _names(self) -> list[str]:
-        """Those of the parameters, in the order of `Covariance`."""
+        """The names of the parameters, in the order of `Covariance`."""
         prefixes = [f"{level_name(name)}: " for name in self.parameters] or [""]
         terms = (INTERCEPT, *self.design.terms)
         return [prefix + term for prefix in prefixes for term in terms] + list(self._thresholds())
 
     def _estimates(self) -> np.ndarray:
-        each = (np.append(own.intercept, own.slopes) for own in self.predictors)
-        return np.concatenate([*each, list(self._thresholds().values())])
+        """The parameters, in the order of `Covariance`."""
+        by_predictor = (np.append(x.intercept, x.slopes) for x in self.predictors)
+        return np.concatenate([*by_predictor, list(self._thresholds().values())])
 
-    def _labelled(self, values: list[Any]) -> dict[Any, Any]:
-        names, marks = (INTERCEPT, *self.design.terms, *self._thresholds()), self._covariance.marks
-        first = int(marks[0] == Mark.ABSENT)
+    def _labelled(self, values: list[T]) -> dict[Any, Any]:
+        """A value for each parameter, in a dict like `standard_errors`."""
+        names = (INTERCEPT, *self.design.terms, *self._thresholds())
+        first = 1 if self._covariance.marks[0] == Mark.ABSENT else 0
         refuse_duplicates(names[first:])
-        each = (values[k : k + len(names)] for k in range(0, len(values), len(names)))
-        return self._by_parameter([dict(zip(names[first:], x[first:], strict=True)) for x in each])
+        by_predictor = [
+            dict(zip(names[first:], values[start + first : start + len(names)], strict=True))
+            for start in range(0, len(values), len(names))
+        ]
+        return self._by_parameter(by_predictor)
 
     @property
     def _residual_df(self) -> float:
-        """That of Student's t, which is exact only for least squares. Others use the normal."""
+        """The degrees of freedom of Student's t, which is exact only for least squares."""
         total, df = self._figure("total", "tests"), self._figure("df", "tests")
         return float(total - df) if self.family.is_least_squares else np.inf
 
-    def _quantile(self, level: float) -> float:
-        level = checks.number_between("level", level, 0, 1)
-        return float(special.stdtrit(self._residual_df, (1 + level) / 2))
-
-    def _tests(self) -> tuple[np.ndarray, np.ndarray]:
-        errors = self._covariance.standard_errors()
-        with np.errstate(divide="ignore", invalid="ignore"):
-            ratios = np.where(np.isfinite(errors), self._estimates() / errors, np.nan)
-        return ratios, 2 * special.stdtr(self._residual_df, -abs(ratios))
-
-    def _ends(self, level: float) -> tuple[np.ndarray, np.ndarray]:
-        reach = self._covariance.standard_errors() * self._quantile(level)
-        return self._estimates() - reach, self._estimates() + reach
+    def _wald(self) -> Wald:
+        return Wald(self._estimates(), self._covariance.standard_errors(), self._residual_df)
 
     def _headline(self) -> str:
-        penalties = [f"{name}={x:g}" for name, x in (("l1", self.l1), ("l2", self.l2)) if x]
-        penalties += ["standardised"] * bool(penalties and self.standardize)
+        parts = [f"GLM: {self.family.name}"]
+        parts += [f"{name}={x:g}" for name, x in (("l1", self.l1), ("l2", self.l2)) if x]
+        if self.standardize and (self.l1 or self.l2):
+            parts.append("standardised")
+        if self.collinear:
+            parts.append(f"{len(self.collinear):,} collinear left out")
         ending = "converged" if self.result.converged else f"NOT CONVERGED. {self.result.message}"
-        left_out = [f"{len(self.collinear):,} collinear left out"] if self.collinear else []
-        return ", ".join([f"GLM: {self.family.name}", *penalties, *left_out, ending])
-
-    def _goodness(self) -> list[str]:
-        if (own := self.inference) is None:
-            return []
-        figures = {"deviance": own.deviance, "null deviance": own.null_deviance}
-        figures["dispersion"] = own.dispersion if self.family.has_dispersion else None
-        figures["AIC"] = None if own.log_likelihood is None else self.aic
-        facts = [f"{name} {x:.6g}" for name, x in figures.items() if x is not None]
-        facts += [] if own.df is None else [f"{own.df:,} parameter{'s' * (own.df != 1)}"]
-        return ["  " + "; ".join(facts)]
+        return ", ".join([*parts, ending])
 
     def __repr__(self) -> str:
-        size, estimates = 1 + len(self.design.terms), self._estimates()
-        places = np.arange(size * len(self.predictors))
-        used = np.flatnonzero(estimates[places] * (places % size))
-        always = places[:0] if self._thresholds() else places[::size]
-        names = self._names()
-        rows = [(names[k], f"{estimates[k]:.6g}") for k in sorted([*always, *used[:SUMMARY_ROWS]])]
-        has_reference = bool(self.parameters) and not (self.l1 or self.l2)
-        candidates = (size - 1) * (len(self.predictors) - has_reference)
-        return summary(
-            "\n".join([self._headline(), *self._facts()]),
-            [("term", "coef"), *rows],
-            len(used),
-            candidates,
-        )
+        terms, names, estimates = len(self.design.terms), self._names(), self._estimates()
+        places = np.arange(len(self.predictors) * (1 + terms))
+        is_intercept = places % (1 + terms) == 0
+        used = places[~is_intercept & (estimates[places] != 0)]
+        shown = used[:SUMMARY_ROWS].tolist()
+        if not self._thresholds():
+            shown += places[is_intercept].tolist()
+        rows = [(names[k], f"{estimates[k]:.6g}") for k in sorted(shown)]
+        fitted_predictors = len(self.predictors)
+        if self.parameters and not (self.l1 or self.l2):
+            fitted_predictors -= 1  # the reference class
+        headline = "\n".join([self._headline(), *self._facts()])
+        return summary(headline, [("term", "coef"), *rows], len(used), terms * fitted_predictors)
 
-    def _contents(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def _contents(self) -> tuple[Description, dict[str, np.ndarray]]:
         figures, arrays = self.inference.contents() if self.inference else (None, {})
-        arrays |= {name: getattr(self.result, name) for name in _FIGURES}
-        arrays |= {f"history.{name}": getattr(self.result.history, name) for name in _RECORDS}
-        names = ("l1", "l2", "standardize", "penalty_factor", "collinear")
-        return {
-            **{name: getattr(self, name) for name in names},
-            "intercept": [own.intercept for own in self.predictors],
-            "nuisance": np.asarray(self.nuisance).tolist(),
-            "inference": figures,
-        }, arrays | {"slopes": self.slopes}
+        history = self.result.history
+        arrays |= {name: getattr(self.result, name) for name in _SAVED_OF_RESULT}
+        arrays |= {f"history.{name}": getattr(history, name) for name in _SAVED_OF_HISTORY}
+        arrays["slopes"] = self.slopes
+        description = {name: getattr(self, name) for name in _SAVED_OPTIONS}
+        description["intercept"] = [x.intercept for x in self.predictors]
+        description["nuisance"] = np.asarray(self.nuisance).tolist()
+        description["inference"] = figures
+        return description, arrays
 
     @classmethod
     def _restore(
-        cls, description: dict[str, Any], arrays: dict[str, np.ndarray], **shared: Any
+        cls, description: Description, arrays: dict[str, np.ndarray], **shared: Any
     ) -> "GLM":
-        """The first release's files lack what has a default here."""
+        """The model that `_contents` described. Files of format 1 lack what has a default here."""
         result = Result(
             params=None,
-            history=History(*(arrays[f"history.{name}"] for name in _RECORDS)),
+            history=History(**{name: arrays[f"history.{name}"] for name in _SAVED_OF_HISTORY}),
             rule_state=None,
-            **{name: arrays[name][()] for name in _FIGURES},
+            **{name: arrays[name][()] for name in _SAVED_OF_RESULT},
         )
         intercepts, nuisance = np.ravel(description["intercept"]).tolist(), description["nuisance"]
         slopes = arrays["slopes"].reshape(len(intercepts), len(shared["design"].terms))
@@ -293,5 +275,5 @@ class GLM(Model):
             penalty_factor=description.get("penalty_factor", {}),
             collinear=tuple(description["collinear"]),
             result=result,
-            inference=figures and Inference.restore(figures, arrays),
+            inference=Inference.restore(figures, arrays) if figures else None,
         )

@@ -3,21 +3,25 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from jaxgd._core import checks, precision
 from jaxgd._models.additive.observations import Observations, read_observations
-from jaxgd._models.additive.options import not_negative, refuse_transformation, switch
+from jaxgd._models.additive.options import FamilyLike, not_negative, refuse_transformation, switch
 from jaxgd._models.design.design import Design
+from jaxgd._models.design.inputs import Features, PerRow, Series, Target
 from jaxgd._models.design.reading import read_table
 from jaxgd._models.design.table import FeatureTable
 from jaxgd._models.threads import threads_for
 from jaxgd.families import Family, _names
 
+#: A number for some columns by name, or for each column in order.
+PenaltyFactor: TypeAlias = Mapping[str, float] | Mapping[int, float] | Series | np.ndarray
 
-@dataclasses.dataclass(frozen=True, eq=False)
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class FitInputs:
     """Data and options, for any penalty. `penalty_factor` has the columns whose factor is not 1."""
 
@@ -28,7 +32,7 @@ class FitInputs:
     standardize: bool
     penalty_factor: dict[str, float]
     max_rounds: int
-    frequencies: bool = False
+    frequencies: bool
 
     @property
     def has_precisions(self) -> bool:
@@ -37,7 +41,10 @@ class FitInputs:
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """Float64, and no warnings of numbers that are not finite: a fit looks for those."""
+        """Set what a fit needs: float64, BLAS's threads, and no warnings of infinity or NaN.
+
+        The fit looks for those itself.
+        """
         rows, terms = len(self.table), len(self.table.design.terms)
         predictors = len(self.family.parameters(self.observations.classes)) or 1
         gram_work = rows * terms * min(rows, terms)  # made for one pair of predictors at a time
@@ -50,45 +57,46 @@ class FitInputs:
             yield
 
     def weighted(self, uses: np.ndarray) -> "FitInputs":
-        """The same, with each row used so many times."""
-        observations = dataclasses.replace(
-            self.observations, weights=self.observations.weights * uses
-        )
+        """The same inputs, with each row used so many times."""
+        weights = self.observations.weights * uses
+        observations = dataclasses.replace(self.observations, weights=weights)
         return dataclasses.replace(self, observations=observations)
 
 
 def read_inputs(
     caller: str,
-    X: Any,
-    y: Any,
+    X: Features,
+    y: Target,
     *,
-    family: Any,
-    standardize: Any,
-    penalty_factor: Any,
-    intercept: Any,
-    weights: Any,
-    offset: Any,
-    strata: Any,
-    max_rounds: Any,
+    family: FamilyLike,
+    standardize: bool,
+    penalty_factor: PenaltyFactor | None,
+    intercept: bool,
+    weights: PerRow | None,
+    offset: PerRow | None,
+    strata: PerRow | None,
+    max_rounds: int,
     frequencies: bool = False,
 ) -> FitInputs:
+    """Check the arguments of the public function that is named `caller`."""
     family, max_rounds = smooth_family(caller, family), checks.count("max_rounds", max_rounds)
-    switches = switch("intercept", intercept), switch("standardize", standardize)
+    intercept, standardize = switch("intercept", intercept), switch("standardize", standardize)
     refuse_transformation(caller)
     table = read_table(X, check_finite=False)
-    observations = read_observations(table, family, y, weights, offset, strata=strata)
     return FitInputs(
-        table,
-        observations,
-        family,
-        *switches,
-        _factors(penalty_factor, table.design),
-        max_rounds,
-        switch("frequencies", frequencies),
+        table=table,
+        observations=read_observations(table, family, y, weights, offset, strata=strata),
+        family=family,
+        intercept=intercept,
+        standardize=standardize,
+        penalty_factor=_read_penalty_factor(penalty_factor, table.design),
+        max_rounds=max_rounds,
+        frequencies=switch("frequencies", frequencies),
     )
 
 
-def smooth_family(caller: str, given: Any) -> Family:
+def smooth_family(caller: str, given: FamilyLike) -> Family:
+    """The family that the caller means. One that Newton's method cannot fit is refused."""
     family = _names.resolve(given)
     if not family.suits_glm:
         raise ValueError(f"{caller} cannot fit the {family.name} family; use jaxgd.boosting.fit")
@@ -100,15 +108,15 @@ def smooth_family(caller: str, given: Any) -> Family:
     return family
 
 
-def _factors(given: Any, design: Design) -> dict[str, float]:
+def _read_penalty_factor(given: PenaltyFactor | None, design: Design) -> dict[str, float]:
     if given is None:
         return {}
-    if isinstance(given, Mapping) or hasattr(given, "items"):  # a pandas Series has names too
+    if hasattr(given, "items"):  # a pandas Series has names too
         named = {str(name): value for name, value in given.items()}
-    elif np.shape(given) == (len(design.names),):
-        named = dict(zip(design.names, np.asarray(given).tolist(), strict=True))
+    elif (array := np.asarray(given)).shape == (len(design.names),):
+        named = dict(zip(design.names, array.tolist(), strict=True))
     else:
-        got = f"shape {np.shape(given)}" if np.ndim(given) else repr(given)
+        got = f"shape {array.shape}" if array.ndim else repr(given)
         raise ValueError(
             "penalty_factor must be a dict by column name, or a number for each of the "
             f"{len(design.names):,} columns of X; got {got}"

@@ -2,24 +2,25 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxgd._core import checks
 from jaxgd._core.driver import Driver
-from jaxgd._core.status import Cause, Interrupted
-from jaxgd._models.additive.options import not_negative
+from jaxgd._core.status import Interrupted
+from jaxgd._models.additive.options import FamilyLike, not_negative
 from jaxgd._models.additive.summary import table
-from jaxgd.glm._fit import fit_inputs
+from jaxgd._models.design.inputs import Features, PerRow, Target
+from jaxgd.glm._fit import fit_and_warn
 from jaxgd.glm._grid import Grid, Mix, read_grid
 from jaxgd.glm._model import GLM
-from jaxgd.glm._options import FitInputs, read_inputs
+from jaxgd.glm._options import FitInputs, PenaltyFactor, read_inputs
 from jaxgd.glm._path_following import PathFollower
 from jaxgd.glm._regression import Regression
 from jaxgd.glm._warnings import warn
 
-SHOWN = 10
+PRINTED_FITS = 10
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -47,22 +48,23 @@ class Path:
 
     @property
     def terms(self) -> tuple[str, ...]:
+        """The name of each slope."""
         return self.models[0].design.terms
 
     @functools.cached_property
     def slopes(self) -> np.ndarray:
-        """Penalties by terms, on the original scale; by classes and terms if it is multinomial."""
+        """The slopes, as penalties by terms; by classes and terms if it is multinomial."""
         return np.stack([model.slopes for model in self.models])
 
     @property
     def intercepts(self) -> np.ndarray:
-        """One for each penalty; for each penalty and class if it is multinomial."""
-        each = np.array([[own.intercept for own in model.predictors] for model in self.models])
-        return each if self.models[0].parameters else each[:, 0]
+        """The intercept at each penalty; for each penalty and class if it is multinomial."""
+        intercepts = np.array([[x.intercept for x in model.predictors] for model in self.models])
+        return intercepts if self.models[0].parameters else intercepts[:, 0]
 
     @property
     def deviances(self) -> np.ndarray:
-        """Those of the training rows."""
+        """The deviance of the training rows at each penalty."""
         return np.array([model.deviance for model in self.models])
 
     @property
@@ -87,23 +89,19 @@ class Path:
                 f"the path has no fit for the penalty {penalty:g}, and {cause}; the nearest that "
                 f"it has is penalties[{nearest}]"
             )
-        model, found = fit_inputs(self._inputs, *self._mix.weights(penalty))
-        warn(found)
-        if model.result.cause == Cause.CTRL_C:
-            raise Interrupted(model)
-        return model
+        return fit_and_warn(self._inputs, *self._mix.weights(penalty))
 
     def _has_changed(self, inputs: FitInputs) -> bool:
         with inputs.scope():
             now = _checksums(Regression(inputs, *self._mix.weights(), for_path=True))
         return not np.allclose(now, self._checksums, rtol=1e-9, atol=0)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_inputs": None}
 
     def __repr__(self) -> str:
         first, sizes = self.models[0], self.sizes
-        places = np.unique(np.linspace(0, len(self.models) - 1, SHOWN).round().astype(int))
+        places = np.unique(np.linspace(0, len(self.models) - 1, PRINTED_FITS).round().astype(int))
         rows = [
             (str(k), f"{self.penalties[k]:.4g}", f"{sizes[k]:,}", f"{self.models[k].deviance:.6g}")
             for k in places
@@ -112,31 +110,31 @@ class Path:
             f"GLM path: {first.family.name}, l1_ratio={self.l1_ratio:g}, {len(self.models):,} "
             f"penalties, {len(self.terms):,} terms"
         )
-        if short := sum(not model.result.converged for model in self.models):
-            headline += f", {short:,} NOT CONVERGED"
+        if failures := sum(not model.result.converged for model in self.models):
+            headline += f", {failures:,} NOT CONVERGED"
         return "\n".join([headline, *table([("", "penalty", "slopes", "deviance"), *rows])])
 
 
 def _checksums(regression: Regression) -> np.ndarray:
-    """One for each term. They tell if the caller has changed X, which the inputs share."""
+    """A number for each term, which tells if the caller has changed X, as the inputs share it."""
     matrix = regression.source.matrix
     return matrix.transposed_times(np.random.default_rng(0).random(matrix.shape[0]))
 
 
 def path(
-    X: Any,
-    y: Any,
+    X: Features,
+    y: Target,
     *,
-    family: Any = "gaussian",
+    family: FamilyLike = "gaussian",
     l1_ratio: float = 1.0,
-    penalties: Any = 100,
+    penalties: ArrayLike = 100,
     min_ratio: float | None = None,
     standardize: bool = True,
-    penalty_factor: Any = None,
+    penalty_factor: PenaltyFactor | None = None,
     intercept: bool = True,
-    weights: Any = None,
-    offset: Any = None,
-    strata: Any = None,
+    weights: PerRow | None = None,
+    offset: PerRow | None = None,
+    strata: PerRow | None = None,
     max_rounds: int = 200,
     progress: bool | None = None,
 ) -> Path:
@@ -161,9 +159,19 @@ def path(
         finished part is the `result` of `jaxgd.Interrupted`.
     """
     grid = read_grid(l1_ratio, penalties, min_ratio)
-    given = {"weights": weights, "offset": offset, "strata": strata, "intercept": intercept}
-    given |= {"standardize": standardize, "penalty_factor": penalty_factor}
-    inputs = read_inputs("glm.path", X, y, family=family, max_rounds=max_rounds, **given)
+    inputs = read_inputs(
+        "glm.path",
+        X,
+        y,
+        family=family,
+        standardize=standardize,
+        penalty_factor=penalty_factor,
+        intercept=intercept,
+        weights=weights,
+        offset=offset,
+        strata=strata,
+        max_rounds=max_rounds,
+    )
     with inputs.scope(), Driver(grid.length, progress, unit="fit") as driver:
         result, found = whole_path(inputs, grid, driver)
     warn(found)
@@ -173,7 +181,7 @@ def path(
 
 
 def whole_path(inputs: FitInputs, grid: Grid, driver: Driver) -> tuple[Path | None, list[Warning]]:
-    """As far as it gets before Ctrl-C, and what to warn of."""
+    """The path of all the rows, as far as it gets before Ctrl-C, and what to warn of."""
     checks.fits_in_memory(
         f"a path of {grid.length:,} penalties for {inputs.table.describe_size()}",
         16 * grid.length * len(inputs.table.design.terms),
@@ -183,8 +191,9 @@ def whole_path(inputs: FitInputs, grid: Grid, driver: Driver) -> tuple[Path | No
         follower, models = PathFollower(inputs, grid.mix), []
     except KeyboardInterrupt:
         return None, []
-    own, penalties = follower.regression, grid.penalties(follower.regression, follower.start)
-    if grid.values is None and inputs.penalty_factor and not own.is_penalised:
+    regression = follower.regression
+    penalties = grid.penalties(regression, follower.start)
+    if grid.values is None and inputs.penalty_factor and not regression.is_penalised:
         raise ValueError("penalty_factor is 0 for every column, so there is no path; use glm.fit")
     try:
         for fit in follower.follow(penalties, driver):
@@ -193,7 +202,7 @@ def whole_path(inputs: FitInputs, grid: Grid, driver: Driver) -> tuple[Path | No
         driver.interrupted = True
     if not models:
         return None, follower.warnings
-    spreads = own.coding.reported_spreads(own.moments[1], own.response.share)
+    spreads = regression.coding.reported_spreads(regression.spreads, regression.response.share)
     result = Path(
         penalties=penalties[: len(models)],
         l1_ratio=grid.mix.l1_ratio,
@@ -201,6 +210,6 @@ def whole_path(inputs: FitInputs, grid: Grid, driver: Driver) -> tuple[Path | No
         models=tuple(models),
         spreads=spreads,
         _inputs=inputs,
-        _checksums=_checksums(own),
+        _checksums=_checksums(regression),
     )
     return result, follower.warnings

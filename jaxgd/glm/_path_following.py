@@ -8,13 +8,15 @@ import numpy as np
 
 from jaxgd._core.driver import Driver
 from jaxgd._core.status import Cause, ConvergenceWarning
+from jaxgd.glm._estimate import Estimate, estimate_of
 from jaxgd.glm._fit import fit_inputs, model_of
 from jaxgd.glm._grid import Mix
 from jaxgd.glm._model import GLM
 from jaxgd.glm._options import FitInputs
-from jaxgd.glm._regression import Estimate, Regression
+from jaxgd.glm._regression import Regression
 from jaxgd.glm._solver.newton import NewtonSolver
 from jaxgd.glm._solver.rounds import Rounds
+from jaxgd.glm._starts import infinite_penalty_start, warm_start
 
 # Before the last step, which leaves far less; unless a nuisance has yet to follow that step.
 TOLERANCE, TOLERANCE_WITH_NUISANCE = 1e-6, 1e-9
@@ -38,7 +40,7 @@ class PathFollower:
     def __init__(self, inputs: FitInputs, mix: Mix) -> None:
         self.regression = Regression(inputs, *mix.weights(), for_path=True)
         self.warnings = self.regression.warnings
-        self.start = self.regression.start_with_spared()
+        self.start = infinite_penalty_start(self.regression)
 
     def follow(self, penalties: np.ndarray, driver: Driver, done: int = 0) -> Iterator[PathFit]:
         """Yield each fit, until Ctrl-C. The progress bar has counted `done` fits before these."""
@@ -74,10 +76,10 @@ class PathFollower:
                 yield self._unpenalised_fit()
                 continue
             penalty = regression.penalty.times(scale)
-            point = regression.approach(solver, point, scale, last)
-            rounds = Rounds(problem, penalty, point, tolerance, on_path=True)
+            point = warm_start(regression, solver, point, scale=scale, last_scale=last)
+            rounds = Rounds(problem, penalty, point, tolerance=tolerance, on_path=True)
             result = rounds.run(solver, regression.inputs.max_rounds)
-            estimate = regression.estimate(rounds, penalty, result)
+            estimate = estimate_of(regression, rounds, penalty, result)
             point, last = rounds.point, scale
             yield PathFit(
                 estimate, functools.partial(model_of, regression, rounds, estimate, scale)

@@ -1,13 +1,13 @@
 """Name what kept a fit from being the one right answer."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 
 from jaxgd._core.status import ConvergenceWarning
+from jaxgd._models.warn import warn_caller
 from jaxgd.families import Family
 from jaxgd.glm._solver.collinearity import Collinear
 
-NAMED = 5
+MOST_NAMED = 5
 
 
 class CollinearityWarning(ConvergenceWarning):
@@ -19,40 +19,37 @@ class SeparationWarning(ConvergenceWarning):
 
 
 def warn(found: Iterable[Warning]) -> None:
-    """For a public function to call, so that each warning points at its caller."""
+    """Give the warnings that a fit has collected."""
     for warning in found:
-        warnings.warn(warning, stacklevel=3)
+        warn_caller(warning)
 
 
-def of_collinearity(
-    collinear: Collinear, terms: Sequence[str], rows: int | None, stratified: bool
+def collinearity_warnings(
+    collinear: Collinear, terms: Sequence[str], *, too_few_rows: int | None, is_stratified: bool
 ) -> list[Warning]:
-    """`rows` are given if they are too few for the terms."""
-    alone = "is constant within each stratum" if stratified else "is constant but for rounding"
-    causes = [
-        f"{terms[term]!r} is a linear combination of {_listed([terms[x] for x in partners])}"
-        if partners
-        else f"{terms[term]!r} {alone}"
-        for term, partners in collinear.partners.items()
-    ]
-    if len(collinear.terms) > len(causes):
-        causes.append(f"and so on for {len(collinear.terms) - len(causes):,} more")
-    if rows is not None:
-        causes = [f"{len(terms):,} terms are too many for {rows:,} row{'s' * (rows > 1)}"]
-    left_out = (
-        f"X has collinear columns: {'; '.join(causes)}. The fit leaves out "
-        f"{_listed([terms[x] for x in collinear.terms])}, with slope 0."
-    )
-    unresolved = (
-        f"X has collinear columns among {_listed([terms[x] for x in collinear.unresolved])}. With "
-        f"{len(terms):,} terms none is left out, so their slopes are one choice of many."
-    )
+    """What to say of the collinear terms. `too_few_rows` is their count, if that is the cause."""
+    texts = []
+    if collinear.terms:
+        if too_few_rows is None:
+            cause = _combinations(collinear, terms, is_stratified)
+        else:
+            rows = "rows" if too_few_rows > 1 else "row"
+            cause = f"{len(terms):,} terms are too many for {too_few_rows:,} {rows}"
+        texts.append(
+            f"X has collinear columns: {cause}. The fit leaves out "
+            f"{_listed([terms[x] for x in collinear.terms])}, with slope 0."
+        )
+    if collinear.unresolved:
+        texts.append(
+            f"X has collinear columns among {_listed([terms[x] for x in collinear.unresolved])}. "
+            f"With {len(terms):,} terms none is left out, so their slopes are one choice of many."
+        )
     remedy = "Drop such columns, or add a penalty with l2 or l1."
-    found = [left_out] * bool(collinear.terms) + [unresolved] * bool(collinear.unresolved)
-    return [CollinearityWarning(f"{text} {remedy}") for text in found]
+    return [CollinearityWarning(f"{text} {remedy}") for text in texts]
 
 
-def of_separation(family: Family, names: Sequence[str]) -> Warning:
+def separation_warning(family: Family, names: Sequence[str]) -> Warning:
+    """What to say of the terms that separate the rows."""
     return SeparationWarning(
         f"{family.separation} by {_listed(names) or 'the intercept'}, so no finite fit exists: "
         "those slopes grow without bound, and their size means nothing. Add a penalty with l2 or "
@@ -60,6 +57,21 @@ def of_separation(family: Family, names: Sequence[str]) -> Warning:
     )
 
 
+def _combinations(collinear: Collinear, terms: Sequence[str], is_stratified: bool) -> str:
+    causes = []
+    for term, partners in collinear.partners.items():
+        if partners:
+            cause = f"is a linear combination of {_listed([terms[x] for x in partners])}"
+        elif is_stratified:
+            cause = "is constant within each stratum"
+        else:
+            cause = "is constant but for rounding"
+        causes.append(f"{terms[term]!r} {cause}")
+    if len(collinear.terms) > len(causes):
+        causes.append(f"and so on for {len(collinear.terms) - len(causes):,} more")
+    return "; ".join(causes)
+
+
 def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - NAMED:,} more" if len(names) > NAMED else ""
-    return ", ".join(map(repr, names[:NAMED])) + more
+    more = f" and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else ""
+    return ", ".join(map(repr, names[:MOST_NAMED])) + more

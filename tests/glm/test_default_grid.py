@@ -15,6 +15,7 @@ from tests.glm.problems import data, kkt_violation, reference
 
 RESPONSES = {
     "gaussian": "gaussian",
+    "huber": "gaussian",
     families.Expectile(0.8): "gaussian",
     "poisson": "poisson",
     "gamma": "gamma",

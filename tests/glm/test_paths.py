@@ -14,6 +14,7 @@ from sklearn.model_selection import TimeSeriesSplit
 
 import jaxgd
 from jaxgd import families, glm
+from jaxgd.families._curvature import Diagonal
 from jaxgd.glm._solver.newton import NewtonSolver
 from tests.glm.problems import classes, coefficients, data, kkt_violation, reference
 
@@ -154,13 +155,11 @@ def test_columns_that_are_spared_may_be_collinear_or_separate():
 @pytest.mark.parametrize("family", ["gaussian", "binomial"])
 def test_a_tall_path_keeps_its_hessian_and_its_accuracy(family, monkeypatch):
     X, y = data(family, rows=25_000, columns=45)
-    renewals, renew = [], NewtonSolver._renew
-    monkeypatch.setattr(
-        NewtonSolver, "_renew", lambda *x, **k: renewals.append(1) or renew(*x, **k)
-    )
+    hessians, gram = [], Diagonal.gram
+    monkeypatch.setattr(Diagonal, "gram", lambda *args: hessians.append(1) or gram(*args))
     path = glm.path(X, y, family=family, penalties=30, standardize=False)
     assert max(kkt_violation(x, X, y, l1=x.l1).max() for x in path.models) < 1e-7
-    assert len(renewals) <= (1 if family == "gaussian" else 20)
+    assert 0 < len(hessians) <= (1 if family == "gaussian" else 20)
 
 
 @pytest.mark.parametrize("l1_ratio", [0, 0.02, 1])

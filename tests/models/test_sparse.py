@@ -153,8 +153,8 @@ def test_too_many_columns_for_a_matrix_are_solved_by_iteration(penalty, monkeypa
     X, f, _ = table(3000, 400)
     X, y = np.delete(X, 3, axis=1), y_of("poisson", f / 2)
     dense = glm.fit(X, y, family="poisson", **penalty)
-    for module in ("_solver.newton", "_solver.problem", "_solver.collinearity"):
-        monkeypatch.setattr(f"jaxgd.glm.{module}.AFFORDABLE", 10)
+    for module in ("hessian_reuse", "problem", "collinearity"):
+        monkeypatch.setattr(f"jaxgd.glm._solver.{module}.MOST_TO_FACTOR", 10)
     sparse = glm.fit(sp.csr_array(X), y, family="poisson", **penalty)
     assert_same(sparse, dense, X)
     if not penalty:

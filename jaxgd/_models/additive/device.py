@@ -1,11 +1,11 @@
 """A matrix on JAX's device, for the passes over a large X."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 from jaxgd._core.hardware import on_cpu
 from jaxgd._core.trees import static
@@ -29,6 +29,7 @@ class Entries:
 
     @classmethod
     def of(cls, matrix: Sparse, shape: tuple[int, int], spare: int = 0) -> "Entries":
+        """Put `matrix` on the device, as the corner of one of this `shape`, with `spare` zeros."""
         own, length = matrix.by_column, coarse(matrix.entries + spare, 5)
         columns = np.arange(matrix.shape[1], dtype=own.indices.dtype).repeat(np.diff(own.indptr))
         rows, columns, values = jax.device_put(
@@ -39,6 +40,7 @@ class Entries:
     def _sums(
         self, vector: jax.Array, source: jax.Array, target: jax.Array, size: int
     ) -> jax.Array:
+        """For each of `size` places in `target`, the sum of its entries times `vector[source]`."""
         terms = self.values * vector.at[source].get(mode="promise_in_bounds")
         return sum_by_cell(terms, target, size)
 
@@ -59,18 +61,21 @@ def placed(matrix: Matrix) -> Matrix:
 
 
 class OnDevice(Matrix):
-    """The passes run on the device, in a few padded shapes. The rest is the host's."""
+    """A matrix whose passes run on the device, in a few padded shapes. The rest is on the host."""
 
-    def __init__(self, host: Any) -> None:
+    def __init__(self, host: Matrix) -> None:
         self._host, self.shape, self.entries = host, host.shape, host.entries
         self._padded = shape = coarse(host.shape[0], 6), coarse(host.shape[1], 3)
-        self._is_dense = isinstance(host, Dense)
-        self._is_single = self._is_dense and host.values.dtype == np.float32
-        self._stored = (
-            jax.device_put(pad(host.values, *shape)) if self._is_dense else Entries.of(host, shape)
-        )
+        assert isinstance(host, Dense | Sparse)
+        self._is_dense, self._is_single = isinstance(host, Dense), host.values.dtype == np.float32
+        self._stored: jax.Array | Entries
+        if isinstance(host, Dense):
+            self._stored = jax.device_put(pad(host.values, *shape))
+        else:
+            self._stored = Entries.of(host, shape)
 
     def _product(self, vectors: np.ndarray, axis: int) -> np.ndarray:
+        """Each of `vectors` summed against that axis of the matrix."""
         flat = vectors.reshape(-1, vectors.shape[-1])
         flat, unit = in_single(flat) if self._is_single else (flat, np.float64(1))
         found = launch(_products, self._stored, pad(flat, len(flat), self._padded[axis]), axis=axis)
@@ -85,16 +90,16 @@ class OnDevice(Matrix):
     def gram(self, weights: np.ndarray) -> np.ndarray:
         if not self._is_dense:
             return self._host.gram(weights)
-        own = slice(self.shape[1])
-        return np.array(launch(_gram, self._stored, pad(weights, self._padded[0])))[own, own]
+        padded, width = launch(_gram, self._stored, pad(weights, self._padded[0])), self.shape[1]
+        return np.array(padded)[:width, :width]
 
     def columns(self, chosen: np.ndarray) -> Matrix:
         return self if len(chosen) == self.shape[1] else placed(self._host.columns(chosen))
 
-    def products_with(self, vectors: Any) -> np.ndarray:
+    def products_with(self, vectors: scipy.sparse.csr_array) -> np.ndarray:
         return self._host.products_with(vectors)
 
-    def weighted_columns(self, weights: np.ndarray) -> Any:
+    def weighted_columns(self, weights: np.ndarray) -> scipy.sparse.csr_array:
         return self._host.weighted_columns(weights)
 
     def squares(self, weights: np.ndarray) -> np.ndarray:
@@ -121,7 +126,7 @@ class OnDevice(Matrix):
         return not self._is_dense
 
 
-def _products(stored: Any, vectors: jax.Array, axis: int) -> jax.Array:
+def _products(stored: jax.Array | Entries, vectors: jax.Array, axis: int) -> jax.Array:
     """Each of `vectors` summed against that axis of the matrix."""
     if isinstance(stored, Entries):
         return jax.vmap(stored.times if axis else stored.transposed_times)(vectors)

@@ -2,21 +2,28 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxgd._core import checks
 from jaxgd._models.additive.observations import Dataset, read_per_row
 from jaxgd._models.design import columns
-from jaxgd._models.design.reading import shared_index
+from jaxgd._models.design.inputs import PerRow
+from jaxgd._models.design.source import shared_index
+
+#: A count; a label for each row; a matrix of rows by folds; or pairs of training and test rows.
+FoldsLike: TypeAlias = int | PerRow | Iterable[tuple[ArrayLike, ArrayLike]]
 
 
 class Folds(NamedTuple):
-    """`uses(k)` makes fold k on demand, so that only one is in memory at a time.
+    """The folds, made on demand so that only one is in memory at a time.
 
-    `tests` mark the rows to score, where those are not simply all the unused ones.
+    Attributes:
+        uses: For fold k, how many times each row is trained on.
+        tests: For fold k, the rows to score, where those are not simply all the unused ones.
     """
 
     number: int
@@ -24,27 +31,25 @@ class Folds(NamedTuple):
     tests: Callable[[int], np.ndarray] | None = None
 
     def held_out(self, k: int) -> np.ndarray:
+        """The positions of the rows that fold k is scored on."""
         return np.flatnonzero(self.uses(k) == 0 if self.tests is None else self.tests(k))
 
 
-def read_folds(data: Dataset, folds: Any, sampling: Any, seed: Any) -> Folds:
+def read_folds(data: Dataset, folds: FoldsLike, sampling: str, seed: int) -> Folds:
+    """The folds that a caller asks for. A count gives random ones, by `sampling`."""
     checks.choice("sampling", sampling, ("kfold", "bootstrap"))
     seed, rows = checks.count("seed", seed, 0), len(data.table)
-    folds = list(folds) if isinstance(folds, Iterator) else folds
-    are_pairs = isinstance(folds, list | tuple) and folds and all(map(_is_pair, folds))
-    if (are_pairs or np.ndim(folds) > 0) and sampling != "kfold":
+    given: Any = list(folds) if isinstance(folds, Iterator) else folds
+    are_pairs = isinstance(given, list | tuple) and given and all(map(_is_pair, given))
+    if (are_pairs or np.ndim(given) > 0) and sampling != "kfold":
         raise ValueError("folds must be a count when sampling is 'bootstrap'")
     if are_pairs:
-        return _from_pairs(data, folds)
-    shared_index({"folds": folds}, data.observations.index, len(data.whole))
-    if np.ndim(folds) == 2 and np.shape(folds)[1] > 1:
-        return _from_matrix(data, np.asarray(folds, float))
-    if np.ndim(folds) > 0:
-        codes = columns.as_factor(read_per_row("folds", folds, data.whole)).codes
-        values, labels = np.unique(codes[data.kept], return_inverse=True)
-        if len(values) < 2:
-            raise ValueError("folds must hold at least two different labels, got one")
-        return Folds(len(values), lambda k: labels != k)
+        return _from_pairs(data, given)
+    shared_index({"folds": given}, data.observations.index, len(data.whole))
+    if np.ndim(given) == 2 and np.shape(given)[1] > 1:
+        return _from_matrix(data, np.asarray(given, float))
+    if np.ndim(given) > 0:
+        return _from_labels(data, given)
     count = checks.count("folds", folds, 2)
     if count > rows and (sampling == "kfold" or rows < 3):
         raise ValueError(f"folds must be at most the number of rows, {rows:,}, got {count:,}")
@@ -77,6 +82,7 @@ def _strata(data: Dataset) -> np.ndarray:
 
 
 def _deal(data: Dataset, count: int, rng: np.random.Generator) -> np.ndarray:
+    """A random label under `count` for each row, so that each label has its share of each class."""
     order = rng.permutation(len(data.table))
     order = order[np.argsort(_strata(data)[order], kind="stable")]
     labels = np.empty(len(order), int)
@@ -93,6 +99,7 @@ def resample(data: Dataset, rng: np.random.Generator) -> np.ndarray:
 
 
 def _bootstrap(data: Dataset, rng: np.random.Generator) -> np.ndarray:
+    """A bootstrap sample that holds some row out."""
     if len(np.unique(_strata(data))) == len(data.table):
         raise ValueError("every class of y has one row, so no bootstrap sample can hold one out")
     while (uses := resample(data, rng)).all():  # a sample that holds no row out cannot be scored
@@ -100,12 +107,21 @@ def _bootstrap(data: Dataset, rng: np.random.Generator) -> np.ndarray:
     return uses
 
 
-def _is_pair(fold: Any) -> bool:
+def _from_labels(data: Dataset, given: PerRow) -> Folds:
+    """Folds that each hold out the rows of one label."""
+    codes = columns.as_factor(read_per_row("folds", given, data.whole)).codes
+    values, labels = np.unique(codes[data.kept], return_inverse=True)
+    if len(values) < 2:
+        raise ValueError("folds must hold at least two different labels, got one")
+    return Folds(len(values), lambda k: labels != k)
+
+
+def _is_pair(fold: object) -> bool:
     return isinstance(fold, list | tuple) and len(fold) == 2 and np.ndim(fold[0]) == 1
 
 
-def _from_pairs(data: Dataset, pairs: Any) -> Folds:
-    """The positions of the training rows and of the test rows, as scikit-learn's splitters give."""
+def _from_pairs(data: Dataset, pairs: Sequence[Sequence[ArrayLike]]) -> Folds:
+    """Folds from the positions of training and test rows, as scikit-learn's splitters give."""
 
     def counts(k: int, side: int) -> np.ndarray:
         rows, total = np.asarray(pairs[k][side]), len(data.kept)
@@ -123,6 +139,7 @@ def _from_pairs(data: Dataset, pairs: Any) -> Folds:
 
 
 def _from_matrix(data: Dataset, matrix: np.ndarray) -> Folds:
+    """Folds from a matrix of rows by folds, with the times that each row is trained on."""
     if len(matrix) != len(data.kept):
         raise ValueError(f"X has {len(data.kept):,} rows, but folds has {len(matrix):,}")
     if not (np.isfinite(matrix) & (matrix >= 0)).all():

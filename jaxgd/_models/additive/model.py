@@ -2,20 +2,27 @@
 
 import dataclasses
 import os
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Hashable
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
 from jaxgd._core import checks, storage
 from jaxgd._models.additive.observations import Observations, read_numbers, read_per_row
-from jaxgd._models.additive.predictor import Predictor, read_values
+from jaxgd._models.additive.predictor import ColumnNames, ColumnValues, Predictor, read_values
+from jaxgd._models.additive.survival import survival_curves
 from jaxgd._models.design import columns
 from jaxgd._models.design.design import Design
-from jaxgd._models.design.reading import read_table, shared_index
+from jaxgd._models.design.inputs import Features, PerRow
+from jaxgd._models.design.reading import read_table
+from jaxgd._models.design.source import shared_index
 from jaxgd._models.design.table import FeatureTable
 from jaxgd.families import Family, _names
 
+T = TypeVar("T")
 M = TypeVar("M", bound="Model")
+#: The JSON of a model's file.
+Description: TypeAlias = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -56,13 +63,13 @@ class Model:
 
     @property
     def intercept(self) -> Any:
-        """On the original scale of X. With `parameters`, a dict of one for each."""
-        return self._by_parameter([own.intercept for own in self.predictors])
+        """The constant, on the original scale of X. With `parameters`, a dict of one for each."""
+        return self._by_parameter([predictor.intercept for predictor in self.predictors])
 
     @property
     def slopes(self) -> np.ndarray:
-        """One for each of `design.terms`. With `parameters`, a row of them for each."""
-        slopes = [own.slopes for own in self.predictors]
+        """The slope of each of `design.terms`. With `parameters`, a row of them for each."""
+        slopes = [predictor.slopes for predictor in self.predictors]
         return np.stack(slopes) if self.parameters else slopes[0]
 
     @property
@@ -71,7 +78,7 @@ class Model:
 
         With `parameters`, there is such a dict for each.
         """
-        return self._by_parameter([self._coef(own) for own in self.predictors])
+        return self._by_parameter([self._coef(predictor) for predictor in self.predictors])
 
     def _coef(self, predictor: Predictor) -> dict[str, float]:
         coef = dict(zip(self.design.terms, predictor.slopes.tolist(), strict=True))
@@ -85,10 +92,11 @@ class Model:
         """The columns that could get no slope."""
         return frozenset()
 
-    def _by_parameter(self, values: list[Any]) -> Any:
+    def _by_parameter(self, values: list[T]) -> Any:
+        """A value for each predictor, as a dict by `parameters`, or alone if there are none."""
         return dict(zip(self.parameters, values, strict=True)) if self.parameters else values[0]
 
-    def _place(self, parameter: Any) -> int:
+    def _place(self, parameter: Hashable) -> int:
         """Which predictor a caller's `parameter` means."""
         if parameter is None and len(self.predictors) == 1:
             return 0
@@ -103,7 +111,12 @@ class Model:
         return names.index(columns.level_name(parameter))
 
     def predict(
-        self, X: Any, offset: Any = None, scale: str = "response", *, parameter: Any = None
+        self,
+        X: Features,
+        offset: PerRow | None = None,
+        scale: str = "response",
+        *,
+        parameter: Hashable = None,
     ) -> np.ndarray:
         """The fit for each row.
 
@@ -116,13 +129,15 @@ class Model:
             parameter: One of `parameters`, to get that alone.
         """
         checks.choice("scale", scale, ("response", "link"))
-        f = self._read_rows("predict", X, offset)[1]
+        _, f = self._read_rows("predict", X, offset)
         if parameter is None:
             return self.family.predict(f, self.nuisance) if scale == "response" else f.T
         place = self._place(parameter)
         return self.family.parameter(f, place) if scale == "response" else f[place]
 
-    def _read_rows(self, caller: str, X: Any, offset: Any) -> tuple[FeatureTable, np.ndarray]:
+    def _read_rows(
+        self, caller: str, X: Features, offset: PerRow | None
+    ) -> tuple[FeatureTable, np.ndarray]:
         """New rows, and their fit on the link scale."""
         if self.has_offset and offset is None:
             raise ValueError(f"the model was fitted with an offset, so {caller} needs offset= too")
@@ -136,10 +151,13 @@ class Model:
         return table, f
 
     def _link(self, table: FeatureTable) -> np.ndarray:
-        fits = [own.at(table) for own in self.predictors]
+        """The fit of each row on the link scale, with no offset; predictors by rows if several."""
+        fits = [predictor.at(table) for predictor in self.predictors]
         return np.stack(fits) if self.parameters else fits[0]
 
-    def effect(self, name: Any, x: Any, *, parameter: Any = None) -> np.ndarray:
+    def effect(
+        self, name: ColumnNames, x: ColumnValues, *, parameter: Hashable = None
+    ) -> np.ndarray:
         """What the terms of one column, or of just these columns, add on the link scale.
 
         Args:
@@ -149,11 +167,13 @@ class Model:
             parameter: Which of `parameters`, for a family that has several.
         """
         values, shape = self._read_effect(name, x)
-        return (
-            self.predictors[self._place(parameter)].effect(self.design, values).reshape(shape)[()]
-        )
+        predictor = self.predictors[self._place(parameter)]
+        return predictor.effect(self.design, values).reshape(shape)[()]
 
-    def _read_effect(self, name: Any, x: Any) -> tuple[dict[str, np.ndarray], tuple[int, ...]]:
+    def _read_effect(
+        self, name: ColumnNames, x: ColumnValues
+    ) -> tuple[dict[str, np.ndarray], tuple[int, ...]]:
+        """`read_values`, for columns that have a term of their own in the model."""
         values, shape = read_values(self.design, name, x)
         predictor, first = self.predictors[0], next(iter(values))
         if predictor.curves_of(values) or (len(values) == 1 and first not in self._without_slopes):
@@ -165,7 +185,9 @@ class Model:
             raise ValueError(f"the model has no term of just {asked!r}{hint}")
         return values, shape
 
-    def survival(self, X: Any, times: Any, offset: Any = None, strata: Any = None) -> np.ndarray:
+    def survival(
+        self, X: Features, times: PerRow, offset: PerRow | None = None, strata: PerRow | None = None
+    ) -> np.ndarray:
         """For a Cox model, each row's probability of no event up to each time, as rows by times.
 
         The baseline hazard is Breslow's, or Efron's if the ties were, so the curves are steps, and
@@ -178,25 +200,15 @@ class Model:
                 "the baseline hazard comes from the training rows, so a model from at() or from a "
                 "file of jaxgd 0.1 has none. Fit it again, with steps= in place of at()."
             )
-        column = columns.read_column("times", times if np.ndim(times) else [times])
+        is_scalar = np.asarray(times).ndim == 0
+        column = columns.read_column("times", [times] if is_scalar else times)
         columns.refuse_missing("times", column)
-        (table, f), times = (
-            self._read_rows("survival", X, offset),
-            columns.as_numbers("times", column),
-        )
-        events, log_hazard, *owners = self.baseline_hazard
-        present, which = np.unique(self._read_strata(strata, table), return_inverse=True)
-        owner = owners[0] if owners else np.zeros(len(events))
-        baselines = np.empty((len(present), len(times)))
-        for row, own in zip(
-            baselines, np.searchsorted(owner, present[:, None] + [0, 1]), strict=True
-        ):
-            passed = np.searchsorted(events[slice(*own)], times, "right")
-            row[:] = np.append(-np.inf, log_hazard[slice(*own)])[passed]
-        with np.errstate(over="ignore"):
-            return np.exp(-np.exp(f[:, None] + baselines[which]))
+        table, f = self._read_rows("survival", X, offset)
+        at_times = columns.as_numbers("times", column)
+        return survival_curves(self.baseline_hazard, f, self._read_strata(strata, table), at_times)
 
-    def _read_strata(self, strata: Any, table: FeatureTable) -> np.ndarray:
+    def _read_strata(self, strata: PerRow | None, table: FeatureTable) -> np.ndarray:
+        """Each row's place among the model's strata."""
         if self.strata is None:
             if strata is not None:
                 raise ValueError("the model was fitted with no strata, so leave out strata=")
@@ -210,7 +222,7 @@ class Model:
         """What a printed model says of its data and of what it estimated beside the fit."""
         facts = [f"{self.rows:,} rows"] if self.rows else []
         if self.strata:
-            facts.append(f"{len(self.strata):,} strat{'a' if len(self.strata) > 1 else 'um'}")
+            facts.append(f"{len(self.strata):,} {'strata' if len(self.strata) > 1 else 'stratum'}")
         if self.classes:
             facts.append(self.family.describe_classes(self.classes))
         if self.family.nuisance_name:
@@ -238,13 +250,13 @@ class Model:
             arrays["baseline_hazard"] = self.baseline_hazard
         storage.write(path, self.KIND, self.VERSION, shared | description, arrays)
 
-    def _contents(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    def _contents(self) -> tuple[Description, dict[str, np.ndarray]]:
         """The JSON and the arrays that are particular to a kind of model."""
         raise NotImplementedError
 
     @classmethod
     def _restore(
-        cls, description: dict[str, Any], arrays: dict[str, np.ndarray], **shared: Any
+        cls, description: Description, arrays: dict[str, np.ndarray], **shared: Any
     ) -> "Model":
         """The model with these `_contents`. `shared` are the fields that `shared_fields` gives."""
         raise NotImplementedError
@@ -272,14 +284,20 @@ def with_baseline_hazard(model: M, table: FeatureTable, observations: Observatio
     return dataclasses.replace(model, baseline_hazard=hazard)
 
 
-def shared_fields(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+def shared_fields(description: Description, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     """The fields that `save` wrote for every kind. The first release lacks those with a default."""
     levels = {name: tuple(own) for name, own in description["levels"].items()}
-    factors = (frozenset(description.get(name, ())) for name in ("complete", "open"))
+    design = Design(
+        names=tuple(description["columns"]),
+        levels=levels,
+        named=description["named"],
+        complete=frozenset(description.get("complete", ())),
+        open=frozenset(description.get("open", ())),
+    )
     return {
         "family": _names.restore(description["family"]),
-        "design": Design(tuple(description["columns"]), levels, description["named"], *factors),
-        "classes": description["classes"] and tuple(description["classes"]),
+        "design": design,
+        "classes": tuple(description["classes"] or ()) or None,
         "strata": tuple(description.get("strata") or ()) or None,
         "has_weights": description["has_weights"],
         "has_offset": description["has_offset"],

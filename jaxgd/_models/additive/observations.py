@@ -2,30 +2,38 @@
 
 import dataclasses
 import numbers
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from jaxgd._models.design import columns
+from jaxgd._models.design.inputs import PerRow, Target
 from jaxgd._models.design.labels import warn_of_case
-from jaxgd._models.design.reading import shared_index
+from jaxgd._models.design.source import shared_index
 from jaxgd._models.design.table import FeatureTable, Index
 from jaxgd.families import Family
+from jaxgd.families._base import Classes
+
+#: What a family estimates beside the fit: a shape, a size or a threshold, or several thresholds.
+Nuisance: TypeAlias = float | np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Observations:
-    """Checked float64 arrays. Weights default to ones and the offset to zeros.
+    """What goes with each row of X, as checked float64 arrays.
 
-    `y` is as the family read it, rows first, with its `classes` if it has any. If there are
-    `strata`, its last column holds each row's place among them.
-    `index` is the pandas index that the rows were given with.
+    Attributes:
+        y: As the family read it, rows first. If there are `strata`, its last column holds each
+            row's place among them.
+        weights, offset: Ones and zeros, unless the fit `has_weights` or `has_offset`.
+        classes: The labels of a response that has classes.
+        index: The pandas index that the rows were given with.
     """
 
     y: np.ndarray
     weights: np.ndarray
     offset: np.ndarray
-    classes: tuple[Any, ...] | None
+    classes: Classes
     has_weights: bool
     has_offset: bool
     index: Index | None
@@ -39,7 +47,7 @@ class Observations:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """What is fitted. Rows of weight zero are gone; `kept` marks the others in `whole`."""
+    """The rows that have weight. `kept` marks them in the `whole` table."""
 
     table: FeatureTable
     observations: Observations
@@ -49,6 +57,7 @@ class Dataset:
 
 
 def weighted_rows(whole: FeatureTable, observations: Observations, family: Family) -> Dataset:
+    """Drop the rows of weight 0."""
     table, kept = whole.referenced_by(observations.weights), observations.weights > 0
     if not kept.all():
         table, observations = table.rows(kept), observations.rows(kept)
@@ -58,11 +67,11 @@ def weighted_rows(whole: FeatureTable, observations: Observations, family: Famil
 def read_observations(
     table: FeatureTable,
     family: Family,
-    y: Any,
-    weights: Any = None,
-    offset: Any = None,
-    classes: tuple[Any, ...] | None = None,
-    strata: Any = None,
+    y: Target,
+    weights: PerRow | None = None,
+    offset: PerRow | None = None,
+    classes: Classes = None,
+    strata: PerRow | None = None,
 ) -> Observations:
     """Read what goes with `table`. `classes` are those of a model fitted earlier."""
     if offset is not None and not family.takes_offset:
@@ -71,7 +80,7 @@ def read_observations(
         raise ValueError(f"strata are for the cox family, not the {family.name} family")
     index, is_new_fit = shared_index({"y": y}, table.index, len(table)), classes is None
 
-    def read(label: str, values: Any) -> columns.Column:
+    def read(label: str, values: object) -> columns.Column:
         nonlocal index
         index = shared_index({label: values}, index, len(table))
         column = read_per_row(label, values, table)
@@ -80,30 +89,33 @@ def read_observations(
         return column
 
     response, classes = family.read(y, read, classes)
-    labels = None if strata is None else columns.as_factor(read("strata", _as_labels(strata)))
+    stratum_names = None
+    if strata is not None:
+        _refuse_column_name(strata)
+        factor = columns.as_factor(read("strata", strata))
+        response, stratum_names = np.column_stack([response, factor.codes]), factor.levels
     index = shared_index({"weights": weights, "offset": offset}, index, len(table))
     return Observations(
-        response if labels is None else np.column_stack([response, labels.codes]),
-        np.ones(len(table)) if weights is None else _read_weights(table, weights),
-        np.zeros(len(table)) if offset is None else read_numbers("offset", offset, table),
-        classes,
+        y=response,
+        weights=np.ones(len(table)) if weights is None else _read_weights(table, weights),
+        offset=np.zeros(len(table)) if offset is None else read_numbers("offset", offset, table),
+        classes=classes,
         has_weights=weights is not None,
         has_offset=offset is not None,
         index=index,
-        strata=None if labels is None else labels.levels,
+        strata=stratum_names,
     )
 
 
-def _as_labels(strata: Any) -> Any:
+def _refuse_column_name(strata: PerRow) -> None:
     if isinstance(strata, str):
         raise TypeError(
             f"strata must be a label for each row, got {strata!r}; pass that column, and leave it "
             "out of X"
         )
-    return strata
 
 
-def read_per_row(label: str, values: Any, table: FeatureTable) -> columns.Column:
+def read_per_row(label: str, values: object, table: FeatureTable) -> columns.Column:
     """Numbers or labels, one for each row of `table` and none missing."""
     column = columns.read_column(label, values)
     length = len(column.codes if isinstance(column, columns.Factor) else column)
@@ -115,11 +127,13 @@ def read_per_row(label: str, values: Any, table: FeatureTable) -> columns.Column
     return column
 
 
-def read_numbers(label: str, values: Any, table: FeatureTable) -> np.ndarray:
+def read_numbers(label: str, values: object, table: FeatureTable) -> np.ndarray:
+    """Finite float64 numbers, one for each row of `table`."""
     return columns.as_numbers(label, read_per_row(label, values, table)).astype(np.float64)
 
 
-def _read_weights(table: FeatureTable, values: Any) -> np.ndarray:
+def _read_weights(table: FeatureTable, values: object) -> np.ndarray:
+    """A weight for each row, from those or from one for all."""
     if isinstance(values, numbers.Real) or getattr(values, "shape", None) == ():
         values = np.full(len(table), values)
     weights = read_numbers("weights", values, table)

@@ -6,6 +6,7 @@ from jaxgd._train.devices.shards import empty_aligned
 
 
 def round_up(size: int, unit: int) -> int:
+    """`size` rounded up to a multiple of `unit`."""
     return -(-size // unit) * unit
 
 

@@ -1,8 +1,8 @@
 """One additive predictor: a constant, slopes, and terms with their coefficients."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, TypeAlias
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -10,12 +10,21 @@ import numpy as np
 from jaxgd._models.additive.term import Curve
 from jaxgd._models.design import columns
 from jaxgd._models.design.design import Design
+from jaxgd._models.design.inputs import PerRow
 from jaxgd._models.design.table import FeatureTable
+
+#: A column's name, or its number in a frame that has no names; or a tuple of these.
+ColumnNames: TypeAlias = Hashable
+#: Values of one column; or of several as a tuple, a frame, a dict or an array of rows by columns.
+ColumnValues: TypeAlias = PerRow | tuple[PerRow, ...] | Mapping[str, PerRow]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Predictor:
-    """`slopes` has one for each of a design's terms, on the original scale of X."""
+    """A constant, a slope for each of a design's terms, and curves, which add up to a fit.
+
+    The slopes are on the original scale of X.
+    """
 
     intercept: float
     slopes: np.ndarray
@@ -26,12 +35,13 @@ class Predictor:
             array.setflags(write=False)
 
     def at(self, table: FeatureTable) -> np.ndarray:
+        """The fit of each row, on the link scale."""
         f = table.times(self.slopes) + self.intercept
         for term, coefficients in self.curves:
             f += term.predict(coefficients, term.values_in(table))
         return f
 
-    def curves_of(self, names: Any) -> list[Curve]:
+    def curves_of(self, names: Iterable[str]) -> list[Curve]:
         """The curves that depend on all of these columns and on no other."""
         return [curve for curve in self.curves if set(curve.term.inputs) == set(names)]
 
@@ -49,13 +59,15 @@ class Predictor:
         return total
 
 
-def read_values(design: Design, name: Any, x: Any) -> tuple[dict[str, np.ndarray], tuple[int, ...]]:
+def read_values(
+    design: Design, name: ColumnNames, x: ColumnValues
+) -> tuple[dict[str, np.ndarray], tuple[int, ...]]:
     """The `x` of `effect` as vectors of numbers or codes by column, and the shape of the result."""
     names = tuple(map(str, name)) if isinstance(name, tuple) else (str(name),)
-    for each in names:
-        design.place(each)
-    given = _by_column(name, x) if isinstance(name, tuple) else [x]
-    shapes = [np.shape(own) for own in given]
+    for key in names:
+        design.place(key)
+    given: list[Any] = _by_column(name, x) if isinstance(name, tuple) else [x]
+    shapes = [np.shape(stored) for stored in given]
     try:
         shape = np.broadcast_shapes(*shapes)
     except ValueError:
@@ -63,26 +75,28 @@ def read_values(design: Design, name: Any, x: Any) -> tuple[dict[str, np.ndarray
     if len(names) == 1 and len(shape) > 1:
         shapes, shape = [shape[:1]], shape[:1]  # one column, which may be stored as a matrix
     values = {}
-    for each, own, own_shape in zip(names, given, shapes, strict=True):
-        label = f"x for column {each!r}"
-        column = columns.read_column(label, own if len(own_shape) == 1 else np.ravel(own))
+    for key, stored, its_shape in zip(names, given, shapes, strict=True):
+        label = f"x for column {key!r}"
+        column = columns.read_column(label, stored if len(its_shape) == 1 else np.ravel(stored))
         columns.refuse_missing(label, column)
-        if each in design.levels:
-            read = columns.codes_in(label, column, design.levels[each], each in design.open)
+        if key in design.levels:
+            read = columns.codes_in(label, column, design.levels[key], key in design.open)
         else:
             read = columns.as_numbers(label, column)
-        values[each] = np.broadcast_to(read.reshape(own_shape), shape).ravel()
+        values[key] = np.broadcast_to(read.reshape(its_shape), shape).ravel()
     return values, shape
 
 
-def _by_column(names: tuple[Any, ...], x: Any) -> list[Any]:
+def _by_column(names: tuple[Hashable, ...], x: ColumnValues) -> list[Any]:
+    """The values in `x` of each of these columns."""
     frame = nw.from_native(x, pass_through=True)
     if isinstance(frame, nw.DataFrame):
         x = {key: frame.get_column(key).to_native() for key in frame.columns}
     if isinstance(x, Mapping):
-        if absent := [name for name in names if name not in x]:
+        by_name: dict[Hashable, PerRow] = dict(x.items())
+        if absent := [name for name in names if name not in by_name]:
             raise ValueError(f"x lacks the column {absent[0]!r}")
-        return [x[name] for name in names]
+        return [by_name[name] for name in names]
     if isinstance(x, tuple) and len(x) == len(names):
         return list(x)
     if (array := columns.as_array("x", x)).shape[1:] != (len(names),):

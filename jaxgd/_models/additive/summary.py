@@ -1,17 +1,18 @@
 """The table that printing a model shows."""
 
 import textwrap
-from typing import Any
+from collections.abc import Sequence
 
 INTERCEPT = "(intercept)"
 SUMMARY_ROWS = 20
 
 
 class Text(str):
-    """It shows as it prints, so that a prompt or a notebook needs no `print`."""
+    """A string that shows as it prints, so that a prompt or a notebook needs no `print`."""
 
     @classmethod
     def of(cls, *lines: str, note: str = "") -> "Text":
+        """These lines, and under them the `note`, wrapped and indented."""
         wrapped = textwrap.wrap(note, 96, initial_indent="  ", subsequent_indent="  ")
         return cls("\n".join([*lines, *wrapped]))
 
@@ -19,7 +20,7 @@ class Text(str):
         return str.__str__(self)
 
 
-def table(rows: list[Any]) -> list[str]:
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Indented lines, with the names to the left and the figures to the right of their columns."""
     widths, lines = [max(map(len, cells)) for cells in zip(*rows, strict=True)], []
     for name, *cells in rows:
@@ -28,7 +29,7 @@ def table(rows: list[Any]) -> list[str]:
     return lines
 
 
-def summary(headline: str, rows: list[Any], used: int, candidates: int) -> str:
+def summary(headline: str, rows: Sequence[Sequence[str]], used: int, candidates: int) -> str:
     """A headline over a table, which shows `SUMMARY_ROWS` at most of the `used` terms."""
     lines = [headline, *table(rows)]
     if used > SUMMARY_ROWS:

@@ -11,11 +11,15 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Design:
-    """A numeric column is one term. A factor has a term for each level but the first.
+    """The columns of X, and the terms that they give.
 
-    The factors in `complete` have a term for the first level too. `named` is false if X was an
-    array, whose columns are called x0, x1 and so on. The factors in `open` may meet new levels,
-    which get the code -1 and have no effect.
+    A numeric column is one term. A factor has a term for each level but the first.
+
+    Attributes:
+        levels: Those of each factor.
+        named: Whether X had names. An array's columns are called x0, x1 and so on.
+        complete: The factors that have a term for the first level too.
+        open: The factors that may meet new levels, which get the code -1 and have no effect.
     """
 
     names: tuple[str, ...]
@@ -26,6 +30,7 @@ class Design:
 
     @functools.cached_property
     def terms(self) -> tuple[str, ...]:
+        """The name of each term, such as "age" or "town[Porto]"."""
         if not self.levels:
             return self.names
         terms = tuple(term for name in self.names for term in self._terms_of(name))
@@ -48,13 +53,14 @@ class Design:
 
     def skipped(self, name: str) -> int:
         """How many of a factor's levels have no term."""
-        return int(name not in self.complete)
+        return 0 if name in self.complete else 1
 
     def level_effects(self, name: str, slopes: np.ndarray) -> np.ndarray:
         """The effect of each of a factor's levels, given the slopes of all terms."""
         return np.append(np.zeros(self.skipped(name)), slopes[self.span(name)])
 
     def completed(self, names: Iterable[str]) -> "Design":
+        """The design in which just these factors have a term for every level."""
         return dataclasses.replace(self, complete=frozenset(names))
 
     def contrasts(self, intercept: float, slopes: np.ndarray) -> tuple[float, np.ndarray]:
@@ -83,11 +89,13 @@ class Design:
 
 
 def refuse_duplicates(names: Iterable[str]) -> None:
+    """Refuse names of columns or terms that occur twice."""
     for name, count in collections.Counter(names).most_common(1):
         if count > 1:
             raise ValueError(f"X has a duplicate name: {count} columns are called {name!r}")
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
+    """The end of a message, with the known name that is nearest to a wrong one, if any is near."""
     close = difflib.get_close_matches(str(name), list(known), n=1)
     return f"; the nearest is {close[0]!r}" if close else ""

@@ -26,7 +26,7 @@ FEWEST_IDENTIFIERS = 10  # fewer texts with one row each are rare levels, unless
 
 
 def refuse_false_factor(label: str, factor: Factor) -> None:
-    """Only a categorical dtype says that such values are meant as labels."""
+    """Refuse text that holds numbers, dates or identifiers, unless its dtype is categorical."""
     if not factor.declared:
         _refuse_dates(label, factor)
         _refuse_numbers(label, factor)
@@ -34,10 +34,12 @@ def refuse_false_factor(label: str, factor: Factor) -> None:
 
 
 def _matching(pattern: re.Pattern[str], factor: Factor) -> np.ndarray:
+    """Whether each level matches."""
     return np.array([bool(pattern.fullmatch(level)) for level in factor.levels])
 
 
 def _refuse_dates(label: str, factor: Factor) -> None:
+    """Refuse text in which most levels are dates, unless they are few and repeat."""
     dates = _matching(_DATE, factor)
     if dates.mean() > 0.5 and dates.sum() > min(MOST_LABELS, len(factor.codes) / 2):
         raise ValueError(
@@ -48,6 +50,7 @@ def _refuse_dates(label: str, factor: Factor) -> None:
 
 
 def _refuse_numbers(label: str, factor: Factor) -> None:
+    """Refuse text that is mostly numbers. Bands such as "25-29" and "3+" are labels."""
     levels, plain = np.array(factor.levels, object), _matching(NUMBER, factor)
     bands = _matching(_BAND, factor)
     if bands.any() and _are_counts(levels[plain].tolist()):

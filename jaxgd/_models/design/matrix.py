@@ -4,12 +4,13 @@ Vectors lie along the last axis, so a stack of them is multiplied in one pass. R
 """
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import scipy.sparse
+from numpy.typing import ArrayLike
 
+from jaxgd._models.design.inputs import SparseMatrix
 from jaxgd._models.threads import yield_busy_cores
 
 BLOCK_ENTRIES = 2**18  # few enough to be still in the processor's cache on their second use
@@ -18,15 +19,17 @@ Chosen = np.ndarray | slice
 
 
 class Matrix:
-    """`entries` is how many numbers are stored."""
+    """A matrix X, of which `entries` numbers are stored."""
 
     shape: tuple[int, int]
     entries: int
 
     def times(self, coefficients: np.ndarray) -> np.ndarray:
+        """`X @ coefficients`."""
         raise NotImplementedError
 
     def transposed_times(self, values: np.ndarray) -> np.ndarray:
+        """`values @ X`."""
         raise NotImplementedError
 
     def products_with(self, vectors: scipy.sparse.csr_array) -> np.ndarray:
@@ -50,6 +53,7 @@ class Matrix:
         raise NotImplementedError
 
     def rows(self, chosen: Chosen) -> "Matrix":
+        """The matrix of these rows."""
         raise NotImplementedError
 
     def columns(self, chosen: np.ndarray) -> "Matrix":
@@ -57,6 +61,7 @@ class Matrix:
         raise NotImplementedError
 
     def dense(self) -> np.ndarray:
+        """All the entries as an array, which may be the stored one."""
         raise NotImplementedError
 
     @property
@@ -64,9 +69,16 @@ class Matrix:
         """Matrices of one kind each, which side by side make this one."""
         return (self,)
 
+    def parts_with(self, values: np.ndarray) -> Iterator[tuple["Matrix", np.ndarray]]:
+        """Each of `parts`, with its columns' share of `values`."""
+        first = 0
+        for part in self.parts:
+            yield part, values[first : first + part.shape[1]]
+            first += part.shape[1]
+
     @property
     def is_sparse(self) -> bool:
-        """Whether any columns are."""
+        """Whether any columns are sparse."""
         return False
 
     def weighted_columns(self, weights: np.ndarray) -> scipy.sparse.csr_array:
@@ -74,7 +86,7 @@ class Matrix:
         raise NotImplementedError
 
     def transposed(self) -> "Matrix":
-        """For one of `parts`."""
+        """The transpose of a matrix that is one of `parts`."""
         raise NotImplementedError
 
     @property
@@ -98,37 +110,39 @@ class Blockwise(Matrix):
         raise NotImplementedError
 
     def times(self, coefficients: np.ndarray) -> np.ndarray:
-        return np.concatenate([coefficients @ self.block(own).T for own in self.chunks()], axis=-1)
+        return np.concatenate(
+            [coefficients @ self.block(chunk).T for chunk in self.chunks()], axis=-1
+        )
 
     def transposed_times(self, values: np.ndarray) -> np.ndarray:
         total = np.zeros((*values.shape[:-1], self.shape[1]))
-        for own in self.chunks():
-            total += values[..., own] @ self.block(own)
+        for chunk in self.chunks():
+            total += values[..., chunk] @ self.block(chunk)
         return total
 
     def gram(self, weights: np.ndarray) -> np.ndarray:
         width, roots = self.shape[1], np.sqrt(weights)[:, None]
         total, block = np.zeros((width, width)), roots[:0]
-        for own in self.chunks(min(width, 2048)):
+        for chunk in self.chunks(min(width, 2048)):
             # Each block takes the place of the last, since fresh memory is slow to touch.
-            out = block if len(block) == len(roots[own]) else None
-            block = np.multiply(self.block(own, out), roots[own], out=out)
+            out = block if len(block) == len(roots[chunk]) else None
+            block = np.multiply(self.block(chunk, out), roots[chunk], out=out)
             total += block.T @ block
         return total
 
     def squares(self, weights: np.ndarray) -> np.ndarray:
         total = np.zeros((*weights.shape[:-1], self.shape[1]))
-        for own in self.chunks():
-            total += weights[..., own] @ np.square(self.block(own), dtype=float)
+        for chunk in self.chunks():
+            total += weights[..., chunk] @ np.square(self.block(chunk), dtype=float)
         return total
 
     def moments(self, share: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         mean, rest, variance = self.transposed_times(share), 0.0, np.zeros(self.shape[1])
-        for own in self.chunks():
-            block = self.block(own) - mean
-            block[share[own] == 0] = 0
-            rest += share[own] @ block  # what rounding left of the mean
-            variance += share[own] @ np.square(block, out=block)
+        for chunk in self.chunks():
+            block = self.block(chunk) - mean
+            block[share[chunk] == 0] = 0
+            rest += share[chunk] @ block  # what rounding left of the mean
+            variance += share[chunk] @ np.square(block, out=block)
         return mean + rest, np.maximum(variance - rest * rest, 0)
 
     def largest(self) -> np.ndarray:
@@ -213,6 +227,7 @@ class Sparse(Matrix):
 
     @functools.cached_property
     def squared(self) -> "Sparse":
+        """The matrix of the squares of the entries."""
         return self.with_entries(self.values.data**2)
 
     def counts(self, counted: np.ndarray) -> np.ndarray:
@@ -221,6 +236,7 @@ class Sparse(Matrix):
         return np.bincount(own.indices, minlength=self.shape[1])
 
     def column(self, place: int) -> np.ndarray:
+        """One column as a dense vector."""
         own, column = self.by_column, np.zeros(self.shape[0])
         span = slice(own.indptr[place], own.indptr[place + 1])
         column[own.indices[span]] = own.data[span]
@@ -273,11 +289,11 @@ class Sparse(Matrix):
 
     @functools.cached_property
     def disjoint(self) -> slice:  # type: ignore[override]
-        own, width = self.values, self.shape[1]
-        after = np.pad(own.indices + 1, (1, 0))  # for each entry, one past its left neighbour
-        after[own.indptr] = 0
-        starts = np.zeros(width, after.dtype)
-        np.maximum.at(starts, own.indices, after[:-1])
+        stored, width = self.values, self.shape[1]
+        after = np.pad(stored.indices + 1, (1, 0))  # for each entry, one past its left neighbour
+        after[stored.indptr] = 0
+        starts = np.zeros(width, after.dtype)  # of the longest run that ends at each column
+        np.maximum.at(starts, stored.indices, after[:-1])
         starts = np.maximum.accumulate(starts)
         last = int(np.argmax(np.arange(width) - starts))
         return slice(int(starts[last]), last + 1)
@@ -299,32 +315,32 @@ class Joined(Matrix):
     def is_sparse(self) -> bool:
         return True
 
-    def _side_by_side(self, method: str, *args: Any) -> np.ndarray:
-        return np.concatenate([getattr(part, method)(*args) for part in self.parts], axis=-1)
+    def _side_by_side(self, of_part: Callable[[Matrix], ArrayLike]) -> np.ndarray:
+        return np.concatenate([of_part(part) for part in self.parts], axis=-1)
 
     def times(self, coefficients: np.ndarray) -> np.ndarray:
         left, right = coefficients[..., : self._cut], coefficients[..., self._cut :]
         return self._left.times(left) + self._right.times(right)
 
     def transposed_times(self, values: np.ndarray) -> np.ndarray:
-        return self._side_by_side("transposed_times", values)
+        return self._side_by_side(lambda part: part.transposed_times(values))
 
     def products_with(self, vectors: scipy.sparse.csr_array) -> np.ndarray:
-        return self._side_by_side("products_with", vectors)
+        return self._side_by_side(lambda part: part.products_with(vectors))
 
     def gram(self, weights: np.ndarray) -> np.ndarray:
         lower = self.products_with(self._right.weighted_columns(weights))
         return np.block([[self._left.gram(weights), lower[:, : self._cut].T], [lower]])
 
     def squares(self, weights: np.ndarray) -> np.ndarray:
-        return self._side_by_side("squares", weights)
+        return self._side_by_side(lambda part: part.squares(weights))
 
     def moments(self, share: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        mean, variance = self._side_by_side("moments", share)
+        mean, variance = self._side_by_side(lambda part: part.moments(share))
         return mean, variance
 
     def largest(self) -> np.ndarray:
-        return self._side_by_side("largest")
+        return self._side_by_side(lambda part: part.largest())
 
     def rows(self, chosen: Chosen) -> Matrix:
         return Joined(self._left.rows(chosen), self._right.rows(chosen))
@@ -336,7 +352,7 @@ class Joined(Matrix):
         return joined(self._left.columns(left), self._right.columns(right - self._cut))
 
     def dense(self) -> np.ndarray:
-        return self._side_by_side("dense")
+        return self._side_by_side(lambda part: part.dense())
 
     @property
     def disjoint(self) -> slice:
@@ -345,13 +361,14 @@ class Joined(Matrix):
 
 
 def joined(left: Matrix, right: Matrix) -> Matrix:
+    """Dense and sparse columns side by side; just one of the two if the other has none."""
     if not right.shape[1]:
         return left
     return Joined(left, right) if left.shape[1] else right
 
 
-def as_sparse(given: Any) -> Sparse:
-    """Any of SciPy's formats, which is left as it was. Duplicates add up, as in its `toarray`."""
+def as_sparse(given: SparseMatrix) -> Sparse:
+    """A copy or view of any of SciPy's formats. Duplicates add up, as in its `toarray`."""
     if given.dtype.kind not in "biuf":
         raise TypeError(f"a sparse X must hold real numbers, got the type {given.dtype}")
     values = scipy.sparse.csr_array(given)
@@ -370,7 +387,8 @@ def in_single(values: np.ndarray) -> tuple[np.ndarray, np.float64]:
     return (values / unit).astype(np.float32), unit
 
 
-def _along_last_axis(matrix: Any, vectors: np.ndarray) -> np.ndarray:
+def _along_last_axis(matrix: SparseMatrix, vectors: np.ndarray) -> np.ndarray:
+    """The product of `matrix` with each of a stack of vectors."""
     if vectors.ndim == 1:
         return matrix @ vectors
     flat = vectors.reshape(-1, vectors.shape[-1])

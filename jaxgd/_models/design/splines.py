@@ -9,7 +9,10 @@ import numpy as np
 
 @functools.cache
 def pieces(degree: int) -> np.ndarray:
-    """Entry (k, j) multiplies tᵏ in the j-th spline that is not zero, t of the way along a cell."""
+    """The polynomial pieces of the B-splines of a degree.
+
+    Entry (k, j) multiplies tᵏ in the j-th spline that is not zero, t of the way along a cell.
+    """
     table = np.zeros((degree + 1, degree + 1))
     for power, j in np.ndindex(table.shape):
         table[power, j] = math.comb(degree, power) * sum(
@@ -33,6 +36,7 @@ class BSplines:
 
     @property
     def width(self) -> int:
+        """How many splines there are."""
         return self.cells + self.degree
 
     def position(self, x: np.ndarray) -> np.ndarray:

@@ -13,9 +13,9 @@ from jaxgd._models.design.design import Design
 from jaxgd._models.design.matrix import Dense, Matrix, Sparse, as_sparse, joined
 
 CHUNK_ENTRIES = 2**20
-SMALL_ENTRIES = 2**17
+SMALL_ENTRIES = 2**17  # a table with no more is quicker if it is all dense
 FULL = 1 / 8  # a column with entries in this share of the rows is quicker to multiply if dense
-EXTREME = 1e100
+EXTREME = 1e100  # the square of a larger entry, or of a smaller one than its inverse, is at risk
 
 
 class Index(NamedTuple):
@@ -39,10 +39,13 @@ class Split(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class FeatureTable:
-    """`data` is the caller's own 2-D array, or vectors by column, with codes for factors.
+    """The values of the columns of a `design`.
 
-    The columns that have no vector are in `sparse`. `dtype` is the precision to compute in, and
-    `index` is X's pandas index if it has one.
+    Attributes:
+        data: The caller's own 2-D array; or vectors by column, with codes for factors.
+        dtype: The precision to compute in.
+        index: X's pandas index, if it has one.
+        sparse: The columns that have no vector in `data`.
     """
 
     design: Design
@@ -62,6 +65,7 @@ class FeatureTable:
         return len(self) * len(self.design.terms) <= SMALL_ENTRIES
 
     def column(self, name: str) -> np.ndarray:
+        """A column's numbers, or a factor's codes."""
         place = self.design.place(name)
         if isinstance(self.data, np.ndarray):
             return self.data[:, place]
@@ -79,11 +83,11 @@ class FeatureTable:
         return self.column(name)
 
     def rows(self, chosen: np.ndarray | slice) -> "FeatureTable":
+        """The table of these rows, with no pandas index."""
         data = self.data
         data = {k: x[chosen] for k, x in data.items()} if isinstance(data, dict) else data[chosen]
-        return FeatureTable(
-            self.design, data, self.dtype, None, self.sparse and self.sparse.rows(chosen)
-        )
+        sparse = None if self.sparse is None else self.sparse.rows(chosen)
+        return FeatureTable(self.design, data, self.dtype, sparse=sparse)
 
     def row_chunks(self, width: int) -> Iterator[slice]:
         """Runs of rows that take a few megabytes at `width` numbers a row."""
@@ -105,7 +109,11 @@ class FeatureTable:
         return values
 
     def split(self, counted: np.ndarray | None = None, also_dense: Iterable[int] = ()) -> Split:
-        """Indicators and sparse columns stay sparse, unless many `counted` rows have an entry."""
+        """The terms as dense and sparse columns.
+
+        Indicators and sparse columns stay sparse, unless many `counted` rows have an entry or
+        they are among the terms `also_dense`.
+        """
         rows, every = len(self), np.arange(len(self.design.terms))
         if self.is_small or not (self.sparse or self.design.levels):
             return Split(Dense(self.dense()), Sparse(scipy.sparse.csr_array((rows, 0))), every)
@@ -125,7 +133,8 @@ class FeatureTable:
     def sparse_terms(self) -> tuple[np.ndarray, np.ndarray]:
         """The places in `sparse` of the columns that are read from there, and their terms."""
         if self.sparse is None or not self.data:
-            return (np.arange(len(self.design.names) if self.sparse else 0),) * 2
+            places = np.arange(0 if self.sparse is None else len(self.design.names))
+            return places, places
         places = np.flatnonzero([name not in self.data for name in self.design.names])
         return places, self.design.first_terms[places]
 
@@ -142,9 +151,9 @@ class FeatureTable:
             places, terms = self.sparse_terms()
             own = self.sparse.columns(places).values.tocoo()
             found.append((own.data, own.row, terms[own.col]))
-        values, *where = map(np.concatenate, zip(*found, strict=True))
+        values, rows, terms = map(np.concatenate, zip(*found, strict=True))
         shape = len(self), len(self.design.terms)
-        return as_sparse(scipy.sparse.coo_array((values, tuple(where)), shape))
+        return as_sparse(scipy.sparse.coo_array((values, (rows, terms)), shape))
 
     def times(self, slopes: np.ndarray) -> np.ndarray:
         """`dense() @ slopes` in float64, without making that array."""
@@ -184,7 +193,7 @@ class FeatureTable:
             refuse_missing(column_label(names[place], empty, len(names)), data[:, place])
 
     def refuse_to_square(self, name: str) -> NoReturn:
-        """For a column whose moments overflow or underflow, unless a missing value is the cause."""
+        """Raise for a column whose moments overflow or underflow, or for a missing value."""
         self.check_finite()
         raise ValueError(f"{column_label(name)} is too large or small to square; rescale it")
 
@@ -220,6 +229,7 @@ class FeatureTable:
 
 
 def column_label(name: str, empty_rows: int = 0, columns: int = 0) -> str:
+    """A column's name in a message, after the count of any `empty_rows` that may be the cause."""
     if empty_rows and columns > 1:
         rows = f"{empty_rows:,} entirely empty row{'s' if empty_rows > 1 else ''}"
         return f"X has {rows}, and so column {name!r}"

@@ -2,11 +2,11 @@
 
 import dataclasses
 import enum
-from typing import Any
 
 import numpy as np
 
 from jaxgd._core.checks import fits_in_memory
+from jaxgd._models.additive.model import Description
 from jaxgd._models.design.matrix import Matrix
 
 
@@ -24,9 +24,10 @@ class Mark(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Covariance:
-    """`root @ root.T + diag(variance)`, which keeps a large factor small and predictions accurate.
+    """The covariance of a fit's parameters, as `root @ root.T + diag(variance)`.
 
-    The parameters are each predictor's intercept and slopes in turn, and then any thresholds.
+    That form keeps a large factor small and predictions accurate. The parameters are each
+    predictor's intercept and slopes in turn, and then any thresholds. Each has a `Mark` in `marks`.
     """
 
     root: np.ndarray
@@ -40,7 +41,7 @@ class Covariance:
         return errors
 
     def matrix(self) -> np.ndarray:
-        """For the parameters that are not absent."""
+        """The whole matrix, for the parameters that are not absent."""
         shown = self.marks != Mark.ABSENT
         count, root = int(shown.sum()), self.root[shown]
         fits_in_memory(f"the covariance of {count:,} terms", 8 * count**2, "use standard_errors")
@@ -59,17 +60,22 @@ class Covariance:
         fits = root[..., :1] + rows.times(root[..., 1 + terms])
         return np.concatenate([fits, self.root[count:, :, None].repeat(rows.shape[0], axis=2)])
 
-    def own_variance(self, rows: Matrix, terms: np.ndarray, predictors: int) -> np.ndarray:
-        """What `loadings` leave out. It is infinite for a level that had no row in the fit."""
+    def level_variance(self, rows: Matrix, terms: np.ndarray, predictors: int) -> np.ndarray:
+        """The part of each row's variance that comes from `variance`, which `loadings` leave out.
 
-        def squares(weights: np.ndarray) -> Any:
-            each = np.split(weights[1 + terms], [rows.parts[0].shape[1]])
-            pairs = zip(rows.parts, each, strict=False)
-            return sum(part.transposed().squares(own) for part, own in pairs if own.any())
+        It is infinite for a level that had no row in the fit.
+        """
+
+        def weighted_squares(weights: np.ndarray) -> np.ndarray:
+            total = np.zeros(rows.shape[0])
+            for part, own in rows.parts_with(weights[1 + terms]):
+                if own.any():
+                    total += part.transposed().squares(own)
+            return total
 
         marks = self.marks[: predictors * (1 + len(terms))].reshape(predictors, -1)
         unseen = (marks == Mark.UNSEEN).all(axis=0)  # a class with no rows has that mark throughout
-        return np.where(squares(1.0 * unseen) > 0, np.inf, squares(self.variance))
+        return np.where(weighted_squares(1.0 * unseen) > 0, np.inf, weighted_squares(self.variance))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -93,12 +99,22 @@ class Inference:
     lack: str | None = None
     covariance: Covariance | None = None
 
-    def contents(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    @property
+    def aic(self) -> float | None:
+        if self.log_likelihood is None or self.df is None:
+            return None
+        return -2 * self.log_likelihood + 2 * self.df
+
+    def contents(self) -> tuple[Description, dict[str, np.ndarray]]:
+        """The JSON and the arrays that a file holds."""
         figures = {name: x for name, x in vars(self).items() if name != "covariance"}
         arrays = vars(self.covariance) if self.covariance else {}
         return figures, {f"covariance.{name}": x for name, x in arrays.items()}
 
     @classmethod
-    def restore(cls, figures: dict[str, Any], arrays: dict[str, np.ndarray]) -> "Inference":
-        own = (arrays[f"covariance.{x.name}"] for x in dataclasses.fields(Covariance))
-        return cls(**figures, covariance=None if figures["lack"] else Covariance(*own))
+    def restore(cls, figures: Description, arrays: dict[str, np.ndarray]) -> "Inference":
+        """The inverse of `contents`."""
+        if figures["lack"]:
+            return cls(**figures)
+        fields = {x.name: arrays[f"covariance.{x.name}"] for x in dataclasses.fields(Covariance)}
+        return cls(**figures, covariance=Covariance(**fields))

@@ -1,48 +1,49 @@
-"""Wald intervals for a model's predictions."""
-
-from typing import Any
+"""The standard errors of a model's predictions, by the delta method."""
 
 import numpy as np
 
+from jaxgd._models.additive.observations import Nuisance
 from jaxgd._models.design.table import FeatureTable
 from jaxgd.families import Family
 from jaxgd.glm._inference.covariance import Covariance
 
-NUDGE = 1e-5
+DIFFERENCE_STEP = 1e-5
 
 
 def errors_of_fit(
-    covariance: Covariance, table: FeatureTable, f: np.ndarray, slopes: np.ndarray | None = None
+    covariance: Covariance, table: FeatureTable, f: np.ndarray, jacobian: np.ndarray | None = None
 ) -> np.ndarray:
-    """The standard error of each of `f`; or of functions of it, with `slopes` as `log_odds` has."""
-    split, predictors, found = table.split(), len(np.atleast_2d(f)), []
-    for own in table.row_chunks(
-        covariance.root.shape[1] * (predictors if slopes is None else len(slopes))
-    ):
-        rows = split.matrix.rows(own)
+    """The standard error of each of `f`; or of functions of it, whose `jacobian` is given."""
+    split, predictors, errors = table.split(), len(np.atleast_2d(f)), []
+    outputs = predictors if jacobian is None else len(jacobian)
+    for chunk in table.row_chunks(covariance.root.shape[1] * outputs):
+        rows = split.matrix.rows(chunk)
         loadings = covariance.loadings(rows, split.terms, predictors)
-        if slopes is None:
+        if jacobian is None:
             loadings = loadings[:predictors]
         else:
-            loadings = np.einsum("kci,kri->cri", slopes[..., own], loadings)
+            loadings = np.einsum("kci,kri->cri", jacobian[..., chunk], loadings)
         variance = np.einsum("kri,kri->ki", loadings, loadings)
-        found.append(np.sqrt(variance + covariance.own_variance(rows, split.terms, predictors)))
-    return np.hstack(found) if found else np.zeros(f.shape if slopes is None else slopes.shape[1:])
+        errors.append(np.sqrt(variance + covariance.level_variance(rows, split.terms, predictors)))
+    if not errors:
+        return np.zeros(f.shape if jacobian is None else jacobian.shape[1:])
+    return np.hstack(errors)
 
 
-def log_odds(family: Family, f: np.ndarray, nuisance: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Those of each class against the rest, as classes by rows, and their derivatives.
+def log_odds(family: Family, f: np.ndarray, nuisance: Nuisance) -> tuple[np.ndarray, np.ndarray]:
+    """The log-odds of each class against the rest, as classes by rows, and their Jacobian.
 
-    The first axis of the derivatives has each predictor, and then each threshold.
+    The Jacobian's first axis has each predictor, and then each threshold.
     """
-    predictors, count = len(np.atleast_2d(f)), np.size(nuisance) * np.ndim(nuisance)
-    nudge = min(NUDGE, np.diff(np.ravel(nuisance)).min(initial=1) / 100)
+    predictors = len(np.atleast_2d(f))
+    thresholds = np.size(nuisance) if np.ndim(nuisance) else 0
+    step = min(DIFFERENCE_STEP, np.diff(np.ravel(nuisance)).min(initial=1) / 100)
 
     def at(change: np.ndarray) -> np.ndarray:
         moved = (f + change[:predictors, None]).reshape(f.shape)
-        p = family.predict(moved, nuisance + change[predictors:] if count else nuisance).T
+        p = family.predict(moved, nuisance + change[predictors:] if thresholds else nuisance).T
         p = np.maximum(p, 1e-300)
         return np.log(p) - np.log((1 - np.eye(len(p))) @ p)
 
-    changes = nudge * np.eye(predictors + count)
-    return at(0 * changes[0]), np.array([(at(x) - at(-x)) / (2 * nudge) for x in changes])
+    changes = step * np.eye(predictors + thresholds)
+    return at(np.zeros(len(changes))), np.array([(at(x) - at(-x)) / (2 * step) for x in changes])

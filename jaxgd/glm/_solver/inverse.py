@@ -1,4 +1,4 @@
-"""Coordinates in which a Hessian is the identity, so that distances have no units."""
+"""The inverse of a Hessian in factored form, for Newton's step and for standard errors."""
 
 from typing import NamedTuple
 
@@ -6,47 +6,64 @@ import numpy as np
 from scipy import linalg
 
 EPS = float(np.finfo(np.float64).eps)
-FLAT = 1e-14  # a curvature this small, beside a unit diagonal, is rounding error
+SINGULAR = 1e-14  # an eigenvalue this small, beside a unit diagonal, is rounding error
 
 
-class Metric(NamedTuple):
-    """The inverse of a Hessian, as `frame @ frame.T + diag(variance)`.
+class InverseHessian(NamedTuple):
+    """The matrix `root @ root.T + diag(variance)`.
 
     Attributes:
-        flat: The directions without curvature, as columns. `frame` gives them a little.
-        variance: Not 0 only for the levels of a large factor, which need no columns of `frame`.
-        inflation: The largest variance inflation factor, leaving `flat` aside.
+        null_space: The directions without curvature, as columns. `root` gives them a little.
+        variance: Not 0 only for the levels of a large factor, which need no columns of `root`.
+        inflation: The largest variance inflation factor, leaving the null space aside.
     """
 
-    frame: np.ndarray
-    flat: np.ndarray
+    root: np.ndarray
+    null_space: np.ndarray
     variance: np.ndarray
     inflation: float
 
     @classmethod
     def of(
-        cls, hessian: np.ndarray, scale: np.ndarray | None = None, level: float = FLAT
-    ) -> "Metric":
-        """A direction is flat if its curvature is under `level`, in units of `scale`."""
+        cls, hessian: np.ndarray, scale: np.ndarray | None = None, singular: float = SINGULAR
+    ) -> "InverseHessian":
+        """Invert a matrix. Eigenvalues under `singular`, in units of `scale`, count as 0."""
         scale = (column_scales(np.diag(hessian)) if scale is None else scale)[:, None]
-        unit = hessian / scale / scale.T
-        frame, flat = _inverse_factor(unit), unit[:, :0]
-        if frame is None or not _inflation(frame) < 1 / level:
-            values, vectors = linalg.eigh(unit, driver="evd")
-            frame, flat = vectors / np.sqrt(np.maximum(values, level)), vectors[:, values < level]
-        inflation = _inflation(frame[:, flat.shape[1] :])
-        return cls(frame / scale, flat / scale, np.zeros(len(unit)), inflation)
+        scaled = hessian / scale / scale.T
+        root, null_space = _inverse_cholesky(scaled), scaled[:, :0]
+        if root is None or not _inflation(root) < 1 / singular:
+            values, vectors = linalg.eigh(scaled, driver="evd")
+            root = vectors / np.sqrt(np.maximum(values, singular))
+            null_space = vectors[:, values < singular]
+        return cls(
+            root=root / scale,
+            null_space=null_space / scale,
+            variance=np.zeros(len(scaled)),
+            inflation=_inflation(root[:, null_space.shape[1] :]),
+        )
 
-    def among(self, chosen: np.ndarray) -> "Metric":
-        """The same for more coefficients, of which only the `chosen` can move."""
+    @property
+    def is_singular(self) -> bool:
+        return self.null_space.size > 0
+
+    def embedded(self, chosen: np.ndarray) -> "InverseHessian":
+        """The same among more coefficients, of which only the `chosen` can move."""
         if chosen.all():
             return self
-        frame, flat, variance = (np.zeros((len(chosen), *x.shape[1:])) for x in self[:3])
-        frame[chosen], flat[chosen], variance[chosen] = self[:3]
-        return Metric(frame, flat, variance, self.inflation)
+
+        def spread(rows: np.ndarray) -> np.ndarray:
+            padded = np.zeros((len(chosen), *rows.shape[1:]))
+            padded[chosen] = rows
+            return padded
+
+        return self._replace(
+            root=spread(self.root),
+            null_space=spread(self.null_space),
+            variance=spread(self.variance),
+        )
 
     def newton_step(self, gradient: np.ndarray) -> np.ndarray:
-        return -self.frame @ (gradient @ self.frame) - self.variance * gradient
+        return -self.root @ (gradient @ self.root) - self.variance * gradient
 
 
 def column_scales(diagonal: np.ndarray) -> np.ndarray:
@@ -54,12 +71,13 @@ def column_scales(diagonal: np.ndarray) -> np.ndarray:
     return np.sqrt(np.where(diagonal > 0, diagonal, 1))
 
 
-def _inverse_factor(unit: np.ndarray) -> np.ndarray | None:
-    if not unit.size:
-        return unit
-    factor, failed = linalg.lapack.dpotrf(unit)
+def _inverse_cholesky(matrix: np.ndarray) -> np.ndarray | None:
+    """The inverse of the upper Cholesky factor, or `None` if there is no such factor."""
+    if not matrix.size:
+        return matrix
+    factor, failed = linalg.lapack.dpotrf(matrix)
     return None if failed else linalg.lapack.dtrtri(factor, overwrite_c=True)[0]
 
 
-def _inflation(frame: np.ndarray) -> float:
-    return float(np.einsum("ij,ij->i", frame, frame).max(initial=1))
+def _inflation(root: np.ndarray) -> float:
+    return float(np.einsum("ij,ij->i", root, root).max(initial=1))

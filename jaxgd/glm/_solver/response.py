@@ -1,13 +1,12 @@
 """Half the mean deviance as a function of the fit `f`, with its derivatives."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._models.additive.observations import Observations
+from jaxgd._models.additive.observations import Nuisance, Observations
 from jaxgd._models.additive.padding import coarse, next_size, pad
 from jaxgd.families import Family
 from jaxgd.families._curvature import Derivatives, Diagonal
@@ -19,8 +18,10 @@ SMALL_ROWS = (512, 4096)
 
 
 class Response:
-    """A family with its data. A row without weight borrows from one that has some, so that its
-    loss is finite. Compiled code sees more such rows, so that it needs few shapes.
+    """A family with its data.
+
+    A row without weight takes the y and the offset of the heaviest row, so that its loss is finite.
+    Compiled code is padded with more such rows, so that it needs few shapes.
 
     Attributes:
         total: The sum of the weights.
@@ -28,67 +29,68 @@ class Response:
     """
 
     def __init__(self, family: Family, observations: Observations) -> None:
-        weights, self._count = (
-            observations.weights / observations.weights.max(),
-            len(observations.y),
-        )
-        self._heaviest, self._length = np.argmax(weights), self._count
-        if not family.has_derivatives:
-            is_small = self._count <= SMALL_ROWS[-1]
-            self._length = (
-                next_size(self._count, SMALL_ROWS) if is_small else coarse(self._count, 6)
-            )
-        own = (
-            np.where(weights > 0, np.arange(self._count), self._heaviest)
-            if not weights.all()
-            else slice(None)
-        )
-        self.y, self.offset = observations.y[own], observations.offset[own]
+        weights = observations.weights / observations.weights.max()
+        self._rows, self._heaviest = len(weights), np.argmax(weights)
+        self._padded_rows = self._rows if family.has_derivatives else _padded_length(self._rows)
+        self.y, self.offset = observations.y, observations.offset
+        if not weights.all():
+            sources = np.where(weights > 0, np.arange(self._rows), self._heaviest)
+            self.y, self.offset = self.y[sources], self.offset[sources]
         self.total = min(float(observations.weights.sum()), np.finfo(float).max)
-        sample = family.sample(self._padded(self.y), pad(weights, self._length))
+        sample = family.sample(self._padded(self.y), pad(weights, self._padded_rows))
         self._sample = dataclasses.replace(sample, total=np.float64(self.total))
-        self.share, self.family = sample.share[: self._count], family.traced(self._sample)
+        self.share = sample.share[: self._rows]
+        self.family = family.traced(self._sample)
         self._on_device = None if family.has_derivatives else jax.device_put(self._sample)
-        self.least_size = float(family.has_log_link)
+        self.least_size = 1.0 if family.has_log_link else 0.0
 
     def _padded(self, values: np.ndarray) -> np.ndarray:
-        if self._length == self._count:
+        if self._padded_rows == self._rows:
             return values
-        return np.append(values, np.full(self._length - self._count, values[self._heaviest]))
+        return np.append(values, np.full(self._padded_rows - self._rows, values[self._heaviest]))
 
-    def best_constant(self) -> Any:
+    def best_constant(self) -> float | np.ndarray:
+        """The constant fit with the least risk; one for each predictor if there are several."""
         return self.family.best_constant(self._sample, self._padded(self.offset))
 
     def informative_share(self) -> np.ndarray:
         """`share`, but 0 for a row whose fit has no bearing on the risk."""
-        return (
-            self.share * self.family.at_risk(self._sample) if self.family.is_coupled else self.share
-        )
+        if self.family.is_coupled:
+            return self.share * self.family.at_risk(self._sample)
+        return self.share
 
     @property
-    def holds_nuisance(self) -> bool:
-        """Whether `at` can leave a nuisance as it is, and else would refit it."""
+    def can_hold_nuisance(self) -> bool:
+        """Whether there is a nuisance that `at` refits only when it is asked to."""
         return self._on_device is not None and self.family.has_nuisance
 
-    def at(self, f: np.ndarray, nuisance: Any, refit: bool = True) -> Derivatives:
-        """With `refit`, the nuisance is first estimated afresh for `f`. Thresholds always are."""
+    def at(self, f: np.ndarray, nuisance: Nuisance, refit: bool = True) -> Derivatives:
+        """The risk and its derivatives at `f`.
+
+        With `refit`, the nuisance is first estimated afresh. Ordinal thresholds always are.
+        """
         if self._on_device is None:
             return self.family.derivatives(self._sample, f, nuisance)
         given = self._on_device, self._padded(f), np.float64(nuisance), np.bool_(refit)
-        risk, *by_row, found = jax.device_get(
-            self._sample.launch(_derivatives, self.family, *given)
-        )
-        slope, raised, exact = (x[: self._count] for x in by_row)
-        return Derivatives(float(risk), slope, Diagonal(raised, exact), float(found))
+        found = jax.device_get(self._sample.launch(_derivatives, self.family, *given))
+        risk, *by_row, nuisance = found
+        slope, raised, exact = (x[: self._rows] for x in by_row)
+        return Derivatives(float(risk), slope, Diagonal(raised, exact), float(nuisance))
 
 
-def risk_of(family: Family, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+def _padded_length(rows: int) -> int:
+    return next_size(rows, SMALL_ROWS) if rows <= SMALL_ROWS[-1] else coarse(rows, 6)
+
+
+def risk_of(family: Family, sample: Sample, f: jax.Array, nuisance: jax.Array) -> jax.Array:
+    """Half the mean deviance, in compiled code."""
     return family.mean_deviance(sample, f, nuisance) / 2
 
 
 def _derivatives(
-    family: Family, sample: Sample, f: jax.Array, nuisance: Any, refit: Any
+    family: Family, sample: Sample, f: jax.Array, nuisance: jax.Array, refit: jax.Array
 ) -> tuple[jax.Array, ...]:
+    """The risk, each row's slope, its curvature made positive and as it is, and the nuisance."""
     nuisance = jax.lax.cond(
         refit, lambda: family.fit_nuisance(sample, f, nuisance), lambda: nuisance
     )

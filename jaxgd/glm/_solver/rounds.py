@@ -7,17 +7,13 @@ import numpy as np
 
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause
-from jaxgd.glm._solver.inverse import EPS, Metric
+from jaxgd.glm._solver.convergence import ConvergenceTest, StallDetector, separating_direction
 from jaxgd.glm._solver.problem import Penalty, Point, WorkingProblem
 from jaxgd.glm._solver.quadratic import Proposal
 
-# Distances, as shares of a typical residual.
-NEARLY_LEVEL = 1e-6  # close enough to tell a minimum from an endless slope
-AS_GOOD_AS_IT_GETS = {"float64": 1e-7, "float32": 1e-4}  # for a fit that rounding has stalled
-
 
 class Round(NamedTuple):
-    """What a round did."""
+    """Where a round ended, and the work that it took."""
 
     point: Point
     steps: int
@@ -25,26 +21,40 @@ class Round(NamedTuple):
 
 
 class RoundSolver(Protocol):
-    patience: int  # rounds without progress
+    """A method of descent. It has stalled after `patience` rounds without progress."""
 
-    def propose(self, point: Point, goal: float) -> Proposal: ...
+    patience: int
 
-    def advance(self, point: Point, proposal: Proposal) -> Round: ...
+    def propose(self, point: Point, goal: float) -> Proposal:
+        """Newton's step from `point`. The fit will end once its decrement is under `goal`."""
+
+    def advance(self, point: Point, proposal: Proposal) -> Round:
+        """Descend from `point` for one round."""
 
     def widen(self, point: Point) -> bool:
-        """Look at the columns that proposals have left out. Whether any of them matter."""
+        """Take in the columns that proposals have wrongly left out. Returns whether any were."""
+
+
+class _Record(NamedTuple):
+    """A line of the history. The decrement is known once the next step has been proposed."""
+
+    step: int
+    value: float
+    decrement: float = np.inf
 
 
 class Rounds:
-    """Runs the rounds, and keeps the last whole one.
+    """Runs the rounds of one fit, and keeps the last whole one.
 
-    The goal is `tolerance` times a typical residual of the null fit. With `on_path` it is that of
-    the fit itself, and the last step is taken unseen: it is far shorter than the ones before.
+    With `on_path`, the last step is taken without a pass over X to check it: it is far shorter than
+    the ones before.
 
     Attributes:
         point: The fit so far.
         coefficients, value: The answer and its objective; those of `point` unless `on_path`.
-        escape: The direction in which the coefficients run off, if there is no minimum.
+        separation: The direction in which the coefficients run off, if there is no minimum. It is
+            looked for only if the fit `may_separate`.
+        inverse_hessian: The problem's, remembering its last answer for the standard errors.
     """
 
     def __init__(
@@ -52,115 +62,85 @@ class Rounds:
         problem: WorkingProblem,
         penalty: Penalty,
         point: Point,
+        *,
         tolerance: float,
         may_separate: bool = False,
         on_path: bool = False,
     ) -> None:
-        self._problem, self._penalty, self._tolerance = problem, penalty, tolerance
+        self._problem, self._penalty = problem, penalty
         self._may_separate, self._on_path = may_separate, on_path
-        self._accepted = AS_GOOD_AS_IT_GETS[problem.dtype.name]
+        self._test = ConvergenceTest(problem, tolerance, on_path)
         self.point, self.coefficients, self.value = point, point.coefficients, point.value(penalty)
-        self.escape: np.ndarray | None = None
-        self._records = [(0, self.value, np.inf)]  # step, value and distance
-        self._evaluations, self._idle_rounds = 1, 0
-        self._last_value = self._nearest = np.inf
-        self.metric = functools.lru_cache(1)(problem.metric)
+        self.separation: np.ndarray | None = None
+        self.inverse_hessian = functools.lru_cache(1)(problem.inverse_hessian)
+        self._records, self._evaluations = [_Record(step=0, value=self.value)], 1
 
     def run(self, solver: RoundSolver, max_rounds: int) -> Result:
+        """Descend until the fit ends, which Ctrl-C also makes it do."""
         try:
-            cause = self._rounds(solver, max_rounds)
+            cause = self._descend(solver, max_rounds)
         except KeyboardInterrupt:
             cause = Cause.CTRL_C
         return self.result(cause)
 
     def result(self, cause: Cause) -> Result:
-        step, value, distance = (np.array(column) for column in zip(*self._records, strict=True))
+        """The run so far, with no `params`."""
+        step, value, decrement = (np.array(column) for column in zip(*self._records, strict=True))
         return Result(
             params=None,
             value=value[-1],
             steps=step[-1],
             evaluations=np.int64(self._evaluations),
-            grad_norm=distance[-1],
+            grad_norm=decrement[-1],
             cause=np.int32(cause),
-            history=History(step, value, distance),
+            history=History(step=step, value=value, grad_norm=decrement),
             rule_state=None,
         )
 
-    def _rounds(self, solver: RoundSolver, rounds_left: int) -> Cause:
+    def _descend(self, solver: RoundSolver, rounds_left: int) -> Cause:
+        test, stalls = self._test, StallDetector(self._problem.dtype)
         while True:
-            point, steps, goal = self.point, self._records[-1][0], self._goal(stalled=False)
+            point, goal = self.point, test.goal(self.point)
             proposal = solver.propose(point, goal)
-            self._records[-1] = steps, self.value, proposal.distance
-            if stalled := self._count_idle_rounds(proposal.distance) >= solver.patience:
-                goal = self._goal(stalled)
-            done = proposal.whole and (proposal.is_final or self._is_near(proposal.distance, goal))
-            if self._may_separate and (done or self._is_creeping(proposal.distance)):
-                self.escape = self._escape(proposal)
-            if self.escape is not None:
-                return Cause.SEPARATED
+            decrement, rate = proposal.decrement, self._note_decrement(proposal.decrement)
+            stalled = stalls.count_idle_rounds(point, self.value, decrement) >= solver.patience
+            if stalled:
+                goal = test.goal_when_stalled(point)
+            done = proposal.is_solved and (proposal.is_exact or test.is_met(decrement, rate, goal))
+            if self._may_separate and (done or test.is_creeping(point, decrement, rate)):
+                inverse = self.inverse_hessian(point.rows.curvature)
+                self.separation = separating_direction(self._problem, point, inverse, proposal.step)
+                if self.separation is not None:
+                    return Cause.SEPARATED
             if (done or stalled) and solver.widen(point):
-                self._idle_rounds, self._nearest = 0, np.inf
+                stalls.restart()
                 continue
-            if done and self._on_path:
-                self.coefficients = point.coefficients + proposal.step
-                self.value -= proposal.fall
-                self._records.append(
-                    (steps + 1, self.value, 0 if proposal.is_final else proposal.distance)
-                )
             if done:
+                if self._on_path:
+                    self._take_unchecked(proposal)
                 return Cause.OPTIMAL
-            if stalled or not rounds_left:
-                return Cause.FIT_STALLED if stalled else Cause.OUT_OF_ROUNDS
-            taken, rounds_left = solver.advance(point, proposal), rounds_left - 1
-            value = taken.point.value(self._penalty)
-            self.point, self.coefficients, self.value = taken.point, taken.point.coefficients, value
-            self._records.append((steps + taken.steps, value, np.inf))
-            self._evaluations += taken.evaluations
+            if stalled:
+                return Cause.FIT_STALLED
+            if not rounds_left:
+                return Cause.OUT_OF_ROUNDS
+            self._keep(solver.advance(point, proposal))
+            rounds_left -= 1
 
-    def _unit(self) -> float:
-        # Without an intercept, a fit can be far worse than the best constant.
-        return max(0 if self._on_path else self._problem.null.distance, self.point.misfit)
+    def _note_decrement(self, decrement: float) -> float:
+        """Record the present decrement, and return it over the last one; NaN before a round."""
+        self._records[-1] = self._records[-1]._replace(decrement=decrement)
+        if len(self._records) == 1:
+            return np.nan
+        return np.float64(decrement) / self._records[-2].decrement
 
-    def _goal(self, stalled: bool) -> float:
-        least = self._problem.response.least_size * self.point.curvature**0.5
-        tolerance, rounding = self._tolerance, 4 * EPS * max(self.point.magnitude, least)
-        if not stalled:
-            return tolerance * self._unit() + rounding
-        unit = max(self._problem.null.distance, self.point.misfit)
-        return max(tolerance, self._accepted) * unit + 100 * rounding
+    def _keep(self, taken: Round) -> None:
+        value = taken.point.value(self._penalty)
+        self.point, self.coefficients, self.value = taken.point, taken.point.coefficients, value
+        self._records.append(_Record(self._records[-1].step + taken.steps, value))
+        self._evaluations += taken.evaluations
 
-    def _count_idle_rounds(self, distance: float) -> int:
-        value = self.value  # a new nuisance may raise it, which is progress too
-        changed = abs(value - self._last_value) > self._accepted**1.5 * self.point.bulk(value)
-        closer = distance < 0.95 * self._nearest
-        self._idle_rounds = 0 if changed or closer else self._idle_rounds + 1
-        self._last_value = value
-        self._nearest = distance if changed else min(self._nearest, distance)
-        return self._idle_rounds
-
-    def _rate(self, distance: float) -> float:
-        """The share of the distance that the last round left; NaN before the first."""
-        return np.float64(distance) / self._records[-2][2] if len(self._records) > 1 else np.nan
-
-    def _is_near(self, distance: float, goal: float) -> bool:
-        """On a path it is enough that one more such round would end within the goal."""
-        will_be = distance <= 30 * goal and self._rate(distance) * distance <= goal / 2
-        return bool(distance <= goal or (self._on_path and will_be))
-
-    def _is_creeping(self, distance: float) -> bool:
-        return bool(self._rate(distance) > 0.2 and distance <= NEARLY_LEVEL * self._unit())
-
-    def _escape(self, proposal: Proposal) -> np.ndarray | None:
-        """Where the value has levelled out, yet Newton's step still moves some row a long way.
-
-        Near a minimum the step vanishes with the gradient. On the exponential tail of a separated
-        fit the curvature vanishes just as fast, and the step stays about 1 for ever.
-        """
-        problem, point = self._problem, self.point
-        metric: Metric | None = self.metric(point.rows.curvature)
-        if metric and metric.flat.size:
-            return metric.flat @ np.linalg.lstsq(metric.flat, point.coefficients)[0]
-        step = metric.newton_step(point.gradient) if metric else proposal.step
-        moves = abs(problem.moves(problem.matrix, step))[point.rows.curvature.diagonal > 0]
-        size = max(abs(point.f).mean(), problem.response.least_size)
-        return step if moves.max(initial=0) > 0.1 * problem.null.residual + 1e-6 * size else None
+    def _take_unchecked(self, proposal: Proposal) -> None:
+        self.coefficients = self.point.coefficients + proposal.step
+        self.value -= proposal.decrease
+        decrement = 0 if proposal.is_exact else proposal.decrement
+        self._records.append(_Record(self._records[-1].step + 1, self.value, decrement))

@@ -9,7 +9,8 @@ those the objective is smooth, so SGD can go on in coordinates that decorrelate 
 
 import math
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +22,10 @@ from jaxgd._jax.products import dot
 from jaxgd._train import train
 from jaxgd.families._sample import Sample
 from jaxgd.glm._solver.basis import Basis
-from jaxgd.glm._solver.hessian import OVERFLOW, Explicit, refuse_large_square
-from jaxgd.glm._solver.inverse import Metric
+from jaxgd.glm._solver.hessians.base import OVERFLOW, refuse_large_square
+from jaxgd.glm._solver.hessians.factored import Explicit
+from jaxgd.glm._solver.inverse import InverseHessian
+from jaxgd.glm._solver.line_search import LineSearch
 from jaxgd.glm._solver.problem import Penalty, Point, WorkingProblem
 from jaxgd.glm._solver.quadratic import Proposal, minimize_model
 from jaxgd.glm._solver.response import risk_of
@@ -32,113 +35,130 @@ BATCH_SIZE = 256
 MIN_STEPS, MAX_STEPS = 256, 8192  # in a round, before rounding up to whole epochs
 TRAVEL = 4.0  # a round's rates add up to this many Newton steps
 ROWS_PER_COLUMN = 100
-SLOW = 0.4  # of the distance, left by a round
+SLOW = 0.4  # the share of the decrement that a slow round leaves
 IN_BLOCKS_BYTES = 2**30  # a larger X is read in runs of rows, as it may not be in memory
 
 
+class _Rows(NamedTuple):
+    """Some rows of X with their response and share, and their fit and slope at a round's start."""
+
+    x: jax.Array | np.ndarray
+    y: jax.Array | np.ndarray
+    share: jax.Array | np.ndarray
+    f: jax.Array | np.ndarray
+    slope: jax.Array | np.ndarray
+
+
 class StochasticSolver:
+    """A `RoundSolver` whose rounds are a few epochs of SGD."""
+
     patience = 8
 
     def __init__(self, problem: WorkingProblem, basis: Basis, penalty: Penalty, seed: int) -> None:
         refuse_large_square(basis.width)
         self._problem, self._basis, self._penalty = problem, basis, penalty
+        self._line_search = LineSearch(problem, penalty)
         # `train` may copy an ordinary array for speed, but never a memory map.
-        self._matrix, self._dtype = basis.source.dense.values.view(np.memmap), problem.dtype
-        self._batch_size = min(BATCH_SIZE, len(self._matrix))
+        self._x = basis.source.dense.values.view(np.memmap)
+        self._batch_size = min(BATCH_SIZE, len(self._x))
         self._samples = ROWS_PER_COLUMN * max(basis.width, 40)
         self._seeds = np.random.default_rng(seed)
-        self._caution, self._distance = 1.0, np.inf
+        self._rate_factor, self._last_decrement = 1.0, np.inf
 
     def propose(self, point: Point, goal: float) -> Proposal:
         problem, penalty, rows = self._problem, self._penalty, len(point.f)
         self._hessian = point.rows.curvature.gram(problem.matrix, self._samples)
         if not np.isfinite(self._hessian).all():
             raise ValueError(OVERFLOW)
-        if self._samples < rows and Metric.of(self._hessian + np.diag(penalty.l2)).flat.size:
+        is_sampled = self._samples < rows
+        if is_sampled and InverseHessian.of(self._hessian + np.diag(penalty.l2)).is_singular:
             self._hessian = point.rows.curvature.gram(problem.matrix)  # some rare rows matter
-        hessian = Explicit(self._hessian, rows)
-        return minimize_model(hessian, point.coefficients, point.gradient, penalty, problem.movable)
+        return minimize_model(
+            Explicit(self._hessian, rank=rows),
+            start=point.coefficients,
+            gradient=point.gradient,
+            penalty=penalty,
+            movable=problem.movable,
+        )
 
     def widen(self, point: Point) -> bool:
         return False
 
     def advance(self, point: Point, proposal: Proposal) -> Round:
-        if proposal.distance > self._distance:
-            self._caution /= 2
+        if proposal.decrement > self._last_decrement:
+            self._rate_factor /= 2
+        is_slow = proposal.decrement > SLOW * self._last_decrement
+        self._last_decrement = proposal.decrement
         hessian, l1 = self._hessian + np.diag(self._penalty.l2), self._penalty.l1
-        is_slow, self._distance = proposal.distance > SLOW * self._distance, proposal.distance
         if not l1.any():
-            return self._descend(point, Metric.of(hessian).frame)
-        self._samples *= 4 if is_slow else 1
-        point = self._towards(point, proposal.step, proposal.fall)[0]
-        # The frame of the slopes that are not 0 is widened with zeros, to share one program.
-        used, frame = (point.coefficients != 0) | (l1 == 0), np.zeros_like(hessian)
+            return self._descend(point, InverseHessian.of(hessian).root)
+        if is_slow:
+            self._samples *= 4
+        point, _ = self._take(point, proposal.step, proposal.decrease)
         # A lasso keeps collinear columns, along which SGD would follow rounding error.
-        hessian += np.finfo(self._dtype).eps ** 0.75 * np.diag(np.diag(hessian))
-        frame[np.ix_(used, used)] = Metric.of(hessian[np.ix_(used, used)]).frame
-        return self._descend(point, frame)
+        hessian += np.finfo(self._problem.dtype).eps ** 0.75 * np.diag(np.diag(hessian))
+        # The root for the slopes that are not 0 is widened with zeros, to share one program.
+        used, root = (point.coefficients != 0) | (l1 == 0), np.zeros_like(hessian)
+        root[np.ix_(used, used)] = InverseHessian.of(hessian[np.ix_(used, used)]).root
+        return self._descend(point, root)
 
-    def _towards(self, point: Point, step: np.ndarray, fall: float) -> tuple[Point, float]:
-        moves = self._problem.matrix.times(step)
-        return self._problem.towards(point, self._penalty, step, moves, fall)
+    def _take(self, point: Point, step: np.ndarray, decrease: float) -> tuple[Point, float]:
+        return self._line_search.take(point, step, self._problem.matrix.times(step), decrease)
 
-    def _descend(self, point: Point, frame: np.ndarray) -> Round:
-        """A run of SGD on `z`, where the coefficients move by `frame @ z`."""
-        problem, rows = self._problem, len(point.f)
-        epoch_steps = -(-rows // self._batch_size)
-        stable = 0.5 / (1 + len(frame) / self._batch_size)
-        epochs = math.ceil(np.clip(TRAVEL / stable, MIN_STEPS, MAX_STEPS) / epoch_steps)
-        rate = self._caution * min(stable, TRAVEL / (epochs * epoch_steps))
-        per_row, gradient = (
-            (problem.response.y, problem.response.share, point.f),
-            self._slope(point),
-        )
+    def _descend(self, point: Point, root: np.ndarray) -> Round:
+        """Run SGD on `z`, where the coefficients move by `root @ z`."""
+        problem, penalty, response = self._problem, self._penalty, self._problem.response
+        epoch_steps = math.ceil(len(point.f) / self._batch_size)
+        stable_rate = 0.5 / (1 + len(root) / self._batch_size)
+        epochs = math.ceil(np.clip(TRAVEL / stable_rate, MIN_STEPS, MAX_STEPS) / epoch_steps)
+        rate = self._rate_factor * min(stable_rate, TRAVEL / (epochs * epoch_steps))
+        now = point.coefficients
+        gradient = point.gradient + penalty.l2 * now + penalty.l1 * np.sign(now)
+        rows = _Rows(self._x, y=response.y, share=response.share, f=point.f, slope=point.rows.slope)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)  # a bad round is judged below
             run = train(
-                self._loss(point, frame, gradient),
-                np.zeros(len(frame), self._dtype),
-                (self._matrix, *per_row, point.rows.slope),
-                optax.scale(jnp.asarray(-rate, self._dtype)),
+                self._svrg_loss(point, root, gradient),
+                np.zeros(len(root), problem.dtype),
+                rows,
+                optax.scale(jnp.asarray(-rate, problem.dtype)),
                 batch_size=self._batch_size,
                 epochs=epochs,
                 seed=int(self._seeds.integers(2**31)),
-                sampling="blocks" if self._matrix.nbytes > IN_BLOCKS_BYTES else "shuffle",
+                sampling="blocks" if self._x.nbytes > IN_BLOCKS_BYTES else "shuffle",
                 allow_nan=True,  # X has been read whole by now
                 progress=False,
             )
-        step = _up_to_a_kink(self._penalty, point, frame @ run.params)
-        after, length = self._towards(point, step, abs(gradient @ step) / 2)
-        healthy = length == 1 and run.steps == epochs * epoch_steps
-        self._caution = min(1.0, self._caution * (1.2 if healthy else 0.25))
-        return Round(after, max(int(run.steps), 1), int(run.steps) + 1)
+        step = _up_to_a_kink(penalty, point, root @ run.params)
+        after, length = self._take(point, step, abs(gradient @ step) / 2)
+        went_well = length == 1 and run.steps == epochs * epoch_steps
+        self._rate_factor = min(1.0, self._rate_factor * (1.2 if went_well else 0.25))
+        return Round(after, steps=max(int(run.steps), 1), evaluations=int(run.steps) + 1)
 
-    def _slope(self, point: Point) -> np.ndarray:
-        """The objective's gradient in the coefficients that are not 0."""
-        (l1, l2), now = self._penalty, point.coefficients
-        return point.gradient + l2 * now + l1 * np.sign(now)
-
-    def _loss(self, point: Point, frame: np.ndarray, slope: np.ndarray) -> Any:
-        problem, basis, dtype = self._problem, self._basis, self._dtype
-        terms, plain = self._matrix.shape[1], basis.unmixed(frame.T).T
-        centre, to_slopes = np.zeros(terms, dtype), np.zeros((terms, len(frame)), dtype)
-        centre[basis.kept], to_slopes[basis.kept] = basis.centre, plain[basis.ones :]
+    def _svrg_loss(
+        self, point: Point, root: np.ndarray, gradient: np.ndarray
+    ) -> Callable[[jax.Array, _Rows], jax.Array]:
+        """A minibatch's loss in `z`, whose gradient at 0 is the objective's whole `gradient`."""
+        basis, dtype, columns = self._basis, self._problem.dtype, self._x.shape[1]
+        unmixed = basis.unmixed(root.T).T
+        of_columns = unmixed[basis.has_ones :]
+        centre, slopes = np.zeros(columns, dtype), np.zeros((columns, len(root)), dtype)
+        centre[basis.kept], slopes[basis.kept] = basis.centre, of_columns
         # What rounding the centre to float32 moved is put back through the intercept.
-        shift = (centre[basis.kept] - basis.centre) @ plain[basis.ones :] + basis.ones * plain[0]
-        fixed = to_slopes, shift.astype(dtype), frame.T * self._penalty.l2 @ frame
-        slopes_of, intercept_of, ridge = jax.device_put(fixed)
-        origin, gradient = jax.device_put((centre, slope @ frame))
-        nuisance, rows = jax.device_put((point.rows.nuisance, float(len(point.f))))
+        intercept = (centre[basis.kept] - basis.centre) @ of_columns
+        if basis.has_ones:
+            intercept += unmixed[0]
+        origin, to_slopes, to_intercept = jax.device_put((centre, slopes, intercept.astype(dtype)))
+        linear, ridge = jax.device_put((gradient @ root, root.T * self._penalty.l2 @ root))
+        nuisance, all_rows = jax.device_put((point.rows.nuisance, float(len(point.f))))
+        family = self._problem.response.family.given_nuisance()
 
-        family = problem.response.family.given_nuisance()
-
-        def loss(z: jax.Array, batch: tuple[jax.Array, ...]) -> jax.Array:
-            x, y, share, f, slope = batch
-            move = dot(x.astype(dtype) - origin, dot(slopes_of, z)) + jnp.sum(intercept_of * z)
-            move = jnp.where(share > 0, move, 0)
-            risk = risk_of(family, Sample(y, share, 1.0), f + move, nuisance)
-            change = rows / len(y) * (risk - jnp.sum(slope * move))
-            return change + jnp.sum(z * (gradient + dot(ridge, z) / 2))
+        def loss(z: jax.Array, rows: _Rows) -> jax.Array:
+            move = dot(rows.x.astype(dtype) - origin, dot(to_slopes, z)) + jnp.sum(to_intercept * z)
+            move = jnp.where(rows.share > 0, move, 0)
+            risk = risk_of(family, Sample(rows.y, rows.share, 1.0), move + rows.f, nuisance)
+            change = all_rows / len(rows.y) * (risk - jnp.sum(move * rows.slope))
+            return change + jnp.sum(z * (linear + dot(ridge, z) / 2))
 
         return loss
 

@@ -1,0 +1,1 @@
+"""Choose a GLM's penalty by cross-validation."""
