@@ -61,7 +61,7 @@ def sparse_growth(options):
         (
             "sparse boosting",
             sparse_logistic,
-            lambda X, y: jaxgd.boosting.fit(X, y, family="binomial"),
+            lambda X, y: jaxgd.boosting.fit(X, y, family="binomial", steps=100),
         ),
         ("factor, ridge", counts_by_level, lambda X, y: glm.fit(X, y, family="poisson", l2=L2)),
         (

@@ -13,6 +13,7 @@ from sklearn.model_selection import BaseCrossValidator, check_cv
 
 from jaxgd import glm
 from jaxgd._core import checks
+from jaxgd._models.additive.folds import FoldsLike
 from jaxgd._models.additive.options import FamilyLike
 from jaxgd._models.design.inputs import Features
 from jaxgd.estimators._base import Classifier, Estimator, Regressor, parameters
@@ -93,11 +94,14 @@ class _CrossValidated(Estimator):
         **options: Any,
     ) -> glm.GLM:
         checks.choice("rule", rule, ("best", "one_standard_error"))
+        folds: FoldsLike
         if not isinstance(cv, numbers.Integral):
-            cv = list(check_cv(cv, y, classifier=is_classifier(self)).split(X, y))
+            folds = list(check_cv(cv, y, classifier=is_classifier(self)).split(X, y))
         elif len(y) == 1:
             raise ValueError("cross-validation needs at least two rows, got one sample")
-        result = glm.cross_validate(X, y, cv, progress=False, **options)
+        else:
+            folds = int(cv)
+        result = glm.cross_validate(X, y, folds, progress=False, **options)
         self.penalties_, self.risk_ = result.path.penalties, result.risk
         self.penalty_ = getattr(result, f"{rule}_penalty")
         # A copy of a path does not keep X alive.

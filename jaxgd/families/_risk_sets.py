@@ -95,12 +95,12 @@ def at_risk(y: Survival, share: jax.Array, f: jax.Array) -> tuple[jax.Array, jax
 
 def exposure(y: Survival, jumps: jax.Array) -> jax.Array:
     """In order: the sum of `jumps` over the risk sets that each row is in."""
-    places = len(jumps) + 1
+    places, first = len(jumps) + 1, jnp.asarray(y.first)
     if y.efron is None:
-        entering = sum_by_cell(jumps, y.first, places)
+        entering = sum_by_cell(jumps, first, places)
     else:
-        entering = sum_by_cell((1 - y.efron.fraction) * jumps, y.first, places)
-        entering += sum_by_cell(y.efron.fraction * jumps, y.efron.after, places)
+        entering = sum_by_cell(jumps * (1 - y.efron.fraction), first, places)
+        entering += sum_by_cell(jumps * y.efron.fraction, jnp.asarray(y.efron.after), places)
     return running_sum(entering[:-1], y.stratum, reverse=False)
 
 
@@ -151,7 +151,7 @@ class RiskSets(Curvature):
         self.diagonal = (self._hazard * self._spread(y.mass / self._total))[y.place]
 
     def _running(self, values: np.ndarray, direction: str) -> np.ndarray:
-        """Cumulative sums in each stratum, from its end if `direction` is "N" and else its start."""
+        """Cumulative sums in each stratum, from its end if `direction` is "N", else its start."""
         columns = values.reshape(-1, values.shape[-1]).T
         return lapack.dtbtrs(self._band, columns, "U", direction, "U")[0].T.reshape(values.shape)
 

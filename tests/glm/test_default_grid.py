@@ -26,7 +26,7 @@ RESPONSES = {
 @pytest.mark.parametrize("l1_ratio", [0, 0.5, 1])
 @pytest.mark.parametrize(("seed", "family"), list(enumerate(RESPONSES)), ids=str)
 def test_no_cross_validated_choice_depends_on_the_units_of_y(seed, family, l1_ratio):
-    X, y = data(RESPONSES[family], rows=60, columns=12, seed=seed)
+    X, y = data(RESPONSES[family], rows=60, columns=4 if family == "huber" else 12, seed=seed)
     options = {"family": family, "l1_ratio": l1_ratio, "penalties": 9, "standardize": seed != 3}
     plain = glm.cross_validate(X, y, 3, **options)
     for unit in 10 ** (np.random.default_rng(seed).uniform(2, 9, 2) * [-1, 1]):

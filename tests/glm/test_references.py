@@ -177,3 +177,13 @@ def test_coefficients_that_are_small_beside_y_keep_their_digits():
     X = x[:, None] ** np.arange(1, 6)
     y = 1 + X.sum(axis=1) + 1000 * np.round(9 * np.sin(x * x))
     assert_allclose(coefficients(glm.fit(X, y)), exact_least_squares(X, y), rtol=1e-12)
+
+
+@pytest.mark.parametrize(("rows", "seed"), [(40, 3), (40, 5), (60, 1)])
+def test_a_huber_threshold_that_would_swing_settles_on_the_median_residual(rows, seed):
+    X, y = data(rows=rows, columns=12, seed=seed)
+    l1 = 0.03 if rows == 40 else 0.08
+    model = glm.fit(X, y, family="huber", l1=l1)
+    assert_allclose(model.nuisance, np.median(abs(y - model.predict(X))), rtol=1e-9)
+    fixed = glm.fit(X, y, family=families.Huber(model.nuisance), l1=l1)
+    assert_allclose(model.slopes, fixed.slopes, atol=1e-9)

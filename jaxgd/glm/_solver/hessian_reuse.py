@@ -27,6 +27,9 @@ class ReusedHessian:
         is_current: Whether it is that of all the rows at the present point.
     """
 
+    _point: Point  # where it was last computed or updated, and the working set's gradient there
+    _gradient: np.ndarray
+
     def __init__(self, problem: WorkingProblem, working_set: WorkingSet, may_sample: bool) -> None:
         self._problem, self._set, self._may_sample = problem, working_set, may_sample
         self._hessian: Hessian | None = None
