@@ -1,28 +1,31 @@
 """The data, with a model's curve at chosen steps of its run."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 
 from jaxgd._core import checks
 from jaxgd._core.result import Result
+from jaxgd._core.trees import PyTree
 from jaxgd.plot._axes import axes_or_new, drawable, label_axes, legend
 from jaxgd.plot._thinning import early_heavy, thin_cloud
 from jaxgd.plot._trajectory import divergence_note, trajectory_of
 
 CURVES = 6
+CROWD = 2000  # more points are drawn smaller
 POINTS_ON_A_CURVE = 400
 
 
 def fits(
     result: Result,
-    predict: Callable[[Any, Any], Any],
-    x: Any,
-    y: Any,
+    predict: Callable[[PyTree, jax.Array], ArrayLike],
+    x: ArrayLike,
+    y: ArrayLike,
     *,
     steps: Sequence[int] | None = None,
     ax: Axes | None = None,
@@ -49,7 +52,7 @@ def fits(
     records = _records(path.step, np.isfinite(drawable(path.points)).all(axis=1), steps)
     grid = np.linspace(across.min(), across.max(), POINTS_ON_A_CURVE)
 
-    def curve(params: Any, inputs: Any) -> Any:
+    def curve(params: PyTree, inputs: jax.Array) -> jax.Array:
         fitted = jnp.asarray(predict(params, inputs))
         if fitted.size != len(grid):
             raise ValueError(
@@ -62,7 +65,7 @@ def fits(
     curves = drawable(path.evaluate(curve, path.points[records], (inputs,)))
 
     ax = axes_or_new(ax)
-    crowded = len(across) > 2000
+    crowded = len(across) > CROWD
     handles = ax.plot(across, up, "o", c="0.65", ms=2 if crowded else 4, mew=0, rasterized=crowded)
     colours = colormaps["plasma"](np.linspace(0.85, 0, len(records)))
     for fitted, colour in zip(curves, colours, strict=True):
@@ -77,7 +80,8 @@ def fits(
     return ax
 
 
-def _column(name: str, values: Any) -> np.ndarray:
+def _column(name: str, values: ArrayLike) -> np.ndarray:
+    """The argument `name` as a vector of floats."""
     array = np.asarray(values)
     if array.ndim == 0 or array.size != len(array):
         raise ValueError(f"{name} must hold one number a row, got shape {array.shape}")
@@ -88,6 +92,7 @@ def _column(name: str, values: Any) -> np.ndarray:
 
 
 def _records(step: np.ndarray, finite: np.ndarray, wanted: Sequence[int] | None) -> np.ndarray:
+    """The records nearest to the `wanted` steps, or by default a few of the `finite` ones."""
     if wanted is None:
         usable = np.flatnonzero(finite) if finite.any() else np.array([0])
         return usable[early_heavy(len(usable), CURVES)]

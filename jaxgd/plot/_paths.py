@@ -1,9 +1,11 @@
 """Pictures of coefficients along a path of steps or penalties."""
 
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 from jaxgd import glm
 from jaxgd._models.additive.model import Model
@@ -20,6 +22,8 @@ LATE_WEIGHT = 1e-9  # slopes that enter after the best penalty rank behind all t
 
 
 class _Line(NamedTuple):
+    """One coefficient along the path."""
+
     name: str
     values: np.ndarray
     importance: float
@@ -30,7 +34,7 @@ def coef_path(
     *,
     intercept: bool = False,
     standardize: bool = True,
-    parameter: Any = None,
+    parameter: Hashable = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw each linear and indicator coefficient against the step, or against a falling penalty.
@@ -57,7 +61,7 @@ def coef_path(
 
 
 def _by_step(
-    model: BoostedModel, intercept: bool, standardize: bool, parameter: Any, ax: Axes | None
+    model: BoostedModel, intercept: bool, standardize: bool, parameter: Hashable, ax: Axes | None
 ) -> Axes:
     path, design = model.path, model.path.candidates.design
     steps = np.unique(np.linspace(0, model.steps, MOST_STEPS).round().astype(int))
@@ -68,7 +72,8 @@ def _by_step(
     lines = []
     for place, prefix in _predictors(model, parameter):
         intercepts, slopes = path.slopes_at(steps, place)
-        lines += [_Line(prefix + INTERCEPT, intercepts, np.inf)] * intercept
+        if intercept:
+            lines.append(_Line(prefix + INTERCEPT, intercepts, importance=np.inf))
         for term, weight in _importance_of(model, place, slopes).items():
             scaled = standardize and design.column_of(term)[0] not in design.levels
             values = slopes[term] * (spreads[term] if scaled else 1)
@@ -87,7 +92,7 @@ def _by_penalty(
     result: glm.Path | glm.CrossValidation,
     intercept: bool,
     standardize: bool,
-    parameter: Any,
+    parameter: Hashable,
     ax: Axes | None,
 ) -> Axes:
     path = result if isinstance(result, glm.Path) else result.path
@@ -97,12 +102,13 @@ def _by_penalty(
     units = np.where(standardize, path.spreads, 1.0)
     for name in first.design.levels:  # as for boosting, a level's effect is drawn whole
         units[first.design.span(name)] = 1
-    # The area under a curve rewards both entering early and growing large.
     chosen = _up_to_the_best(result)
-    areas, lines = abs(slopes[chosen]).sum(axis=0) * path.spreads, []
-    areas += LATE_WEIGHT * abs(slopes).sum(axis=0) * path.spreads
+    # The area under a curve rewards both entering early and growing large.
+    areas = np.tensordot(np.where(chosen, 1, LATE_WEIGHT), abs(slopes), 1) * path.spreads
+    lines = []
     for place, prefix in _predictors(first, parameter):
-        lines += [_Line(prefix + INTERCEPT, intercepts[:, place], np.inf)] * intercept
+        if intercept:
+            lines.append(_Line(prefix + INTERCEPT, intercepts[:, place], importance=np.inf))
         for term in np.flatnonzero(slopes[:, place].any(axis=0)):
             values = units[term] * slopes[:, place, term]
             lines.append(_Line(prefix + path.terms[term], values, areas[place, term]))
@@ -133,14 +139,14 @@ def _frame(ax: Axes, values: np.ndarray, chosen: np.ndarray) -> None:
         ax.set_ylim(bottom - margin, top + margin)
 
 
-def _predictors(model: Model, parameter: Any) -> list[tuple[int, str]]:
+def _predictors(model: Model, parameter: Hashable) -> list[tuple[int, str]]:
     """The place of each predictor to draw, and what its labels begin with."""
     places = range(len(model.predictors)) if parameter is None else [model._place(parameter)]
     return [(i, f"{level_name(model.parameters[i])}: " if model.parameters else "") for i in places]
 
 
-def _draw(ax: Axes, x: np.ndarray, lines: list[_Line]) -> tuple[list[Any], list[str]]:
-    """The most important in colour and the rest in grey. It returns what a legend needs."""
+def _draw(ax: Axes, x: np.ndarray, lines: list[_Line]) -> tuple[list[Line2D], list[str]]:
+    """Draw the most important in colour and the rest in grey. Return what a legend needs."""
     lines = sorted(lines, key=lambda line: -line.importance)
     named, others = lines[:MOST_LINES], [line.values for line in lines[MOST_LINES:]]
     marker = "o" if len(x) == 1 else ""
@@ -148,7 +154,8 @@ def _draw(ax: Axes, x: np.ndarray, lines: list[_Line]) -> tuple[list[Any], list[
     labels = [line.name for line in named]
     if others:
         handles += ax.plot(x, np.transpose(others[:MOST_GREY]), c="0.75", lw=0.7)[:1]
-        labels.append(f"{MOST_GREY} of " * (len(others) > MOST_GREY) + f"{len(others):,} more")
+        more = f"{len(others):,} more"
+        labels.append(f"{MOST_GREY} of {more}" if len(others) > MOST_GREY else more)
     ax.grid(axis="y", color="0.92")
     return handles, labels
 
@@ -156,7 +163,10 @@ def _draw(ax: Axes, x: np.ndarray, lines: list[_Line]) -> tuple[list[Any], list[
 def _importance_of(
     model: BoostedModel, place: int, slopes: dict[int, np.ndarray]
 ) -> dict[int, float]:
-    """Mandatory terms come first. A joint factor's levels share its importance by size."""
+    """The importance of each term of `slopes`, which is infinite if it is mandatory.
+
+    A joint factor's levels share its importance by their size.
+    """
     candidates, gains = model.path.candidates, model.path.totals(model.path.falls)[place]
     found = {term: 0.0 if term + 1 in candidates.blocks else gains[term + 1] for term in slopes}
     for number, block in candidates.blocks.items():

@@ -1,16 +1,15 @@
 """The axis of a GLM's penalties, which its coefficients and its held-out risk are drawn against."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 from jaxgd import glm
 from jaxgd.plot._axes import label_axes
 
 
 def penalty_axis(ax: Axes, path: glm.Path, label: str) -> None:
-    """Falling from left to right, with the number of slopes in use along the top."""
+    """Let the penalty fall from left to right, with the slopes in use counted along the top."""
     penalties, positive = path.penalties, path.penalties[path.penalties > 0]
     if len(positive) == len(penalties):
         ax.set_xscale("log")
@@ -19,17 +18,21 @@ def penalty_axis(ax: Axes, path: glm.Path, label: str) -> None:
     ax.xaxis.set_inverted(True)
     label_axes(ax, "penalty", label)
     places = np.unique(np.linspace(0, len(penalties) - 1, 8).astype(int))
-    above: Any = {
-        "xycoords": ("data", "axes fraction"),
-        "textcoords": "offset points",
-        "ha": "center",
-    }
     for penalty, size in zip(penalties[places], path.sizes[places], strict=True):
-        ax.annotate(f"{size:,}", (penalty, 1), (0, 4), annotation_clip=False, **above)
+        ax.annotate(
+            f"{size:,}",
+            xy=(penalty, 1),
+            xycoords=("data", "axes fraction"),
+            xytext=(0, 4),
+            textcoords="offset points",
+            ha="center",
+            annotation_clip=False,
+        )
     ax.set_title("slopes in use", fontsize="medium", pad=19)
 
 
-def mark_choices(ax: Axes, result: glm.CrossValidation) -> tuple[list[Any], list[str]]:
+def mark_choices(ax: Axes, result: glm.CrossValidation) -> tuple[list[Line2D], list[str]]:
+    """Draw a line at each penalty that was chosen. Return what a legend needs."""
     chosen = {
         "best": (result.best_penalty, "--"),
         "one standard error": (result.one_standard_error_penalty, ":"),

@@ -6,7 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
-from jaxgd._studies.report import LARGEST_RATIO, Report
+from jaxgd._studies.profiles import LARGEST_RATIO
+from jaxgd._studies.report import Report
 from jaxgd.plot._axes import axes_or_new, label_axes, legend
 
 DASHES = ((0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)), (0, (2, 2)), (0, (8, 3)))
@@ -14,7 +15,7 @@ THICKEST, THINNEST = 3.2, 1.2
 
 
 def profile(report: Report, against: str = "evaluations", *, ax: Axes | None = None) -> Axes:
-    """For each rule, the share of the problems that it solves within a factor of the quickest.
+    """Draw the share of the problems that each rule solves within a factor of the quickest.
 
     The height at 1 is the share on which it is the quickest. The mean height is its score, which
     the legend gives.

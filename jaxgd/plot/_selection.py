@@ -4,6 +4,7 @@ import collections
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 from jaxgd import glm
 from jaxgd.boosting import BoostedModel, Criterion, CrossValidation, Stability
@@ -28,11 +29,11 @@ def selection(
         ax: Where to draw. The default is a new figure.
     """
     if isinstance(result, Criterion):
-        return _criterion(result, axes_or_new(ax))
+        return _draw_criterion(result, axes_or_new(ax))
     if isinstance(result, CrossValidation):
-        return _folds(result, axes_or_new(ax))
+        return _draw_folds(result, axes_or_new(ax))
     if isinstance(result, glm.CrossValidation):
-        return _penalties(result, axes_or_new(ax))
+        return _draw_penalties(result, axes_or_new(ax))
     if isinstance(result, Stability):
         ax = _bars(result.frequency, "selection frequency", ax)
         for bar in ax.containers[-1][len(result.stable) :]:
@@ -62,7 +63,7 @@ def importance(model: BoostedModel, *, ax: Axes | None = None) -> Axes:
 
 
 def _bars(values: dict[str, float], label: str, ax: Axes | None) -> Axes:
-    """A bar for each of the largest values that are not zero."""
+    """Draw a bar for each of the largest values that are not zero."""
     used = sorted((name for name in values if values[name]), key=lambda name: -values[name])
     shown = used[:MOST_BARS]
     ax = axes_or_new(ax, (7.0, 1.6 + 0.25 * len(shown)))
@@ -73,24 +74,29 @@ def _bars(values: dict[str, float], label: str, ax: Axes | None) -> Axes:
     return ax
 
 
-def _criterion(result: Criterion, ax: Axes) -> Axes:
+def _draw_criterion(result: Criterion, ax: Axes) -> Axes:
     best = result.best_steps
     ax.plot(np.arange(1, len(result.values) + 1), drawable(result.values))
-    legend(ax, [_mark(ax, best, result.values[best - 1])], [f"lowest at step {best:,}"], loc="best")
+    legend(
+        ax,
+        [_mark_lowest(ax, best, result.values[best - 1])],
+        [f"lowest at step {best:,}"],
+        loc="best",
+    )
     label_axes(ax, "step", TITLES[result.method])
     return ax
 
 
-def _folds(result: CrossValidation, ax: Axes) -> Axes:
+def _draw_folds(result: CrossValidation, ax: Axes) -> Axes:
     best, mean = result.best_steps, result.risk.mean(axis=0)
     folds = ax.plot(drawable(result.risk).T, c="0.8", lw=0.8)
-    handles = [folds[0], *ax.plot(drawable(mean), lw=2), _mark(ax, best, mean[best])]
+    handles = [folds[0], *ax.plot(drawable(mean), lw=2), _mark_lowest(ax, best, mean[best])]
     legend(ax, handles, ["each fold", "mean", f"lowest at step {best:,}"], loc="best")
     label_axes(ax, "step", "held-out risk")
     return ax
 
 
-def _penalties(result: glm.CrossValidation, ax: Axes) -> Axes:
+def _draw_penalties(result: glm.CrossValidation, ax: Axes) -> Axes:
     penalties, mean, error = result.path.penalties, result.mean_risk, result.risk_error
     band = ax.fill_between(
         penalties, drawable(mean - error), drawable(mean + error), alpha=0.2, lw=0
@@ -102,7 +108,8 @@ def _penalties(result: glm.CrossValidation, ax: Axes) -> Axes:
     return ax
 
 
-def _mark(ax: Axes, step: int, value: float) -> object:
+def _mark_lowest(ax: Axes, step: int, value: float) -> Line2D:
+    """Mark the lowest point of a curve against the step."""
     count_axis(ax)
     ax.axvline(step, c="C3", ls=":", lw=1)
     return ax.plot(step, value, "o", c="C3")[0]

@@ -4,10 +4,11 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxgd._core import checks
-from jaxgd._studies.runs import COSTS, Candidate
+from jaxgd._studies.candidates import Candidate
+from jaxgd._studies.run import COSTS
 from jaxgd._studies.study import Study
 from jaxgd.plot._axes import COST_LABELS, axes_or_new, count_axis, figure_of, label_axes, legend
-from jaxgd.plot._study_canvas import Canvas, colour_of, start_of, varied
+from jaxgd.plot._study_canvas import Canvas, colour_of, heights_of, start_of, varied
 from jaxgd.plot._study_scores import draw_scores
 
 SETTINGS_SHOWN = 7
@@ -48,48 +49,55 @@ def study(
     checks.choice("against", against, (*COSTS, *keys))
     if np.shape(band) != (2,) or not 0 <= band[0] <= 0.5 <= band[1] <= 1:
         raise ValueError(f"band must be two quantiles around 0.5, such as (0.1, 0.9); got {band!r}")
-    floor = 0.0 if minimum is None else checks.number_between("minimum", minimum, -np.inf, np.inf)
+    if minimum is not None:
+        minimum = checks.number_between("minimum", minimum, -np.inf, np.inf)
     is_gap = minimum is not None and (against in COSTS or study.target is None)
-    canvas = Canvas(axes_or_new(ax, SIZE), band, floor, is_gap)
+    canvas = Canvas(axes_or_new(ax, SIZE), band, minimum if is_gap else None)
     if against in COSTS:
         _draw_curves(canvas, study, against)
-        names = COST_LABELS[against], study.curve_name
+        across, up = COST_LABELS[against], study.curve_name
     else:
         draw_scores(canvas, study, against)
-        names = against, study.score_name
-    label_axes(canvas.ax, names[0], names[1] + " − minimum" * canvas.is_gap)
+        across, up = against, study.score_name
+    label_axes(canvas.ax, across, f"{up} − minimum" if is_gap else up)
     text_lines = sum(1 + name.count("\n") for name in canvas.names)
     if ax is None and text_lines > MOST_LEGEND_LINES:
         figure_of(canvas.ax).set_figheight(SIZE[1] * text_lines / MOST_LEGEND_LINES)
-    legend(canvas.ax, canvas.lines, canvas.names)
+    legend(canvas.ax, canvas.handles, canvas.names)
     return canvas.ax
 
 
 def _draw_curves(canvas: Canvas, study: Study, against: str) -> None:
+    """Draw each rule's best setting, or several settings of a single rule, against a cost."""
     shown = _spread(study) if len(study.leaders) == 1 else list(study.leaders.values())
     focus: list[float] = []  # where each curve ends, and the winner's after its first fall
     for candidate, name in zip(shown, _names(study, shown), strict=True):
-        costs = np.unique(np.concatenate([run.curve(against)[0] for run in candidate.runs]))
-        if against == "seconds":  # the seeds' clocks differ a little, which would draw stairs
-            curves = [run.curve(against)[0] for run in candidate.runs]
-            costs = np.max(curves, axis=0) if len(set(map(len, curves))) == 1 else costs
-        costs = costs[np.unique(np.linspace(0, len(costs) - 1, POINTS_ON_A_CURVE).astype(int))]
+        costs = _costs_to_draw(candidate, against)
         values = np.array([run.value_after(costs, against) for run in candidate.runs])
         if candidate.failures:
             name += f" ({candidate.failures} of {len(candidate.runs)} diverged)"
         wins = candidate is study.best
         width, colour = 2.5 if wins else 1.5, colour_of(study, candidate.name)
-        heights = canvas.add(name, costs, values, linewidth=width, **colour).get_ydata()
+        heights = heights_of(canvas.add(name, costs, values, linewidth=width, color=colour))
         focus += list(heights[len(heights) // 10 :] if wins else heights[-1:])
     if study.target is not None:
         focus.append(float(canvas.heights(study.target)))
-        canvas.lines.append(canvas.ax.axhline(focus[-1], color="0.3", linestyle=":", linewidth=1))
-        canvas.names.append("target")
+        canvas.enter("target", canvas.ax.axhline(focus[-1], color="0.3", ls=":", linewidth=1))
     if against == "seconds":
         canvas.ax.locator_params("x", nbins=6)
     else:
         count_axis(canvas.ax)
     canvas.frame(start_of(study), [] if study.is_noisy else focus)
+
+
+def _costs_to_draw(candidate: Candidate, against: str) -> np.ndarray:
+    """Costs at which some of a candidate's runs have a record."""
+    by_run = [run.curve(against).cost for run in candidate.runs]
+    if against == "seconds" and len(set(map(len, by_run))) == 1:
+        costs = np.max(by_run, axis=0)  # the seeds' clocks differ a little, which would draw stairs
+    else:
+        costs = np.unique(np.concatenate(by_run))
+    return costs[np.unique(np.linspace(0, len(costs) - 1, POINTS_ON_A_CURVE).astype(int))]
 
 
 def _names(study: Study, shown: list[Candidate]) -> list[str]:

@@ -1,19 +1,20 @@
 """A run's path over the contours of its objective, still and animated."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from matplotlib.animation import FuncAnimation
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import BoundaryNorm
 
 from jaxgd._core import checks
 from jaxgd._core.result import Result
 from jaxgd._core.trees import PyTree
-from jaxgd.plot._axes import axes_or_new, drawable, label_axes, legend
+from jaxgd.plot._axes import axes_or_new, drawable, figure_of, label_axes, legend
 from jaxgd.plot._thinning import FEW, early_heavy
 from jaxgd.plot._trajectory import divergence_note, trajectory_of
 
@@ -28,9 +29,9 @@ Limits = tuple[tuple[float, float], tuple[float, float]]
 
 def contour(
     result: Result,
-    fun: Callable[..., Any],
+    fun: Callable[..., PyTree],
     *,
-    args: tuple[Any, ...] = (),
+    args: tuple[PyTree, ...] = (),
     coordinates: tuple[int, int] | None = None,
     limits: Limits | None = None,
     names: Sequence[object] | None = None,
@@ -52,7 +53,9 @@ def contour(
         names: A label for each number of the flattened parameters.
         ax: Where to draw. The default is a new figure.
     """
-    ax, _, trail = _scene(result, fun, args, coordinates, limits, names, ax)
+    ax, _, trail = _scene(
+        result, fun, args, coordinates=coordinates, limits=limits, names=names, ax=ax
+    )
     _arrows(ax, trail)
     ax.plot(*trail[early_heavy(len(trail), FEW)].T, color=COLOUR, linewidth=1)
     return ax
@@ -60,9 +63,9 @@ def contour(
 
 def animate(
     result: Result,
-    fun: Callable[..., Any],
+    fun: Callable[..., PyTree],
     *,
-    args: tuple[Any, ...] = (),
+    args: tuple[PyTree, ...] = (),
     coordinates: tuple[int, int] | None = None,
     limits: Limits | None = None,
     names: Sequence[object] | None = None,
@@ -70,7 +73,7 @@ def animate(
     fps: float = 8.0,
     ax: Axes | None = None,
 ) -> FuncAnimation:
-    """The picture of `contour`, with the path growing step by step.
+    """Animate the picture of `contour`, with the path growing step by step.
 
     Save it with `.save("run.gif", writer="pillow")`, or show `.to_jshtml()` in a notebook.
 
@@ -88,14 +91,16 @@ def animate(
     frames = checks.count("frames", frames)
     fps = checks.number_between("fps", fps, 0, np.inf)
     own_figure = ax is None
-    axes, step, trail = _scene(result, fun, args, coordinates, limits, names, ax)
+    axes, step, trail = _scene(
+        result, fun, args, coordinates=coordinates, limits=limits, names=names, ax=ax
+    )
     values = np.asarray(result.history.value).astype(float)
     (line,) = axes.plot([], [], color=COLOUR, linewidth=1, marker="o", markevery=[-1])
     box = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85}
     caption = axes.text(0.03, 0.97, "", transform=axes.transAxes, va="top", bbox=box, zorder=5)
-    arrows: list[Any] = []
+    arrows: list[Artist] = []
 
-    def draw(record: int) -> list[Any]:
+    def draw(record: int) -> list[Artist]:
         while arrows:
             arrows.pop().remove()
         so_far = trail[: record + 1]
@@ -104,7 +109,7 @@ def animate(
         caption.set_text(f"step {step[record]:,}\nvalue {values[record]:.5g}")
         return [*arrows, line, caption]
 
-    figure: Any = axes.get_figure().figure  # type: ignore[union-attr]
+    figure = figure_of(axes)
     if own_figure:
         # Laying the figure out once halves the cost of a frame, and keeps the frames from shaking.
         figure.draw_without_rendering()
@@ -113,22 +118,31 @@ def animate(
 
 
 class _Animation(FuncAnimation):
-    def _post_draw(self, *args: Any) -> None:
+    """An animation that draws each frame only once while it is saved."""
+
+    def _post_draw(self, *args: object) -> None:
         # While it saves, matplotlib would also draw each frame for the screen, doubling the time.
         if not self._fig.canvas.is_saving():  # type: ignore[attr-defined]
             super()._post_draw(*args)  # type: ignore[misc]
 
 
+class _Scene(NamedTuple):
+    ax: Axes
+    step: np.ndarray
+    trail: np.ndarray  # the two coordinates at each record, as far as the path is drawn
+
+
 def _scene(
     result: Result,
-    fun: Callable[..., Any],
-    args: tuple[Any, ...],
+    fun: Callable[..., PyTree],
+    args: tuple[PyTree, ...],
+    *,
     coordinates: tuple[int, int] | None,
     limits: Limits | None,
     names: Sequence[object] | None,
     ax: Axes | None,
-) -> tuple[Axes, np.ndarray, np.ndarray]:
-    """Draw all but the path. Returns the axes, the steps and the path's points."""
+) -> _Scene:
+    """Draw all but the path."""
     path = trajectory_of(result, names)
     checks.function("fun", fun)
     pair = _pair(coordinates, len(path.names))
@@ -137,7 +151,7 @@ def _scene(
         values = np.nan_to_num(drawable(result.history.value)[: len(trail)], nan=np.inf)
         trail = trail[: np.argmin(values) + 1 + PAST_THE_BEST]
     trail = trail[: max(1, np.logical_and.accumulate(np.isfinite(trail).all(axis=1)).sum())]
-    view = _frame(np.vstack([trail, end])) if limits is None else _checked(limits)
+    view = _frame(np.vstack([trail, end])) if limits is None else _checked_limits(limits)
     xs, ys = (np.linspace(low, high, GRID) for low, high in view)
     objective = _Objective(fun, result)
     grid = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)
@@ -153,10 +167,11 @@ def _scene(
     legend(ax, handles, labels, loc="lower center", bbox_to_anchor=(0.5, 1.0), ncols=2)
     label_axes(ax, *(path.names[i] for i in pair))
     ax.set(xlim=view[0], ylim=view[1])
-    return ax, path.step, trail
+    return _Scene(ax, path.step, trail)
 
 
 def _pair(coordinates: tuple[int, int] | None, size: int) -> list[int]:
+    """The indices of the two parameters to draw, of `size` in all."""
     if size < 2 or (coordinates is None and size > 2):
         hint = "; choose them with coordinates=(i, j)" if size > 2 else "; try plot.params"
         raise ValueError(f"contours need two parameters, and this run has {size:,}{hint}")
@@ -168,6 +183,7 @@ def _pair(coordinates: tuple[int, int] | None, size: int) -> list[int]:
 
 
 def _frame(points: np.ndarray) -> np.ndarray:
+    """Limits that hold the points with a margin, with a row for each axis."""
     low, high = np.nanmin(points, axis=0), np.nanmax(points, axis=0)
     span = high - low
     # A coordinate that hardly moved borrows its width from the other, or from its own size.
@@ -176,7 +192,7 @@ def _frame(points: np.ndarray) -> np.ndarray:
     return np.column_stack([low - margin, high + margin])
 
 
-def _checked(limits: Limits) -> np.ndarray:
+def _checked_limits(limits: Limits) -> np.ndarray:
     view = np.asarray(limits, dtype=float)
     if view.shape != (2, 2) or not np.isfinite(view).all() or np.any(view[:, 0] >= view[:, 1]):
         raise ValueError(f"limits must be ((left, right), (bottom, top)), got {limits!r}")
@@ -206,6 +222,7 @@ class _Objective:
 
 
 def _draw_levels(ax: Axes, xs: np.ndarray, ys: np.ndarray, heights: np.ndarray, name: str) -> None:
+    """Draw filled contours at quantiles of the heights, with a colour bar called `name`."""
     finite = heights[np.isfinite(heights)]
     if finite.size == 0 or np.ptp(finite) == 0:
         return
@@ -218,7 +235,8 @@ def _draw_levels(ax: Axes, xs: np.ndarray, ys: np.ndarray, heights: np.ndarray, 
     ax.figure.colorbar(bands, ax=ax, label=name, format=f"%.{int(np.clip(digits + 2, 3, 15))}g")
 
 
-def _arrows(ax: Axes, trail: np.ndarray) -> Any:
+def _arrows(ax: Axes, trail: np.ndarray) -> Artist:
+    """Draw an arrow for each step, or for some of them if there are many."""
     starts = early_heavy(len(trail) - 1, MOST_ARROWS)
     steps = trail[starts + 1] - trail[starts]
     to_scale: dict[str, Any] = {"angles": "xy", "scale_units": "xy", "scale": 1}

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
 
 from jaxgd._core import precision
 from jaxgd._core.arguments import prepare_args
@@ -33,26 +33,36 @@ def recorded_steps(result: Result) -> np.ndarray:
 
 
 def divergence_note(result: Result) -> str | None:
+    """Words for a legend if the run diverged."""
     diverged = result.status == Status.DIVERGED
     return f"diverged at step {int(result.steps):,}" if diverged else None
 
 
 @dataclasses.dataclass(frozen=True)
 class Trajectory:
-    """The recorded parameters of a run, each record flattened to a row of `points`."""
+    """The recorded parameters of a run, each record flattened to a row of `points`.
+
+    `names` label the columns, and `answer` is the row of the result's own `params`.
+    """
 
     step: np.ndarray
     points: np.ndarray
     names: list[str]
     answer: np.ndarray
     _template: PyTree
-    _recorded: list[bool]
+    _recorded: list[bool]  # for each leaf of `_template`, whether it is in the rows
 
     def evaluate(
-        self, fun: Callable[..., Any], points: np.ndarray, args: Any, columns: Any = slice(None)
+        self,
+        fun: Callable[..., jax.Array],
+        points: np.ndarray,
+        args: tuple[PyTree, ...],
+        columns: np.ndarray | slice = slice(None),
     ) -> np.ndarray:
-        """`fun(params, *args)` in the run's precision, with each row of `points` in turn taking
-        the place of these `columns` of the answer."""
+        """`fun(params, *args)` at each row of `points`, in the run's precision.
+
+        A row takes the place of these `columns` of the answer.
+        """
         leaves = jax.tree.leaves(self._template)
         with precision.scope(any(is_inexact(x) and precision.is_wide(x.dtype) for x in leaves)):
             given, rows, answer = prepare_args(args), jnp.array(points), jnp.array(self.answer)
@@ -63,6 +73,7 @@ class Trajectory:
             return np.asarray(launch(_at_each, staged, rows)).astype(float)
 
     def _unflatten(self, row: jax.Array) -> PyTree:
+        """The parameters that a row of `points` stands for."""
         leaves = [jnp.asarray(x) if is_inexact(x) else x for x in jax.tree.leaves(self._template)]
         used = 0
         for i in np.flatnonzero(self._recorded):
@@ -104,14 +115,22 @@ def trajectory_of(result: Result, names: Sequence[object] | None = None) -> Traj
             raise ValueError(f"names must hold {len(labels)} labels, one a number; got {names!r}")
         labels = list(map(str, names))
     table = np.concatenate([column.astype(float) for column in columns], axis=1)
-    return Trajectory(step, table[:-1], labels, table[-1], result.params, recorded)
+    return Trajectory(
+        step=step,
+        points=table[:-1],
+        names=labels,
+        answer=table[-1],
+        _template=result.params,
+        _recorded=recorded,
+    )
 
 
-def leaf_name(key: Any, otherwise: str) -> str:
+def leaf_name(key: KeyPath, otherwise: str) -> str:
+    """A leaf's path with dots, or `otherwise` for a tree that is one leaf."""
     return jax.tree_util.keystr(key, simple=True, separator=".") or otherwise
 
 
-def _entry_names(key: Any, shape: tuple[int, ...]) -> list[str]:
+def _entry_names(key: KeyPath, shape: tuple[int, ...]) -> list[str]:
     name = leaf_name(key, "params")
     name = f"params[{name}]" if name.isdigit() else name
     return [name + (str(list(index)) if index else "") for index in np.ndindex(shape)]
