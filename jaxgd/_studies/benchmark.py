@@ -4,17 +4,18 @@ import contextlib
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple
 
 from jaxgd._core import checks, precision
 from jaxgd._core.driver import Driver
 from jaxgd._core.status import Interrupted
 from jaxgd._studies.checkpoint import StudyCheckpoint, folder_name, locked
-from jaxgd._studies.plan import plan_of
+from jaxgd._studies.plan import StudyPlan, plan_of
 from jaxgd._studies.problem import problem_of
 from jaxgd._studies.program import plain_program
 from jaxgd._studies.report import Report
-from jaxgd._studies.search import DEFAULT_TRIALS, searches_of
+from jaxgd._studies.search import DEFAULT_TRIALS, GivenRule, Search, searches_of
 from jaxgd._studies.starts import TEST_SEEDS, seeds_of
 from jaxgd._studies.study import Study
 from jaxgd._studies.tuning import run_study
@@ -22,7 +23,7 @@ from jaxgd.problems import Problem, suite
 
 
 def benchmark(
-    rules: Mapping[str, Any],
+    rules: Mapping[str, GivenRule],
     problems: Iterable[Problem] | Mapping[str, Problem] | None = None,
     *,
     trials: int = DEFAULT_TRIALS,
@@ -58,35 +59,55 @@ def benchmark(
     checks.host_only(**{"a benchmark": precision.under_transformation()})
     seeds = seeds_of(seeds)
     searches = searches_of(rules, trials, len(seeds))
-    plans, checkpoints = {}, {}
-    studies: dict[str, Study] = {}
+    problems = _by_name(suite() if problems is None else problems)
     with locked(checkpoint) as folder:
-        for name, problem in _by_name(suite() if problems is None else problems).items():
+        prepared = {}
+        for name, problem in problems.items():
             with _naming(name):
-                checked = problem_of(
-                    problem.objective, problem.budget, problem.data, problem.options
-                )
-                plan = plan_of(checked, problem.start, searches, seeds, test_seeds, problem.target)
-                with plan.scope():
-                    # A problem that cannot run is refused now, and not blamed on every rule.
-                    plain, plans[name] = plain_program(plan.problem, plan.starts[0]), plan
-                    if folder is not None:
-                        checkpoints[name] = StudyCheckpoint(folder / folder_name(name), plan, plain)
-        runs = sum(plan.runs for plan in plans.values())
+                plan = _plan(problem, searches, seeds, test_seeds)
+                prepared[name] = _prepare(plan, folder and folder / folder_name(name))
+        runs = sum(each.plan.runs for each in prepared.values())
         with Driver(runs, progress, unit="run", saves=folder is not None) as driver:
-            for name, plan in plans.items():
-                done = sum(plans[finished].runs for finished in studies)
-                with _naming(name), plan.scope():
-                    study = run_study(plan, driver, done, checkpoints.get(name), catch_errors=True)
-                if driver.interrupted:
-                    raise Interrupted(Report(studies))
-                studies[name] = study
-                for rule, cause in study.errors.items():
-                    warnings.warn(f"{rule} on {name} raised {cause}", RuntimeWarning, stacklevel=2)
+            return _race(prepared, driver)
+
+
+class _Prepared(NamedTuple):
+    plan: StudyPlan
+    checkpoint: StudyCheckpoint | None
+
+
+def _plan(problem: Problem, searches: list[Search], seeds: list[int], test_seeds: int) -> StudyPlan:
+    checked = problem_of(problem.objective, problem.budget, problem.data, problem.options)
+    return plan_of(
+        checked, problem.start, searches, seeds=seeds, test_seeds=test_seeds, target=problem.target
+    )
+
+
+def _prepare(plan: StudyPlan, folder: Path | None) -> _Prepared:
+    """Open a problem's folder. One that cannot run is refused now, and not blamed on every rule."""
+    with plan.scope():
+        plain = plain_program(plan.problem, plan.starts[0])
+        return _Prepared(plan, folder and StudyCheckpoint(folder, plan, plain))
+
+
+def _race(prepared: dict[str, _Prepared], driver: Driver) -> Report:
+    """Make each problem's study in turn, and warn of the rules that raise."""
+    studies: dict[str, Study] = {}
+    done = 0
+    for name, (plan, checkpoint) in prepared.items():
+        with _naming(name), plan.scope():
+            study = run_study(plan, driver, checkpoint, done=done, catch_errors=True)
+        if driver.interrupted:
+            raise Interrupted(Report(studies))
+        studies[name] = study
+        done += plan.runs
+        for rule, cause in study.errors.items():
+            warnings.warn(f"{rule} on {name} raised {cause}", RuntimeWarning, stacklevel=3)
     return Report(studies)
 
 
-def _by_name(problems: Any) -> dict[str, Problem]:
+def _by_name(problems: Iterable[Problem] | Mapping[str, Problem]) -> dict[str, Problem]:
+    """Read the caller's problems, which may also be a single one."""
     given = problems.values() if isinstance(problems, Mapping) else problems
     listed = list(given) if isinstance(given, Iterable) else [given]
     if not listed or not all(isinstance(x, Problem) for x in listed):
@@ -102,6 +123,7 @@ def _by_name(problems: Any) -> dict[str, Problem]:
 
 @contextlib.contextmanager
 def _naming(problem: str) -> Iterator[None]:
+    """Add the problem's name to any error."""
     try:
         yield
     except Exception as error:

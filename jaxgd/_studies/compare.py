@@ -1,27 +1,27 @@
 """`jaxgd.sweep` and `jaxgd.compare`: many runs of one problem, ranked fairly."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from jaxgd._core.driver import Driver
 from jaxgd._core.status import Interrupted, warn_short
 from jaxgd._core.trees import PyTree
 from jaxgd._studies.checkpoint import StudyCheckpoint, locked
 from jaxgd._studies.plan import StudyPlan, plan_of
-from jaxgd._studies.problem import problem_of
+from jaxgd._studies.problem import Objective, problem_of
 from jaxgd._studies.program import plain_program
-from jaxgd._studies.search import Search, name_of, searches_of
+from jaxgd._studies.search import GivenRule, MakeRule, Search, name_of, searches_of
+from jaxgd._studies.spaces import GivenSettings
 from jaxgd._studies.starts import TEST_SEEDS, seeds_of
 from jaxgd._studies.study import Study
 from jaxgd._studies.tuning import run_study
 
 
 def sweep(
-    fun: Callable[..., Any],
+    fun: Objective,
     x0: PyTree,
-    rule: Callable[..., Any],
-    settings: Mapping[str, Any] | Sequence[Mapping[str, Any]],
+    rule: MakeRule,
+    settings: GivenSettings,
     *,
     steps: int | None = None,
     seeds: int | Sequence[int] = 1,
@@ -32,7 +32,7 @@ def sweep(
     checkpoint: str | os.PathLike[str] | None = None,
     runs_at_once: int | None = None,
     progress: bool | None = None,
-    **options: Any,
+    **options: object,
 ) -> Study:
     """Tune one rule. The other arguments are `compare`'s.
 
@@ -50,14 +50,22 @@ def sweep(
     searches = searches_of({name_of(rule): (rule, settings)}, trials, len(seeds))
     if test_seeds is None:
         test_seeds = TEST_SEEDS if _is_random_search(searches, trials) else 0
-    plan = plan_of(problem, x0, searches, seeds, test_seeds, target, runs_at_once)
+    plan = plan_of(
+        problem,
+        x0,
+        searches,
+        seeds=seeds,
+        test_seeds=test_seeds,
+        target=target,
+        runs_at_once=runs_at_once,
+    )
     return _study(plan, checkpoint, progress)
 
 
 def compare(
-    fun: Callable[..., Any],
+    fun: Objective,
     x0: PyTree,
-    rules: Mapping[str, Any],
+    rules: Mapping[str, GivenRule],
     *,
     steps: int | None = None,
     seeds: int | Sequence[int] = 1,
@@ -68,7 +76,7 @@ def compare(
     checkpoint: str | os.PathLike[str] | None = None,
     runs_at_once: int | None = None,
     progress: bool | None = None,
-    **options: Any,
+    **options: object,
 ) -> Study:
     """Run several rules, each over its own settings, from the same starts on the same batches.
 
@@ -99,9 +107,9 @@ def compare(
         runs_at_once: The most runs in a group, on each device. The default suits the problem.
         progress: Show a bar; `None` shows one after two seconds in a terminal or a notebook.
         **options: For every run: `args`, `has_aux`, `record_every` and `record_params`. For batch
-            runs: `bounds` and `penalty`. With `data`: `batch_size`, `microbatch`, `drop_last`,
-            `epochs`, `sampling`, `keyed`, `state`, `trainable`, `average`, `allow_nan`,
-            `validation`, `validation_loss` and `validate_every`.
+            runs: `bounds` and `penalty`. With `data`: `batch_size`, `microbatch`, `weight`,
+            `drop_last`, `epochs`, `sampling`, `keyed`, `state`, `trainable`, `average`,
+            `allow_nan`, `validation`, `validation_loss` and `validate_every`.
 
     Returns:
         A `Study`, with `.best`, `.leaders`, `.tests`, `.ties` and `.table()`. It prints as a
@@ -115,7 +123,15 @@ def compare(
     searches = searches_of(rules, trials, len(seeds))
     if test_seeds is None:
         test_seeds = TEST_SEEDS if len(seeds) > 1 or _is_random_search(searches, trials) else 0
-    plan = plan_of(problem, x0, searches, seeds, test_seeds, target, runs_at_once)
+    plan = plan_of(
+        problem,
+        x0,
+        searches,
+        seeds=seeds,
+        test_seeds=test_seeds,
+        target=target,
+        runs_at_once=runs_at_once,
+    )
     return _study(plan, checkpoint, progress)
 
 
@@ -126,12 +142,13 @@ def _is_random_search(searches: list[Search], trials: int | None) -> bool:
 def _study(
     plan: StudyPlan, checkpoint: str | os.PathLike[str] | None, progress: bool | None
 ) -> Study:
+    """Run a plan, and warn of a doubtful ranking."""
     with locked(checkpoint) as folder, plan.scope():
         saved = None
         if folder is not None:
             saved = StudyCheckpoint(folder, plan, plain_program(plan.problem, plan.starts[0]))
         with Driver(plan.runs, progress, unit="run", saves=saved is not None) as driver:
-            study = run_study(plan, driver, 0, saved, catch_errors=False)
+            study = run_study(plan, driver, saved)
             driver.finish(succeeded=not driver.interrupted and study.best is not None)
     if driver.interrupted:
         raise Interrupted(study)

@@ -1,170 +1,200 @@
 """Studies in a file: a JSON description and arrays, with no code.
 
 A study lists its `groups`, each the `Result` of many runs with two leading axes, and its `starts`.
-A run names its group, its place in it and its start. A tree is stored as nested dicts, lists and
-tuples, so one of the caller's classes comes back as a dict of its fields.
+A run names its group, its place in it and its start.
 """
 
 import dataclasses
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TypedDict, TypeVar
 
 import jax
-import numpy as np
 
 from jaxgd._core import storage
-from jaxgd._core.encoding import pack, unpack
 from jaxgd._core.layout import Layout
 from jaxgd._core.result import History, Result
-from jaxgd._core.trees import PyTree, is_array
-from jaxgd._studies.runs import Candidate, StudyRun
+from jaxgd._core.trees import PyTree
+from jaxgd._studies.candidates import Candidate
+from jaxgd._studies.plain_trees import Arrays, Json, decode_tree, encode_tree, is_json_scalar
+from jaxgd._studies.run import Place, StudyRun
 from jaxgd._studies.scores import HeldOutScore
-from jaxgd._studies.settings import describe, is_number, plain
-
-if TYPE_CHECKING:
-    from jaxgd._studies.study import Study
+from jaxgd._studies.settings import is_sequence, python_scalar
+from jaxgd._studies.standings import Standings
 
 STUDY, BENCHMARK = "study", "benchmark"
 VERSION = 1
 
-_Arrays = dict[str, np.ndarray]
+S = TypeVar("S", bound=Standings)
 
 
-def save(path: str | os.PathLike[str], kind: str, studies: dict[str, "Study"]) -> None:
-    arrays: _Arrays = {}
-    described = {name: _describe_study(study, arrays) for name, study in studies.items()}
-    storage.write(path, kind, VERSION, {"studies": described}, arrays)
+class _SavedRun(TypedDict):
+    seed: int
+    seconds: float
+    compile_seconds: float
+    group: int
+    place: list[int]
+    start: int
 
 
-def _describe_study(study: "Study", arrays: _Arrays) -> dict[str, Any]:
-    groups: dict[int, tuple[int, Result]] = {}
-    starts: dict[int, tuple[int, Layout]] = {}
-
-    def of_runs(runs: list[StudyRun]) -> list[dict[str, Any]]:
-        return [
-            {
-                "seed": run.seed,
-                "seconds": run.seconds,
-                "compile_seconds": run.compile_seconds,
-                "group": groups.setdefault(id(run._results), (len(groups), run._results))[0],
-                "place": run._place,
-                "start": starts.setdefault(id(run._layout), (len(starts), run._layout))[0],
-            }
-            for run in runs
-        ]
-
-    candidates = [
-        {
-            "name": each.name,
-            "settings": {k: _setting(x, each.labels[k]) for k, x in each.settings.items()},
-            "labels": each.labels,
-            "edges": each.edges,
-            "runs": of_runs(each.runs),
-        }
-        for each in study.candidates
-    ]
-    return {
-        "candidates": candidates,
-        "tests": {name: of_runs(score.runs) for name, score in study.tests.items()},
-        "groups": [_describe_result(results, arrays) for _, results in groups.values()],
-        "starts": [_describe_layout(layout, arrays) for _, layout in starts.values()],
-        **{name: getattr(study, name) for name in ("scored_on", "target", "errors", "is_random")},
-    }
+class _SavedCandidate(TypedDict):
+    name: str
+    settings: dict[str, Json]
+    labels: dict[str, str]
+    edges: list[str]
+    runs: list[_SavedRun]
 
 
-def fields_of(description: dict[str, Any], arrays: _Arrays) -> dict[str, Any]:
-    """The arguments of `Study`."""
-    groups = [_result(x, arrays) for x in description["groups"]]
-    starts = [_layout(x, arrays) for x in description["starts"]]
+class _SavedLayout(TypedDict):
+    leaves: Json  # those that pass through, which are stored once and not with each run
+    optimised: Json
 
-    def run_of(x: dict[str, Any]) -> StudyRun:
-        (row, column), seconds = x["place"], (x["seconds"], x["compile_seconds"])
-        return StudyRun(x["seed"], *seconds, groups[x["group"]], (row, column), starts[x["start"]])
 
-    def candidate_of(x: dict[str, Any]) -> Candidate:
-        settings = {key: _tree(value, arrays) for key, value in x["settings"].items()}
-        return Candidate(x["name"], settings, x["labels"], list(map(run_of, x["runs"])), x["edges"])
+class SavedStudy(TypedDict):
+    """The description of one study. A file's has these under "studies", by name."""
 
-    target, tests = description["target"], description["tests"]
-    return {
-        "candidates": list(map(candidate_of, description["candidates"])),
-        "tests": {
-            name: HeldOutScore(list(map(run_of, runs)), target) for name, runs in tests.items()
+    candidates: list[_SavedCandidate]
+    tests: dict[str, list[_SavedRun]]
+    groups: list[dict[str, Json]]  # the fields of a `Result` that are not `None`
+    starts: list[_SavedLayout]
+    scored_on: str | None
+    target: float | None
+    errors: dict[str, str]
+    is_random: bool
+
+
+def save(path: str | os.PathLike[str], kind: str, studies: Mapping[str, Standings]) -> None:
+    """Write the studies to one file, whose `kind` is `STUDY` or `BENCHMARK`."""
+    arrays: Arrays = {}
+    saved = {name: _encode_study(study, arrays) for name, study in studies.items()}
+    storage.write(path, kind, VERSION, {"studies": saved}, arrays)
+
+
+def _encode_study(study: Standings, arrays: Arrays) -> SavedStudy:
+    runs = [run for owner in study.candidates for run in owner.runs]
+    runs += [run for score in study.tests.values() for run in score.runs]
+    groups = {id(run._results): run._results for run in runs}
+    layouts = {id(run._layout): run._layout for run in runs}
+    group_numbers = {key: number for number, key in enumerate(groups)}
+    layout_numbers = {key: number for number, key in enumerate(layouts)}
+
+    def encode_run(run: StudyRun) -> _SavedRun:
+        return _SavedRun(
+            seed=run.seed,
+            seconds=run.seconds,
+            compile_seconds=run.compile_seconds,
+            group=group_numbers[id(run._results)],
+            place=list(run._place),
+            start=layout_numbers[id(run._layout)],
+        )
+
+    def encode_candidate(each: Candidate) -> _SavedCandidate:
+        return _SavedCandidate(
+            name=each.name,
+            settings={k: _encode_setting(x, each.labels[k]) for k, x in each.settings.items()},
+            labels=each.labels,
+            edges=each.edges,
+            runs=list(map(encode_run, each.runs)),
+        )
+
+    return SavedStudy(
+        candidates=list(map(encode_candidate, study.candidates)),
+        tests={name: list(map(encode_run, score.runs)) for name, score in study.tests.items()},
+        groups=[_encode_fields(results, arrays) for results in groups.values()],
+        starts=[_encode_layout(layout, arrays) for layout in layouts.values()],
+        scored_on=study.scored_on,
+        target=study.target,
+        errors=study.errors,
+        is_random=study.is_random,
+    )
+
+
+def decode_study(kind: type[S], saved: SavedStudy, arrays: Arrays) -> S:
+    """The study that `save` described, as an instance of `kind`."""
+    groups = [_decode_result(x, arrays) for x in saved["groups"]]
+    layouts = [_decode_layout(x, arrays) for x in saved["starts"]]
+
+    def decode_run(run: _SavedRun) -> StudyRun:
+        return StudyRun(
+            seed=run["seed"],
+            seconds=run["seconds"],
+            compile_seconds=run["compile_seconds"],
+            _results=groups[run["group"]],
+            _place=Place(*run["place"]),
+            _layout=layouts[run["start"]],
+        )
+
+    def decode_candidate(each: _SavedCandidate) -> Candidate:
+        return Candidate(
+            name=each["name"],
+            settings={key: decode_tree(x, arrays) for key, x in each["settings"].items()},
+            labels=each["labels"],
+            runs=list(map(decode_run, each["runs"])),
+            edges=each["edges"],
+        )
+
+    return kind(
+        candidates=list(map(decode_candidate, saved["candidates"])),
+        scored_on=saved["scored_on"],
+        target=saved["target"],
+        tests={
+            name: HeldOutScore(list(map(decode_run, runs)), saved["target"])
+            for name, runs in saved["tests"].items()
         },
-        **{name: description[name] for name in ("scored_on", "target", "errors", "is_random")},
-    }
+        errors=saved["errors"],
+        is_random=saved["is_random"],
+    )
 
 
-def _setting(value: Any, label: str) -> Any:
-    """A schedule, like any other object, is kept as its label."""
-
-    def is_plain(x: Any) -> bool:
-        return all(map(is_plain, x)) if type(x) in (tuple, list) else _is_scalar(plain(x))
-
-    return _describe_tree(jax.tree.map(plain, value), {}) if is_plain(value) else label
+def _encode_setting(value: object, label: str) -> Json:
+    """A setting's value if that is plain data. A schedule, like any other object, is its label."""
+    return encode_tree(jax.tree.map(python_scalar, value), {}) if _is_plain(value) else label
 
 
-def _describe_result(result: Any, arrays: _Arrays) -> dict[str, Any]:
-    fields = {x.name: getattr(result, x.name) for x in dataclasses.fields(result)}
-    return {
-        name: (_describe_result if isinstance(x, History) else _describe_tree)(x, arrays)
-        for name, x in fields.items()
-        if x is not None
-    }
+def _is_plain(value: object) -> bool:
+    if is_sequence(value):
+        return all(map(_is_plain, value))
+    return is_json_scalar(python_scalar(value))
 
 
-def _result(fields: dict[str, Any], arrays: _Arrays) -> Result:
-    def build(kind: Callable[..., Any], given: dict[str, Any], **ready: Any) -> Any:
-        trees = {name: _tree(x, arrays) for name, x in given.items() if name not in ready}
-        return kind(**{x.name: None for x in dataclasses.fields(kind)} | trees | ready)  # type: ignore[arg-type]
-
-    return build(Result, fields, history=build(History, fields["history"]))
-
-
-def _describe_layout(layout: Layout, arrays: _Arrays) -> dict[str, Any]:
-    """The leaves that pass through are stored once, and not with each run."""
-    passed = (0 if chosen else x for x, chosen in zip(layout.leaves, layout.optimised, strict=True))
-    return {
-        "leaves": _describe_tree(layout.treedef.unflatten(passed), arrays),
-        "optimised": _describe_tree(layout.treedef.unflatten(layout.optimised), arrays),
-    }
+def _encode_fields(record: Result | History, arrays: Arrays) -> dict[str, Json]:
+    saved: dict[str, Json] = {}
+    for field in dataclasses.fields(record):
+        value = getattr(record, field.name)
+        if isinstance(value, History):
+            saved[field.name] = _encode_fields(value, arrays)
+        elif value is not None:
+            saved[field.name] = encode_tree(value, arrays)
+    return saved
 
 
-def _layout(description: dict[str, Any], arrays: _Arrays) -> Layout:
-    leaves, treedef = jax.tree.flatten(_tree(description["leaves"], arrays))
-    optimised = jax.tree.leaves(_tree(description["optimised"], arrays))
+def _decode_result(saved: Mapping[str, Json], arrays: Arrays) -> Result:
+    others = dict(saved)
+    columns = others.pop("history")
+    if not isinstance(columns, Mapping):
+        raise TypeError(f"expected the columns of a history, got {columns!r}")
+    history = History(**_decode_fields(History, columns, arrays))
+    return Result(**_decode_fields(Result, others, arrays) | {"history": history})
+
+
+def _decode_fields(
+    kind: type[Result | History], saved: Mapping[str, Json], arrays: Arrays
+) -> dict[str, PyTree]:
+    """Every field of `kind`, with `None` for those that were not saved."""
+    fields = dict.fromkeys(field.name for field in dataclasses.fields(kind))
+    return fields | {name: decode_tree(x, arrays) for name, x in saved.items()}
+
+
+def _encode_layout(layout: Layout, arrays: Arrays) -> _SavedLayout:
+    pairs = zip(layout.leaves, layout.optimised, strict=True)
+    passed_through = [0 if is_optimised else leaf for leaf, is_optimised in pairs]
+    return _SavedLayout(
+        leaves=encode_tree(layout.treedef.unflatten(passed_through), arrays),
+        optimised=encode_tree(layout.treedef.unflatten(layout.optimised), arrays),
+    )
+
+
+def _decode_layout(saved: _SavedLayout, arrays: Arrays) -> Layout:
+    leaves, treedef = jax.tree.flatten(decode_tree(saved["leaves"], arrays))
+    optimised = jax.tree.leaves(decode_tree(saved["optimised"], arrays))
     return Layout(treedef, tuple(leaves), tuple(optimised), float64=False, returns_numpy=True)
-
-
-def _is_scalar(x: Any) -> bool:
-    return x is None or isinstance(x, bool | int | float | str)
-
-
-def _describe_tree(tree: PyTree, arrays: _Arrays) -> Any:
-    if is_array(tree):
-        return pack(tree, arrays)
-    if _is_scalar(tree):
-        return tree
-    if jax.tree_util.all_leaves([tree]):
-        return describe(tree)
-    children = jax.tree.leaves_with_path(tree, is_leaf=lambda x: x is not tree)
-    items = [_describe_tree(child, arrays) for _, child in children]
-    if type(tree) in (list, tuple):
-        return {type(tree).__name__: items}
-    keys = [
-        getattr(path[0], "key", jax.tree_util.keystr(path, simple=True)) for path, _ in children
-    ]
-    keys = keys if all(map(is_number, keys)) else list(map(str, keys))
-    return {"dict": list(zip(keys, items, strict=True))}
-
-
-def _tree(entry: Any, arrays: _Arrays) -> PyTree:
-    if not isinstance(entry, dict):
-        return entry
-    if "array" in entry:
-        return unpack(entry, arrays)
-    if "dict" in entry:
-        return {key: _tree(x, arrays) for key, x in entry["dict"]}
-    ((kind, items),) = entry.items()
-    return {"list": list, "tuple": tuple}[kind](_tree(x, arrays) for x in items)

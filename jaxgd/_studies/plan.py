@@ -1,18 +1,21 @@
 """What a study is to run: its problem, its searches and its seeds, all checked."""
 
 import dataclasses
-from typing import Any
+from contextlib import AbstractContextManager
 
 import numpy as np
 
 from jaxgd._core import checks, precision
+from jaxgd._core.trees import PyTree
 from jaxgd._studies.problem import StudyProblem
 from jaxgd._studies.search import Search
 from jaxgd._studies.starts import Starts, starts_of, takes_key, unused_seeds
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class StudyPlan:
+    """Everything that decides a study's runs. `is_random` says if they depend on their seeds."""
+
     problem: StudyProblem
     searches: list[Search]
     starts: list[Starts]
@@ -28,33 +31,46 @@ class StudyPlan:
         return self.seeds if self.is_random else self.seeds[:1]
 
     def runs_of(self, search: Search) -> int:
+        """How many runs tune and test one rule."""
         return len(search.points) * len(self.distinct_seeds) + len(self.test_seeds)
 
     @property
     def runs(self) -> int:
+        """How many runs tune and test all the rules."""
         return sum(map(self.runs_of, self.searches))
 
-    def scope(self) -> Any:
+    def scope(self) -> AbstractContextManager[object]:
+        """A context in which JAX has the precision of the starts."""
         return precision.scope(self.starts[0].layout.float64)
 
 
 def plan_of(
     problem: StudyProblem,
-    x0: Any,
+    x0: PyTree,
     searches: list[Search],
+    *,
     seeds: list[int],
-    test_seeds: Any,
-    target: Any,
-    runs_at_once: Any = None,
+    test_seeds: int,
+    target: float | None,
+    runs_at_once: int | None = None,
 ) -> StudyPlan:
+    """Check the remaining arguments of a study, draw its starts and move its data to the device."""
     if target is not None:
         target = checks.number_between("target", target, -np.inf, np.inf)
     runs_at_once = checks.optional_count("runs_at_once", runs_at_once)
     is_random = takes_key(x0) or bool(problem.tables)
-    tested = unused_seeds(test_seeds, seeds) * is_random
+    tested = unused_seeds(test_seeds, seeds)
     drawn = seeds + tested if is_random else seeds[:1]
     starts = starts_of(x0, drawn, problem.options.get("trainable"))
     with precision.scope(starts[0].layout.float64):
         problem = problem.on_device()
-    searches = [search.for_budget(problem.budget) for search in searches]
-    return StudyPlan(problem, searches, starts, seeds, tested, is_random, target, runs_at_once)
+    return StudyPlan(
+        problem=problem,
+        searches=[search.for_budget(problem.budget) for search in searches],
+        starts=starts,
+        seeds=seeds,
+        test_seeds=tested if is_random else [],
+        is_random=is_random,
+        target=target,
+        runs_at_once=runs_at_once,
+    )

@@ -3,15 +3,15 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import optax
 
 from jaxgd._core.result import Result
-from jaxgd._core.trees import PyTree, host_array
+from jaxgd._core.trees import Array, PyTree, host_array
 from jaxgd._jax.mapping import depends_on_each
 from jaxgd._jax.staging import Staged, stage
 from jaxgd._studies.problem import StudyProblem
@@ -23,72 +23,48 @@ from jaxgd._studies.swept import Swept
 _LARGEST_WHOLE = 2**24  # float32 holds every whole number up to here
 
 
+class RunInputs(NamedTuple):
+    """What differs between the runs of one program. `numbers` are the settings that it traced."""
+
+    params: PyTree
+    seed: Array
+    numbers: dict[str, Array]
+
+
 @dataclasses.dataclass(frozen=True)
 class StudyProgram:
-    """`run(params, seed, numbers, tables)` serves these points of a search and these starts."""
+    """A traced `run(inputs, tables)`, which serves these points of a search and these starts."""
 
     run: Staged
     points: list[int]
-    numbers: dict[str, np.ndarray]  # an entry for each point
+    numbers: dict[str, np.ndarray]  # by setting, an entry for each point
     starts: Starts
 
     @property
-    def example(self) -> tuple[PyTree, np.uint32, dict[str, np.ndarray]]:
-        """The arguments of `run` that differ between runs, for the first of them."""
-        numbers = {key: x[0] for key, x in self.numbers.items()}
-        return self.starts.params[0], np.uint32(0), numbers
+    def example(self) -> RunInputs:
+        """Inputs for one run, with the first point and the first start."""
+        return _example(self.starts, self.numbers)
+
+    def inputs_of(self, seeds: list[int], points: list[list[int]]) -> RunInputs:
+        """The inputs of a group that has a row for each seed, with these points in each row."""
+        starts = [self.starts.params[seed] for seed in seeds]
+        entries = np.searchsorted(self.points, points)
+        return RunInputs(
+            params=jax.tree.map(lambda *x: np.stack(x), *starts),
+            seed=np.array(seeds, np.uint32),
+            numbers={key: x[entries] for key, x in self.numbers.items()},
+        )
 
 
 def programs_of(
     problem: StudyProblem, search: Search, all_starts: list[Starts]
 ) -> list[StudyProgram]:
     """Programs that cover the search's points from every start."""
-    points = search.points
-    # Whole numbers are mapped as floats too: with a JAX integer, `10**-k` is 0 and `2**k` wraps.
-    dtype = jax.dtypes.canonicalize_dtype(float)
-    mapped = [key for key, values in columns(points).items() if _is_mapped(values)]
-
-    def trace(members: list[int], keys: list[str], starts: Starts) -> StudyProgram:
-        exact = {key: np.array([points[i][key] for i in members], float) for key in keys}
-        numbers = {key: x.astype(dtype) for key, x in exact.items()}
-        settings = points[members[0]]
-        tested = {key: x for key, x in exact.items() if _is_tested(search, settings, key)}
-        run = functools.partial(_run, problem, search, settings, tested, starts)
-        examples = starts.params[0], np.uint32(0), {key: x[0] for key, x in numbers.items()}
-        staged = stage(run, *examples, problem.tables)
-        first = len(jax.tree.leaves(examples[:2]))
-        if not depends_on_each(staged, slice(first, first + len(keys))):
-            # As after `isinstance(decay, float)`. The plain number may well be used.
-            raise TypeError(f"the rule passes over a traced value among {keys}")
-        return StudyProgram(staged, members, numbers, starts)
-
-    def can_trace(members: list[int], key: str, starts: Starts) -> bool:
-        try:
-            trace(members, [key], starts)
-        except Exception:  # an error that is not about tracing comes back with the plain number
-            return False
-        return True
-
-    def cover(members: list[int], keys: list[str], starts: Starts) -> Iterator[StudyProgram]:
-        for part in _split(points, members, keys):
-            settings = points[part[0]]
-            varied = [key for key in keys if is_number(settings.get(key))]
-            try:
-                program = trace(part, varied, starts)
-            except Exception as error:
-                if not varied:
-                    error.add_note(f"while running the rule {search.name!r} with {settings}")
-                    raise
-                program = None
-            if program is not None:
-                yield program
-                continue
-            alone = [key for key in varied if len(varied) > 1 and can_trace(part, key, starts)]
-            yield from cover(part, [] if alone == varied else alone, starts)
-
+    mapped = [key for key, values in columns(search.points).items() if _can_be_mapped(values)]
     programs: list[StudyProgram] = []
     for starts in all_starts:
-        for program in cover(list(range(len(points))), mapped, starts):
+        tracer = _Tracer(problem, search, starts)
+        for program in tracer.cover(list(range(len(search.points))), mapped):
             programs.append(_sharing_arrays(program, programs[-1]) if programs else program)
     _warn_of_loops(search, mapped, programs)
     return programs
@@ -101,51 +77,124 @@ def plain_program(problem: StudyProblem, starts: Starts) -> StudyProgram:
     return programs_of(problem, Search("plain descent", lambda: rule, [{}]), [starts])[0]
 
 
-def _run(
-    problem: StudyProblem,
-    search: Search,
-    settings: Settings,
-    tested: dict[str, np.ndarray],
-    starts: Starts,
-    params: PyTree,
-    seed: jax.Array,
-    numbers: dict[str, jax.Array],
-    tables: PyTree,
-) -> Result:
-    # Weakly typed, like the Python numbers that they stand for, so that they widen no parameter.
-    weak = {key: jax.lax.full_like(0.0, x) for key, x in numbers.items()}
-    swept = {key: Swept(weak[key], values) for key, values in tested.items()}
-    return problem.run(search.make(**settings | weak | swept), starts.layout, params, seed, tables)
+@dataclasses.dataclass(frozen=True)
+class _Tracer:
+    """Traces the runs of one search from one kind of start.
+
+    In each method, `points` are numbers of the search's points, and `keys` name the settings that
+    are to be inputs of the program and not constants.
+    """
+
+    problem: StudyProblem
+    search: Search
+    starts: Starts
+
+    def cover(self, points: list[int], keys: list[str]) -> Iterator[StudyProgram]:
+        """Programs for all of the points, each with as many of the `keys` as JAX can trace."""
+        for part in self._split(points, keys):
+            settings = self.search.points[part[0]]
+            varied = [key for key in keys if is_number(settings.get(key))]
+            try:
+                program = self._trace(part, varied)
+            except Exception as error:
+                if not varied:
+                    error.add_note(f"while running the rule {self.search.name!r} with {settings}")
+                    raise
+                program = None
+            if program is None:
+                yield from self.cover(part, self._fewer_keys(part, varied))
+            else:
+                yield program
+
+    def _split(self, points: list[int], keys: list[str]) -> list[list[int]]:
+        """Gather the points that differ only in numbers under `keys`."""
+        parts: dict[frozenset[tuple[str, Hashable]], list[int]] = {}
+        for i in points:
+            constants = frozenset(
+                (key, None if key in keys and is_number(x) else identity(x))
+                for key, x in self.search.points[i].items()
+            )
+            parts.setdefault(constants, []).append(i)
+        return list(parts.values())
+
+    def _fewer_keys(self, points: list[int], keys: list[str]) -> list[str]:
+        """Of `keys` that cannot be traced together, those that can be alone; if all, then none."""
+        if len(keys) == 1:
+            return []
+        traceable = [key for key in keys if self._can_trace(points, key)]
+        return [] if traceable == keys else traceable
+
+    def _can_trace(self, points: list[int], key: str) -> bool:
+        try:
+            self._trace(points, [key])
+        except Exception:  # an error that is not about tracing comes back with the plain number
+            return False
+        return True
+
+    def _trace(self, points: list[int], keys: list[str]) -> StudyProgram:
+        chosen = [self.search.points[i] for i in points]
+        # Whole numbers become floats too: with a JAX integer, `10**-k` is 0 and `2**k` wraps.
+        exact = {key: np.array([point[key] for point in chosen], float) for key in keys}
+        numbers = {key: x.astype(jax.dtypes.canonicalize_dtype(float)) for key, x in exact.items()}
+        compared = {key: x for key, x in exact.items() if self._branches_on(chosen[0], key)}
+        example = _example(self.starts, numbers)
+        run = stage(functools.partial(self._run, chosen[0], compared), example, self.problem.tables)
+        inputs = len(jax.tree.leaves(example))  # of which the numbers come last
+        if not depends_on_each(run, slice(inputs - len(keys), inputs)):
+            # As after `isinstance(decay, float)`. The plain number may well be used.
+            raise TypeError(f"the rule passes over a traced value among {keys}")
+        return StudyProgram(run, points, numbers, self.starts)
+
+    def _run(
+        self, settings: Settings, compared: dict[str, np.ndarray], inputs: RunInputs, tables: PyTree
+    ) -> Result:
+        """One run. `compared` has all values of the settings that the rule's function compares."""
+        # Weakly typed, like the Python numbers that they stand for, so they widen no parameter.
+        weak = {key: jax.lax.full_like(0.0, x) for key, x in inputs.numbers.items()}
+        swept = {key: Swept(weak[key], values) for key, values in compared.items()}
+        rule = self.search.make(**settings | weak | swept)
+        return self.problem.run(rule, self.starts.layout, inputs.params, inputs.seed, tables)
+
+    def _branches_on(self, settings: Settings, key: str) -> bool:
+        """Whether the function that makes the rule branches on this setting, in Python."""
+
+        def make(number: jax.Array) -> None:
+            self.search.make(**settings | {key: number})
+
+        try:
+            jax.eval_shape(make, 1.0)
+        except Exception as error:
+            return isinstance(error, jax.errors.TracerBoolConversionError)
+        return False
 
 
-def _is_tested(search: Search, settings: Settings, key: str) -> bool:
-    """Whether the function that makes the rule branches on this setting."""
+def _example(starts: Starts, numbers: dict[str, np.ndarray]) -> RunInputs:
+    return RunInputs(starts.first, np.uint32(0), {key: x[0] for key, x in numbers.items()})
 
-    def make(number: jax.Array) -> None:
-        search.make(**settings | {key: number})
 
-    try:
-        jax.eval_shape(make, 1.0)
-    except Exception as error:
-        return isinstance(error, jax.errors.TracerBoolConversionError)
-    return False
+def _can_be_mapped(values: list[object]) -> bool:
+    """Whether a setting has several numbers, and a float can stand for each."""
+    numbers = set(filter(is_number, values))
+    too_long = any(isinstance(x, int) and abs(x) > _LARGEST_WHOLE for x in numbers)
+    return len(numbers) > 1 and not too_long
 
 
 def _sharing_arrays(program: StudyProgram, other: StudyProgram) -> StudyProgram:
-    """Each trace copies the arrays that the objective captures, and one copy is enough."""
+    """`program`, with the `other`'s copy of each captured array that both have."""
     mine, theirs = program.run.constants, other.run.constants
-
-    def same(a: Any, b: Any) -> bool:
-        alike = jax.typeof(a) == jax.typeof(b)
-        return a is b or (alike and host_array(a).tobytes() == host_array(b).tobytes())
-
-    shared = [b if same(a, b) else a for a, b in zip(mine, theirs, strict=False)]
+    shared = [b if _are_equal(a, b) else a for a, b in zip(mine, theirs, strict=False)]
     run = dataclasses.replace(program.run, constants=(*shared, *mine[len(shared) :]))
     return dataclasses.replace(program, run=run)
 
 
+def _are_equal(a: Array, b: Array) -> bool:
+    if a is b:
+        return True
+    return jax.typeof(a) == jax.typeof(b) and host_array(a).tobytes() == host_array(b).tobytes()
+
+
 def _warn_of_loops(search: Search, mapped: list[str], programs: list[StudyProgram]) -> None:
-    """Whole numbers often set shapes, but a fraction that is looped over comes as a surprise."""
+    """Warn of a fraction that is compiled for each value. Whole numbers often have to be."""
     for key in mapped:
         points = (search.points[i] for x in programs if key not in x.numbers for i in x.points)
         values = {x for point in points if isinstance(x := point.get(key), float)}
@@ -159,20 +208,3 @@ def _warn_of_loops(search: Search, mapped: list[str], programs: list[StudyProgra
                 RuntimeWarning,
                 stacklevel=2,
             )
-
-
-def _is_mapped(values: list[Any]) -> bool:
-    """Whether a setting has several numbers, and a float can stand for each."""
-    numbers = set(filter(is_number, values))
-    too_long = any(isinstance(x, int) and abs(x) > _LARGEST_WHOLE for x in numbers)
-    return len(numbers) > 1 and not too_long
-
-
-def _split(points: list[Settings], members: list[int], keys: list[str]) -> list[list[int]]:
-    """Gather the points that differ only in numbers under `keys`."""
-    parts: dict[frozenset[Any], list[int]] = {}
-    for i in members:
-        pairs = points[i].items()
-        fixed = [(k, None if k in keys and is_number(x) else identity(x)) for k, x in pairs]
-        parts.setdefault(frozenset(fixed), []).append(i)
-    return list(parts.values())

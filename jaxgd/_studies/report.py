@@ -1,25 +1,16 @@
-"""What `benchmark` returns: a study of each problem, and the rules' performance profiles."""
+"""What `benchmark` returns."""
 
 import dataclasses
-import functools
 import os
 
-import numpy as np
-
-from jaxgd._core import checks
-from jaxgd._core.status import Status
-from jaxgd._studies import files, leaderboard
-from jaxgd._studies.runs import COSTS
-from jaxgd._studies.scores import LEVEL
+from jaxgd._studies import files, leaderboard, table
+from jaxgd._studies.profiles import Profiles
 from jaxgd._studies.study import Study
-from jaxgd._studies.table import Columns, table_of
-
-LARGEST_RATIO = 4.0  # a rule this many times as slow as the quickest earns nothing on a problem
-_RESAMPLES = 2000
+from jaxgd._studies.table import Columns
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Report:
+class Report(Profiles):
     """The outcome of a benchmark. `print(report)` shows the scores and each problem's costs.
 
     Attributes:
@@ -28,54 +19,9 @@ class Report:
 
     studies: dict[str, Study]
 
-    @functools.cached_property
-    def scores(self) -> dict[str, float]:
-        """By name and best first, the area under each rule's profile, from 0 to 1."""
-        return self.areas()
-
-    def areas(self, against: str = "evaluations") -> dict[str, float]:
-        """The scores when the cost is counted in "evaluations", "steps" or "seconds"."""
-        areas = _areas(self._medians(against)).tolist() if self.studies else []
-        return dict(sorted(zip(self._rules, areas, strict=True), key=lambda pair: -pair[1]))
-
-    def costs(self, against: str = "evaluations") -> dict[str, dict[str, float]]:
-        """By rule and problem, the median cost to the target over the test seeds, or infinity."""
-        return self._by_name(self._medians(against))
-
-    def ratios(self, against: str = "evaluations") -> dict[str, dict[str, float]]:
-        """`costs`, each over the least of its problem. A profile is their distribution."""
-        return self._by_name(_ratios(self._medians(against)))
-
-    @property
-    def intervals(self) -> dict[str, tuple[float, float]]:
-        """A 95% interval for each score, from a bootstrap over the test seeds."""
-        low, high = _central(self._resampled).tolist()
-        return dict(zip(self._rules, zip(low, high, strict=True), strict=True))
-
-    @property
-    def ties(self) -> list[str]:
-        """The best rule, then those that it does not beat by more than noise."""
-        if not self.scores:
-            return []
-        first = self._rules.index(next(iter(self.scores)))
-        leads = _central(self._resampled[:, [first]] - self._resampled)[0]
-        return [name for name in self.scores if leads[self._rules.index(name)] <= 0]
-
-    @property
-    def failures(self) -> dict[tuple[str, str], str]:
-        """By rule and problem, the cause wherever a rule raised or diverged."""
-        causes = {
-            (rule, problem): _failure(study, rule)
-            for problem, study in self.studies.items()
-            for rule in self._rules
-        }
-        return {pair: cause for pair, cause in causes.items() if cause}
-
     def table(self, *, test: bool = False) -> Columns:
         """The tables of the studies as one, with the column `problem`. See `Study.table`."""
-        rows = {name: study._rows(None, test) for name, study in self.studies.items()}
-        problems = np.array([name for name, own in rows.items() for _ in own], str)
-        return {"problem": problems} | table_of([x for own in rows.values() for x in own], True)
+        return table.of_studies(self.studies, test)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write every study to one file, which `jaxgd.load` opens. It holds no code."""
@@ -83,69 +29,3 @@ class Report:
 
     def __repr__(self) -> str:
         return leaderboard.of_report(self)
-
-    @functools.cached_property
-    def _rules(self) -> list[str]:
-        studies = self.studies.values()
-        return list(dict.fromkeys(name for x in studies for name in (*x.trials, *x.errors)))
-
-    def _by_name(self, figures: np.ndarray) -> dict[str, dict[str, float]]:
-        rows = (dict(zip(self.studies, row, strict=True)) for row in figures.T.tolist())
-        return dict(zip(self._rules, rows, strict=True))
-
-    def _by_seed(self, study: Study, against: str) -> np.ndarray:
-        """A problem's costs, with a row for each seed and a column for each rule."""
-        checks.choice("against", against, COSTS)
-        # Without test seeds, as when the seeds make no difference, the tuning runs stand in.
-        sound = {name: each for name, each in study.leaders.items() if not each.failures}
-        runs = {name: each.runs for name, each in (study.tests or sound).items()}
-        costs = np.full((max(map(len, runs.values()), default=1), len(self._rules)), np.inf)
-        for name, own in runs.items():
-            costs[:, self._rules.index(name)] = [run.score(study.target, against) for run in own]
-        return costs
-
-    def _medians(self, against: str) -> np.ndarray:
-        """A row for each problem, and a column for each rule."""
-        return np.array([np.median(self._by_seed(x, against), 0) for x in self.studies.values()])
-
-    @functools.cached_property
-    def _resampled(self) -> np.ndarray:
-        """Scores, with a row for each resample. The rules share the seeds that it draws."""
-        rng, medians = np.random.default_rng(0), []
-        for study in self.studies.values():
-            costs = self._by_seed(study, "evaluations")
-            medians.append(
-                np.median(costs[rng.integers(len(costs), size=(_RESAMPLES, len(costs)))], 1)
-            )
-        return _areas(np.stack(medians, axis=1)) if medians else np.zeros((1, 0))
-
-
-def _ratios(costs: np.ndarray) -> np.ndarray:
-    """The last axis is that of the rules. Where the start meets the target, all costs are 0."""
-    least = costs.min(-1, keepdims=True, initial=np.inf)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(np.isinf(costs), np.inf, np.where(costs == least, 1.0, costs / least))
-
-
-def _areas(costs: np.ndarray) -> np.ndarray:
-    """A problem raises a profile from its ratio onwards, so it adds what is left of the range."""
-    return (np.maximum(LARGEST_RATIO - _ratios(costs), 0) / (LARGEST_RATIO - 1)).mean(-2)
-
-
-def _central(samples: np.ndarray) -> np.ndarray:
-    return np.quantile(samples, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=0)
-
-
-def _failure(study: Study, rule: str) -> str | None:
-    if rule in study.errors:
-        return f"raised {study.errors[rule]}"
-    runs = study.tests[rule].runs if rule in study.tests else study.leaders[rule].runs
-    failed = [run for run in runs if run.failed]
-    if not failed or (rule in study.tests and 2 * len(failed) < len(runs)):
-        return None
-    where = (
-        f"on {len(failed)} of {len(runs)} test seeds" if rule in study.tests else "at every setting"
-    )
-    first = failed[0]
-    cause = first.result.message if first.status == Status.DIVERGED else "Its value is not finite."
-    return f"diverged {where}. {cause}"

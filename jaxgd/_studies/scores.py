@@ -9,7 +9,7 @@ import functools
 
 import numpy as np
 
-from jaxgd._studies.runs import StudyRun
+from jaxgd._studies.run import StudyRun
 
 LEVEL = 0.95
 FEWEST_TEST_SEEDS = 6  # all on one side of the median by a chance of 2 / 2**6, which is under 5%
@@ -29,21 +29,23 @@ class HeldOutScore:
 
     @property
     def median(self) -> float:
+        """The score: the median of `values`."""
         return float(np.median(self.values))
 
     @property
     def interval(self) -> tuple[float, float]:
-        """It covers the median over all possible seeds at least 95% of the time."""
+        """An interval that holds the median over all possible seeds at least 95% of the time."""
         ordered, dropped = np.sort(self.values), max(0, _most_exceptions(len(self.runs)))
         return float(ordered[dropped]), float(ordered[-1 - dropped])
 
     def beats(self, other: "HeldOutScore") -> bool:
         """Whether it is ahead on nearly every seed, and by more than the seeds vary."""
         pairs = zip(self.runs, other.runs, strict=True)
-        slack = [max(a.rounding, b.rounding) if self.target is None else 0.0 for a, b in pairs]
-        wins = np.count_nonzero(self.values + slack < other.values)
-        losses = np.count_nonzero(other.values + slack < self.values)
-        apart = self.interval[1] < other.median or self.median < other.interval[0]
+        rounding = [max(a.rounding, b.rounding) if self.target is None else 0.0 for a, b in pairs]
+        wins = np.count_nonzero(self.values + rounding < other.values)
+        losses = np.count_nonzero(other.values + rounding < self.values)
+        (_, my_highest), (their_lowest, _) = self.interval, other.interval
+        apart = my_highest < other.median or self.median < their_lowest
         return bool(apart and losses <= _most_exceptions(int(wins + losses)))
 
     def __repr__(self) -> str:

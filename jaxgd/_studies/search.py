@@ -5,42 +5,55 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypeAlias, cast
 
-import numpy as np
+import optax
 
 from jaxgd._core import checks
-from jaxgd._studies.settings import Settings, columns, is_number, labelled
-from jaxgd._studies.spaces import MAX_RUNS, Space, draw, grid, size_of, spaces_of
+from jaxgd._studies.settings import Settings, labelled
+from jaxgd._studies.spaces import MAX_RUNS, GivenSettings, Space, draw, grid, size_of, spaces_of
 
 DEFAULT_TRIALS = 20
 
-MakeRule = Callable[..., Any]
+Rule: TypeAlias = optax.GradientTransformation | None  # `None` is `minimize`'s own method
+MakeRule: TypeAlias = Callable[..., Rule]
+GivenRule: TypeAlias = Rule | MakeRule | tuple[MakeRule, GivenSettings]
 
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    """`make(**point)` is a rule, for each of `points`."""
+    """One rule of a study: `make(**point)` is a rule, for each of `points`.
+
+    Attributes:
+        is_grid: Whether every combination of the values is among the points.
+        is_drawn: Whether the points are quasi-random draws.
+        takes_steps: Whether `make` is to be given the length of a run.
+        default_steps: The `repr` of its default for that, which jaxgd 0.2 left in force.
+        earlier_points: Makes the draws of jaxgd 0.2, which could repeat. Its checkpoints number
+            their runs by those.
+    """
 
     name: str
-    make: Callable[..., Any]
+    make: MakeRule
     points: list[Settings]
-    is_grid: bool = True  # every combination of the values is among the points
+    is_grid: bool = True
     is_drawn: bool = False
     takes_steps: bool = False
-    # For checkpoints of jaxgd 0.2, which kept a default for `steps` and could draw a point twice.
     default_steps: str | None = None
     earlier_points: Callable[[], list[Settings]] | None = None
 
     def for_budget(self, steps: int) -> "Search":
         """The search for runs of this length, which a schedule may need to know."""
-        make = functools.partial(self.make, steps=steps) if self.takes_steps else self.make
-        return dataclasses.replace(self, make=make)
+        if not self.takes_steps:
+            return self
+        return dataclasses.replace(self, make=functools.partial(self.make, steps=steps))
 
     def check_rules(self) -> None:
+        """Make the rule of every point, and raise if one fails or is no rule."""
         for point in self.points:
             try:
-                if (rule := self.make(**point)) is not None or point:
+                rule = self.make(**point)
+                if rule is not None or point:
                     checks.rule(rule)
             except Exception as error:
                 error.add_note(f"while making the rule {self.name!r} with {point}")
@@ -48,50 +61,57 @@ class Search:
 
     @functools.cached_property
     def labels(self) -> list[dict[str, str]]:
+        """For each point, its settings' values in short."""
         return labelled(self.points)
 
-    def edges(self, index: int) -> dict[str, str]:
-        """The numbers of a point that are the "lowest" or the "highest" tried."""
-        pairs = ((key, x) for key, x in self.points[index].items() if is_number(x))
-        return {key: side for key, x in pairs if (side := self._ends[key].get(x))}
 
-    def leans(self, index: int, key: str, side: str) -> bool:
-        """Whether a point lies in the outer quarter of a setting's values, on this side."""
-        own = self.points[index].get(key)
-        if not is_number(own):
-            return False
-        tried = np.array(list(filter(is_number, columns(self.points)[key])))
-        return bool(np.mean(tried <= own if side == "lowest" else tried >= own) <= 0.25)
-
-    @functools.cached_property
-    def _ends(self) -> dict[str, dict[Any, str]]:
-        ends = {}
-        for key, values in columns(self.points).items():
-            tried = set(filter(is_number, values))
-            sides = {min(tried): "lowest", max(tried): "highest"} if len(tried) > 1 else {}
-            ends[key] = {x: side for x, side in sides.items() if x not in (0, math.inf)}
-        return ends
-
-
-def name_of(make: Any) -> str:
+def name_of(make: MakeRule) -> str:
+    """The name of the function that makes a rule, looking through a `functools.partial`."""
     return getattr(getattr(make, "func", make), "__name__", "rule").replace("<lambda>", "rule")
 
 
-def searches_of(rules: Any, trials: Any, seeds: int) -> list[Search]:
+def searches_of(rules: Mapping[str, GivenRule], trials: int | None, seeds: int) -> list[Search]:
+    """Read the caller's `rules`, each of which is to run on so many `seeds`."""
     if not isinstance(rules, Mapping) or not rules:
         raise TypeError(f"rules must be a dict of at least one rule by name, got {rules!r}")
     trials = checks.optional_count("trials", trials)
     return [_search_of(name, entry, trials, seeds) for name, entry in rules.items()]
 
 
-def _search_of(name: str, entry: Any, trials: int | None, seeds: int) -> Search:
-    """Read a rule, `None`, or a pair of a function that makes one and its settings."""
+def _search_of(name: str, entry: GivenRule, trials: int | None, seeds: int) -> Search:
     if not isinstance(name, str):
         raise TypeError(f"the names in rules must be strings, got {name!r}")
     if entry is None or checks.is_rule(entry):
-        return Search(name, lambda: entry, [{}])
+        return Search(name, lambda: cast(Rule, entry), [{}])
+    make, settings = _read_pair(name, entry)
+    spaces = spaces_of(name, settings)
+    size = sum(map(size_of, spaces))
+    if trials is None:
+        trials = DEFAULT_TRIALS if size == math.inf else int(size)
+    count = int(min(size, trials))
+    if (runs := seeds * count) > MAX_RUNS:
+        raise ValueError(f"{name!r} asks for {runs:,} runs; the limit is {MAX_RUNS:,} a rule")
+    is_drawn = count < size
+    points = draw(spaces, count) if is_drawn else [x for space in spaces for x in grid(space)]
+    signature = inspect.signature(make, follow_wrapped=False)
+    takes_steps = _takes_steps(make, signature, spaces)
+    _check_signature(name, signature, spaces, takes_steps)
+    return Search(
+        name,
+        make,
+        points,
+        is_grid=not is_drawn and len(spaces) == 1,
+        is_drawn=is_drawn,
+        takes_steps=takes_steps,
+        default_steps=_default_steps(signature) if takes_steps else None,
+        earlier_points=functools.partial(draw, spaces, count, repeats=True) if is_drawn else None,
+    )
+
+
+def _read_pair(name: str, entry: object) -> tuple[MakeRule, GivenSettings]:
+    """The function that makes a rule and its settings, of which a lone function has none."""
     if callable(entry):
-        entry = entry, {}
+        return entry, {}
     if not isinstance(entry, tuple | list) or len(entry) != 2:
         raise TypeError(
             f"{name!r} must be an optax rule or a pair such as "
@@ -103,26 +123,7 @@ def _search_of(name: str, entry: Any, trials: int | None, seeds: int) -> Search:
             f"to vary the settings of {name!r}, pass the function that makes the rule, such as "
             f"optax.adam and not optax.adam(0.01); got {type(make).__name__}"
         )
-    spaces = spaces_of(name, settings)
-    size = sum(map(size_of, spaces))
-    count = min(size, trials or (DEFAULT_TRIALS if size == math.inf else size))
-    if (runs := seeds * count) > MAX_RUNS:
-        raise ValueError(f"{name!r} asks for {runs:,} runs; the limit is {MAX_RUNS:,} a rule")
-    whole = count == size
-    points = [x for space in spaces for x in grid(space)] if whole else draw(spaces, int(count))
-    signature = inspect.signature(make, follow_wrapped=False)
-    takes_steps = _takes_steps(make, signature, spaces)
-    _check_signature(name, signature, spaces, takes_steps)
-    return Search(
-        name,
-        make,
-        points,
-        is_grid=whole and len(spaces) == 1,
-        is_drawn=not whole,
-        takes_steps=takes_steps,
-        default_steps=_default_steps(signature) if takes_steps else None,
-        earlier_points=None if whole else functools.partial(draw, spaces, int(count), repeats=True),
-    )
+    return make, settings
 
 
 def _takes_steps(make: MakeRule, signature: inspect.Signature, spaces: list[Space]) -> bool:

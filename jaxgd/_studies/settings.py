@@ -3,66 +3,80 @@
 import collections
 import math
 import numbers
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias, TypeGuard, cast
 
 import numpy as np
 
-Settings = dict[str, Any]
+Settings: TypeAlias = dict[str, Any]  # the arguments of the function that makes a rule
 
 _FEWEST_DIGITS, _MOST_DIGITS = 3, 17
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
+    """Whether a value is a real number, and not a boolean."""
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def plain(value: Any) -> Any:
+def is_sequence(value: object) -> TypeGuard[Sequence[object]]:
+    """Whether a value is a plain tuple or list. A named tuple, such as a rule, is not."""
+    return type(value) in (tuple, list)
+
+
+def python_scalar(value: object) -> object:
     """A scalar of NumPy or JAX as one of Python. Anything else is kept."""
-    dtype = getattr(value, "dtype", None)
-    is_scalar = isinstance(dtype, np.dtype) and getattr(value, "shape", None) == ()
-    return value.item() if is_scalar else value
+    has_dtype = isinstance(getattr(value, "dtype", None), np.dtype)
+    if has_dtype and getattr(value, "shape", None) == ():
+        return np.asarray(value).item()
+    return value
 
 
-def identity(value: Any) -> Any:
-    """Equal for two values of a setting only if they are the same."""
-    if type(value) in (tuple, list):
-        return type(value), *map(identity, value)
-    return (type(value), value) if isinstance(value, numbers.Real | str) else id(value)
+def identity(value: object) -> Hashable:
+    """A key that is equal for two values of a setting only if they are the same."""
+    if is_sequence(value):
+        return (type(value), *map(identity, value))
+    if isinstance(value, numbers.Real | str):
+        return type(value), cast(Hashable, value)
+    return id(value)
 
 
-def describe(value: Any, digits: int = _FEWEST_DIGITS) -> str:
+def describe(value: object, digits: int = _FEWEST_DIGITS) -> str:
+    """A value as a short text, with each float rounded to so many significant digits."""
     if isinstance(value, float):
-        # Of a decay such as 0.9995, the digits that matter follow the nines.
-        nines = int(-math.log10(1 - value)) - 1 if 0.99 < value < 1 else 0
-        return f"{float(f'{value:.{digits + nines}g}'):.{max(6, digits + nines)}g}"
+        if 0.99 < value < 1:  # of a decay such as 0.9995, the digits that matter follow the nines
+            digits += int(-math.log10(1 - value)) - 1
+        rounded = float(f"{value:.{digits}g}")
+        return f"{rounded:.{max(6, digits)}g}"
     if isinstance(value, str):
         return value
-    if type(value) in (tuple, list):
+    if is_sequence(value):
         items = ", ".join(describe(x, digits) for x in value)
-        return f"[{items}]" if type(value) is list else f"({items}{',' * (len(value) == 1)})"
+        if type(value) is list:
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
     text = getattr(value, "__name__", None) or " ".join(str(value).split())
     return type(value).__name__ if " at 0x" in text else text
 
 
-def labels(values: list[Any]) -> list[str]:
+def labels(values: Sequence[object]) -> list[str]:
     """Short texts that tell unequal values apart, even two schedules of the same name."""
     distinct = {identity(value): value for value in values}
-    texts: dict[Any, str] = {}
-    unsettled = list(distinct)
+    texts: dict[Hashable, str] = {}
+    ambiguous = list(distinct)
     for digits in range(_FEWEST_DIGITS, _MOST_DIGITS + 1):
-        texts |= {key: describe(distinct[key], digits) for key in unsettled}
+        texts |= {key: describe(distinct[key], digits) for key in ambiguous}
         uses = collections.Counter(texts.values())
-        unsettled = [key for key in unsettled if uses[texts[key]] > 1]
+        ambiguous = [key for key in ambiguous if uses[texts[key]] > 1]
     seen: collections.Counter[str] = collections.Counter()
-    for key in unsettled:
+    for key in ambiguous:
         seen[texts[key]] += 1
         texts[key] += f" #{seen[texts[key]]}"
     return [texts[identity(value)] for value in values]
 
 
-def columns(points: list[Settings]) -> dict[str, list[Any]]:
-    """Each setting's values, from the points that have it."""
-    found: dict[str, list[Any]] = {}
+def columns(points: list[Settings]) -> Settings:
+    """A list of each setting's values, from the points that have it."""
+    found: Settings = {}
     for point in points:
         for key, value in point.items():
             found.setdefault(key, []).append(value)
@@ -73,7 +87,3 @@ def labelled(points: list[Settings]) -> list[dict[str, str]]:
     """The points, with a label in place of each value."""
     texts = {key: iter(labels(values)) for key, values in columns(points).items()}
     return [{key: next(texts[key]) for key in point} for point in points]
-
-
-def as_text(point: dict[str, str]) -> str:
-    return ", ".join(f"{key}={text}" for key, text in point.items())

@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from typing import Any
+from collections.abc import Sequence
+from typing import cast
 
 import jax
 import numpy as np
@@ -18,26 +19,30 @@ TEST_SEEDS = 10
 
 @dataclasses.dataclass(frozen=True)
 class Starts:
-    """Seeds whose starts differ only in the leaves that are optimised, so `vmap` can map them."""
+    """Starts that differ only in the leaves that are optimised, so that `vmap` can map them."""
 
     layout: Layout
-    seeds: list[int]
-    params: list[PyTree]
+    params: dict[int, PyTree]  # by seed
+
+    @property
+    def first(self) -> PyTree:
+        """The params of the first seed."""
+        return next(iter(self.params.values()))
 
 
-def seeds_of(seeds: Any) -> list[int]:
-    """Read a count, or the seeds themselves."""
-    if not isinstance(seeds, list | tuple | range) and np.ndim(seeds) == 0:
-        seeds = range(checks.count("seeds", seeds))
-    if not 0 < len(seeds) <= MAX_RUNS:
-        raise ValueError(f"seeds must give from 1 to {MAX_RUNS:,} seeds, got {len(seeds):,}")
-    chosen = [checks.count("seeds", seed, minimum=0) for seed in seeds]
+def seeds_of(seeds: int | Sequence[int]) -> list[int]:
+    """The seeds, from a count or from the seeds themselves."""
+    is_count = not isinstance(seeds, list | tuple | range) and np.ndim(seeds) == 0
+    given = range(checks.count("seeds", seeds)) if is_count else cast(Sequence[int], seeds)
+    if not 0 < len(given) <= MAX_RUNS:
+        raise ValueError(f"seeds must give from 1 to {MAX_RUNS:,} seeds, got {len(given):,}")
+    chosen = [checks.count("seeds", seed, minimum=0) for seed in given]
     if len(set(chosen)) < len(chosen):
         raise ValueError(f"seeds must all differ, got {chosen}")
     return chosen
 
 
-def unused_seeds(count: Any, seeds: list[int]) -> list[int]:
+def unused_seeds(count: int, seeds: list[int]) -> list[int]:
     """The test seeds: the lowest numbers that are not among `seeds`."""
     count = checks.count("test_seeds", count, minimum=0)
     if count and not FEWEST_TEST_SEEDS <= count <= MAX_RUNS:
@@ -45,17 +50,17 @@ def unused_seeds(count: Any, seeds: list[int]) -> list[int]:
             f"test_seeds must be 0, or from {FEWEST_TEST_SEEDS} to {MAX_RUNS:,}, since fewer give "
             f"no 95% interval; got {count:,}"
         )
-    unused = itertools.filterfalse(set(seeds).__contains__, itertools.count())
-    return list(itertools.islice(unused, count))
+    used = set(seeds)
+    return list(itertools.islice((x for x in itertools.count() if x not in used), count))
 
 
-def takes_key(x0: Any) -> bool:
+def takes_key(x0: PyTree) -> bool:
     """Whether `x0` makes a start. A model can be called too, but it holds its weights."""
     holds_weights = any(map(is_inexact, jax.tree.leaves(x0)))
     return callable(x0) and (isinstance(x0, jax.tree_util.Partial) or not holds_weights)
 
 
-def starts_of(x0: Any, seeds: list[int], trainable: Any) -> list[Starts]:
+def starts_of(x0: PyTree, seeds: list[int], trainable: PyTree) -> list[Starts]:
     """The start of each seed, drawn as the caller would draw it for a run made alone."""
     found: list[Starts] = []
     fixed = None if takes_key(x0) else layout_of(x0, trainable)
@@ -64,22 +69,23 @@ def starts_of(x0: Any, seeds: list[int], trainable: Any) -> list[Starts]:
         pairs = zip(layout.leaves, layout.optimised, strict=True)
         params = layout.treedef.unflatten(np.asarray(x) if chosen else None for x, chosen in pairs)
         checks.finite("x0" if fixed else f"x0(key({seed}))", params)
-        if not found or not _alike(found[-1].layout, layout):
-            found.append(Starts(layout, [], []))
-        found[-1].seeds.append(seed)
-        found[-1].params.append(params)
+        if not found or not _can_be_mapped_together(found[-1].layout, layout):
+            found.append(Starts(layout, {}))
+        found[-1].params[seed] = params
     return found
 
 
-def _alike(a: Layout, b: Layout) -> bool:
-    def same(x: Any, y: Any, optimised: bool) -> bool:
-        if optimised:
-            return (x.shape, x.dtype) == (y.shape, y.dtype)
-        if isinstance(x, int | float | str) or (is_array(x) and isinstance(x.dtype, np.dtype)):
-            return type(x) is type(y) and np.array_equal(x, y)
-        return x is y
-
+def _can_be_mapped_together(a: Layout, b: Layout) -> bool:
     if a is b:
         return True
     same_tree = (a.treedef, a.optimised) == (b.treedef, b.optimised)
-    return same_tree and all(map(same, a.leaves, b.leaves, a.optimised))
+    return same_tree and all(map(_leaves_match, a.leaves, b.leaves, a.optimised))
+
+
+def _leaves_match(x: PyTree, y: PyTree, is_optimised: bool) -> bool:
+    """Whether optimised leaves have one shape and dtype, or other leaves one value."""
+    if is_optimised:
+        return (x.shape, x.dtype) == (y.shape, y.dtype)
+    if isinstance(x, int | float | str) or (is_array(x) and isinstance(x.dtype, np.dtype)):
+        return type(x) is type(y) and np.array_equal(x, y)
+    return x is y

@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxgd._studies.settings import is_number
 
+_Operation = Callable[..., Any]  # one of the `operator` module, on two arrays of one kind
+
 
 class Swept:
     """A traced number, and all of the values that it stands for.
@@ -31,18 +33,23 @@ class Swept:
     def __bool__(self) -> bool:
         return bool(self != 0)
 
-    def _apply(self, operation: Callable[[Any, Any], Any], other: Any) -> Any:
-        traced = operation(self.traced, other.traced if isinstance(other, Swept) else other)
-        if not (isinstance(other, Swept) or is_number(other)):
-            return traced
+    def _apply(self, operation: _Operation, other: object) -> "Swept | jax.Array | bool":
+        """`operation(self, other)`, on the tracer and, where it can be, on all of the values."""
+        if isinstance(other, Swept):
+            traced, operand = operation(self.traced, other.traced), other.values
+        elif is_number(other):
+            traced, operand = operation(self.traced, other), np.asarray(other)
+        else:
+            return operation(self.traced, other)
         with np.errstate(all="ignore"):
-            values = operation(self.values, other.values if isinstance(other, Swept) else other)
+            values = operation(self.values, operand)
         if values.dtype != bool:
             return Swept(traced, values)
         return bool(values[0]) if np.all(values == values[0]) else traced
 
 
-def _define(name: str, operation: Callable[[Any, Any], Any]) -> None:
+def _define(name: str, operation: _Operation) -> None:
+    """Give `Swept` an operator, and its reflection."""
     setattr(Swept, f"__{name}__", lambda self, other: self._apply(operation, other))
     setattr(Swept, f"__r{name}__", lambda self, x: self._apply(lambda a, b: operation(b, a), x))
 
