@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
-
-import numpy as np
 
 from jaxgd._core import checks
 from jaxgd._core.tracers import outside_transformations
@@ -15,6 +13,7 @@ from jaxgd._train.checkpoint.streams import saved_stream
 from jaxgd._train.data.arrays import ArraySource
 from jaxgd._train.data.loader import ROWS_ADVICE, Loader, LoaderOptions
 from jaxgd._train.data.order import Order
+from jaxgd._train.data.permutation import Words
 from jaxgd._train.data.resident import Use
 from jaxgd._train.data.row_source import RowSource, outline
 from jaxgd._train.data.rows import RowReader, Rows
@@ -32,12 +31,12 @@ DEFAULT_BATCH_SIZE = 32
 class Inputs:
     """`train`'s arguments about its data. Make it where the caller's mesh is still set."""
 
-    data: PyTree | Rows | Iterable[PyTree]
+    data: PyTree  # or `Rows`, or an iterable of batches
     given_batch_size: int | None
     sampling: str
-    seed_words: np.ndarray
+    seed_words: Words
     allow_nan: bool
-    validation: PyTree | Rows | Iterable[PyTree]
+    validation: PyTree  # likewise
     validation_loss: Callable[..., Any] | None
     _scope: CallersScope = dataclasses.field(default_factory=CallersScope)
 
@@ -195,15 +194,12 @@ class Inputs:
             getattr(loader.batches, "batch_size", None),
         )
         is_short_pass = declared == self.given_batch_size and rows < self.batch_size
-        if ENFORCE and self.given_batch_size not in (None, rows) and not is_short_pass:
+        if self.given_batch_size not in (None, rows) and not is_short_pass:
             raise ValueError(
                 f"batch_size={self.batch_size:,} has no effect, since {loader.name} is an iterable "
                 f"of ready batches, and its first has {rows:,} rows. {ROWS_ADVICE} Otherwise leave "
                 "batch_size out."
             )
-
-
-ENFORCE = False
 
 
 def _runs_code(data: object) -> bool:

@@ -161,7 +161,7 @@ class _Loop:
 
     def __init__(self, steps: Steps, batches: Batches, span: Span, plan: Plan) -> None:
         self._steps, self._batches, self._span, self._plan = steps, batches, span, plan
-        self._length = batches.slots
+        self._length = batches.capacity
         self._outcome = steps.by_size[plan.size].out_shape[1]
         # For each size of batch, how many steps before an epoch's end it gives way to the next.
         self._handovers = {

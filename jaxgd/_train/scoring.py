@@ -129,7 +129,7 @@ def score_batches(
         return put_row(scores, row, index)
 
     scalars = [evaluate.out_shape.value, *jax.tree.leaves(evaluate.out_shape.aux)]
-    blank = jnp.zeros((batches.slots, 1 + len(scalars)), jnp.result_type(jnp.float32, *scalars))
+    blank = jnp.zeros((batches.capacity, 1 + len(scalars)), jnp.result_type(jnp.float32, *scalars))
     return placement.constrain(lax.fori_loop(span[0], span[1], score, blank))
 
 

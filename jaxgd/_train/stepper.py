@@ -200,7 +200,9 @@ class Stepper:
         batches, hardware = block.batches, self.placement.hardware
         shapes = batches.shapes(block.size)
         step = self._step_for(shapes)
-        plan = dataclasses.replace(self.plan, max_records=min(self.plan.max_records, batches.slots))
+        plan = dataclasses.replace(
+            self.plan, max_records=min(self.plan.max_records, batches.capacity)
+        )
         if not step.is_cheap:
             return dataclasses.replace(plan, size=int(batch_sizes(block, start, 1)[0]))
         on_one_cpu = hardware.is_host and self.placement.mesh is None
@@ -209,7 +211,7 @@ class Stepper:
             plan,
             size=block.size,
             tail=block.tail,
-            group=hardware.steps_in_group if batches.slots >= hardware.steps_in_group else 1,
+            group=hardware.steps_in_group if batches.capacity >= hardware.steps_in_group else 1,
             window=batches.window if on_one_cpu else 1,
             one_kernel=on_one_cpu and is_small and step.fits_one_kernel,
         )

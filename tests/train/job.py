@@ -171,7 +171,7 @@ def failures_of_one(folder, rank):
             "columns": failure(validation=(x[:, : 3 - rank], y)),
             "source": failure(batches(5, broken=True) if rank else batches(9)),
             "length": failure(batches(3 + 4 * rank)),
-            "loaders": failure(iter([(x[10 * rank :][:4], y[10 * rank :][:4])])),
+            "loaders": failure(iter([(x[10 * rank :][:4], y[10 * rank :][:4])]), batch_size=4),
             "later": failure(iter([(x[:10], y[:10] + rank * (i == 4)) for i in range(6)])),
             "parts": failure((x[50 * rank :][:50], y[50 * rank :][:50])),
         }

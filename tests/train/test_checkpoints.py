@@ -318,7 +318,7 @@ class Reshuffling:
 
 @pytest.mark.parametrize("fail_after", [20, 24])
 def test_an_iterable_resumes_at_its_next_batch(tmp_path, fail_after):
-    budget = {"steps": None, "epochs": 4}
+    budget = {"steps": None, "epochs": 4, "batch_size": None}
     with pytest.raises(OSError, match="connection lost"):
         run(tmp_path, data=Reshuffling(fail_after), **budget)
     assert files(tmp_path) == [f"step-{fail_after:010d}.safetensors"]
@@ -331,8 +331,9 @@ def test_an_iterator_that_ran_out_repeats_no_batch(tmp_path):
     batches = list(Reshuffling())
     for _ in range(2):
         with pytest.warns(jaxgd.ConvergenceWarning, match="ran out after 6 steps"):
-            run(tmp_path, data=iter(batches[:6]), steps=9)
-    resumed, unbroken = (run(path, data=iter(batches), steps=9) for path in (tmp_path, None))
+            run(tmp_path, data=iter(batches[:6]), steps=9, batch_size=None)
+    options = {"steps": 9, "batch_size": None}
+    resumed, unbroken = (run(path, data=iter(batches), **options) for path in (tmp_path, None))
     assert_same_bits(resumed.params, unbroken.params)
 
 

@@ -175,3 +175,19 @@ def test_loaders_and_data_sets_run_under_the_callers_mesh():
     expected = run((X, Y), **options).params
     assert_allclose([streamed.params, by_rows.params], [expected] * 2, rtol=1e-12)
     assert streamed.value == pytest.approx(np.mean((X[:100] @ expected - Y[:100]) ** 2) / 2)
+
+
+@pytest.mark.parametrize("length", [5, 16])
+def test_rows_that_would_pass_for_batches_are_refused(length):
+    def fit(data, **options):
+        return jaxgd.train(lambda p, x: (p - x.mean()) ** 2, 0.0, data, optax.sgd(0.1), **options)
+
+    tokens = Counting(np.ones((24, length), int))
+    with pytest.raises(
+        ValueError, match=rf"batch_size=8 has no effect.*{length} rows.*jaxgd\.rows"
+    ):
+        fit(tokens, batch_size=8)
+    assert fit(jaxgd.rows(tokens), batch_size=8).steps == 3
+    # It may describe the batches, or cut the validation data.
+    assert fit(tokens, batch_size=length).steps == 24
+    assert fit(tokens, batch_size=8, validation=np.ones(16)).steps == 24

@@ -8,13 +8,14 @@ import dataclasses
 import functools
 import re
 import secrets
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxgd._core import encoding, storage
-from jaxgd._core.trees import is_key_dtype
+from jaxgd._core.trees import Shaped, is_key_dtype
 from jaxgd._train.devices.lockstep import Lockstep
 from jaxgd._train.devices.shards import Shard, Shards
 
@@ -24,13 +25,21 @@ VERSION = 3
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """`loaders` has each process's loader state. When writing, it has this process's alone."""
+    """The content of a checkpoint.
+
+    Attributes:
+        description: Plain JSON.
+        arrays: By name, in their stored dtypes. They are read when they are used.
+        loaders: Where each process's iterable is. When writing, it has this process's alone.
+    """
 
     description: dict[str, Any]
     arrays: dict[str, Shards]
     loaders: list[Any] = dataclasses.field(default_factory=list)
 
-    def group(self, name: str, like: list[Any], any_shape: bool = False) -> list[Shards] | None:
+    def group(
+        self, name: str, like: Sequence[Shaped], any_shape: bool = False
+    ) -> list[Shards] | None:
         """The arrays `name/0`, `name/1` and so on, or `None` if they are not like `like`."""
         names = [f"{name}/{i}" for i in range(len(like))]
         if f"{name}/{len(like)}" in self.arrays or not all(x in self.arrays for x in names):
@@ -38,7 +47,7 @@ class Checkpoint:
         found = [self.array(x, y.dtype) for x, y in zip(names, like, strict=True)]
         return found if any_shape or all(map(fits, found, like)) else None
 
-    def array(self, name: str, dtype: Any) -> Shards:
+    def array(self, name: str, dtype: np.dtype) -> Shards:
         """The array as `dtype`, or as its data if that is a key's."""
         x = self.arrays[name]
         if is_key_dtype(dtype) or x.dtype == dtype:
@@ -51,12 +60,13 @@ class Checkpoint:
         return Shards(x.shape[axes], dtype, parts)
 
 
-def fits(stored: Shards, like: Any) -> bool:
+def fits(stored: Shards, like: Shaped) -> bool:
+    """Whether an array has the shape of `like`, or that of its data if it is a key."""
     return (stored.shape[:-1] if is_key_dtype(like.dtype) else stored.shape) == like.shape
 
 
 def write(file: Path, checkpoint: Checkpoint, lockstep: Lockstep) -> list[str]:
-    """Every process must call it. Returns the names of the files of shards."""
+    """Write a checkpoint, and return the names of its files of shards. All processes call it."""
     whole, split = {}, {}
     for name, x in checkpoint.arrays.items():
         for part in x.parts:
@@ -65,10 +75,11 @@ def write(file: Path, checkpoint: Checkpoint, lockstep: Lockstep) -> list[str]:
             elif part.is_first:
                 split[f"{name}@{','.join(map(str, part.corner))}"] = _encoded(part, x.dtype)
     description = checkpoint.description | {"loaders": checkpoint.loaders, "shards": []}
-    votes = lockstep.vote(secrets.randbits(31), bool(split or checkpoint.loaders), tag="a save")
-    if lockstep.size > 1 and votes[:, 1].any():
+    has_own = bool(split or checkpoint.loaders)
+    tokens, have_own = lockstep.vote(secrets.randbits(31), has_own, tag="a save").T
+    if lockstep.size > 1 and have_own.any():
         # A step may be saved twice, and the token keeps the earlier main file's shards apart.
-        stem = f"shards-{file.stem.removeprefix('step-')}-{votes[0, 0]:08x}"
+        stem = f"shards-{file.stem.removeprefix('step-')}-{tokens[0]:08x}"
         names = [f"{stem}-{rank}.safetensors" for rank in range(lockstep.size)]
         own = {"loaders": checkpoint.loaders}
         storage.write(file.with_name(names[lockstep.rank]), SHARDS_KIND, VERSION, own, split)
@@ -82,7 +93,7 @@ def write(file: Path, checkpoint: Checkpoint, lockstep: Lockstep) -> list[str]:
 
 
 def read(file: Path, lockstep: Lockstep) -> Checkpoint:
-    """Arrays are read when they are used. The processes share the work of checking the files."""
+    """Open and verify a checkpoint. The processes share the work of checking its files."""
     main = storage.open_lazily(file, {KIND: VERSION})
     description, stored = main.description, main.arrays
     loaders = description.get("loaders", [])
@@ -100,17 +111,22 @@ def read(file: Path, lockstep: Lockstep) -> Checkpoint:
         other.verify()
     for other in others:
         loaders, stored = loaders + other.description["loaders"], stored | other.arrays
+    return Checkpoint(description, _assembled(stored), loaders)
+
+
+def _assembled(stored: dict[str, storage.Lazy]) -> dict[str, Shards]:
+    """Whole arrays from stored ones, in which `name@0,128` is the shard with that corner."""
     parts, dtypes = collections.defaultdict(list), {}
     for label, x in stored.items():
         name, *at = re.split("[@,]", label)
         corner = (*map(int, at), *[0] * (len(x.shape) - len(at)))
         parts[name].append(Shard(corner, x.shape, x.read))
         dtypes[name] = x.dtype
-    arrays = {name: Shards(_extent(each), dtypes[name], each) for name, each in parts.items()}
-    return Checkpoint(description, arrays, loaders)
+    return {name: Shards(_extent(each), dtypes[name], each) for name, each in parts.items()}
 
 
 def not_shared(folder: Path) -> ValueError:
+    """The error for processes that see different files."""
     return ValueError(f"checkpoint {folder} must be a folder that all hosts share")
 
 

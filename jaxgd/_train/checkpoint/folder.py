@@ -4,12 +4,15 @@ import errno
 import os
 import warnings
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 from jaxgd._core.storage import DamagedFileError, local_path
 from jaxgd._train.checkpoint import files as checkpoint_files
 from jaxgd._train.checkpoint.files import Checkpoint
 from jaxgd._train.devices.lockstep import Lockstep
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 _KEPT_FILES = 2
 _DIGITS = "[0-9]" * 10
@@ -17,11 +20,15 @@ _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class CheckpointFolder:
-    """Inside the `with` block, the first process holds the lock and may tidy the folder."""
+    """The checkpoints of one run.
+
+    Inside a `with` block, the first process holds the folder's lock and may tidy it. Outside one,
+    nothing is changed.
+    """
 
     def __init__(self, path: str | os.PathLike[str], lockstep: Lockstep) -> None:
         self.path, self._lockstep = local_path("checkpoint", path), lockstep
-        self._lock: Any = None
+        self._lock: BaseFileLock | None = None
 
     def __enter__(self) -> Self:
         if self.path.exists() and not self.path.is_dir():
@@ -78,11 +85,13 @@ class CheckpointFolder:
                 problems[file] = str(error)
             except FileNotFoundError:
                 problems[file] = f"{file} is missing"
-            votes = lockstep.vote(file in problems, len(files), tag="a checkpoint's damage")
-            if not votes[:, 0].any():
+            is_damaged, counts = lockstep.vote(
+                file in problems, len(files), tag="a file's damage"
+            ).T
+            if not is_damaged.any():
                 return found, problems
             problems.setdefault(file, f"{file} or one of its files of shards is damaged")
-            if len(problems) == votes[:, 1].min():  # some process has seen no older file
+            if len(problems) == counts.min():  # some process has seen no older file
                 break
         return None, problems
 
@@ -91,7 +100,7 @@ class CheckpointFolder:
         return {file: _stamp(file) for file in self._files()}
 
     def save(self, step: int, checkpoint: Checkpoint) -> None:
-        """Every process must call it."""
+        """Write the checkpoint of a step, and delete older ones. Every process must call it."""
         file = self.path / f"step-{step:010d}.safetensors"
         shards = checkpoint_files.write(file, checkpoint, self._lockstep)
         if self._lock is None:
@@ -120,8 +129,9 @@ def _step_of(file: Path) -> int:
     return int(file.stem.split("-")[1])
 
 
-def _lock(folder: Path) -> Any:
-    import filelock
+def _lock(folder: Path) -> "BaseFileLock":
+    """Take the folder's lock, or refuse if another run holds it."""
+    import filelock  # slow to import
 
     try:
         try:

@@ -12,7 +12,7 @@ from jaxgd._train.checkpoint.identity import ARRAYS, METRICS, Identity, differin
 from jaxgd._train.data.arrays import ArraySource
 from jaxgd._train.data.source import Comparison, Source
 from jaxgd._train.data.stream import StreamSource
-from jaxgd._train.data.table import run_dtype
+from jaxgd._train.data.values import run_dtype
 from jaxgd._train.devices.shards import Shards, is_split_among_processes
 from jaxgd._train.history import RECENT_STEPS
 
@@ -23,6 +23,7 @@ _NOT_SHARED = ("record_every", "record_params", "the key")
 
 
 def is_format_1(saved: Checkpoint) -> bool:
+    """Whether jaxgd 0.1 wrote it."""
     return "identity" not in saved.description
 
 
@@ -43,6 +44,7 @@ def migrated(saved: Checkpoint) -> Checkpoint:
 def compare(
     mine: Identity, saved: Checkpoint, start: PyTree, sources: dict[str, Source]
 ) -> Comparison:
+    """How this run, with its `start` and `sources`, differs from one of format 1."""
     description = saved.description
     facts = (
         {name: fact for name, fact in each.items() if name not in _NOT_SHARED}
@@ -53,7 +55,8 @@ def compare(
     values = {"start": start}
     for topic, source in sources.items():
         values[topic], is_whole = _sample(source)
-        unchecked += [] if is_whole else [f"most of {ARRAYS[topic]}"]
+        if not is_whole:
+            unchecked.append(f"most of {ARRAYS[topic]}")
     for topic, tolerance in _TOLERANCES.items():
         theirs = saved.arrays.get(f"identity/{topic}", Shards.of(np.empty((0, 2)))).read()
         if any(map(is_split_among_processes, jax.tree.leaves(values.get(topic)))):
@@ -70,7 +73,8 @@ def changed_at_start(saved: Checkpoint, x0: dict[str, object], paths: list[str])
         last = first + _part_count(x)
         if path in paths and not is_split_among_processes(x):
             is_close = _close(_sketch(x), theirs[first:last], _TOLERANCES["start"])
-            changed += [] if is_close else [path]
+            if not is_close:
+                changed.append(path)
         first = last
     return changed
 
@@ -79,9 +83,8 @@ def _part_count(x: object) -> int:
     """The stretches into which `_sketch` cuts a leaf."""
     if not isinstance(x, Shaped):
         return 0
-    if is_key_dtype(x.dtype):
-        x = jax.eval_shape(jax.random.key_data, x)
-    return 0 if x.dtype.kind in "OSU" else max(1, min(_PARTS, x.size // 16))
+    data = jax.eval_shape(jax.random.key_data, x) if is_key_dtype(x.dtype) else x
+    return 0 if data.dtype.kind in "OSU" else max(1, min(_PARTS, data.size // 16))
 
 
 def _sample(source: Source) -> tuple[list[np.ndarray], bool]:
@@ -99,6 +102,7 @@ def _sample(source: Source) -> tuple[list[np.ndarray], bool]:
 
 
 def _close(mine: np.ndarray, theirs: np.ndarray, tolerance: float) -> bool:
+    """Whether two sketches agree, relative to the norms in the second."""
     if mine.shape != theirs.shape:
         return False
     with np.errstate(invalid="ignore"):

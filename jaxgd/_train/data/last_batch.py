@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from jaxgd._train.data.table import Table
 
 
 def dropped(batches: Iterator[Table], full_rows: Callable[[], int]) -> Iterator[Table]:
-    """Without a last batch of under `full_rows()`. Only a short batch is read past."""
+    """The batches, but for a last one of under `full_rows()`. Only a short one is read past."""
     held: list[Table] = []
     for table in batches:
         yield from held
@@ -21,7 +20,7 @@ def dropped(batches: Iterator[Table], full_rows: Callable[[], int]) -> Iterator[
 
 
 def evened(batches: Iterator[Table]) -> Iterator[Table]:
-    """Of equal batches, a tiny last one shares the rows of the one before.
+    """The batches. If they are equal but for a tiny last one, the last two share their rows.
 
     Batches that vary in any other way may each be a unit, such as an episode, and stay whole.
     """
@@ -44,11 +43,12 @@ def evened(batches: Iterator[Table]) -> Iterator[Table]:
     yield from batches
 
 
-def _kinds(table: Table) -> list[Any]:
+def _kinds(table: Table) -> list[object]:
     return [(x.shape[1:], x.dtype) for x in table.leaves]
 
 
 def _shared(full: Table, tiny: Table) -> list[Table]:
+    """Two batches of nearly one size, with the rows of these and the position of the first."""
     sizes = evened_out(full.rows, tiny.rows)
     assert sizes is not None
     joined = [np.concatenate(pair) for pair in zip(full.leaves, tiny.leaves, strict=True)]

@@ -83,12 +83,15 @@ class Generators:
                     self._by_name[name] = _torch_generator(generator)
 
     def states(self) -> RandomStates:
+        """A copy of each generator's state."""
         return {name: generator.get() for name, generator in self._by_name.items()}
 
     def changed_since(self, earlier: RandomStates) -> RandomStates:
+        """The states that differ from `earlier` ones."""
         return {name: state for name, state in self.states().items() if state != earlier[name]}
 
     def restore(self, states: RandomStates) -> None:
+        """Set the generators that `states` names."""
         for name, generator in self._by_name.items():
             if name in states:
                 generator.set(states[name])

@@ -1,12 +1,14 @@
 """What the sources share whose rows can be read in any order."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from jaxgd._train.data.block import Block
+from jaxgd._train.data.block import Batches, Block
 from jaxgd._train.data.order import Order
+from jaxgd._train.data.permutation import Words
 from jaxgd._train.data.position import Position
 from jaxgd._train.data.source import Comparison
 from jaxgd._train.devices.placement import Placement
@@ -16,7 +18,7 @@ class OrderedSource(abc.ABC):
     """A `Source` whose batches an `Order` picks, so that a step's number is all its position."""
 
     def __init__(
-        self, order: Order, seed_words: np.ndarray, placement: Placement, capacity: int
+        self, order: Order, seed_words: Words, placement: Placement, capacity: int
     ) -> None:
         self.order, self._placement, self._capacity = order, placement, capacity
         self._words = np.asarray(seed_words)
@@ -37,8 +39,24 @@ class OrderedSource(abc.ABC):
     def _blocks(self, step: int, stop: int, capacity: int, size: int) -> Iterator[Block]:
         """Blocks with room for `capacity` batches of `size` rows, from `step` up to `stop`."""
 
+    def _block(
+        self, batches: Batches, first: int, count: int, size: int, checksums: Sequence[int]
+    ) -> Block:
+        tail, epoch_steps = self.order.tail, self.order.epoch_steps
+        return Block(
+            batches, first, count, size, tail=tail, epoch_steps=epoch_steps, checksums=checksums
+        )
+
+    def _facts(self, shapes: Sequence[tuple[int, ...]]) -> dict[str, Any]:
+        """The `facts` for whole data with leaves of these shapes."""
+        return {
+            "data's shape": [list(shape) for shape in shapes],
+            "batch_size": self.order.batch_size,
+            "sampling": self.order.sampling,
+        }
+
     def _padded_indices(self, first: int, count: int) -> np.ndarray:
         """The row numbers of `count` steps, filled to a width that the devices share evenly."""
-        indices, size = self.order.indices(self._words, first, count), self.order.size
+        indices, size = np.asarray(self.order.indices(self._words, first, count)), self.order.size
         spare = self._placement.padded(size) - size
         return np.pad(indices, ((0, 0), (0, spare)), mode="edge") if spare else indices

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from jaxgd._core.trees import Array
 from jaxgd._train.data.loader_parts import RandomStates
 from jaxgd._train.data.loader_state import Json, decoded, encoded
-from jaxgd._train.data.table import run_dtype
+from jaxgd._train.data.values import run_dtype
 from jaxgd._train.devices.checksums import Checksum
 from jaxgd._train.devices.lockstep import Lockstep
 from jaxgd._train.devices.shards import is_split_among_processes
@@ -22,7 +21,8 @@ _FINGERPRINT_BYTES = 2**16
 Fingerprint: TypeAlias = Sequence[int | jax.Array | None]
 
 
-def fingerprint(leaves: Sequence[Array]) -> Fingerprint:
+def fingerprint(leaves: Sequence[np.ndarray | jax.Array]) -> Fingerprint:
+    """A cheap mark by which to know a batch again."""
     return [x if isinstance(x, jax.Array) else _crc(x) for x in leaves]
 
 
@@ -31,7 +31,7 @@ def crcs(batch: Fingerprint) -> list[int | None]:
     return [_crc(x) if isinstance(x, jax.Array) else x for x in batch]
 
 
-def _crc(x: Array) -> int | None:
+def _crc(x: np.ndarray | jax.Array) -> int | None:
     if is_split_among_processes(x):
         return None
     dtype, values = run_dtype(x), np.asarray(x)
@@ -88,6 +88,8 @@ class Position(NamedTuple):
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Position":
+        """The inverse of `to_json`."""
         marks = {name: stored[name] and Bookmark(*stored[name]) for name in ("start", "bookmark")}
         rest = {"random": decoded(stored["random"]), "checksum": Checksum(stored["checksum"])}
-        return cls(**stored | marks | rest)
+        fields: dict[str, Any] = stored | marks | rest
+        return cls(**fields)

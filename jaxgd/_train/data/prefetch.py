@@ -68,7 +68,7 @@ def prefetch(
 
 
 @contextlib.contextmanager
-def alongside(work: Callable[[], Any]) -> Iterator[None]:
+def alongside(work: Callable[[], object]) -> Iterator[None]:
     """Do `work` on a second thread during the `with` block, and raise its error at the end."""
     with ThreadPoolExecutor(1) as pool:
         done = pool.submit(_in_this_scope(work))
@@ -76,7 +76,7 @@ def alongside(work: Callable[[], Any]) -> Iterator[None]:
         done.result()
 
 
-def in_parts(copy: Callable[[slice], Any], rows: int, size: int, placement: Placement) -> None:
+def in_parts(copy: Callable[[slice], object], rows: int, size: int, placement: Placement) -> None:
     """Copy `size` bytes by stretches of rows. One thread would keep an accelerator waiting."""
     if placement.hardware.is_host or (parts := min(_MAX_PARTS, size // _PART_BYTES)) < 2:
         copy(slice(0, rows))
@@ -85,10 +85,11 @@ def in_parts(copy: Callable[[slice], Any], rows: int, size: int, placement: Plac
     list(_copiers.map(_in_this_scope(copy), stretches))
 
 
-def _in_this_scope(work: Callable[..., Any]) -> Callable[..., None]:
-    x64, device = precision.x64_enabled(), jax.default_device.value  # both are thread-local
+def _in_this_scope(work: Callable[..., object]) -> Callable[..., None]:
+    """`work` with this thread's precision and default device, for another thread to call."""
+    x64, device = precision.x64_enabled(), jax.default_device.value
 
-    def scoped(*args: Any) -> None:
+    def scoped(*args: object) -> None:
         with jax.enable_x64(x64), jax.default_device(device):
             work(*args)
 

@@ -1,13 +1,14 @@
 """Whether the device holds a whole table, so that each step can gather its own batch."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxgd._core.trees import total_bytes
 from jaxgd._train.data import block as blocks
-from jaxgd._train.data.table import Table, run_dtype
+from jaxgd._train.data.table import Table
+from jaxgd._train.data.values import Leaf, run_dtype
 from jaxgd._train.devices.placement import Placement
 from jaxgd._train.devices.shards import empty_aligned, is_aligned
 
@@ -30,28 +31,38 @@ class Use(NamedTuple):
 
 
 def can_be_resident(table: Table, batch_size: int, placement: Placement, use: Use) -> bool:
-    """On a CPU, copying a table takes as long as an epoch, so it pays only if it is reread."""
-    mapped = [x for x in table.leaves if isinstance(x, np.memmap)]
-    there = [x for x in table.leaves if blocks.is_off_host(x, placement)]
-    if any(len(x.devices()) > 1 for x in there) and not any(table.schema.sparse):
-        return True
-    if placement.spans_processes or total_bytes(mapped) > MAPPED_BYTES or any(table.schema.sparse):
+    """Whether the device should hold `table` for the whole run."""
+    if any(table.schema.sparse):
         return False
-    if not placement.hardware.is_host:
-        there = [x for x in there if _is_on(x, placement) and placement.mesh is None]
-        memory = placement.device.memory_stats() or {}
-        free = memory.get("bytes_limit", _UNREPORTED_BYTES) - memory.get("bytes_in_use", 0)
-        return total_bytes(table.leaves) - total_bytes(there) <= free / 4
-    to_copy = [x for x in table.leaves if not (_is_on(x, placement) or _is_usable_in_place(x))]
+    off_host = [x for x in table.leaves if blocks.is_off_host(x, placement)]
+    if any(len(x.devices()) > 1 for x in off_host):
+        return True
+    mapped = [x for x in table.leaves if isinstance(x, np.memmap)]
+    if placement.spans_processes or total_bytes(mapped) > MAPPED_BYTES:
+        return False
+    if placement.hardware.is_host:
+        return all(map(_is_usable_in_place, mapped)) and _pays_on_cpu(
+            table, batch_size, placement, use
+        )
+    there = [x for x in off_host if _is_on(x, placement) and placement.mesh is None]
+    memory = placement.device.memory_stats() or {}
+    free = memory.get("bytes_limit", _UNREPORTED_BYTES) - memory.get("bytes_in_use", 0)
+    return total_bytes(table.leaves) - total_bytes(there) <= free / 4
+
+
+def _pays_on_cpu(table: Table, batch_size: int, placement: Placement, use: Use) -> bool:
+    """Whether a gather inside each step beats stacking the batches on a second thread."""
+    if placement.mesh is not None or use.hides_reading(table):
+        return False
     # Small batches of a small table are always stacked, since the other loop may round differently.
-    bulky = table.row_bytes >= _CACHE_LINE_BYTES and total_bytes(table.leaves) > blocks.CACHED_BYTES
-    return (
-        placement.mesh is None
-        and not use.hides_reading(table)
-        and (bulky or batch_size * table.row_bytes >= blocks.LARGE_BATCH_BYTES)
-        and total_bytes(to_copy) <= (_COPIED_BYTES if use.reread else blocks.CACHED_BYTES)
-        and all(map(_is_usable_in_place, mapped))
+    is_bulky = (
+        table.row_bytes >= _CACHE_LINE_BYTES and total_bytes(table.leaves) > blocks.CACHED_BYTES
     )
+    if not is_bulky and batch_size * table.row_bytes < blocks.LARGE_BATCH_BYTES:
+        return False
+    # Copying a table takes as long as an epoch, so a large copy pays only if it is reread.
+    to_copy = [x for x in table.leaves if not (_is_on(x, placement) or _is_usable_in_place(x))]
+    return total_bytes(to_copy) <= (_COPIED_BYTES if use.reread else blocks.CACHED_BYTES)
 
 
 def resident(table: Table, placement: Placement) -> list[jax.Array]:
@@ -59,15 +70,16 @@ def resident(table: Table, placement: Placement) -> list[jax.Array]:
     return placement.put([_ready_to_send(x, placement) for x in table.leaves])
 
 
-def _is_on(x: Any, placement: Placement) -> bool:
+def _is_on(x: Leaf, placement: Placement) -> bool:
     return isinstance(x, jax.Array) and x.devices() == {placement.device}
 
 
-def _is_usable_in_place(x: Any) -> bool:
+def _is_usable_in_place(x: Leaf) -> bool:
     return isinstance(x, np.ndarray) and x.dtype == run_dtype(x) and is_aligned(x)
 
 
-def _ready_to_send(x: Any, placement: Placement) -> Any:
+def _ready_to_send(x: np.ndarray | jax.Array, placement: Placement) -> np.ndarray | jax.Array:
+    """`x` in the run's dtype, and for a CPU in memory that JAX uses without a copy."""
     if isinstance(x, jax.Array):
         return x if x.dtype == run_dtype(x) else x.astype(run_dtype(x))
     if _is_usable_in_place(x) or (x.dtype == run_dtype(x) and not placement.hardware.is_host):

@@ -13,9 +13,11 @@ from jaxgd._train.data import block as blocks
 from jaxgd._train.data.block import Block
 from jaxgd._train.data.order import Order
 from jaxgd._train.data.ordered import OrderedSource
+from jaxgd._train.data.permutation import Words
 from jaxgd._train.data.rows import RowReader
 from jaxgd._train.data.scope import IsolatedScope, Scope
-from jaxgd._train.data.table import Schema, Table, check_values
+from jaxgd._train.data.table import Schema, Table
+from jaxgd._train.data.values import check_values
 from jaxgd._train.devices.checksums import Checksum
 from jaxgd._train.devices.placement import Placement
 from jaxgd._train.devices.shards import empty_aligned
@@ -43,7 +45,7 @@ class RowSource(OrderedSource):
         self,
         reader: RowReader,
         order: Order,
-        seed_words: np.ndarray,
+        seed_words: Words,
         placement: Placement,
         *,
         allow_nan: bool,
@@ -72,11 +74,7 @@ class RowSource(OrderedSource):
         return super().one_pass()
 
     def facts(self) -> dict[str, Any]:
-        return {
-            "data's shape": [list(x.shape) for x in self._outline.leaves],
-            "batch_size": self.order.batch_size,
-            "sampling": self.order.sampling,
-        }
+        return self._facts([x.shape for x in self._outline.leaves])
 
     def checksums(self) -> tuple[dict[str, Checksum], list[str]]:
         """Of evenly spaced rows. If those are all the rows, they equal those of arrays."""
@@ -96,7 +94,7 @@ class RowSource(OrderedSource):
         return [x if x.tobytes() == y.tobytes() else None for x, y in zip(once, again, strict=True)]
 
     def _checksums_for_processes(self) -> list[int]:
-        """To notice processes that were each given a part of the data."""
+        """Checksums of a few rows, to notice processes that were each given a part of the data."""
         if not self._placement.spans_processes:
             return []
         sample = self._sample(_ROWS_COMPARED_BY_PROCESSES)[: blocks.MAX_CHECKSUMS - 1]
@@ -104,8 +102,8 @@ class RowSource(OrderedSource):
         return [self.order.rows, *sums]
 
     def _blocks(self, step: int, stop: int, capacity: int, size: int) -> Iterator[Block]:
-        """The first block is one batch. The next grow for as long as they are quick to read."""
-        order, placement, count = self.order, self._placement, 1
+        """Blocks that start at one batch, and grow for as long as they are quick to read."""
+        placement, count = self._placement, 1
         while step < stop:
             count, began = min(count, capacity, stop - step), time.perf_counter()
             indices = self._padded_indices(step, count)
@@ -115,9 +113,7 @@ class RowSource(OrderedSource):
             if step + count == stop:
                 for columns in self._columns:
                     columns.close()
-            yield Block(
-                batches, step, count, size, order.tail, order.epoch_steps, self._block_checksums
-            )
+            yield self._block(batches, step, count, size, self._block_checksums)
             step += count
             # Processes must cut their blocks alike, so they cannot go by the clock.
             count = max(1, count // 2) if is_slow and not placement.spans_processes else 2 * count

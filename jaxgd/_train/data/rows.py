@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -81,7 +81,7 @@ class RowReader:
         row = _as_tree(self._get(0))
         if not (named := named_leaves(row, name)):
             raise ValueError(f"row 0 of {name} holds no numbers: got {row!r}")
-        self.structure = jax.tree.structure(row)
+        self.structure: Any = jax.tree.structure(row)  # JAX's stubs cannot compare these
         self.paths = [path for path, _ in named]
         self.example = [_as_array(path, 0, x) for path, x in named]
 

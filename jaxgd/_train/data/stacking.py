@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,8 @@ from jaxgd._train.data import block as blocks
 from jaxgd._train.data.block import Batches, Block
 from jaxgd._train.data.prefetch import in_parts
 from jaxgd._train.data.sparse import SparseRows
-from jaxgd._train.data.table import Table, run_dtype
+from jaxgd._train.data.table import Table
+from jaxgd._train.data.values import Leaf, run_dtype
 from jaxgd._train.devices.checksums import Checksum
 from jaxgd._train.devices.placement import Placement
 from jaxgd._train.devices.shards import empty_aligned
@@ -22,15 +22,16 @@ from jaxgd._train.devices.shards import empty_aligned
 _STEPS_ON_DEVICE = 16  # batches that are stacked there are each an input of a program
 
 
-def ready_to_stack(x: Any, placement: Placement) -> Any:
+def ready_to_stack(x: Leaf, placement: Placement) -> np.ndarray | jax.Array:
     """A batch's leaf in NumPy, unless the host could read it only by a transfer."""
     if isinstance(x, SparseRows):
-        return x.pack(np.arange(x.shape[0])[None], np.array([x.shape[0]]), 1)[0]
+        rows = x.shape[0]
+        return x.pack(np.arange(rows)[None], np.array([rows]), capacity=1)[0]
     return x if blocks.is_off_host(x, placement) else np.asarray(x)
 
 
 def stacked(tables: Iterator[Table], step: int, placement: Placement) -> Iterator[Block]:
-    """The batches of the steps from `step` on. Those before an error still count."""
+    """Blocks of the batches of the steps from `step` on. Those before an error still count."""
     errors = []
 
     def until_error() -> Iterator[Table]:
@@ -40,55 +41,84 @@ def stacked(tables: Iterator[Table], step: int, placement: Placement) -> Iterato
             errors.append(error)
 
     for _, alike in itertools.groupby(until_error(), _kinds):
-        for head in alike:
-            yield (block := _block(head, alike, step, placement))  # noqa: B031
+        while (head := next(alike, None)) is not None:
+            block = _block(head, alike, step, placement)  # noqa: B031
             step = block.end
+            yield block
     if errors:
         raise errors.pop()
 
 
 def _block(head: Table, rest: Iterator[Table], first: int, placement: Placement) -> Block:
-    """`head`, and as much of the `rest` as there is room and time for."""
-    on_device = any(isinstance(x, jax.Array) for x in head.leaves)
+    """A block of `head`, and as much of the `rest` as there is room and time for."""
     deadline = time.perf_counter() + (np.inf if placement.spans_processes else blocks.FILL_SECONDS)
-    width = placement.padded(head.rows)
-    slots = blocks.streamed_block_steps(head.rows * head.row_bytes, placement)
-    if on_device:
-        slots = min(slots, _STEPS_ON_DEVICE)
-    stacks: list[Any] = [
-        [] if on_device else empty_aligned((slots, *x.shape), x.dtype)
-        for x in head.batch_shapes(width)
-    ]
+    is_on_device = any(isinstance(x, jax.Array) for x in head.leaves)
+    stack = _DeviceStack(head, placement) if is_on_device else _HostStack(head, placement)
     positions, checksums = [], []
-    for count, table in enumerate(itertools.chain([head], rest), 1):
-        # A host batch is copied at once, as its buffer may be reused.
-        for stack, x in zip(stacks, table.leaves, strict=True):
-            if on_device:
-                own = x if isinstance(x, jax.Array) else np.array(x, run_dtype(x))
-                stack.append(placement.put(own))
-            else:
-                _copy(x, stack[count - 1], placement)
+    for table in itertools.chain([head], rest):
+        stack.add(table)
         positions.append(table.position)
         if placement.spans_processes:
             on_host = (x for x in table.leaves if isinstance(x, np.ndarray))
             checksums.append(Checksum().add_rows(on_host).whole)
-        if count == slots or time.perf_counter() > deadline:
+        if stack.count == stack.capacity or time.perf_counter() > deadline:
             break
-    if on_device:
-        filled = [x + x[-1:] * (slots - count) for x in stacks]  # for one compilation
-        batches = Batches(launch(_stack_each, filled))
-    else:
-        batches = blocks.send_rows(placement, width, lambda at: [x[:, at] for x in stacks], count)
-    return Block(batches, first, count, head.rows, checksums=checksums, positions=positions)
+    return Block(
+        stack.send(), first, stack.count, head.rows, checksums=checksums, positions=positions
+    )
 
 
-def _copy(x: np.ndarray, slot: np.ndarray, placement: Placement) -> None:
-    in_parts(lambda at: np.copyto(slot[at], x[at], "unsafe"), len(x), x.nbytes, placement)
-    if len(slot) > len(x):
-        slot[len(x) :] = x[-1]
+class _HostStack:
+    """Batches like `head` in NumPy. Each is copied at once, as its buffer may be reused."""
+
+    def __init__(self, head: Table, placement: Placement) -> None:
+        self.count = 0
+        self.capacity = blocks.streamed_block_steps(head.rows * head.row_bytes, placement)
+        self._placement, self._width = placement, placement.padded(head.rows)
+        shapes = head.batch_shapes(self._width)
+        self._leaves = [empty_aligned((self.capacity, *x.shape), x.dtype) for x in shapes]
+
+    def add(self, table: Table) -> None:
+        for stack, x in zip(self._leaves, table.leaves, strict=True):
+            self._copy(x, stack[self.count])
+        self.count += 1
+
+    def send(self) -> Batches:
+        def rows_of(at: slice) -> list[np.ndarray]:
+            return [x[:, at] for x in self._leaves]
+
+        return blocks.send_rows(self._placement, self._width, rows_of, self.count)
+
+    def _copy(self, x: np.ndarray, out: np.ndarray) -> None:
+        in_parts(lambda at: np.copyto(out[at], x[at], "unsafe"), len(x), x.nbytes, self._placement)
+        if len(out) > len(x):
+            out[len(x) :] = x[-1]
 
 
-def _kinds(table: Table) -> list[Any]:
+class _DeviceStack:
+    """Batches like `head`, of which some leaves are on the devices already."""
+
+    def __init__(self, head: Table, placement: Placement) -> None:
+        self.count = 0
+        room = blocks.streamed_block_steps(head.rows * head.row_bytes, placement)
+        self.capacity = min(room, _STEPS_ON_DEVICE)
+        self._placement = placement
+        self._leaves: list[list[jax.Array]] = [[] for _ in head.leaves]
+
+    def add(self, table: Table) -> None:
+        for stack, x in zip(self._leaves, table.leaves, strict=True):
+            own = x if isinstance(x, jax.Array) else np.array(x, run_dtype(x))
+            stack.append(self._placement.put(own))
+        self.count += 1
+
+    def send(self) -> Batches:
+        # Repeating the last batch gives every block one compilation.
+        filled = [x + x[-1:] * (self.capacity - self.count) for x in self._leaves]
+        return Batches(launch(_stack_each, filled))
+
+
+def _kinds(table: Table) -> list[object]:
+    """What batches must share to be stacked."""
     return [(x.shape, x.dtype, getattr(x, "sharding", None)) for x in table.leaves]
 
 

@@ -1,9 +1,10 @@
 """`jaxgd.shard`: split a model over devices."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxgd._core import precision
 from jaxgd._core.trees import PyTree, is_inexact
@@ -13,7 +14,7 @@ from jaxgd._train.devices.shards import Shards
 _LARGE_NUMBERS = 2**12  # a smaller leaf costs more to exchange than to hold
 
 
-def shard(x0: PyTree, devices: Any) -> PyTree:
+def shard(x0: PyTree, devices: Sequence[jax.Device] | Mesh) -> PyTree:
     """Split each large leaf over the devices, for `train` to keep so (FSDP).
 
     A leaf of at least 4,096 numbers is split along its longest axis that the devices divide
@@ -26,15 +27,11 @@ def shard(x0: PyTree, devices: Any) -> PyTree:
     """
     mesh = mesh_of(devices)
 
-    def place(x: Any) -> Any:
+    def place(x: PyTree) -> PyTree:
         is_shape = isinstance(x, jax.ShapeDtypeStruct)
         if not (is_shape or isinstance(x, jax.Array) or is_inexact(x)):
             return x
-        even = [axis for axis, length in enumerate(x.shape) if length % mesh.size == 0]
-        spec: list[Any] = []
-        if even and x.size >= _LARGE_NUMBERS:
-            spec = [None] * max(even, key=lambda axis: x.shape[axis]) + [mesh.axis_names]
-        sharding = NamedSharding(mesh, PartitionSpec(*spec))
+        sharding = _sharding(x.shape, mesh)
         if is_shape:
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
         if isinstance(x, jax.Array) and not (mesh.is_multi_process and x.is_fully_addressable):
@@ -45,3 +42,11 @@ def shard(x0: PyTree, devices: Any) -> PyTree:
     wide = any(is_inexact(x) and precision.is_wide(x.dtype) for x in jax.tree.leaves(x0))
     with jax.enable_x64(wide or precision.x64_enabled()):
         return jax.tree.map(place, x0)
+
+
+def _sharding(shape: tuple[int, ...], mesh: Mesh) -> NamedSharding:
+    even = [axis for axis, length in enumerate(shape) if length % mesh.size == 0]
+    if not even or math.prod(shape) < _LARGE_NUMBERS:
+        return NamedSharding(mesh, PartitionSpec())
+    longest = max(even, key=lambda axis: shape[axis])
+    return NamedSharding(mesh, PartitionSpec(*[None] * longest, mesh.axis_names))

@@ -2,16 +2,29 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
+from numpy.typing import DTypeLike
 
-from jaxgd._core.trees import is_key, is_key_dtype
+from jaxgd._core.trees import Array, Shaped, is_key, is_key_dtype
+
+Region: TypeAlias = tuple[slice, ...]
+
+_ALIGNMENT = 64  # JAX's CPU back end uses a buffer with this alignment without copying it
 
 
 class Shard(NamedTuple):
-    """`read` gives its values. Of each set of replicas, in all processes, one `is_first`."""
+    """A rectangular part of an array.
+
+    Attributes:
+        corner: Its first index in the whole.
+        read: Gives its values.
+        is_first: True for just one of its replicas, over all processes.
+    """
 
     corner: tuple[int, ...]
     shape: tuple[int, ...]
@@ -19,20 +32,23 @@ class Shard(NamedTuple):
     is_first: bool = True
 
     @property
-    def region(self) -> tuple[slice, ...]:
+    def region(self) -> Region:
         return tuple(slice(a, a + n) for a, n in zip(self.corner, self.shape, strict=True))
 
 
 @dataclasses.dataclass(frozen=True)
 class Shards:
+    """An array's shape and dtype, and the distinct parts of it that this process can read."""
+
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     parts: list[Shard]
 
     @classmethod
-    def of(cls, x: Any) -> "Shards":
-        """Nothing is read yet. A PRNG key stands for its data."""
-        x = jax.random.key_data(x) if is_key(x) else x
+    def of(cls, x: Array | complex) -> "Shards":
+        """The shards of an array, none of which is read yet. A PRNG key stands for its data."""
+        if isinstance(x, jax.Array) and is_key(x):
+            x = jax.random.key_data(x)
         if not isinstance(x, jax.Array):
             x = np.asarray(x)
             return cls(x.shape, x.dtype, [Shard((0,) * x.ndim, x.shape, lambda: x)])
@@ -43,10 +59,10 @@ class Shards:
         parts = [part._replace(read=_holding(np.array(part.read()))) for part in self.parts]
         return dataclasses.replace(self, parts=parts)
 
-    def kept(self, sharding: Any) -> "Shards":
+    def kept(self, sharding: Sharding) -> "Shards":
         """A copy on the host of what this process would hold under `sharding`."""
         holders = sharding.devices_indices_map(self.shape)
-        parts: dict[Any, Shard] = {}
+        parts: dict[tuple[int, ...], Shard] = {}
         for device in sharding.addressable_devices:
             region = holders[device]
             first = next(holder for holder, at in holders.items() if at == region)
@@ -55,33 +71,34 @@ class Shards:
                 parts[corner] = Shard(corner, values.shape, _holding(values), is_first)
         return dataclasses.replace(self, parts=list(parts.values()))
 
-    def read(self, region: Any = ()) -> np.ndarray:
+    def read(self, region: Region | None = None) -> np.ndarray:
         """A new array of a region, or of the whole. Only the shards that it touches are read."""
+        region = region or ()
         region += (slice(None),) * (len(self.shape) - len(region))
-        region = [slice(*at.indices(n)) for at, n in zip(region, self.shape, strict=True)]
+        region = tuple(slice(*at.indices(n)) for at, n in zip(region, self.shape, strict=True))
         out = empty_aligned(tuple(at.stop - at.start for at in region), self.dtype)
         for part in self.parts:
             if (shared := out[_index(part.region, within=region)]).size:
                 shared[...] = part.read()[_index(region, within=part.region)]
         return out
 
-    def to_device(self, like: Any, sharding: Any = None) -> jax.Array:
+    def to_device(self, like: "Shaped | Shards", sharding: Sharding | None = None) -> jax.Array:
         """An array of `like`'s type. Each device gets only its own shard, or it is uncommitted."""
         if sharding is None:
             x = jax.device_put(self.read())
         else:
             x = jax.make_array_from_callback(self.shape, sharding, self.read)
-        return jax.random.wrap_key_data(x, dtype=like.dtype) if is_key_dtype(like.dtype) else x
+        dtype: Any = like.dtype  # JAX has no public type for a key's
+        return jax.random.wrap_key_data(x, dtype=dtype) if is_key_dtype(dtype) else x
 
 
-def is_split_among_processes(x: Any) -> bool:
+def is_split_among_processes(x: object) -> bool:
+    """Whether `x` is an array of which this process lacks a part."""
     return isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
 
 
-_ALIGNMENT = 64  # JAX's CPU back end uses a buffer with this alignment without copying it
-
-
-def empty_aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def empty_aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """`np.empty`, in memory that JAX can use on a CPU without a copy."""
     length = int(np.prod(shape)) * np.dtype(dtype).itemsize
     raw = np.empty(length + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
@@ -89,6 +106,7 @@ def empty_aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def is_aligned(x: np.ndarray) -> bool:
+    """Whether JAX can use `x` on a CPU without a copy."""
     return x.flags.c_contiguous and x.ctypes.data % _ALIGNMENT == 0
 
 
@@ -110,7 +128,7 @@ def _holding(values: np.ndarray) -> Callable[[], np.ndarray]:
     return lambda: values
 
 
-def _index(region: Any, within: Any) -> tuple[Any, ...]:
-    """Views what an array that covers `within` has of `region`. Slicing clips the far ends."""
+def _index(region: Region, within: Region) -> tuple[slice | EllipsisType, ...]:
+    """The index of `region` in an array that covers `within`. Slicing clips the far ends."""
     pairs = zip(region, within, strict=True)
     return *(slice(max(0, a.start - b.start), max(0, a.stop - b.start)) for a, b in pairs), ...
