@@ -61,6 +61,18 @@ def test_a_fit_that_raises_takes_the_steps_of_one_that_gives_nan():
     assert_allclose(raising.history.value[:5], quiet.history.value[:5])
 
 
+def test_equinoxs_check_may_fail_in_float32_and_with_aux():
+    equinox = pytest.importorskip("equinox")
+
+    def fun(p):
+        p = equinox.error_if(p, p <= 0, "p must be positive")
+        return jnp.sum(p - 0.01 * jnp.log(p)), {"large": jnp.sum(p > 1)}
+
+    result = minimize(fun, jnp.array([3.0, 5.0]), has_aux=True)
+    assert result.converged and result.history.metrics["large"][0] == 2
+    assert_allclose(result.params, 0.01, 1e-4)
+
+
 def test_a_probe_that_raises_hides_no_way_down_from_the_others():
     guard = Guard()
 
