@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Named after the interpreter's version, so that another PYTHON makes the environment again.
 CREATED := $(VENV)/.python-$(shell $(PYTHON) -c "import platform; print(platform.python_version())")
 
-.PHONY: demo test lint bench gpu gpu-compile
+.PHONY: demo test ecosystem lint bench gpu gpu-compile
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/batch.py
@@ -18,6 +18,9 @@ test: export OPENBLAS_NUM_THREADS = 1
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q --durations 10 -n auto --maxprocesses 4 --dist loadfile
 
+# The libraries that users bring. Their tests are skipped without them.
+ecosystem: $(VENV)/.ecosystem
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -27,14 +30,13 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(WORKLOADS)
 
-# Tests start processes of their own, so none may reserve the whole card.
-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
 gpu: $(VENV)/.dev
 # In one call, since installing PyTorch afterwards can replace JAX's cuDNN.
 	$(BIN)/python -m pip install --quiet --editable ".[cuda]" torch
 	$(BIN)/python -c "import jax; print(jax.devices('gpu'))"
-	$(BIN)/python -m pytest -q
-	$(BIN)/python -m benchmarks gpu
+# The benchmark shares the card with PyTorch, and tests with processes of their own.
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m benchmarks gpu
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -q
 
 # CUDA takes 4 GB and may need another JAX, so it has an environment of its own.
 gpu-compile:
@@ -49,6 +51,6 @@ $(VENV)/.base: $(CREATED) pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.bench $(VENV)/.cuda: $(VENV)/.%: $(CREATED) pyproject.toml
+$(VENV)/.dev $(VENV)/.ecosystem $(VENV)/.bench $(VENV)/.cuda: $(VENV)/.%: $(CREATED) pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
 	touch $@
