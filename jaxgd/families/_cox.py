@@ -8,7 +8,7 @@ from jaxgd._core import checks
 from jaxgd._models.design import columns
 from jaxgd._models.design.inputs import Target
 from jaxgd.families import _risk_sets
-from jaxgd.families._base import Classes, Reader, numbers, settings_only
+from jaxgd.families._base import Classes, Nuisance, Reader, numbers, settings_only
 from jaxgd.families._curvature import Derivatives
 from jaxgd.families._log_link import LogLink
 from jaxgd.families._sample import Sample
@@ -70,21 +70,21 @@ class Cox(LogLink):
         share = weights / weights.sum()
         return Sample(_risk_sets.arrange(y, share, self.ties == "efron"), share, weights.sum())
 
-    def risk(self, sample: Sample, f: jax.Array, nuisance: object) -> jax.Array:
+    def risk(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         y = sample.y
         log_hazard, total = _risk_sets.at_risk(y, sample.share, f)
         of_events = (sample.share * y.event)[y.order] * log_hazard
         return jnp.sum(y.mass * jnp.log(total * sample.total) - of_events)
 
-    def mean_deviance(self, sample: Sample, f: jax.Array, nuisance: object) -> jax.Array:
+    def mean_deviance(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return 2 * self.risk(sample, f, nuisance)
 
-    def descent(self, sample: Sample, f: jax.Array, nuisance: object) -> jax.Array:
+    def descent(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         y = sample.y
         log_hazard, total = _risk_sets.at_risk(y, sample.share, f)
         return y.event - (jnp.exp(log_hazard) * _risk_sets.exposure(y, y.mass / total))[y.place]
 
-    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: object) -> Derivatives:
+    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Nuisance) -> Derivatives:
         y, events = sample.y, sample.share * sample.y.event
         sets = _risk_sets.RiskSets(y, sample.share, f)
         risk = y.mass @ (sets.log_total + np.log(sample.total)) - events @ f

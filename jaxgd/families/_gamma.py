@@ -1,13 +1,11 @@
 """Positive values with a constant coefficient of variation."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from jaxgd.families._base import refuse_rows, settings_only
+from jaxgd.families._base import Nuisance, refuse_rows, settings_only
 from jaxgd.families._dispersion import Dispersed
 from jaxgd.families._log_link import LARGEST_SHAPE, LogLink, best_shape
 from jaxgd.families._sample import Sample
@@ -25,24 +23,24 @@ class Gamma(LogLink, Dispersed):
     is_positive = True
     nuisance_name = "shape"
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         shape = jnp.asarray(nuisance, f.dtype)
         spread = stirling_error(shape) + jnp.log(2 * np.pi / shape) / 2
         return spread + shape * self.deviance(y, f, shape) / 2
 
-    def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def deviance(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         gap = jnp.log(y) - f
         return 2 * (jnp.expm1(gap) - gap)
 
-    def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+    def descent(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return nuisance * (sample.y * jnp.exp(-f) - 1)
 
-    def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Any) -> jax.Array:
+    def fit_nuisance(self, sample: Sample, f: jax.Array, previous: Nuisance) -> jax.Array:
         misfit = self.mean_deviance(sample, f, previous) / 2
         guess = jnp.asarray(previous, f.dtype)
         return best_shape(lambda shape: log_less_digamma(shape) - misfit, guess, LARGEST_SHAPE)
 
-    def information(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
+    def information(self, f: np.ndarray, nuisance: Nuisance) -> np.ndarray:
         return np.ones_like(f)
 
     def saturated_log_density(self, y: np.ndarray, dispersion: np.ndarray) -> np.ndarray:

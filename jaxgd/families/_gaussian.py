@@ -1,11 +1,9 @@
 """Least squares."""
 
-from typing import Any
-
 import jax
 import numpy as np
 
-from jaxgd.families._base import settings_only
+from jaxgd.families._base import Nuisance, settings_only
 from jaxgd.families._curvature import Derivatives, Diagonal
 from jaxgd.families._dispersion import Dispersed
 from jaxgd.families._sample import Sample, mean
@@ -19,21 +17,21 @@ class Gaussian(Dispersed):
     is_least_squares = True
     can_overshoot = False
 
-    def loss(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return (y - f) ** 2
 
-    def deviance(self, y: Any, f: jax.Array, nuisance: Any) -> jax.Array:
+    def deviance(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return (y - f) ** 2
 
-    def descent(self, sample: Sample, f: jax.Array, nuisance: Any) -> jax.Array:
+    def descent(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return sample.y - f
 
-    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Any) -> Derivatives:
+    def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Nuisance) -> Derivatives:
         gap = f - sample.y
         slope = sample.share * gap
         return Derivatives(float(slope @ gap) / 2, slope, Diagonal(sample.share), nuisance)
 
-    def information(self, f: np.ndarray, nuisance: Any) -> np.ndarray:
+    def information(self, f: np.ndarray, nuisance: Nuisance) -> np.ndarray:
         return np.ones_like(f)
 
     def saturated_log_density(self, y: np.ndarray, dispersion: np.ndarray) -> np.ndarray:

@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
-from jaxgd._models.additive.observations import Nuisance
 from jaxgd._models.additive.predictor import Predictor
+from jaxgd.families._base import Nuisance
 from jaxgd.glm._regression import Regression
 from jaxgd.glm._solver.problem import Penalty
 from jaxgd.glm._solver.rounds import Rounds

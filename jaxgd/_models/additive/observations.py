@@ -2,7 +2,6 @@
 
 import dataclasses
 import numbers
-from typing import TypeAlias
 
 import numpy as np
 
@@ -13,9 +12,6 @@ from jaxgd._models.design.source import shared_index
 from jaxgd._models.design.table import FeatureTable, Index
 from jaxgd.families import Family
 from jaxgd.families._base import Classes
-
-#: What a family estimates beside the fit: a shape, a size or a threshold, or several thresholds.
-Nuisance: TypeAlias = float | np.ndarray
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

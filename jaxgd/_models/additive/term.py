@@ -85,7 +85,7 @@ class Term:
         return 0
 
     def subspace(self) -> np.ndarray | None:
-        """If the coefficients are this matrix times fewer, on which the penalty acts."""
+        """A matrix that makes the coefficients from fewer, on which the penalty acts; or `None`."""
         return None
 
     @property
@@ -94,7 +94,7 @@ class Term:
         return False
 
     def cone(self) -> np.ndarray:
-        """The coefficients are this matrix times numbers, and only the first may be negative."""
+        """A matrix that makes the coefficients from numbers, all but the first at least 0."""
         raise NotImplementedError
 
     @property
@@ -147,6 +147,7 @@ class Term:
 
     @property
     def copies(self) -> int:
+        """How many copies of the basis `by` gives."""
         return max(self.by_levels - 1, 1)
 
     @property
@@ -155,6 +156,7 @@ class Term:
         return self.size * self.copies
 
     def values_in(self, table: FeatureTable) -> list[np.ndarray]:
+        """The values of each of `inputs`."""
         return [table.column(name) for name in self.inputs]
 
     def rows(self, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -172,11 +174,13 @@ class Term:
         return self.sparse(*self.rows(inputs))
 
     def sparse(self, first: np.ndarray, values: np.ndarray) -> scipy.sparse.csr_array:
+        """What `rows` gave, as a matrix of rows by coefficients."""
         places, ends = first[:, None] + self.offsets, values.shape[1] * np.arange(len(first) + 1)
         shape = len(first), self.width
         return scipy.sparse.csr_array((values.ravel(), places.ravel(), ends), shape)
 
     def predict(self, coefficients: np.ndarray, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        """What the term adds to each row's fit."""
         if self.has_polynomials and not self.of_levels:
             basis, x = self.polynomials(*inputs)
             return basis.curve(coefficients, x)
@@ -203,21 +207,25 @@ class Curve(NamedTuple):
 
 
 def restore(description: dict[str, Any]) -> Term:
+    """The term that `Term.describe` gave this JSON for."""
     fields = {name: _as_tuples(value) for name, value in description.items()}
     return _KINDS[fields.pop("kind")](**fields)
 
 
-def read_by(by: Any) -> str | None:
+def read_by(by: object) -> str | None:
+    """The name of the column that a caller's `by=` means."""
     if by is not None and (isinstance(by, bool) or not isinstance(by, str | int)):
         raise TypeError(f"by must be the name of a column of X, got {type(by).__name__}")
     return None if by is None else str(by)
 
 
-def _as_tuples(value: Any) -> Any:
+def _as_tuples(value: object) -> Any:
+    """A JSON value with its lists as tuples."""
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
 def _extent(table: FeatureTable, name: str) -> tuple[float, float]:
+    """The range of a column, widened if constant; for a factor, 0 and its count of levels."""
     if name in table.design.levels:
         return 0, len(table.design.levels[name])
     lower, upper = float(table.column(name).min()), float(table.column(name).max())

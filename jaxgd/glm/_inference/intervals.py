@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jaxgd._models.additive.observations import Nuisance
 from jaxgd._models.design.table import FeatureTable
 from jaxgd.families import Family
+from jaxgd.families._base import Nuisance
 from jaxgd.glm._inference.covariance import Covariance
 
 DIFFERENCE_STEP = 1e-5

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from typing import Any
 
+from jaxgd._core.status import Interrupted
 from jaxgd._models.additive.folds import FoldsLike, read_folds
 from jaxgd._models.additive.observations import weighted_rows
 from jaxgd._models.additive.options import refuse_unknown
@@ -60,6 +61,12 @@ def cross_validate(
     validator = Validator(inputs, read_folds(data, folds, "kfold", seed), progress)
     try:
         with inputs.scope():
-            return search_default_grid(validator, grid) if grid.is_default else validator.run(grid)
-    finally:
+            if grid.is_default:
+                result = search_default_grid(validator, grid)
+            else:
+                result = validator.run(grid)
+    except Interrupted:
         warn(validator.warnings)
+        raise
+    warn(validator.warnings)
+    return result

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxgd._models.additive.observations import Nuisance
+from jaxgd.families._base import Nuisance
 from jaxgd.glm._estimate import Estimate
 from jaxgd.glm._options import FitInputs
 from jaxgd.glm._regression import Regression

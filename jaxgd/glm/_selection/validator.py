@@ -7,7 +7,7 @@ import numpy as np
 from jaxgd._core.driver import Driver
 from jaxgd._core.status import Interrupted
 from jaxgd._models.additive.folds import Folds, naming
-from jaxgd._models.additive.observations import Nuisance
+from jaxgd.families._base import Nuisance
 from jaxgd.glm._grid import Grid, Mix
 from jaxgd.glm._options import FitInputs
 from jaxgd.glm._path import whole_path

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._models.additive.observations import Nuisance, Observations
+from jaxgd._models.additive.observations import Observations
 from jaxgd._models.additive.padding import coarse, next_size, pad
 from jaxgd.families import Family
+from jaxgd.families._base import Nuisance
 from jaxgd.families._curvature import Derivatives, Diagonal
 from jaxgd.families._sample import Sample
 
