@@ -2,7 +2,7 @@
 
 import enum
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class Status(enum.IntEnum):
@@ -52,6 +52,10 @@ class Cause(enum.IntEnum):
     ERROR = 601
 
 
+# Remedies that `explain` leaves out for a run that cannot take them.
+_WIDEN = " Or use float64."
+_RETUNE = " With a rule, try another rate or another rule."
+
 MESSAGES = {
     Cause.RUNNING: "The run is at step {steps}.",
     Cause.OPTIMAL: "The optimality test passed after {steps} steps.",
@@ -68,7 +72,7 @@ MESSAGES = {
     Cause.RESTORED: "This is from a checkpoint of a run's first {steps} steps.",
     Cause.BUDGET_USED: "The run took all of its {steps} steps.",
     Cause.OUT_OF_STEPS: (
-        "No minimum was reached in {steps} steps. Raise max_steps, or try another rate or rule."
+        "No minimum was reached in {steps} steps. Raise max_steps, or choose another x0." + _RETUNE
     ),
     Cause.NO_PROGRESS: (
         "The parameters stopped changing after {steps} steps, short of a minimum. "
@@ -76,8 +80,9 @@ MESSAGES = {
     ),
     Cause.NO_DESCENT: (
         "No lower point could be found after {steps} steps, yet the optimality test does not "
-        "pass. The objective may have a kink here, a wrong gradient or too much rounding error. "
-        "Smooth it, move an absolute value into penalty=, or use float64."
+        "pass. The objective may have a kink here, a wrong gradient, or too much error from "
+        "rounding or from a solver inside it. Tighten that solver's tolerance, accept a small "
+        "gradient with tol=, smooth the kink, or move an absolute value into penalty=." + _WIDEN
     ),
     Cause.SADDLE: (
         "After {steps} steps the gradient vanishes at a saddle, a maximum or a plateau, with "
@@ -94,8 +99,8 @@ MESSAGES = {
     ),
     Cause.NAN_NEARBY: (
         "After {steps} steps the way down is blocked: just beyond this point the objective or its "
-        "gradient is NaN or infinite. A power, root or logarithm of zero does this, also in the "
-        "unused branch of a jnp.where. Keep zeros away from it, or add bounds."
+        "gradient is NaN or infinite, as at the edge of a root's or a logarithm's domain. Add "
+        "bounds that keep the parameters inside it."
     ),
     Cause.INFEASIBLE: (
         "The constraints seem infeasible: after {steps} steps no nearby point comes closer to "
@@ -104,12 +109,13 @@ MESSAGES = {
     ),
     Cause.TOL_TOO_SMALL: (
         "A minimum was reached in {steps} steps, but rounding keeps the gradient above tol. "
-        "Raise tol, leave it as None, or use float64."
+        "Raise tol, or leave it as None." + _WIDEN
     ),
     Cause.SHALLOW: (
         "After {steps} steps the objective still falls along a valley that is too shallow to "
-        "follow in this precision. Use float64, make the parameters less correlated, as by "
-        "centring the data, or add a penalty."
+        "follow in this precision. Make the parameters less correlated, as by centring the data, "
+        "or add a penalty. If it holds a solver, tighten that solver's tolerance, or give tol=."
+        + _WIDEN
     ),
     Cause.OUT_OF_ROUNDS: (
         "The fit did not converge in {steps} steps. Raise max_rounds, add l2, use "
@@ -124,7 +130,7 @@ MESSAGES = {
         "minimum. Add l2, use float64 and method='batch', or check that a custom loss is smooth."
     ),
     Cause.UNBOUNDED: (
-        "The objective was still falling near the dtype's limit at step {steps}, so it seems to "
+        "At step {steps} the objective goes on falling up to the dtype's limit, so it seems to "
         "have no minimum. Check its sign, or add bounds or a penalty."
     ),
     Cause.NOT_FINITE: (
@@ -143,6 +149,33 @@ MESSAGES = {
     Cause.CTRL_C: "The run was interrupted after {steps} steps.",
     Cause.ERROR: "An error ended the run after {steps} steps.",
 }
+
+
+class Violation(NamedTuple):
+    """How far a point is from meeting its worst constraint, and which one that is."""
+
+    size: float
+    constraint: int  # its place in the list
+    entry: int  # the flat index in its array
+
+    def __str__(self) -> str:
+        return f"constraints[{self.constraint}], entry {self.entry}, by {self.size:.3g}"
+
+
+def explain(cause: Cause, steps: int, *, is_float64: bool, violation: Violation | None) -> str:
+    """Why a run ended, with those remedies that are open to it.
+
+    `violation` is `None` for a run that has no constraints.
+    """
+    message = MESSAGES[cause].format(steps=f"{steps:,}", worst=violation)
+    if is_float64:
+        message = message.removesuffix(_WIDEN)
+    if violation is not None:
+        message = message.removesuffix(_RETUNE)
+    is_settled = cause in (Cause.OPTIMAL, Cause.TOL_TOO_SMALL, Cause.INFEASIBLE, Cause.UNBOUNDED)
+    if violation is not None and violation.size > 0 and not is_settled:
+        message += f" The point is infeasible: it misses {violation}."
+    return message
 
 
 class ConvergenceWarning(UserWarning):

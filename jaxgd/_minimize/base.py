@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxgd._core.trees import PyTree, is_key_dtype, static
 from jaxgd._jax.hosting import outlined
 from jaxgd._jax.staging import Staged
+from jaxgd._jax.zero_products import may_have_nan_slope, with_zero_products
 from jaxgd._minimize.flow import Flow
 
 # A method's `cause` when it wants `examine`, `look_closely` or `next_round` called next. No caller
@@ -79,6 +80,10 @@ class CompositeProblem:
             return value, grad, metrics_of(aux)
 
         return evaluate(params)
+
+    def guarded(self, derivative: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        """A derivative of the objective, with 0 where JAX's 0 * inf would make it NaN."""
+        return with_zero_products(derivative) if may_have_nan_slope(self.objective) else derivative
 
     def with_penalty(self, value: jax.Array, params: PyTree) -> jax.Array:
         if self.penalty is None:

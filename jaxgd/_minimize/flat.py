@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,6 @@ import numpy as np
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, conjugate, max_abs
 from jaxgd._jax.hosting import is_outlining, outlined
-from jaxgd._jax.rewriting import Rewriter
 from jaxgd._minimize.base import CompositeProblem, Iterate, clip, held, metrics_of
 
 DENSE_LIMIT = 256  # parameters, up to which whole matrices are kept
@@ -63,17 +62,6 @@ def diagonal(matrix: jax.Array) -> Vector:
 def or_one(x: jax.Array) -> jax.Array:
     """`x` where it is positive, else 1: the only scale left when the problem offers none."""
     return jnp.where(x > 0, x, 1)
-
-
-class _ZeroTimesAnything(Rewriter):
-    """Takes 0 * inf for 0. At x = 0, (x / k) ** 1.5 has no curvature in k, though JAX gives NaN."""
-
-    def apply(self, equation: Any, inputs: Sequence[Any]) -> Any:
-        result, name = super().apply(equation, inputs), equation.primitive.name
-        if name not in ("mul", "div"):
-            return result
-        zero = (inputs[0] == 0) | ((inputs[1] == 0) & (name == "mul"))
-        return jnp.where(zero, jnp.zeros_like(result), result)
 
 
 class Flat:
@@ -151,7 +139,9 @@ class Flat:
             value, aux = self.problem.objective(self.unravel(x))
             return value.astype(self.dtype), metrics_of(aux)
 
-        (value, metrics), grad = outlined(jax.value_and_grad(objective, has_aux=True))(x)
+        (value, metrics), grad = outlined(
+            self.problem.guarded(jax.value_and_grad(objective, has_aux=True))
+        )(x)
         if self.bounds is not None:  # such as a square root that rests on its bound at zero
             grad = jnp.where(self.held(x, grad) & jnp.isinf(grad), jnp.sign(grad), grad)
         return Evaluation(x, value, grad, metrics)
@@ -164,21 +154,23 @@ class Flat:
         params, cause = self.unravel(there.x), jnp.int32(Cause.RUNNING)
         return Iterate(params, value, grad_norm, there.metrics, evaluations, cause, state)
 
-    def hessian_at(self, x: Vector, extent: Vector, closely: bool) -> tuple[Operator, int]:
+    def hessian_at(self, x: Vector, extent: Vector) -> tuple[Operator, int]:
         """Products with the smooth part's Hessian, and the evaluations that each one costs."""
         gradient = jax.grad(self.smooth_value)
 
         def linearise(x: Vector) -> Any:
             """Reverse mode twice, since forward mode cannot pass a `custom_vjp`."""
-            return jax.vjp(gradient, x)[1]
+            return self.problem.guarded(lambda x: jax.vjp(gradient, x)[1])(x)
 
         def pull(pullback: Any, v: Vector) -> Vector:
-            return _ZeroTimesAnything()(lambda: pullback(v)[0]) if closely else pullback(v)[0]
+            return self.problem.guarded(pullback)(v)[0]
 
         try:
             jax.eval_shape(outlined(lambda x: linearise(x)(x)), x)
         except (ValueError, TypeError, NotImplementedError):
-            return lambda v: self.difference(outlined(gradient), x, v, extent), 2
+            return lambda v: self.difference(
+                outlined(self.problem.guarded(gradient)), x, v, extent
+            ), 2
         if is_outlining() and self.size <= DENSE_LIMIT:
             # Each array that passes between two pieces is a kernel to compile, and a batch of
             # products hides the cost of linearising again.

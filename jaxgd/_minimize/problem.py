@@ -12,7 +12,6 @@ from jaxgd import penalties
 from jaxgd._core import checks
 from jaxgd._core.layout import Layout
 from jaxgd._core.trees import PyTree
-from jaxgd._jax.products import plain_on_cpu
 from jaxgd._jax.staging import Staged, stage
 from jaxgd._minimize.base import CompositeProblem, StagedPenalty
 from jaxgd._minimize.bounds import spread_bounds
@@ -51,7 +50,7 @@ def stage_problem(
 
 def stage_differentiable(fun: Callable[[PyTree], Any], params: PyTree, derivatives: int) -> Staged:
     """`fun(params)` gives an array and `aux`. Reverse mode can always pass the result."""
-    staged = plain_on_cpu(stage(fun, params, derivatives=derivatives))
+    staged = stage(fun, params, derivatives=derivatives)
     if not refuses_reverse_mode(staged, params):
         return staged
     return stage(functools.partial(by_forward_mode, staged), params, derivatives=derivatives)

@@ -89,14 +89,15 @@ class Linearised:
         def residuals_at(x: Vector) -> Vector:
             return objective.residuals(flat.unravel(x))[0].astype(flat.dtype)
 
-        residuals, self._pull = jax.vjp(residuals_at, x)
+        residuals, pull = jax.vjp(residuals_at, x)
+        self._pull = flat.problem.guarded(pull)
         self._weights = objective.root_weights(residuals).astype(flat.dtype)
         self.residuals = self._weights * residuals
         try:
             # Reverse mode twice, since forward mode cannot pass a `custom_vjp`.
-            push = jax.vjp(lambda v: self._pull(v)[0], jnp.zeros_like(residuals))[1]
+            push = jax.vjp(lambda v: pull(v)[0], jnp.zeros_like(residuals))[1]
             jax.eval_shape(push, x)
-            self._push: Operator = lambda move: push(move)[0]
+            self._push: Operator = lambda move: flat.problem.guarded(push)(move)[0]
             self.is_exact = True
         except (ValueError, TypeError, NotImplementedError):
             self._push = lambda move: flat.difference(

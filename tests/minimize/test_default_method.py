@@ -159,6 +159,23 @@ def test_least_absolute_deviations_end_promptly_at_the_answer():
         assert result.status == Status.STALLED and result.steps < 1000
 
 
+def test_a_run_stays_among_the_nearby_minima_as_often_as_scipys_bfgs():
+    def ripples(p):
+        return jnp.sin(p[0] ** 2 / 2 - p[1] ** 2 / 4 + 3) * jnp.cos(2 * p[0] + 1 - jnp.exp(p[1]))
+
+    on_a_terrace = minimize(ripples, [-0.0962205196, -0.9669023997])
+    assert on_a_terrace.converged and abs(on_a_terrace.params).max() < 5
+    starts = np.random.default_rng(0).uniform(-2, 2, (200, 2))
+    ours = [minimize(ripples, start).params for start in starts]
+    with jax.enable_x64(True):
+        both = jax.jit(jax.value_and_grad(ripples))
+        theirs = [
+            scipy.optimize.minimize(lambda p: jax.device_get(both(p)), start, jac=True).x
+            for start in starts
+        ]
+    assert np.sum(np.abs(ours).max(axis=1) > 5) <= np.sum(np.abs(theirs).max(axis=1) > 5)
+
+
 def test_a_start_at_the_minimum_takes_no_step():
     assert solve("bowl", [3, -1])[0].steps == 0
     again, _ = solve("barrier", solve("barrier", [50, 0])[1])

@@ -189,6 +189,24 @@ def test_an_objective_that_outruns_its_weights_is_brought_back_and_no_minimum_is
         assert not box(0, np.array([1, 2, np.inf])).converged
 
 
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_fall_without_limit_along_a_constraint_diverges(dtype):
+    def run(cost, row, lower, upper):
+        limit = Constraint(lambda p, _, row: row @ p, lower, upper)
+        args = dtype(cost), dtype(row)
+        return minimize(
+            lambda p, cost, _: cost @ p, np.zeros(2, dtype), args=args, constraints=limit
+        )
+
+    for case in ([-1, 0], [1, -1], None, 1), ([-1, 0], [1, -1], 1, 1), ([-1, -1], [1, -1e3], -2, 2):
+        with pytest.warns(ConvergenceWarning, match="no minimum"):
+            result = run(*case)
+        assert result.status == Status.DIVERGED and result.steps < 1000
+    far_but_limited = run([-1, -1], [1, 1], None, 1e9)
+    assert far_but_limited.converged
+    assert_allclose(far_but_limited.value, -1e9, 1e-5)
+
+
 def test_an_infeasible_problem_names_its_worst_constraint():
     constraints = [
         Constraint(lambda p: p[0] - p[1], upper=9),

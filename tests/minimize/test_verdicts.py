@@ -120,6 +120,44 @@ def test_a_power_that_falls_out_of_float32_has_no_minimum():
     assert "plateau" in minimize(fun, np.float32([0, 1])).message
 
 
+def test_a_power_whose_slope_is_lost_in_float64_has_no_minimum():
+    def fun(p, power):
+        return (p[0] - 1) ** 2 + 1 / (1 + p[1] ** 2) ** power
+
+    for start, power in zip(STARTS, itertools.cycle([30.0, 4.0, 30.0])):
+        assert "plateau" in minimize(fun, np.float64(start), args=(np.float64(power),)).message
+
+
+def test_a_circle_that_grows_into_a_line_is_no_minimum():
+    """CUTEst's LSC2LS. From the far side the radius runs off, and from the near side it fits."""
+    x, y = np.array([[36.0, 36, 19, 18, 33, 26], [14, 10, 28, 31, 18, 26]])
+
+    def misfit(p):
+        return jnp.sum((jnp.sqrt((x - p[0]) ** 2 + (y - p[1]) ** 2) - p[2]) ** 2)
+
+    for factors in [1, *np.random.default_rng(0).uniform(0.5, 2, (4, 3))]:
+        result = minimize(misfit, np.array([98.0, 36, 270]) * factors)
+        assert result.converged == (result.value < 4.05)
+    assert minimize(misfit, np.array([9.8, 3.6, 27])).converged
+
+
+def test_two_exponentials_that_cancel_in_float32_are_not_taken_for_the_fit():
+    """Where the two rates merge, a bent valley falls by less than the rounding of the value."""
+    t = np.arange(0, 330, 10.0)
+    y = 0.375 + 1.94 * np.exp(-0.0129 * t) - 1.46 * np.exp(-0.0221 * t)
+    y += 1.4e-3 * np.random.default_rng(0).normal(size=t.size)
+
+    def residuals(b, t, y, xp=jnp):
+        return b[0] + b[1] * xp.exp(-b[3] * t) + b[2] * xp.exp(-b[4] * t) - y
+
+    best = scipy.optimize.least_squares(residuals, [0.4, 2, -1.5, 0.01, 0.02], args=(t, y, np))
+    for size in (30, 66, 110):
+        start = np.float32([0.382, size, 0.466 - size, 0.0166, 0.0166 + 0.015 / size])
+        data = np.float32(t), np.float32(y)
+        result = minimize(lambda b, t, y: jnp.sum(residuals(b, t, y) ** 2), start, args=data)
+        assert not result.converged or result.value < 1.01 * 2 * best.cost
+
+
 def test_a_large_exact_fit_with_zeros_is_claimed_promptly():
     """The eigenvectors of this matrix have entries far below the rounding of the others."""
     matrix = np.diag(np.arange(16.0, 0, -1)) + np.eye(16, k=1) + np.eye(16, k=-1)
@@ -239,7 +277,7 @@ def test_a_step_does_not_jump_over_a_pole(points, lowest):
 
 
 @both_precisions
-def test_a_dose_of_zero_gives_the_answer_or_names_the_nan(dtype):
+def test_a_dose_of_zero_gives_the_answer(dtype):
     doses = dtype([0, 0.5, 1, 2, 4, 8, 16])
 
     def hill(p):
@@ -249,13 +287,15 @@ def test_a_dose_of_zero_gives_the_answer_or_names_the_nan(dtype):
         y = dtype(hill(np.array(truth)))
         return minimize(lambda p, y: jnp.sum((hill(p) - y) ** 2), np.ones(3, dtype), args=(y,))
 
-    for truth in ([2, 3, 1.5], [2, 3, 1.1], [90, 0.8, 1.9], [5, 6, 3]):
+    for truth in ([2, 3, 1.5], [2, 3, 1.1], [90, 0.8, 1.9], [5, 6, 3], [2, 3, 0.7], [1, 1, 0.5]):
         result = fit(truth)
         assert result.converged
         assert_allclose(result.params, truth, rtol=1e-4)
-    for truth in ([2, 3, 0.7], [1, 1, 0.5]):
-        with pytest.warns(ConvergenceWarning, match="NaN"):
-            assert fit(truth).status == Status.STALLED
+
+
+def test_a_way_down_that_leaves_the_domain_names_the_nan():
+    with pytest.warns(ConvergenceWarning, match="NaN"):
+        assert minimize(lambda x: x + (x - 1) ** 1.5, 3.0).status == Status.STALLED
 
 
 def test_a_gaussian_process_likelihood_converges_despite_its_rounding():
@@ -295,7 +335,9 @@ def test_a_value_that_cancels_to_zero_converges(size):
         assert_allclose(result.params, np.append(np.ones(size - 1), 0), atol=1e-7)
 
 
-def test_products_are_traced_in_full_precision_unless_the_caller_chose():
+def test_products_are_traced_in_full_precision_unless_the_caller_chose(monkeypatch):
+    monkeypatch.setattr("jaxgd._core.hardware.on_cpu", lambda *_: False)
+
     def as_on_a_gpu(a, b):
         if jax.default_matmul_precision.value != "highest":
             a, b = (jax.lax.reduce_precision(x, 8, 10) for x in (a, b))

@@ -33,6 +33,7 @@ from jaxgd._minimize.flat import Flat, Vector, or_one
 from jaxgd._minimize.flow import Flow
 from jaxgd._minimize.methods.proximal import Proximal
 from jaxgd._minimize.methods.quasi_newton import QuasiNewton
+from jaxgd._minimize.methods.unbounded import falls_without_limit
 from jaxgd._minimize.optimality.curvature import noise
 from jaxgd._minimize.optimality.newton import SMALL_FALL
 
@@ -160,7 +161,17 @@ class AugmentedLagrangian:
     def examine(self, iterate: Iterate, last: jax.Array) -> Iterate:
         state = iterate.state
         inner = self._inner(state.terms).examine(state.inner, last)
-        return self._outer(state._replace(inner=inner))
+        examined = self._outer(state._replace(inner=inner))
+        flat = Flat(self.problem, inner.params)
+        endless, evaluations = falls_without_limit(
+            flat, self.constraints, inner.state.monitor.start, flat.ravel(inner.params)
+        )
+        inner = inner._replace(evaluations=inner.evaluations + evaluations)
+        return examined._replace(
+            cause=first_that_holds((endless, Cause.UNBOUNDED), otherwise=examined.cause),
+            evaluations=inner.evaluations,
+            state=state._replace(inner=inner),
+        )
 
     def look_closely(self, iterate: Iterate) -> Iterate:
         state = iterate.state

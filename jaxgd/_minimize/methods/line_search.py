@@ -15,6 +15,8 @@ from jaxgd._minimize.flow import Flow
 
 DECREASE, CURVATURE = 1e-4, 0.9
 MAX_TRIALS = 60
+# A search lengthens its step slowly at first, so as not to leap over a nearby minimum.
+CAUTIOUS_TRIALS, CAUTIOUS_GROWTH, GROWTH = 6, 3, 8
 STRICT_TRIALS = 4  # after these, any flattening of the slope will do, as it must at a kink
 
 
@@ -40,6 +42,7 @@ def search(
     slack: jax.Array,
     jump: jax.Array,
     target: Vector,
+    first_length: jax.Array,
     flow: Flow,
 ) -> tuple[Evaluation, jax.Array]:
     """A better point along `direction`, or `here` again, and the number of evaluations.
@@ -69,7 +72,8 @@ def search(
 
         beyond = ~low_enough | (end.slope > 0)
         low, high = select(beyond, now.low, end), select(beyond, end, now.high)
-        length = _next_length(now.low, low, high, slack)
+        growth = jnp.where(now.trials < CAUTIOUS_TRIALS, CAUTIOUS_GROWTH, GROWTH)
+        length = _next_length(now.low, low, high, slack, growth)
         shorter, longer = (flat.feasible(here.x + side.length * direction) for side in (low, high))
         exhausted = jnp.isfinite(high.length) & (
             jnp.all(shorter == longer) | ((now.trials >= 8) & (-first * high.length <= slack))
@@ -82,7 +86,7 @@ def search(
 
     zero = jnp.zeros_like(first)
     start = _Search(
-        length=zero + 1,
+        length=first_length,
         low=_End(zero, here.value, first),
         high=_End(zero + jnp.inf, zero, zero),
         best=here,
@@ -93,10 +97,12 @@ def search(
     return end.best, end.trials
 
 
-def _next_length(earlier: _End, low: _End, high: _End, slack: jax.Array) -> jax.Array:
+def _next_length(
+    earlier: _End, low: _End, high: _End, slack: jax.Array, growth: jax.Array
+) -> jax.Array:
     onward = (low.length - earlier.length) * low.slope / (earlier.slope - low.slope)
     onward = jnp.where(low.slope > earlier.slope, onward, jnp.inf)
-    further = low.length + jnp.clip(onward, low.length, 7 * low.length)
+    further = low.length + jnp.clip(onward, low.length, (growth - 1) * low.length)
 
     # The minimum of the cubic through both ends, as a share of the bracket.
     width, rise = high.length - low.length, high.value - low.value

@@ -19,11 +19,14 @@ from jaxgd._minimize.methods.line_search import search
 from jaxgd._minimize.optimality.newton import CAUTIOUS_MOVE, NewtonStep
 from jaxgd._minimize.optimality.probes import looks_settled
 
+LONG_STEP = 0.5  # of the parameters' size
+
 
 class _State(NamedTuple):
     grad: Vector
     own: InverseHessian
     monitor: termination.Monitor
+    last_fall: jax.Array  # of the value, in the step before
 
 
 @jax.tree_util.register_dataclass
@@ -38,23 +41,26 @@ class QuasiNewton(Descent):
         here = flat.evaluate(flat.ravel(params))
         inverse = self.first_rule_state(params) if rule_state is None else rule_state
         interval = 50 + 2 * flat.size if flat.size <= DENSE_LIMIT else 100
-        state = _State(here.grad, inverse, termination.first_monitor(here.x, here.value, interval))
+        monitor = termination.first_monitor(here.x, here.value, interval)
+        state = _State(here.grad, inverse, monitor, last_fall=jnp.zeros_like(here.value))
         settled = looks_settled(flat, here.x, here.value, -flat.free_grad(here))
         cause = first_that_holds((settled, EXAMINE), otherwise=Cause.RUNNING)
         return flat.iterate(here, jnp.int32(1), state)._replace(cause=cause)
 
     def descend(self, iterate: Iterate, last: jax.Array, flow: Flow) -> Iterate:
         flat = Flat(self.problem, iterate.params)
-        grad, inverse, monitor = iterate.state
+        grad, inverse, monitor, last_fall = iterate.state
         x = flat.ravel(iterate.params)
         here = Evaluation(x, iterate.value.astype(flat.dtype), grad, iterate.metrics)
+        direction = _direction(flat, here, inverse, monitor)
         there, trials = search(
             flat,
             here,
-            _direction(flat, here, inverse, monitor),
+            direction,
             termination.slack(flat, monitor, here.value),
             monitor.jumps,
             monitor.move,
+            _first_length(here, direction, monitor, last_fall),
             flow,
         )
         step = there.x - x
@@ -65,7 +71,9 @@ class QuasiNewton(Descent):
         after = flat.iterate(there, iterate.evaluations + trials, None)
         patience = 3 if flat.size <= DENSE_LIMIT else 10
         monitor, cause = termination.after_step(flat, monitor, iterate, after, last, patience)
-        return after._replace(cause=cause, state=_State(there.grad, inverse, monitor))
+        return after._replace(
+            cause=cause, state=_State(there.grad, inverse, monitor, here.value - there.value)
+        )
 
     def learn(
         self, own: InverseHessian, newton: NewtonStep, monitor: termination.Monitor
@@ -74,6 +82,20 @@ class QuasiNewton(Descent):
         restart = newton.level | (monitor.fruitless > 0) | (newton.flat.size > DENSE_LIMIT)
         restart = (restart & newton.model.finite) | ~all_finite(own)
         return select(restart, own.restarted(newton.model), own)
+
+
+def _first_length(
+    here: Evaluation, direction: Vector, monitor: termination.Monitor, last_fall: jax.Array
+) -> jax.Array:
+    """The share of `direction` to try first: all of it, unless that is a leap.
+
+    After a step over level ground BFGS takes the curvature for nearly zero. So a step that is long
+    beside the parameters is cut to where it would repeat the last fall (Nocedal and Wright, 3.60).
+    """
+    size = jnp.linalg.norm(direction / or_one(monitor.extent))
+    length = jnp.maximum(2 * last_fall / -inner(direction, here.grad), LONG_STEP / size)
+    is_leap = (last_fall > 0) & (length < 1) & (length > 0) & (monitor.advice != termination.NEWTON)
+    return jnp.where(is_leap, length, 1)
 
 
 def _direction(

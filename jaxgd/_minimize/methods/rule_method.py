@@ -87,11 +87,11 @@ class RuleMethod:
             if metrics is not None:
                 metrics = metrics_of(self.problem.objective(params)[1])
         else:
-            value, grad, metrics = self.problem.evaluate(params)
+            value, grad, metrics = self.problem.guarded(self.problem.evaluate)(params)
             cost += 1
         hidden = None
         if old.hidden is not None:
-            hidden = own, *self.problem.evaluate(own)[:2]
+            hidden = own, *self.problem.guarded(self.problem.evaluate)(own)[:2]
             cost += 1
         grad_norm = max_abs(self._projected(params, grad))
         evaluations = (iterate.evaluations + cost).astype(jnp.int32)

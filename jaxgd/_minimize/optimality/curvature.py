@@ -48,6 +48,14 @@ class Valley(NamedTuple):
     step: Vector
     fall: jax.Array
     products: jax.Array
+    floor: "ValleyFloor | None" = None  # only a whole Hessian shows it
+
+
+class ValleyFloor(NamedTuple):
+    """The direction of least curvature, as exactly as it can be had, in scaled units."""
+
+    direction: Vector  # zero if no curvature is weak
+    inverse: jax.Array  # of the Hessian in all other directions; it leads back to the floor
 
 
 def noise(size: int, dtype: Any, index: int | jax.Array = 0) -> Vector:
@@ -68,11 +76,11 @@ class QuadraticModel:
     finite: jax.Array  # whether the Hessian was
 
     def __init__(
-        self, flat: Flat, x: Vector, value: jax.Array, grad: Vector, extent: Vector, closely: bool
+        self, flat: Flat, x: Vector, value: jax.Array, grad: Vector, extent: Vector
     ) -> None:
         self.flat = flat
         # `product` differentiates each time. `hessian` may use a stored matrix, which is coarser.
-        self.product, self._cost = flat.hessian_at(x, extent, closely)
+        self.product, self._cost = flat.hessian_at(x, extent)
         self.hessian = self.product
         self.length = length = or_one(extent)
         measured = self._measure(lax.stop_gradient(length))

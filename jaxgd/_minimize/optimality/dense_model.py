@@ -12,6 +12,7 @@ from jaxgd._minimize.optimality.curvature import (
     QuadraticModel,
     Solution,
     Valley,
+    ValleyFloor,
     Weakest,
     finite_part,
     noise,
@@ -88,9 +89,17 @@ class DenseModel(QuadraticModel):
             unseen = jnp.inf if self._cost == 1 else jnp.maximum(floor / 1000, self._least)
             lengths = parts / jnp.where(values > floor, values, unseen)
             products = jnp.int32(rhs.size * self._cost)
-            return Valley(dot(lengths, basis), inner(parts, lengths) / 2, products)
+            curvatures = values / jnp.sum(basis**2, axis=1)
+            along = jnp.arange(rhs.size) == jnp.argmin(curvatures)
+            inverses = jnp.where(~along & (values > floor), 1 / values, 0)
+            bottom = ValleyFloor(
+                dot(along.astype(rhs.dtype), basis), dot(basis.T * inverses, basis)
+            )
+            return Valley(dot(lengths, basis), inner(parts, lengths) / 2, products, bottom)
 
-        nothing = Valley(jnp.zeros_like(rhs), jnp.zeros((), rhs.dtype), jnp.int32(0))
+        zeros = jnp.zeros_like(rhs)
+        no_floor = ValleyFloor(zeros, jnp.zeros_like(self._vectors))
+        nothing = Valley(zeros, jnp.zeros((), rhs.dtype), jnp.int32(0), no_floor)
         return when(jnp.any(self._weak) | (self._cost > 1), measure, nothing)
 
     @property

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxgd._core.trees import max_abs
 from jaxgd._minimize.flat import DENSE_LIMIT, Flat, Vector, inner, or_one
-from jaxgd._minimize.optimality.curvature import QuadraticModel
+from jaxgd._minimize.optimality.curvature import QuadraticModel, Valley
 from jaxgd._minimize.optimality.dense_model import DenseModel
 from jaxgd._minimize.optimality.iterative_model import IterativeModel
 
@@ -37,21 +37,21 @@ class Standard(NamedTuple):
 
 
 def model_at(
-    flat: Flat, x: Vector, value: jax.Array, grad: Vector, extent: Vector, closely: bool
+    flat: Flat, x: Vector, value: jax.Array, grad: Vector, extent: Vector, closely: bool = True
 ) -> QuadraticModel:
     """With `closely`, Hessian products cost a little more, and are NaN less often."""
     kind = DenseModel if flat.size <= DENSE_LIMIT else IterativeModel
-    return kind(flat, x, value, grad, extent, closely)
+    return kind(flat, x, value, grad, extent)
 
 
 class NewtonStep:
     """The quadratic model's account of a candidate: `step` would lower the value by `fall`."""
 
-    def __init__(self, flat: Flat, candidate: TestedPoint, closely: bool = False) -> None:
+    def __init__(self, flat: Flat, candidate: TestedPoint) -> None:
         self.flat, self.candidate, self.x = flat, candidate, candidate.x
         self.value = value = candidate.value.astype(flat.dtype)
         x, grad, tol = candidate.x, candidate.grad, flat.tol
-        self.model = model = model_at(flat, x, value, grad, candidate.extent, closely)
+        self.model = model = model_at(flat, x, value, grad, candidate.extent)
         scaled = jnp.where(model.curved, model.scale * x, 0)
         self._size = or_one(max_abs(scaled)) * jnp.linalg.norm(scaled / or_one(max_abs(scaled)))
         # The rounding of the value, and the effect on it of the parameters' rounding.
@@ -115,13 +115,13 @@ class NewtonStep:
         remnant = self.model.scale * jnp.where(self.model.curved, self._zero(standard), 0)
         return self.fall <= self.negligible + inner(remnant, remnant)
 
-    def along_valleys(self) -> tuple[Vector, jax.Array, jax.Array]:
-        """The step and its fall with the curvatures that were too weak to see; and the products."""
+    def along_valleys(self) -> Valley:
+        """The step, in the parameters' units, and its fall, with curvatures too weak for `step`."""
         little = SMALL_FALL * abs(self.value) / 4 + (0 if self.flat.is_narrow else self.last_bits)
         valley = self.model.valley(self._rhs, little, self.candidate.budget)
         deeper = self.level & (valley.fall > jnp.minimum(2 * self.fall, little))
         step = jnp.where(deeper, self.model.free(valley.step / self.model.scale), self.bold_step)
-        return step, jnp.maximum(valley.fall, self._curved_fall), valley.products
+        return valley._replace(step=step, fall=jnp.maximum(valley.fall, self._curved_fall))
 
     def _zero(self, standard: Standard) -> Vector:
         """The size that counts as none, for each parameter that the step takes to zero."""

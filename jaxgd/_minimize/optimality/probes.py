@@ -9,13 +9,17 @@ from jax import lax
 
 from jaxgd._core.trees import all_finite, max_abs, select
 from jaxgd._jax.hosting import outlined_map
+from jaxgd._jax.products import dot
 from jaxgd._jax.rewriting import Rewriter
 from jaxgd._minimize.flat import Flat, Vector, or_one
-from jaxgd._minimize.optimality.curvature import Weakest, noise
+from jaxgd._minimize.lanes import when
+from jaxgd._minimize.optimality.curvature import ValleyFloor, Weakest, noise
 from jaxgd._minimize.optimality.newton import NewtonStep, TestedPoint
 
 SCATTER_SAMPLES = 6
 TRIAL_LENGTHS = 14  # each is half of the one before
+VALLEY_MOVE = 1 / 16  # of the parameters' size
+VALLEY_CORRECTIONS = 6
 SADDLE_LENGTHS = 100  # negative curvature proves a way down, however short
 
 # Inputs beyond which a function is within about 3e-7 of its limit.
@@ -100,10 +104,56 @@ def bears_out(newton: NewtonStep, weakest: Weakest) -> jax.Array:
     return jnp.all(changes >= -2 * newton.fall - newton.excusable(newton.worst_noise)) & curved
 
 
-def weak_lines(newton: NewtonStep, weakest: Weakest) -> jax.Array:
+def weak_lines(newton: NewtonStep, weakest: Weakest, floor: ValleyFloor | None) -> jax.Array:
     """Two moves along the weakest curvatures, each as long as the parameters' own size."""
-    ways = weakest.direction, weakest.mixture
+    first = weakest.direction
+    if floor is not None:
+        first = jnp.where(jnp.any(floor.direction != 0) & ~weakest.negative, floor.direction, first)
+    ways = first, weakest.mixture
     return jnp.stack([_sized(newton, way, newton.candidate.extent) for way in ways])
+
+
+def follow_valley(newton: NewtonStep, floor: ValleyFloor) -> tuple[Vector, jax.Array]:
+    """The lower of two points on the floor of a valley that may bend, and its value.
+
+    Each is a move along the valley, then Newton steps across it. A straight line would climb the
+    walls. And the least rounding of `x` puts it on a wall, whose curvature hides the floor's.
+    """
+    flat, model = newton.flat, newton.model
+    line = _sized(newton, floor.direction, flat.units(newton.x))
+
+    def correct(_: jax.Array, point: Vector) -> Vector:
+        slope = model.free(flat.evaluate(point).grad) / model.scale
+        moved = point - model.free(dot(floor.inverse, slope) / model.scale)
+        # Steps that have begun to diverge must not take the objective to absurd points.
+        stays_near = jnp.all(abs(moved - point) <= flat.units(newton.candidate.extent))
+        return flat.feasible(jnp.where(stays_near, moved, point))
+
+    def visit(share: jax.Array) -> tuple[Vector, jax.Array]:
+        start = flat.feasible(newton.x + share * line)
+        return value_at(newton, lax.fori_loop(0, VALLEY_CORRECTIONS, correct, start))
+
+    def search() -> tuple[Vector, jax.Array]:
+        points, values = lax.map(visit, jnp.array([VALLEY_MOVE, -VALLEY_MOVE], flat.dtype))
+        return lax.dynamic_index_in_dim(points, jnp.argmin(values), keepdims=False), jnp.min(values)
+
+    return when(jnp.any(line != 0), search, (newton.x, newton.value))
+
+
+def falls_with_no_slope(newton: NewtonStep, scatter: Scatter) -> jax.Array:
+    """Whether doubling the parameters that have no slope and no curvature lowers the value.
+
+    The slope of a power underflows long before its value does.
+    """
+    x = newton.x
+    blind = jnp.all(scatter.grads == 0, axis=0) & ~newton.model.curved
+
+    def compare() -> jax.Array:
+        points = jnp.stack([x, jnp.where(blind, 2 * x, x)])
+        here, further = lax.map(lambda point: value_at(newton, point)[1], points)
+        return (further >= 0) & (further < 0.9 * here)
+
+    return when(jnp.any(blind), compare, jnp.array(False))
 
 
 class Trials(NamedTuple):
@@ -111,6 +161,7 @@ class Trials(NamedTuple):
     value: jax.Array
     changed: jax.Array  # whether any point had another value
     line_changes: jax.Array  # the larger change at the two ends of each weak line
+    along_step: jax.Array  # the lowest value along the Newton step
 
 
 def try_points(newton: NewtonStep, step: Vector, lines: jax.Array, saddle: jax.Array) -> Trials:
@@ -130,7 +181,7 @@ def try_points(newton: NewtonStep, step: Vector, lines: jax.Array, saddle: jax.A
         along = [x + sign * length * line for line in (*lines, aside) for sign in (1, -1)]
         back = [home + share * (x - home) for home in homes for share in (length / 2, 1 - length)]
         axes = jnp.where(turns == turn, newton.force * model.steps / 2, 0)
-        return [*along, *back, x + length * step, x + axes]
+        return [*along, *back, x + axes, x + length * step]
 
     def attempt(turn: jax.Array, so_far: Trials) -> Trials:
         wanted = jnp.stack(targets(turn))
@@ -144,10 +195,11 @@ def try_points(newton: NewtonStep, step: Vector, lines: jax.Array, saddle: jax.A
             *_lowest_with_gradient(flat, points, values, so_far.lowest, so_far.value),
             so_far.changed | jnp.any(values != newton.value),
             jnp.maximum(so_far.line_changes, jnp.max(changes, axis=1)),
+            jnp.minimum(so_far.along_step, values[-1]),
         )
 
     lengths = jnp.where(saddle, SADDLE_LENGTHS, TRIAL_LENGTHS).astype(jnp.int32)
-    start = Trials(x, newton.value, jnp.array(False), jnp.zeros(len(lines), x.dtype))
+    start = Trials(x, newton.value, jnp.array(False), jnp.zeros(len(lines), x.dtype), newton.value)
     return lax.fori_loop(jnp.int32(0), lengths, attempt, start)
 
 

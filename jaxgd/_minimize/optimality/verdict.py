@@ -27,7 +27,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import max_abs
+from jaxgd._core.trees import max_abs, select
 from jaxgd._jax.widening import in_float64
 from jaxgd._minimize.base import first_that_holds
 from jaxgd._minimize.flat import Flat, Vector, inner, or_one
@@ -39,6 +39,7 @@ NOISE_MARGIN = 4  # times the largest of a few samples of rounding error
 CANCELLATION = 3e-4  # the most that rounding may cost, of the value and of what the parameters fit
 FADED = 1e3  # a slope is lost if it would be this many times larger without saturation
 LEVEL = 1e-3  # of the value; a parameter is free if its whole size changes the value by less
+INEXACT = 1e-4  # of each parameter: how far apart an inexact value and gradient may put the minimum
 RUNAWAY = 1e3  # times a parameter's start
 
 
@@ -75,9 +76,7 @@ def look_closely(flat: Flat, candidate: TestedPoint, standard: Standard) -> Verd
     lost_slope = probes.underflowed_slope(flat, candidate.x)
 
     def judge(point: TestedPoint) -> Verdict:
-        return _Evidence(NewtonStep(flat, point, closely=True), standard, scatter).verdict(
-            lost_slope
-        )
+        return _Evidence(NewtonStep(flat, point), standard, scatter).verdict(lost_slope)
 
     def judge_afresh() -> Verdict:
         here = flat.evaluate(candidate.x)
@@ -98,10 +97,10 @@ class _Evidence:
         unseen = jnp.sqrt(newton.negligible) / model.scale
         unseen = jnp.minimum(unseen, tol.tight * jnp.minimum(newton.candidate.extent, 1))
         tolerance = newton.tolerance(standard) + blur + jnp.where(newton.is_exact_fit, unseen, 0)
-        self.short = jnp.all(abs(newton.step) <= tolerance)
-        self.step, self.fall, valley_products = newton.along_valleys()
+        valley = newton.along_valleys()
+        self.step, self.fall, valley_products = valley.step, valley.fall, valley.products
         self.weakest = model.weakest()
-        self.lines = probes.weak_lines(newton, self.weakest)
+        self.lines = probes.weak_lines(newton, self.weakest, valley.floor)
         self.trials = probes.try_points(newton, self.step, self.lines, self.weakest.negative)
         self.evaluations = (
             newton.evaluations + valley_products + self.weakest.products + len(scatter.grads)
@@ -111,10 +110,48 @@ class _Evidence:
         rises = lax.map(lambda move: abs(inner(move, model.product(move))) / 2, moves)
         self.line_rises, self.bulk = rises[:-1], rises[-1]
         self.value_noise = newton.negligible + newton.excusable(NOISE_MARGIN * scatter.value)
+        if valley.floor is not None and newton.flat.problem.penalty is None:
+            self._take_if_lower(*probes.follow_valley(newton, valley.floor))
+        inexact = self._is_at_the_limit_of_its_accuracy(tolerance)
+        tolerance += jnp.where(inexact, abs(newton.step), 0)
+        self.short = jnp.all(abs(newton.step) <= tolerance)
         self.grad_errors = NOISE_MARGIN * (scatter.grads - newton.candidate.grad)
         self.slope_noise = jnp.max(abs(self.grad_errors), axis=0)
         # The slope along each axis that its own curvature ends within the tolerance.
-        self.settled_slope = model.curvature * tolerance
+        self.settled_slope = model.curvature * tolerance + jnp.where(inexact, abs(newton.force), 0)
+
+    def _take_if_lower(self, point: Vector, value: jax.Array) -> None:
+        """Count a point far along a valley, if it is lower than rounding explains."""
+        newton = self.newton
+        gain = newton.value - value
+        # The data's rounding tilts a redundant valley, which must not lead a run outwards. Smaller
+        # parameters have less rounding, so any gain that float64 shows there is worth having.
+        inwards = max_abs(newton.model.scale * point) < max_abs(newton.model.scale * newton.x)
+        rounding = jnp.where(inwards & newton.flat.is_narrow, 0, 2 * newton.negligible)
+        counts = (gain > 2 * self.fall + rounding) & ~newton.is_small(gain / probes.VALLEY_MOVE)
+        self.fall = jnp.where(counts, gain / probes.VALLEY_MOVE, self.fall)
+        lowest, lowest_value = select(
+            counts & (value < self.trials.value),
+            (point, value),
+            (self.trials.lowest, self.trials.value),
+        )
+        self.trials = self.trials._replace(lowest=lowest, value=lowest_value)
+
+    def _is_at_the_limit_of_its_accuracy(self, tolerance: Vector) -> jax.Array:
+        """Whether value and gradient disagree on where the minimum is, but by very little.
+
+        An adaptive solver inside the objective does that: its steps move with the parameters, and
+        its gradient holds them still. No part of the Newton step then gains what it promises.
+        """
+        newton = self.newton
+        gain = newton.value - self.trials.along_step
+        contradicted = (newton.fall > self.value_noise) & (gain < newton.fall / 4)
+        # A parameter near zero is measured by the move that would double the value.
+        size = abs(newton.x) + jnp.minimum(
+            jnp.sqrt(abs(newton.value)) / newton.model.scale, newton.candidate.extent
+        )
+        near = jnp.all(abs(newton.step) <= tolerance + INEXACT * size)
+        return contradicted & near & newton.level & newton.convex & newton.model.finite
 
     def verdict(self, lost_slope: Vector) -> Verdict:
         stationary = first_that_holds(
@@ -178,7 +215,9 @@ class _Evidence:
         along_axes |= vanished & (force > moving_slope)
         # A redundancy of the model's structure stays at right angles to any such slope.
         cosines = jax.vmap(_cosine, (0, None))(self.lines * model.scale, lost / model.scale)
-        return jnp.any(along_axes) | jnp.any(self._level_only_here() & (abs(cosines) > 0.01))
+        along_lines = self._level_only_here() & (abs(cosines) > 0.01)
+        unseen = probes.falls_with_no_slope(self.newton, self.scatter)
+        return jnp.any(along_axes) | jnp.any(along_lines) | unseen
 
     def has_run_off(self) -> jax.Array:
         """A parameter has grown until the objective hardly depends on it, as in 1 + 1 / x."""
