@@ -5,22 +5,27 @@ single entries, or a predicate on leaves such as `lambda x: x.ndim > 1`.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxgd._core import checks
 from jaxgd._core.segments import Segments
 from jaxgd._core.spread import map_floating, spread
-from jaxgd._core.trees import PyTree, is_inexact
+from jaxgd._core.tracers import is_tracer
+from jaxgd._core.trees import Array, PyTree, is_inexact
 
 __all__ = ["Custom", "ElasticNet", "GroupL1", "custom", "elastic_net", "group_l1", "l1", "l2"]
 
+GroupWeights: TypeAlias = ArrayLike | Sequence[float]  # a number, or one for each group
+_NO_GROUP = np.iinfo(np.int64).min  # the label of a leaf that `groups` leaves out
 
-def l1(weight: Any, *, where: PyTree = True) -> "ElasticNet":
+
+def l1(weight: PyTree, *, where: PyTree = True) -> "ElasticNet":
     """The lasso, `weight * sum(abs(x))`. It gives exact zeros.
 
     Args:
@@ -30,7 +35,7 @@ def l1(weight: Any, *, where: PyTree = True) -> "ElasticNet":
     return ElasticNet(_checked("the weight of l1", weight), None, where)
 
 
-def l2(weight: Any, *, where: PyTree = True) -> "ElasticNet":
+def l2(weight: PyTree, *, where: PyTree = True) -> "ElasticNet":
     """The ridge, `weight / 2 * sum(x**2)`. It is smooth, so it goes with any rule.
 
     Args:
@@ -40,7 +45,7 @@ def l2(weight: Any, *, where: PyTree = True) -> "ElasticNet":
     return ElasticNet(None, _checked("the weight of l2", weight), where)
 
 
-def elastic_net(l1: Any, l2: Any, *, where: PyTree = True) -> "ElasticNet":
+def elastic_net(l1: PyTree, l2: PyTree, *, where: PyTree = True) -> "ElasticNet":
     """`l1 * sum(abs(x)) + l2 / 2 * sum(x**2)`.
 
     Args:
@@ -51,7 +56,7 @@ def elastic_net(l1: Any, l2: Any, *, where: PyTree = True) -> "ElasticNet":
     return ElasticNet(_checked("l1", l1), _checked("l2", l2), where)
 
 
-def group_l1(weight: Any, groups: PyTree, *, where: PyTree = True) -> "GroupL1":
+def group_l1(weight: GroupWeights, groups: PyTree, *, where: PyTree = True) -> "GroupL1":
     """The group lasso: `weight` times the sum of the groups' Euclidean norms.
 
     Args:
@@ -63,7 +68,9 @@ def group_l1(weight: Any, groups: PyTree, *, where: PyTree = True) -> "GroupL1":
     return GroupL1(_checked("the weight of group_l1", weight), groups, where)
 
 
-def custom(value: Callable[[PyTree], Any], prox: Callable[[PyTree, Any], PyTree]) -> "Custom":
+def custom(
+    value: Callable[[PyTree], ArrayLike], prox: Callable[[PyTree, jax.Array], PyTree]
+) -> "Custom":
     """A penalty or a constraint of your own.
 
     Args:
@@ -80,8 +87,8 @@ def custom(value: Callable[[PyTree], Any], prox: Callable[[PyTree, Any], PyTree]
 class Custom:
     """What `custom` returns."""
 
-    value: Callable[[PyTree], Any]
-    prox: Callable[[PyTree, Any], PyTree]
+    value: Callable[[PyTree], ArrayLike]
+    prox: Callable[[PyTree, jax.Array], PyTree]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -93,15 +100,20 @@ class ElasticNet:
     where: PyTree
 
     def value(self, params: PyTree) -> jax.Array:
+        """The penalty at `params`."""
         terms = zip(_floating(params), *self._weights(params), strict=True)
         return jnp.asarray(sum(jnp.sum(a * abs(x) + b / 2 * _square(x)) for x, a, b in terms))
 
     def prox(self, params: PyTree, step: PyTree) -> PyTree:
-        """`step` is a number, or a tree like `params` with one for each entry."""
+        """Shrink `params` towards zero, by soft thresholding.
 
-        def shrink(x: Any, a: Any, b: Any, t: Any) -> jax.Array:
-            kept = (abs(x) > t * a) | (a == 0)
-            return jnp.where(kept, (x - t * a * jnp.sign(x)) / (1 + t * b), 0).astype(x.dtype)
+        `step` is a number, or a tree like `params` with one for each entry.
+        """
+
+        def shrink(x: jax.Array, l1: jax.Array, l2: jax.Array, length: jax.Array) -> jax.Array:
+            kept = (abs(x) > length * l1) | (l1 == 0)
+            shrunk = (x - length * l1 * jnp.sign(x)) / (1 + length * l2)
+            return jnp.where(kept, shrunk, 0).astype(x.dtype)
 
         return map_floating(shrink, params, *self._weights(params), spread("step", step, params))
 
@@ -109,7 +121,8 @@ class ElasticNet:
         """The longest steps, within `steps`, for which `prox` is right."""
         return steps
 
-    def _weights(self, params: PyTree) -> list[list[Any]]:
+    def _weights(self, params: PyTree) -> list[list[jax.Array]]:
+        """The l1 and the l2 weights of each floating leaf, with 0 where nothing is penalised."""
         shares = _floating(params), _mask(self.where, params)
         return [
             [
@@ -124,21 +137,27 @@ class ElasticNet:
 class GroupL1:
     """What `group_l1` returns."""
 
-    weight: Any
+    weight: GroupWeights
     groups: PyTree
     where: PyTree
 
     def value(self, params: PyTree) -> jax.Array:
-        norms, weights = self._measured(params, *self._segments(params))
+        """The penalty at `params`."""
+        norms, weights = self._norms_and_weights(params, *self._segments(params))
         return jnp.sum(weights * norms)
 
     def prox(self, params: PyTree, step: PyTree) -> PyTree:
-        """`step` is a number, or a tree like `params` that is constant within each group."""
-        segments, chosen = self._segments(params)
-        norms, weights = map(segments.expand, self._measured(params, segments, chosen))
+        """Shrink each group's norm by `step` times its weight, down to zero.
 
-        def shrink(x: Any, norm: Any, weight: Any, t: Any) -> jax.Array:
-            cut = t * weight
+        `step` is a number, or a tree like `params` that is constant within each group.
+        """
+        segments, chosen = self._segments(params)
+        norms, weights = map(segments.expand, self._norms_and_weights(params, segments, chosen))
+
+        def shrink(
+            x: jax.Array, norm: jax.Array, weight: jax.Array, length: jax.Array
+        ) -> jax.Array:
+            cut = length * weight
             factor = jnp.where(norm > cut, 1 - cut / jnp.where(norm > 0, norm, 1), cut == 0)
             return jnp.where(factor > 0, factor * x, 0).astype(x.dtype)
 
@@ -152,7 +171,9 @@ class GroupL1:
         even = _as_leaves(jnp.where(chosen, segments.expand(shortest), given), steps)
         return map_floating(lambda t, new: new.astype(t.dtype), steps, even)
 
-    def _measured(self, params: PyTree, segments: Segments, chosen: Any) -> tuple[Any, Any]:
+    def _norms_and_weights(
+        self, params: PyTree, segments: Segments, chosen: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         """Each group's norm and weight."""
         squares = _joined([_square(x) for x in _floating(params)])
         sums = segments.reduce(jnp.sum, jnp.where(chosen, squares, 0), 0)
@@ -167,17 +188,17 @@ class GroupL1:
 
     def _segments(self, params: PyTree) -> tuple[Segments, jax.Array]:
         """The groups, with a last one for unused labels; and which entries are penalised."""
-        labels = spread("groups", self.groups, params, fill=np.iinfo(np.int64).min)
-        if any(isinstance(x, jax.core.Tracer) for x in labels):
+        labels = spread("groups", self.groups, params, fill=_NO_GROUP)
+        if any(is_tracer(x) for x in labels):
             raise TypeError("groups must be plain integers, but they are being traced by JAX")
         if any(x.dtype.kind not in "iu" for x in labels):
             raise TypeError(
                 f"groups must hold an integer label for each entry, got {self.groups!r}"
             )
         masks = _mask(self.where, params)
-        masks = [m & (x != np.iinfo(np.int64).min) for m, x in zip(masks, labels, strict=True)]
+        masks = [m & (x != _NO_GROUP) for m, x in zip(masks, labels, strict=True)]
         used = [
-            x if isinstance(mask, jax.core.Tracer) else np.broadcast_to(x, mask.shape)[mask]
+            x if is_tracer(mask) else np.broadcast_to(x, mask.shape)[mask]
             for x, mask in zip(labels, masks, strict=True)
         ]
         names = np.unique(np.concatenate([np.ravel(x) for x in used]))
@@ -188,34 +209,39 @@ class GroupL1:
         return Segments(members, len(names) + 1), chosen
 
 
-def _floating(params: PyTree) -> list[Any]:
+def _floating(params: PyTree) -> list[jax.Array]:
     leaves = [x for x in jax.tree.leaves(params) if is_inexact(x)]
     if not leaves:
         raise TypeError(f"params must hold floating arrays, got {params!r}")
     return leaves
 
 
-def _as_input(weight: Any, dtype: Any) -> jax.Array:
-    """JAX compiles a scalar in, but passes an array: a new weight must not mean a new program."""
-    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(weight))
+def _as_input(weight: GroupWeights, dtype: DTypeLike) -> jax.Array:
+    """`weight` as an input of the program, so that a new weight needs no new program.
+
+    JAX compiles a scalar in, but passes an array.
+    """
+    traced = any(is_tracer(x) for x in jax.tree.leaves(weight))
     return jnp.asarray((jnp if traced else np).asarray(weight)[None], dtype)[0]
 
 
-def _joined(arrays: list[Any]) -> jax.Array:
+def _joined(arrays: list[jax.Array]) -> jax.Array:
     return jnp.concatenate([jnp.ravel(x) for x in arrays])
 
 
 def _as_leaves(joined: jax.Array, params: PyTree) -> list[jax.Array]:
+    """A joined vector, cut into the shapes of the floating leaves."""
     leaves = _floating(params)
     parts = jnp.split(joined, np.cumsum([x.size for x in leaves])[:-1])
     return [part.reshape(x.shape) for part, x in zip(parts, leaves, strict=True)]
 
 
-def _square(x: Any) -> jax.Array:
+def _square(x: jax.Array) -> jax.Array:
     return jnp.real(x * jnp.conj(x))
 
 
-def _mask(where: PyTree, params: PyTree) -> list[Any]:
+def _mask(where: PyTree, params: PyTree) -> list[Array]:
+    """For each floating leaf, which of its entries are penalised."""
     masks = spread("where", True if where is None else where, params, fill=False)
     if any(x.dtype != bool for x in masks):
         raise TypeError(f"where must hold booleans or predicates on leaves, got {where!r}")
@@ -223,10 +249,11 @@ def _mask(where: PyTree, params: PyTree) -> list[Any]:
 
 
 def _checked(name: str, weight: PyTree) -> PyTree:
+    """`weight`, unless it has a number that is negative or not finite."""
     if weight is None:
         raise TypeError(f"{name} must be a number or a tree of numbers, got None")
     for leaf in jax.tree.leaves(weight):
-        if isinstance(leaf, jax.core.Tracer) or callable(leaf):
+        if is_tracer(leaf) or callable(leaf):
             continue
         array = np.asarray(leaf)
         if array.dtype.kind in "OUSMmc":

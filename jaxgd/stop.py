@@ -4,12 +4,14 @@ A rule that fires gives the status `STOPPED`, since a small change does not prov
 """
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
+from jaxgd._core.tracers import is_tracer
 from jaxgd._core.trees import PyTree, max_abs
 
 __all__ = ["Snapshot", "Stop", "param_change", "value_below", "value_change"]
@@ -31,7 +33,7 @@ class Stop:
             a boolean scalar.
     """
 
-    test: Callable[[Snapshot, Snapshot], Any]
+    test: Callable[[Snapshot, Snapshot], jax.Array]
 
     def __or__(self, other: "Stop") -> "Stop":
         if not isinstance(other, Stop):
@@ -64,10 +66,11 @@ def value_below(level: float) -> Stop:
     return Stop(lambda _, after: after.value < level)
 
 
-def _check(name: str, number: Any, positive: bool) -> None:
+def _check(name: str, number: float, positive: bool) -> None:
     if not isinstance(number, numbers.Real) and getattr(number, "shape", None) != ():
         raise TypeError(f"{name} takes a number, got {number!r}")
-    if isinstance(number, jax.core.Tracer):
+    if is_tracer(number):
         return
-    if number != number or (positive and float(number) <= 0):
-        raise ValueError(f"{name} takes a {'positive ' * positive}number, got {number!r}")
+    if math.isnan(number) or (positive and float(number) <= 0):
+        expected = "a positive number" if positive else "a number"
+        raise ValueError(f"{name} takes {expected}, got {number!r}")

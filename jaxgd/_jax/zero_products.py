@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jaxgd._core.trees import PyTree
+from jaxgd._jax.jaxprs import Atom, ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, bodies_of
 from jaxgd._jax.rewriting import jaxpr_of, through_jaxpr
 from jaxgd._jax.staging import Program, Staged
 
@@ -64,7 +64,7 @@ def with_zero_products(derivative: Callable[..., PyTree]) -> Callable[..., PyTre
 def _reach_of_outputs(jaxpr: Jaxpr, inputs: Sequence[_Reach]) -> list[_Reach]:
     reach = dict(zip(jaxpr.invars, inputs, strict=True))
 
-    def read(atom: Var | Literal) -> _Reach:
+    def read(atom: Atom) -> _Reach:
         return _Reach.CONSTANT if isinstance(atom, Literal) else reach.get(atom, _Reach.CONSTANT)
 
     for equation in jaxpr.eqns:
@@ -79,7 +79,7 @@ def _reach_after(equation: JaxprEqn, inputs: list[_Reach]) -> _Reach:
         return most
     if name == "stop_gradient" or not any(map(_is_inexact, equation.outvars)):
         return _Reach.CONSTANT
-    for body in jaxprs_in_params(equation.params):
+    for body in bodies_of(equation):
         given = inputs if name == "jit" else [most] * len(body.invars)
         most = max([most, *_reach_of_outputs(body, given)])
     denominator = _Reach.CONSTANT
@@ -102,7 +102,7 @@ def _evaluate(closed: ClosedJaxpr, *inputs: jax.Array) -> list[jax.Array]:
     jaxpr = closed.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *inputs], strict=True))
 
-    def read(atom: Var | Literal) -> jax.Array:
+    def read(atom: Atom) -> PyTree:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     for equation in jaxpr.eqns:

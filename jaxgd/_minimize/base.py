@@ -3,10 +3,11 @@
 import dataclasses
 import enum
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxgd._core.trees import PyTree, is_key_dtype, static
 from jaxgd._jax.hosting import outlined
@@ -22,15 +23,15 @@ EXAMINE, LOOK_CLOSELY, NEXT_ROUND = 1, 2, 3
 class Goal(enum.Enum):
     """What `tol` asks for."""
 
-    PRECISION = enum.auto()
-    GRADIENT = enum.auto()
-    BUDGET = enum.auto()
+    PRECISION = enum.auto()  # `None`: a minimum, by the optimality test
+    GRADIENT = enum.auto()  # a number: a gradient no larger than that
+    BUDGET = enum.auto()  # 0: all of `max_steps`
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StagedPenalty:
-    """`value(params)` and `prox(params, steps)`, where `steps` has a length for each entry.
+    """A traced penalty: `value(params)`, and `prox(params, steps)` with a step for each entry.
 
     `even_out(steps)` gives the nearest shorter steps for which `prox` is right. Without it, `prox`
     is the caller's own and takes one scalar step.
@@ -42,7 +43,7 @@ class StagedPenalty:
     is_elementwise: bool = static()
 
     def apart(self, fun: Staged) -> Callable[..., PyTree]:
-        """One of the three, compiled apart from the method unless it is plain arithmetic."""
+        """One of the three functions, to be compiled by itself unless it is plain arithmetic."""
         return fun if self.is_elementwise else outlined(fun)
 
 
@@ -58,17 +59,21 @@ class Objective(Protocol):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class CompositeProblem:
-    """Each side of `bounds` is a tree like params."""
+    """A smooth objective, with bounds and a penalty that need not be smooth.
+
+    Each side of `bounds` is a tree like the params.
+    """
 
     objective: Objective
     bounds: tuple[PyTree, PyTree] | None
     penalty: StagedPenalty | None
 
     def value(self, params: PyTree) -> jax.Array:
-        """The smooth part alone."""
+        """The value of the smooth part alone."""
         return outlined(self.objective)(params)[0]
 
     def aux(self, params: PyTree) -> PyTree:
+        """What the objective returns beside its value, if anything."""
         return None if self.objective.out_shape[1] is None else outlined(self.objective)(params)[1]
 
     def evaluate(self, params: PyTree) -> tuple[jax.Array, PyTree, PyTree]:
@@ -86,16 +91,18 @@ class CompositeProblem:
         return with_zero_products(derivative) if may_have_nan_slope(self.objective) else derivative
 
     def with_penalty(self, value: jax.Array, params: PyTree) -> jax.Array:
+        """The smooth part's `value`, plus the penalty at `params`."""
         if self.penalty is None:
             return value
         return value + self.penalty.apart(self.penalty.value)(params).astype(value.dtype)
 
     def clip(self, params: PyTree) -> PyTree:
+        """The nearest params within the bounds."""
         return params if self.bounds is None else jax.tree.map(clip, params, *self.bounds)
 
 
 def clip(x: jax.Array, lower: jax.Array, upper: jax.Array) -> jax.Array:
-    """Unlike `jnp.clip`, this does not halve the derivative of an entry that lies on a bound.
+    """`x` within its bounds. Unlike `jnp.clip`, it does not halve the derivative on a bound.
 
     An entry between equal bounds follows them, even where nothing pushes it against either.
     """
@@ -126,11 +133,14 @@ class Iterate(NamedTuple):
     metrics: PyTree
     evaluations: jax.Array
     cause: jax.Array
-    state: Any
+    state: PyTree  # the method's own
 
 
 class Method(Protocol):
-    """A pytree of pure functions. The loops add the budget, `stop`, a numeric `tol` and history."""
+    """An algorithm, as a pytree of pure functions.
+
+    The loops add the budget, `stop`, a numeric `tol` and the history.
+    """
 
     @property
     def problem(self) -> CompositeProblem: ...
@@ -150,7 +160,7 @@ class Method(Protocol):
         """The state of a new run, and so the pattern for one that is handed in."""
 
     def init(self, params: PyTree, rule_state: PyTree) -> Iterate:
-        """Step 0. `rule_state` is `None`, or that of an earlier run."""
+        """The iterate of step 0. `rule_state` is `None`, or that of an earlier run."""
 
     def step(self, iterate: Iterate, last: jax.Array, flow: Flow) -> Iterate:
         """One step; `last` says that the budget ends with it."""
@@ -159,16 +169,16 @@ class Method(Protocol):
         """Run the optimality test. It changes the cause and the state, never the point."""
 
     def look_closely(self, iterate: Iterate) -> Iterate:
-        """Likewise, for the part of the test that only a doubtful point needs."""
+        """Run the part of the test that only a doubtful point needs. It too keeps the point."""
 
     def rule_state(self, iterate: Iterate) -> PyTree:
         """What a later run needs in order to go on from `iterate.params`."""
 
-    def findings(self, iterate: Iterate, params: PyTree) -> dict[str, Any]:
+    def findings(self, iterate: Iterate, params: PyTree) -> dict[str, PyTree]:
         """The fields of a `Result` at `params` that only this method can fill."""
 
 
-def first_that_holds(*cases: tuple[Any, Any], otherwise: Any) -> jax.Array:
+def first_that_holds(*cases: tuple[ArrayLike, ArrayLike], otherwise: ArrayLike) -> jax.Array:
     """The cause of the first `(condition, cause)` whose condition is true."""
     chosen = jnp.asarray(otherwise, jnp.int32)
     for condition, cause in reversed(cases):

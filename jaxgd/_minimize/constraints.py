@@ -3,21 +3,24 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxgd._core import checks
 from jaxgd._core.layout import Layout
 from jaxgd._core.spread import spread
-from jaxgd._core.trees import PyTree, static
+from jaxgd._core.trees import Array, PyTree, static
 from jaxgd._jax.hosting import outlined
 from jaxgd._jax.staging import Staged
 from jaxgd._minimize.bounds import check_order, in_dtype
 from jaxgd._minimize.flat import Vector
 from jaxgd._minimize.problem import stage_differentiable
+
+Limit: TypeAlias = ArrayLike | Sequence[float | None] | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,9 +32,9 @@ class Constraint:
         on_the_circle = jaxgd.Constraint(lambda p: p @ p, 1, 1)
     """
 
-    g: Callable[..., Any]
-    lower: Any = None
-    upper: Any = None
+    g: Callable[..., ArrayLike]
+    lower: Limit = None
+    upper: Limit = None
 
     def __post_init__(self) -> None:
         checks.function("a Constraint's g", self.g)
@@ -44,7 +47,10 @@ class Constraint:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Constraints:
-    """`lower <= values(params) <= upper`. `shapes` says how the vector splits into the caller's."""
+    """All the constraints as one: `lower <= values(params) <= upper`.
+
+    `shapes` says how that vector splits into the caller's arrays.
+    """
 
     staged: Staged
     lower: Vector
@@ -55,15 +61,18 @@ class Constraints:
         return outlined(self.staged)(params)[0]
 
     def violations(self, values: Vector) -> Vector:
+        """How far each of `values` lies outside its limits."""
         return jnp.maximum(jnp.maximum(self.lower - values, values - self.upper), 0)
 
     def split(self, vector: Vector) -> list[jax.Array]:
+        """A vector with an entry for each constraint, in the shapes that the caller's have."""
         ends = list(itertools.accumulate(int(np.prod(shape)) for shape in self.shapes))
         parts = jnp.split(vector, ends[:-1])
         return [part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
 
-def as_list(constraints: Any) -> Sequence[Constraint]:
+def as_list(constraints: Constraint | Sequence[Constraint]) -> Sequence[Constraint]:
+    """One constraint or several, checked, as a sequence."""
     given = constraints if isinstance(constraints, list | tuple) else [constraints]
     for constraint in given:
         if not isinstance(constraint, Constraint):
@@ -75,8 +84,13 @@ def as_list(constraints: Any) -> Sequence[Constraint]:
 
 
 def stage_constraints(
-    given: Sequence[Constraint], args: tuple[Any, ...], layout: Layout, params: PyTree, dtype: Any
+    given: Sequence[Constraint],
+    args: tuple[PyTree, ...],
+    layout: Layout,
+    params: PyTree,
+    dtype: DTypeLike,
 ) -> Constraints:
+    """Trace the constraints into one function that gives a vector of `dtype`."""
     shapes: dict[int, tuple[int, ...]] = {}
 
     def as_vector(params: PyTree) -> tuple[Vector, None]:
@@ -93,7 +107,8 @@ def stage_constraints(
     return Constraints(staged, lower, upper, tuple(shapes.values()))
 
 
-def _real_array(index: int, out: Any) -> jax.Array:
+def _real_array(index: int, out: ArrayLike) -> jax.Array:
+    """What constraint number `index` returned, unless it is not one real, floating array."""
     try:
         values = jnp.asarray(out)
     except (TypeError, ValueError):
@@ -109,7 +124,8 @@ def _real_array(index: int, out: Any) -> jax.Array:
     return values
 
 
-def _sides(name: str, constraint: Constraint, shape: tuple[int, ...]) -> list[Any]:
+def _sides(name: str, constraint: Constraint, shape: tuple[int, ...]) -> list[Array]:
+    """A constraint's lower and upper limits as vectors, with infinity where it has none."""
     sides, like = [], np.broadcast_to(0.0, shape)
     for side, fill in (("lower", -np.inf), ("upper", np.inf)):
         (limit,) = spread(f"the {side} side of {name}", getattr(constraint, side), like, fill)
@@ -120,6 +136,6 @@ def _sides(name: str, constraint: Constraint, shape: tuple[int, ...]) -> list[An
     return sides
 
 
-def _joined(parts: Sequence[Any], dtype: Any) -> Vector:
+def _joined(parts: Sequence[Array], dtype: DTypeLike) -> Vector:
     xp = np if all(isinstance(x, np.ndarray) for x in parts) else jnp
     return in_dtype(xp.concatenate(parts), dtype)

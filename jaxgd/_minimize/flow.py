@@ -5,7 +5,7 @@ a constant. So a method leaves both to a `Flow`, and is written once for either 
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +20,24 @@ class Flow:
     """JAX's own loops and branches."""
 
     def while_loop(
-        self, condition: Callable[[_State], Any], body: Callable[[_State], _State], start: _State
+        self,
+        condition: Callable[[_State], jax.Array],
+        body: Callable[[_State], _State],
+        start: _State,
     ) -> _State:
+        """Apply `body` to the state while `condition` holds."""
         return jax.lax.while_loop(condition, body, start)
 
     def when(self, needed: jax.Array, compute: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
+        """`compute()` if it is needed, else `otherwise`."""
         return lanes.when(needed, compute, otherwise)
+
+
+class LoopProgress(NamedTuple):
+    """How far one loop of a step has come."""
+
+    under_way: jax.Array
+    state: PyTree
 
 
 class StraightFlow(Flow):
@@ -35,18 +47,21 @@ class StraightFlow(Flow):
     with this flow's `progress`, and each loop then goes on from where it was.
     """
 
-    def __init__(self, progress: list[Any] | None) -> None:
+    def __init__(self, progress: list[LoopProgress] | None) -> None:
         self.finished = self._needed = jnp.array(True)
         self._earlier = progress
-        self._loops: list[tuple[jax.Array, Any]] = []
+        self._loops: list[LoopProgress] = []
 
     @property
-    def progress(self) -> list[Any]:
-        """For each loop, whether it is under way, and its state. A new step has zeros."""
-        return [(reached & ~self.finished, state) for reached, state in self._loops]
+    def progress(self) -> list[LoopProgress]:
+        """How far each loop has come. That of a new step is all zeros."""
+        return [LoopProgress(reached & ~self.finished, state) for reached, state in self._loops]
 
     def while_loop(
-        self, condition: Callable[[_State], Any], body: Callable[[_State], _State], start: _State
+        self,
+        condition: Callable[[_State], jax.Array],
+        body: Callable[[_State], _State],
+        start: _State,
     ) -> _State:
         state = start
         if self._earlier is not None:
@@ -54,7 +69,7 @@ class StraightFlow(Flow):
             state = select(under_way, earlier, start)
         state = select(condition(state), body(state), state)
         # Until the loops before it have ended, this one's start is not the true one.
-        self._loops.append((self.finished, state))
+        self._loops.append(LoopProgress(self.finished, state))
         self.finished &= ~(self._needed & condition(state))
         return state
 

@@ -1,8 +1,8 @@
 """Check a caller's objective, bounds and penalty, and trace them into a `CompositeProblem`."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,18 +17,23 @@ from jaxgd._minimize.base import CompositeProblem, StagedPenalty
 from jaxgd._minimize.bounds import spread_bounds
 from jaxgd._minimize.forward_mode import by_forward_mode, refuses_reverse_mode
 
+Penalty: TypeAlias = penalties.ElasticNet | penalties.GroupL1 | penalties.Custom
+
 
 def stage_problem(
-    fun: Callable[[PyTree], Any],
+    fun: Callable[[PyTree], PyTree],
     layout: Layout,
     params: PyTree,
     *,
     has_aux: bool,
-    bounds: Any,
-    penalty: Any,
+    bounds: Sequence[PyTree] | None,
+    penalty: Penalty | None,
     derivatives: int,
 ) -> CompositeProblem:
-    """A smooth penalty becomes part of the objective, so that every method can take it."""
+    """Trace `fun` and the penalty, for compiled code that takes so many `derivatives`.
+
+    A smooth penalty becomes part of the objective, so that every method can take it.
+    """
     penalty = _as_penalty(penalty)
     ridge = penalty if isinstance(penalty, penalties.ElasticNet) and penalty.l1 is None else None
 
@@ -36,27 +41,32 @@ def stage_problem(
         out = fun(layout.merge(params))
         value, aux = checks.pair("fun", out, "(value, aux)") if has_aux else (out, None)
         value = checks.real_scalar("fun", value)
-        return value if ridge is None else value + ridge.value(params).astype(value.dtype), aux
+        if ridge is not None:
+            value += ridge.value(params).astype(value.dtype)
+        return value, aux
 
-    bounds = spread_bounds(bounds, params)
-    if bounds is not None and not isinstance(penalty, penalties.ElasticNet | None):
+    sides = spread_bounds(bounds, params)
+    if sides is not None and not isinstance(penalty, penalties.ElasticNet | None):
         raise ValueError(
             "bounds go only with l1, l2 and elastic_net: clipping the result of any other prox "
             "gives a wrong point. Write one prox for both, with jaxgd.penalties.custom."
         )
     staged = None if penalty is None or ridge else _stage_penalty(penalty, layout, params)
-    return CompositeProblem(stage_differentiable(objective, params, derivatives), bounds, staged)
+    return CompositeProblem(stage_differentiable(objective, params, derivatives), sides, staged)
 
 
-def stage_differentiable(fun: Callable[[PyTree], Any], params: PyTree, derivatives: int) -> Staged:
-    """`fun(params)` gives an array and `aux`. Reverse mode can always pass the result."""
+def stage_differentiable(
+    fun: Callable[[PyTree], PyTree], params: PyTree, derivatives: int
+) -> Staged:
+    """Trace `fun`, which gives an array and `aux`, in a form that reverse mode can pass."""
     staged = stage(fun, params, derivatives=derivatives)
     if not refuses_reverse_mode(staged, params):
         return staged
     return stage(functools.partial(by_forward_mode, staged), params, derivatives=derivatives)
 
 
-def _as_penalty(penalty: Any) -> Any:
+def _as_penalty(penalty: Penalty | None) -> Penalty | None:
+    """Check a penalty. A pair of functions stands for `penalties.custom`."""
     if isinstance(penalty, tuple | list) and len(penalty) == 2 and all(map(callable, penalty)):
         return penalties.custom(*penalty)
     if penalty is None or (hasattr(penalty, "value") and hasattr(penalty, "prox")):
@@ -67,7 +77,8 @@ def _as_penalty(penalty: Any) -> Any:
     )
 
 
-def _stage_penalty(penalty: Any, layout: Layout, params: PyTree) -> StagedPenalty:
+def _stage_penalty(penalty: Penalty, layout: Layout, params: PyTree) -> StagedPenalty:
+    """Trace a penalty. A caller's own sees the whole of `x0`, and takes one step length."""
     steps = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.finfo(x.dtype).dtype), params)
     if isinstance(penalty, penalties.ElasticNet | penalties.GroupL1):
         return StagedPenalty(

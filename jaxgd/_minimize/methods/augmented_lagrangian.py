@@ -9,11 +9,10 @@ is a local minimum of the round's objective, it is one of the constrained proble
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, max_abs, select, static
@@ -24,89 +23,35 @@ from jaxgd._minimize.base import (
     Goal,
     Iterate,
     Method,
-    Objective,
     first_that_holds,
     metrics_of,
 )
 from jaxgd._minimize.constraints import Constraints
-from jaxgd._minimize.flat import Flat, Vector, or_one
+from jaxgd._minimize.flat import Flat, Vector
 from jaxgd._minimize.flow import Flow
+from jaxgd._minimize.methods.lagrangian import (
+    FIRST_STIFFNESS,
+    PROBES,
+    Dual,
+    Lagrangian,
+    RoundMetrics,
+    Terms,
+    weigh_constraints,
+)
 from jaxgd._minimize.methods.proximal import Proximal
 from jaxgd._minimize.methods.quasi_newton import QuasiNewton
 from jaxgd._minimize.methods.unbounded import falls_without_limit
-from jaxgd._minimize.optimality.curvature import noise
 from jaxgd._minimize.optimality.newton import SMALL_FALL
 
-FIRST_STIFFNESS, RETRY_STIFFNESS = 10.0, 1e4
+RETRY_STIFFNESS = 1e4
 ENOUGH = 0.2  # of the largest gap, left by a round; any more, and the next one is stiffer
 FRUITLESS_ROUNDS = 7
 ESCAPE = 1e3  # a gap of this many times a constraint's size shows that its weight was too low
-PROBE, PROBES = 0.1, 4  # the length and the number of the moves that measure sizes
-EXTREME_SIZE = 1e9  # a weight holds a size's square, which would soon overflow float32
-
-
-class Terms(NamedTuple):
-    """What a round holds fixed, with an entry for each constraint."""
-
-    multipliers: Vector
-    weights: Vector  # of its squared gap, which is measured in `units`
-    units: Vector  # 1, or its size if that is extreme
-    sizes: Vector  # its change when the parameters move by their own size
-    tolerances: Vector  # its rounding, with that of the parameters
-    is_remote: jax.Array  # whether any weight makes up for a constraint that is far from met
-
-    @property
-    def shifts(self) -> Vector:
-        return self.multipliers * self.units / self.weights * self.units
-
-
-class _Figures(NamedTuple):
-    value: jax.Array  # of the caller's objective
-    gap: jax.Array  # the largest, in the constraints' own units
-    relative_gap: jax.Array
-    excess: jax.Array  # the largest gap, in units of its tolerance
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Lagrangian:
-    objective: Objective
-    constraints: Constraints
-    terms: Terms
-
-    @property
-    def out_shape(self) -> PyTree:
-        return self.objective.out_shape[0], None
-
-    def __call__(self, params: PyTree) -> tuple[jax.Array, PyTree]:
-        (value, aux), (gaps, _), terms = self.objective(params), self.gaps(params), self.terms
-        price = jnp.sum(terms.weights * ((gaps + terms.shifts) / terms.units) ** 2) / 2
-        excess = max_abs(jnp.where(gaps == 0, 0, gaps / terms.tolerances))
-        figures = _Figures(value, max_abs(gaps), max_abs(gaps / terms.sizes), excess)
-        return value + price.astype(value.dtype), (aux, figures)
-
-    def gaps(self, params: PyTree) -> tuple[Vector, jax.Array]:
-        """Each constraint's gap, and whether it has an active side."""
-        limits, values = self.constraints, self.constraints.values(params)
-        shift = self.terms.shifts
-        above = (values - limits.upper > -shift) | (limits.lower == limits.upper)
-        # A NaN counts as active, so that it reaches the value.
-        below = ~(values - limits.lower >= -shift)
-        side = jnp.where(above, limits.upper, jnp.where(below, limits.lower, 0))
-        return jnp.where(above | below, values - side, -shift), above | below
-
-    def next_multipliers(self, params: PyTree) -> Vector:
-        (gaps, active), terms = self.gaps(params), self.terms
-        change = terms.weights * (gaps / terms.units) / terms.units
-        return jnp.where(active, terms.multipliers + change, 0)
-
-
-class Dual(NamedTuple):
-    multipliers: Vector
-    stiffness: jax.Array  # the weights, in units of the objective's size and the constraints'
 
 
 class _Estimate(NamedTuple):
+    """Multipliers, and a bound on their error."""
+
     dual: Dual
     error: jax.Array
 
@@ -117,20 +62,23 @@ class _State(NamedTuple):
     stiffness: jax.Array
     origin: PyTree  # where the round began
     origin_gap: jax.Array
-    fruitless: jax.Array
-    retried: jax.Array
+    fruitless: jax.Array  # rounds in a row that have hardly closed the gap
+    retried: jax.Array  # whether the run has gone back to its start, with heavy weights
     best: _Estimate
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class AugmentedLagrangian:
+    """The `Method` for constraints: rounds of an inner method, each on a `Lagrangian`."""
+
     problem: CompositeProblem
     constraints: Constraints
     goal: Goal = static()
     examines, descends = True, False
 
     def round_problem(self, terms: Terms) -> CompositeProblem:
+        """The problem that a round with these terms minimises."""
         objective = Lagrangian(self.problem.objective, self.constraints, terms)
         return dataclasses.replace(self.problem, objective=objective)
 
@@ -141,12 +89,19 @@ class AugmentedLagrangian:
     def init(self, params: PyTree, rule_state: Dual | None) -> Iterate:
         dual = self.first_rule_state(params) if rule_state is None else rule_state
         flat = Flat(self.problem, params)
-        terms = self._terms(params, flat.ravel(params), dual)
+        terms = weigh_constraints(self.problem, self.constraints, params, flat.ravel(params), dual)
         inner, never = self._inner(terms).init(params, None), jnp.full_like(dual.stiffness, jnp.inf)
-        fruitless, retried, best = jnp.int32(0), jnp.array(False), _Estimate(dual, never)
-        return self._outer(
-            _State(inner, terms, dual.stiffness, params, never, fruitless, retried, best)
+        state = _State(
+            inner=inner,
+            terms=terms,
+            stiffness=dual.stiffness,
+            origin=params,
+            origin_gap=never,
+            fruitless=jnp.int32(0),
+            retried=jnp.array(False),
+            best=_Estimate(dual, never),
         )
+        return self._outer(state)
 
     def step(self, iterate: Iterate, last: jax.Array, flow: Flow) -> Iterate:
         state = iterate.state
@@ -159,6 +114,7 @@ class AugmentedLagrangian:
         return iterate._replace(cause=jnp.int32(Cause.RUNNING), state=state)
 
     def examine(self, iterate: Iterate, last: jax.Array) -> Iterate:
+        """Run the round's optimality test, and see whether the problem has no lower limit."""
         state = iterate.state
         inner = self._inner(state.terms).examine(state.inner, last)
         examined = self._outer(state._replace(inner=inner))
@@ -180,7 +136,7 @@ class AugmentedLagrangian:
     def rule_state(self, iterate: Iterate) -> Dual:
         return self._estimate(iterate.state).dual
 
-    def findings(self, iterate: Iterate, params: PyTree) -> dict[str, Any]:
+    def findings(self, iterate: Iterate, params: PyTree) -> dict[str, PyTree]:
         violations = self.constraints.violations(self.constraints.values(params))
         worst = jnp.argmax(violations)
         marks = self.constraints.split(jnp.arange(violations.size) == worst)
@@ -196,8 +152,10 @@ class AugmentedLagrangian:
         return self.constraints.split(0 - multipliers)
 
     def final_terms(self, params: PyTree, dual: Dual) -> Terms:
-        """Those of a round that `params` would end at once."""
-        return self._terms(params, jnp.zeros(Flat(self.problem, params).size), dual)
+        """The terms of a round that would end at once at `params`."""
+        return weigh_constraints(
+            self.problem, self.constraints, params, jnp.zeros(Flat(self.problem, params).size), dual
+        )
 
     def _inner(self, terms: Terms) -> Method:
         kind = QuasiNewton if self.problem.penalty is None else Proximal
@@ -206,7 +164,7 @@ class AugmentedLagrangian:
     def _outer(self, state: _State) -> Iterate:
         """The round's iterate, as the caller's problem sees it."""
         inner = state.inner
-        aux, figures = inner.metrics
+        aux, measured = inner.metrics
         ended, escaped = inner.cause > LOOK_CLOSELY, _has_escaped(inner)
         optimal = Cause.OPTIMAL if self.goal is Goal.PRECISION else Cause.TOL_TOO_SMALL
         given_up = state.fruitless >= FRUITLESS_ROUNDS
@@ -216,7 +174,7 @@ class AugmentedLagrangian:
         allowed = jnp.where(
             state.fruitless < 3, 1, 4 if Flat(self.problem, inner.params).is_narrow else 1e3
         )
-        settled = reweighed & (figures.excess <= allowed)
+        settled = reweighed & (measured.excess <= allowed)
         cause = first_that_holds(
             ((inner.cause == Cause.OPTIMAL) & settled, optimal),
             (ended & settled, inner.cause),
@@ -224,9 +182,9 @@ class AugmentedLagrangian:
             (ended, jnp.where(given_up & state.retried, Cause.INFEASIBLE, NEXT_ROUND)),
             otherwise=inner.cause,
         )
-        value = self.problem.with_penalty(figures.value, inner.params)
+        value = self.problem.with_penalty(measured.value, inner.params)
         # A numeric `tol` then bounds the gaps as well as the Lagrangian's gradient.
-        grad_norm = jnp.maximum(inner.grad_norm, figures.gap.astype(inner.grad_norm.dtype))
+        grad_norm = jnp.maximum(inner.grad_norm, measured.gap.astype(inner.grad_norm.dtype))
         grad_norm = jnp.where(jnp.isfinite(inner.value), grad_norm, jnp.nan)
         metrics = metrics_of(aux)
         return Iterate(inner.params, value, grad_norm, metrics, inner.evaluations, cause, state)
@@ -246,9 +204,10 @@ class AugmentedLagrangian:
         return select(moved | (error <= state.best.error), latest, state.best)
 
     def _next_round(self, state: _State) -> _State:
+        """Move the multipliers, stiffen the weights if need be, and restart the inner method."""
         old, escaped = state.inner, _has_escaped(state.inner)
         lagrangian = Lagrangian(self.problem.objective, self.constraints, state.terms)
-        gap = old.metrics[1].relative_gap
+        gap = _round_metrics(old).relative_gap
         params, multipliers, gap = select(
             escaped,
             (state.origin, state.terms.multipliers, state.origin_gap),
@@ -268,7 +227,9 @@ class AugmentedLagrangian:
         )
         afresh, best = escaped | retry, self._estimate(state)
         best = best._replace(error=jnp.where(afresh, jnp.inf, best.error))
-        terms = self._terms(params, before.start, Dual(multipliers, stiffness))
+        terms = weigh_constraints(
+            self.problem, self.constraints, params, before.start, Dual(multipliers, stiffness)
+        )
         # What it took to come from afar would only magnify the rounding in the multipliers.
         has_arrived = state.terms.is_remote & ~terms.is_remote & ~afresh
         eased = jnp.where(has_arrived, 10 * FIRST_STIFFNESS / stiffness, 1)
@@ -283,40 +244,25 @@ class AugmentedLagrangian:
             state=new.state._replace(monitor=monitor),
             evaluations=old.evaluations + new.evaluations + PROBES + 1,
         )
-        return _State(new, terms, stiffness, params, gap, fruitless, state.retried | retry, best)
-
-    def _terms(self, params: PyTree, start: Vector, dual: Dual) -> Terms:
-        """Weigh each constraint against the objective, by how both change around `params`."""
-        flat = Flat(self.problem, params)
-        x = flat.ravel(params)
-        # A parameter at zero has no size of its own.
-        reach = jnp.maximum(abs(x), jnp.minimum(or_one(abs(start)), 1))
-        moves = [reach * noise(flat.size, x.dtype, i) for i in range(PROBES)]
-
-        def measure(move: Vector) -> Vector:
-            there = flat.unravel(flat.feasible(x + PROBE * move))
-            value = self.problem.with_penalty(self.problem.value(there), there)
-            return jnp.append(self.constraints.values(there), value).astype(dual.stiffness.dtype)
-
-        seen = lax.map(measure, jnp.stack([jnp.zeros_like(x), *moves]))
-        changes = jnp.mean(jnp.nan_to_num(abs(seen[1:] - seen[0]) / PROBE, posinf=0), axis=0)
-        values = seen[0, :-1]
-        sizes = or_one(jnp.maximum(changes[:-1], self.constraints.violations(values)))
-        # A constraint that is missed by far more than it changes pulls too weakly to move the
-        # point. If a round has fallen short, the weight makes up for that.
-        lags = (dual.stiffness > FIRST_STIFFNESS) & (changes[:-1] > 0)
-        remoteness = jnp.where(lags, jnp.minimum(sizes / changes[:-1], flat.tol.eps**-1.5), 1)
-        is_extreme = (sizes > EXTREME_SIZE) | (sizes < 1 / EXTREME_SIZE)
-        units, in_units = jnp.where(is_extreme, sizes, 1), jnp.where(is_extreme, 1, sizes)
-        weights = dual.stiffness * (or_one(changes[-1]) / in_units) / (in_units / remoteness)
-        tolerances = flat.tol.grain * (changes[:-1] + abs(values))
-        is_remote = jnp.any((remoteness > 1) & (sizes > 1e4 * tolerances))
-        return Terms(dual.multipliers, weights, units, sizes, tolerances, is_remote)
+        return _State(
+            inner=new,
+            terms=terms,
+            stiffness=stiffness,
+            origin=params,
+            origin_gap=gap,
+            fruitless=fruitless,
+            retried=state.retried | retry,
+            best=best,
+        )
 
 
 def _has_escaped(inner: Iterate) -> jax.Array:
     """Whether a round's objective has outrun its weights, and left the constraints behind."""
-    figures = inner.metrics[1]
-    return ((inner.cause == Cause.UNBOUNDED) & (figures.excess > 1)) | (
-        figures.relative_gap > ESCAPE
-    )
+    measured = _round_metrics(inner)
+    ran_off = (inner.cause == Cause.UNBOUNDED) & (measured.excess > 1)
+    return ran_off | (measured.relative_gap > ESCAPE)
+
+
+def _round_metrics(inner: Iterate) -> RoundMetrics:
+    _, measured = inner.metrics
+    return measured

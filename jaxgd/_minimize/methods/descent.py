@@ -1,7 +1,6 @@
 """What jaxgd's own methods share: each step goes down, and `termination` decides when to stop."""
 
 import dataclasses
-from typing import Any
 
 import jax
 
@@ -10,6 +9,7 @@ from jaxgd._minimize.base import CompositeProblem, Goal, Iterate
 from jaxgd._minimize.flat import Flat
 from jaxgd._minimize.flow import Flow
 from jaxgd._minimize.methods import termination
+from jaxgd._minimize.methods.termination import Advice, Monitor
 from jaxgd._minimize.optimality.newton import NewtonStep
 
 
@@ -22,16 +22,18 @@ class Descent:
     examines = descends = True
 
     def descend(self, iterate: Iterate, last: jax.Array, flow: Flow) -> Iterate:
+        """Take one step down, following the monitor's advice if it has any."""
         raise NotImplementedError
 
-    def learn(self, own: PyTree, newton: NewtonStep, monitor: termination.Monitor) -> PyTree:
+    def learn(self, own: PyTree, newton: NewtonStep, monitor: Monitor) -> PyTree:
         """The method's own state, with what a test has measured of the curvature."""
         return own
 
     def step(self, iterate: Iterate, last: jax.Array, flow: Flow) -> Iterate:
+        """One step. With `tol=0`, a run that has reached its minimum stays there."""
         if self.goal is not Goal.BUDGET:
             return self.descend(iterate, last, flow)
-        busy = iterate.state.monitor.advice != termination.REST
+        busy = iterate.state.monitor.advice != Advice.REST
         return flow.when(busy, lambda: self.descend(iterate, last, flow), iterate)
 
     def examine(self, iterate: Iterate, last: jax.Array) -> Iterate:
@@ -52,5 +54,5 @@ class Descent:
     def rule_state(self, iterate: Iterate) -> PyTree:
         return iterate.state.own
 
-    def findings(self, iterate: Iterate, params: PyTree) -> dict[str, Any]:
+    def findings(self, iterate: Iterate, params: PyTree) -> dict[str, PyTree]:
         return {}

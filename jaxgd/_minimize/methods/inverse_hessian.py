@@ -16,62 +16,74 @@ MEMORY = 10
 
 
 class FullMatrix(NamedTuple):
+    """BFGS's estimate as a whole matrix."""
+
     matrix: jax.Array
     scaled: jax.Array  # whether its overall size has been measured
 
     def times(self, grad: Vector) -> Vector:
+        """The estimate times `grad`."""
         return dot(self.matrix, grad)
 
     def updated(self, step: Vector, change: Vector) -> "FullMatrix":
         """Learn that `step` changed the gradient by `change`."""
-        bend, image = inner(step, change), self.times(change)
+        curvature, image = inner(step, change), self.times(change)
         # BFGS soon shrinks an estimate that is too large, but is slow to grow one too small.
-        ratio = bend / inner(change, image)
+        ratio = curvature / inner(change, image)
         factor = jnp.where(self.scaled, jnp.maximum(ratio, 1), ratio)
-        cross = jnp.outer(step / bend, factor * image)
-        outer = (1 + factor / ratio) * jnp.outer(step / bend, step)
+        cross = jnp.outer(step / curvature, factor * image)
+        outer = (1 + factor / ratio) * jnp.outer(step / curvature, step)
         return FullMatrix(factor * self.matrix - (cross + cross.T) + outer, jnp.array(True))
 
     def restarted(self, model: QuadraticModel) -> "FullMatrix":
+        """The inverse of the Hessian that a test has measured."""
         assert isinstance(model, DenseModel)
         return FullMatrix(model.inverse(), jnp.array(True))
 
 
 class RecentSteps(NamedTuple):
-    """L-BFGS. Each pair is scaled so that `step . change` is 1, and an empty slot is zero."""
+    """L-BFGS's estimate: a diagonal, and the last steps with their changes of the gradient.
+
+    Each pair is scaled so that `step . change` is 1, and an unused row is zero.
+    """
 
     steps: jax.Array
     changes: jax.Array
-    next_slot: jax.Array
+    next_row: jax.Array
     diagonal: Vector
     scaled: jax.Array
 
     def times(self, grad: Vector) -> Vector:
+        """The estimate times `grad`, by the two-loop recursion."""
+
         def backward(vector: Vector, age: jax.Array) -> tuple[Vector, jax.Array]:
-            slot = (self.next_slot - 1 - age) % MEMORY
-            share = inner(self.steps[slot], vector)
-            return vector - share * self.changes[slot], share
+            row = (self.next_row - 1 - age) % MEMORY
+            share = inner(self.steps[row], vector)
+            return vector - share * self.changes[row], share
 
         def forward(vector: Vector, item: tuple[jax.Array, jax.Array]) -> tuple[Vector, None]:
-            slot = (self.next_slot - 1 - item[0]) % MEMORY
-            return vector + (item[1] - inner(self.changes[slot], vector)) * self.steps[slot], None
+            age, share = item
+            row = (self.next_row - 1 - age) % MEMORY
+            return vector + (share - inner(self.changes[row], vector)) * self.steps[row], None
 
         ages = jnp.arange(MEMORY, dtype=jnp.int32)
         vector, shares = lax.scan(backward, grad, ages)
         return lax.scan(forward, self.diagonal * vector, (ages, shares), reverse=True)[0]
 
     def updated(self, step: Vector, change: Vector) -> "RecentSteps":
-        root, slot = jnp.sqrt(inner(step, change)), self.next_slot % MEMORY
+        """Learn that `step` changed the gradient by `change`, and forget the oldest pair."""
+        root, row = jnp.sqrt(inner(step, change)), self.next_row % MEMORY
         step, change = step / root, change / root
         return RecentSteps(
-            self.steps.at[slot].set(step),
-            self.changes.at[slot].set(change),
-            slot + 1,
+            self.steps.at[row].set(step),
+            self.changes.at[row].set(change),
+            row + 1,
             _updated_diagonal(self.diagonal, step, change),
             jnp.array(True),
         )
 
     def restarted(self, model: QuadraticModel) -> "RecentSteps":
+        """The same pairs, over the diagonal that a test has measured."""
         return self._replace(diagonal=model.scale**-2, scaled=jnp.array(True))
 
 
@@ -79,7 +91,7 @@ InverseHessian = FullMatrix | RecentSteps
 
 
 def first_estimate(flat: Flat, x: Vector) -> InverseHessian:
-    """Take the start as a guide to the parameters' units: each by itself, or leaf by leaf."""
+    """A diagonal estimate from the sizes in the start: each by itself, or leaf by leaf."""
     unscaled = jnp.array(False)
     if flat.size <= DENSE_LIMIT:
         return FullMatrix(jnp.diag(_squared_units(abs(x))), unscaled)

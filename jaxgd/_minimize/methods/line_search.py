@@ -13,14 +13,14 @@ from jaxgd._core.trees import select
 from jaxgd._minimize.flat import Evaluation, Flat, Vector, inner
 from jaxgd._minimize.flow import Flow
 
-DECREASE, CURVATURE = 1e-4, 0.9
+DECREASE, CURVATURE = 1e-4, 0.9  # Wolfe's c1 and c2
 MAX_TRIALS = 60
 # A search lengthens its step slowly at first, so as not to leap over a nearby minimum.
 CAUTIOUS_TRIALS, CAUTIOUS_GROWTH, GROWTH = 6, 3, 8
 STRICT_TRIALS = 4  # after these, any flattening of the slope will do, as it must at a kink
 
 
-class _End(NamedTuple):
+class _BracketEnd(NamedTuple):
     length: jax.Array
     value: jax.Array
     slope: jax.Array
@@ -28,8 +28,8 @@ class _End(NamedTuple):
 
 class _Search(NamedTuple):
     length: jax.Array
-    low: _End  # the slope is still negative here
-    high: _End  # a minimum lies before this; at infinity until one is seen
+    low: _BracketEnd  # the slope is still negative here
+    high: _BracketEnd  # a minimum lies before this; at infinity until one is seen
     best: Evaluation
     trials: jax.Array
     done: jax.Array
@@ -39,67 +39,79 @@ def search(
     flat: Flat,
     here: Evaluation,
     direction: Vector,
-    slack: jax.Array,
+    *,
+    allowed_rise: jax.Array,
     jump: jax.Array,
     target: Vector,
     first_length: jax.Array,
     flow: Flow,
 ) -> tuple[Evaluation, jax.Array]:
-    """A better point along `direction`, or `here` again, and the number of evaluations.
+    """A better point along `direction`, or `here` again; and the number of evaluations.
 
-    `slack` is a rise that rounding could explain. With `jump`, only `target` is tried, and
-    then a point just short of it if its gradient is not finite.
+    The first trial is `first_length` times `direction`. `allowed_rise` is a rise that rounding
+    could explain. With `jump`, only `target` is tried, and then a point just short of it if its
+    gradient is not finite.
     """
 
     def slope_at(there: Evaluation) -> jax.Array:
         return inner(jnp.where(flat.held(there.x, -direction), 0, direction), there.grad)
 
-    first = slope_at(here)
+    first_slope = slope_at(here)
 
     def attempt(now: _Search) -> _Search:
         landing = target + now.trials * flat.tol.eps * (here.x - target)
         point = flat.feasible(jnp.where(jump, landing, here.x + now.length * direction))
         trial = flat.evaluate(point)
-        end = _End(now.length, trial.value, slope_at(trial))
-        finite = jnp.isfinite(end.value) & jnp.all(jnp.isfinite(trial.grad) & jnp.isfinite(point))
+        end = _BracketEnd(now.length, trial.value, slope_at(trial))
         promised = jnp.minimum(DECREASE * inner(here.grad, point - here.x), 0)
         ceiling = jnp.where(jump, jnp.inf, jnp.minimum(here.value + promised, now.low.value))
-        low_enough = finite & (end.value <= ceiling + slack)
-        fell = end.value < here.value - slack
-        flatter = end.slope >= CURVATURE * first
-        gentle = (end.slope <= -CURVATURE * first) | (fell & (now.trials >= STRICT_TRIALS))
-        accepted = low_enough & (jump | (flatter & gentle))
+        satisfies_armijo = trial.is_finite & (end.value <= ceiling + allowed_rise)
+        fell = end.value < here.value - allowed_rise
+        satisfies_curvature = end.slope >= CURVATURE * first_slope
+        satisfies_strong_wolfe = (end.slope <= -CURVATURE * first_slope) | (
+            fell & (now.trials >= STRICT_TRIALS)
+        )
+        accepted = satisfies_armijo & (jump | (satisfies_curvature & satisfies_strong_wolfe))
 
-        beyond = ~low_enough | (end.slope > 0)
-        low, high = select(beyond, now.low, end), select(beyond, end, now.high)
+        overshoots = ~satisfies_armijo | (end.slope > 0)
+        low, high = select(overshoots, now.low, end), select(overshoots, end, now.high)
         growth = jnp.where(now.trials < CAUTIOUS_TRIALS, CAUTIOUS_GROWTH, GROWTH)
-        length = _next_length(now.low, low, high, slack, growth)
+        length = _next_length(now.low, low, high, allowed_rise, growth)
         shorter, longer = (flat.feasible(here.x + side.length * direction) for side in (low, high))
         exhausted = jnp.isfinite(high.length) & (
-            jnp.all(shorter == longer) | ((now.trials >= 8) & (-first * high.length <= slack))
+            jnp.all(shorter == longer)
+            | ((now.trials >= 8) & (-first_slope * high.length <= allowed_rise))
         )
-        keep = accepted | (low_enough & (end.value < now.best.value))
+        keep = accepted | (satisfies_armijo & (end.value < now.best.value))
         done = accepted | jnp.where(
             jump, now.trials > 0, exhausted | (now.trials + 1 >= MAX_TRIALS)
         )
-        return _Search(length, low, high, select(keep, trial, now.best), now.trials + 1, done)
+        best = select(keep, trial, now.best)
+        return _Search(
+            length=length, low=low, high=high, best=best, trials=now.trials + 1, done=done
+        )
 
-    zero = jnp.zeros_like(first)
+    zero = jnp.zeros_like(first_slope)
     start = _Search(
         length=first_length,
-        low=_End(zero, here.value, first),
-        high=_End(zero + jnp.inf, zero, zero),
+        low=_BracketEnd(zero, here.value, first_slope),
+        high=_BracketEnd(zero + jnp.inf, zero, zero),
         best=here,
         trials=jnp.int32(0),
-        done=~(jump | (first < 0)),
+        done=~(jump | (first_slope < 0)),
     )
     end = flow.while_loop(lambda now: ~now.done, attempt, start)
     return end.best, end.trials
 
 
 def _next_length(
-    earlier: _End, low: _End, high: _End, slack: jax.Array, growth: jax.Array
+    earlier: _BracketEnd,
+    low: _BracketEnd,
+    high: _BracketEnd,
+    allowed_rise: jax.Array,
+    growth: jax.Array,
 ) -> jax.Array:
+    """The next length to try: further on until a minimum is bracketed, then within the bracket."""
     onward = (low.length - earlier.length) * low.slope / (earlier.slope - low.slope)
     onward = jnp.where(low.slope > earlier.slope, onward, jnp.inf)
     further = low.length + jnp.clip(onward, low.length, (growth - 1) * low.length)
@@ -112,6 +124,6 @@ def _next_length(
     root = jnp.sqrt(bend**2 - left * right)
     cubic = (root - left + bend) / (right - left + 2 * root)
     secant = left / (left - right)
-    share = jnp.where((abs(rise) <= 4 * slack) & (right > 0), secant, cubic)
+    share = jnp.where((abs(rise) <= 4 * allowed_rise) & (right > 0), secant, cubic)
     share = jnp.where(jnp.isfinite(share), jnp.clip(share, 0.05, 0.9), 0.1)
     return jnp.where(jnp.isfinite(high.length), low.length + share * width, further)

@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree, all_finite, max_abs, select
+from jaxgd._core.trees import PyTree, max_abs, select
 from jaxgd._minimize.base import EXAMINE, Iterate, first_that_holds
 from jaxgd._minimize.flat import DENSE_LIMIT, Evaluation, Flat, Vector, inner, or_one
 from jaxgd._minimize.flow import Flow
 from jaxgd._minimize.methods import termination
 from jaxgd._minimize.methods.descent import Descent
+from jaxgd._minimize.methods.termination import Advice, Monitor
 from jaxgd._minimize.optimality.newton import NewtonStep
 from jaxgd._minimize.optimality.probes import looks_settled
 
@@ -26,7 +27,9 @@ PATIENCE = 10
 
 
 class ProximalState(NamedTuple):
-    steps: Vector
+    """What FISTA carries from step to step, and hands on as `rule_state`."""
+
+    steps: Vector  # a length for each parameter
     velocity: Vector
     age: jax.Array  # steps since the momentum was restarted
 
@@ -35,12 +38,27 @@ class _State(NamedTuple):
     smooth_value: jax.Array
     grad: Vector
     own: ProximalState
-    monitor: termination.Monitor
+    monitor: Monitor
+
+
+class _Backtracking(NamedTuple):
+    point: Evaluation
+    steps: Vector
+    trials: jax.Array
+    done: jax.Array
+
+
+class _Halving(NamedTuple):
+    point: Evaluation
+    trials: jax.Array
+    done: jax.Array
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Proximal(Descent):
+    """FISTA. Its momentum restarts when a step turns back, and after each test."""
+
     def first_rule_state(self, params: PyTree) -> ProximalState:
         zeros = jnp.zeros_like(Flat(self.problem, params).ravel(params))
         return ProximalState(zeros, zeros, jnp.int32(0))
@@ -64,58 +82,57 @@ class Proximal(Descent):
         flat = Flat(self.problem, iterate.params)
         smooth_value, grad, own, monitor = iterate.state
         here = Evaluation(flat.ravel(iterate.params), smooth_value, grad, iterate.metrics)
-        slack = termination.slack(flat, monitor, iterate.value.astype(flat.dtype))
+        allowed_rise = termination.allowed_rise(flat, monitor, iterate.value.astype(flat.dtype))
 
         age = own.age.astype(flat.dtype)
         ahead = here.x + age / (age + 3) * own.velocity
         ahead = jnp.where(monitor.jumps, monitor.move, ahead)
-        base, tried = _extrapolate(flat, here, ahead, monitor, iterate.value + slack, flow)
+        base, tried = _extrapolate(flat, here, ahead, monitor, iterate.value + allowed_rise, flow)
 
-        there, steps, trials = _backtrack(flat, base, own.steps, slack, flow)
+        there, steps, trials = _backtrack(flat, base, own.steps, allowed_rise, flow)
         velocity = there.x - here.x
         turned = inner((base.x - there.x) / steps, velocity) > 0
-        restart = turned | (monitor.advice != termination.NO_ADVICE)
+        restart = turned | (monitor.advice != Advice.NONE)
         own = ProximalState(steps, velocity, jnp.where(restart, 0, own.age + 1))
         after = _iterate(flat, there, iterate.evaluations + tried + trials, own, monitor)
         monitor, cause = termination.after_step(flat, monitor, iterate, after, last, PATIENCE)
         return after._replace(cause=cause, state=after.state._replace(monitor=monitor))
 
-    def learn(
-        self, own: ProximalState, newton: NewtonStep, monitor: termination.Monitor
-    ) -> ProximalState:
+    def learn(self, own: ProximalState, newton: NewtonStep, monitor: Monitor) -> ProximalState:
         return own._replace(steps=newton.model.steps)
 
 
 def _backtrack(
-    flat: Flat, base: Evaluation, steps: Vector, slack: jax.Array, flow: Flow
+    flat: Flat, base: Evaluation, steps: Vector, allowed_rise: jax.Array, flow: Flow
 ) -> tuple[Evaluation, Vector, jax.Array]:
     """A proximal gradient step from `base`, the step lengths to try next, and the evaluations."""
 
-    def attempt(carry: tuple[Evaluation, Vector, jax.Array, jax.Array]) -> tuple:
-        _, steps, trials, _ = carry
+    def attempt(now: _Backtracking) -> _Backtracking:
+        steps = now.steps
         trial = flat.evaluate(flat.feasible(flat.prox(base.x - steps * base.grad, steps)))
         move = trial.x - base.x
         allowed = inner(move, move / steps)
-        bend = inner(trial.grad - base.grad, move) / or_one(allowed)
+        curvature = inner(trial.grad - base.grad, move) / or_one(allowed)
         # The gradients measure the curvature even where the values are only noise.
         excess = trial.value - base.value - inner(base.grad, move) - allowed / 2
-        noise = slack + flat.tol.eps**0.5 * abs(base.value)
-        fits = all_finite(trial[:3]) & (bend <= 1) & (excess <= noise)
-        shrink = jnp.where(bend > 1, jnp.clip(0.8 / bend, 0.01, 0.5), 0.25)
-        grow = jnp.where(bend < 0.01, 4, jnp.where(bend < 0.7, 1.1, 1))
+        noise = allowed_rise + flat.tol.eps**0.5 * abs(base.value)
+        fits = trial.is_finite & (curvature <= 1) & (excess <= noise)
+        shrink = jnp.where(curvature > 1, jnp.clip(0.8 / curvature, 0.01, 0.5), 0.25)
+        grow = jnp.where(curvature < 0.01, 4, jnp.where(curvature < 0.7, 1.1, 1))
         changed = steps * jnp.where(fits, jnp.where(allowed > 0, grow, 1), shrink)
         steps = jnp.where(jnp.all(jnp.isfinite(changed) & (changed > 0)), changed, steps)
-        return select(fits, trial, base), steps, trials + 1, fits
+        return _Backtracking(select(fits, trial, base), steps, now.trials + 1, done=fits)
 
-    start = base, steps, jnp.int32(0), jnp.array(False)
-    return flow.while_loop(lambda c: ~c[3] & (c[2] < MAX_BACKTRACKS), attempt, start)[:3]
+    start = _Backtracking(base, steps, trials=jnp.int32(0), done=jnp.array(False))
+    end = flow.while_loop(lambda now: ~now.done & (now.trials < MAX_BACKTRACKS), attempt, start)
+    return end.point, end.steps, end.trials
 
 
 def _extrapolate(
     flat: Flat,
     here: Evaluation,
     ahead: Vector,
-    monitor: termination.Monitor,
+    monitor: Monitor,
     ceiling: jax.Array,
     flow: Flow,
 ) -> tuple[Evaluation, jax.Array]:
@@ -123,16 +140,17 @@ def _extrapolate(
 
     It is `ahead`, unless a test advises a Newton step, which is halved until it is not higher.
     """
-    follows, ahead = monitor.advice == termination.NEWTON, flat.feasible(ahead)
+    follows, ahead = monitor.advice == Advice.NEWTON, flat.feasible(ahead)
 
-    def attempt(carry: tuple[Evaluation, jax.Array, jax.Array]) -> tuple:
-        move = 0.5 ** carry[1].astype(flat.dtype) * monitor.move
+    def attempt(now: _Halving) -> _Halving:
+        move = 0.5 ** now.trials.astype(flat.dtype) * monitor.move
         trial = flat.evaluate(flow.when(follows, lambda: _within_model(flat, here.x, move), ahead))
         done = flow.when(follows, lambda: flat.total(trial.value, trial.x) <= ceiling, ~follows)
-        return select(done & all_finite(trial[:3]), trial, here), carry[1] + 1, done
+        return _Halving(select(done & trial.is_finite, trial, here), now.trials + 1, done)
 
-    start = here, jnp.int32(0), ~follows & jnp.all(ahead == here.x)
-    return flow.while_loop(lambda c: ~c[2] & (c[1] < MAX_HALVINGS), attempt, start)[:2]
+    start = _Halving(here, trials=jnp.int32(0), done=~follows & jnp.all(ahead == here.x))
+    end = flow.while_loop(lambda now: ~now.done & (now.trials < MAX_HALVINGS), attempt, start)
+    return end.point, end.trials
 
 
 def _within_model(flat: Flat, x: Vector, move: Vector) -> Vector:
@@ -161,8 +179,9 @@ def _iterate(
     there: Evaluation,
     evaluations: jax.Array,
     own: ProximalState,
-    monitor: termination.Monitor,
+    monitor: Monitor,
 ) -> Iterate:
+    """The answer at `there`, whose `grad_norm` is that of the proximal gradient."""
     residual = max_abs(_residual(flat, there, own.steps))
     grad_norm = jnp.where(jnp.all(jnp.isfinite(there.grad)), residual, jnp.nan)
     state = _State(there.value, there.grad, own, monitor)

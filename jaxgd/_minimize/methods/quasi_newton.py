@@ -16,6 +16,7 @@ from jaxgd._minimize.methods import termination
 from jaxgd._minimize.methods.descent import Descent
 from jaxgd._minimize.methods.inverse_hessian import InverseHessian, first_estimate
 from jaxgd._minimize.methods.line_search import search
+from jaxgd._minimize.methods.termination import Advice, Monitor
 from jaxgd._minimize.optimality.newton import CAUTIOUS_MOVE, NewtonStep
 from jaxgd._minimize.optimality.probes import looks_settled
 
@@ -25,13 +26,15 @@ LONG_STEP = 0.5  # of the parameters' size
 class _State(NamedTuple):
     grad: Vector
     own: InverseHessian
-    monitor: termination.Monitor
+    monitor: Monitor
     last_fall: jax.Array  # of the value, in the step before
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class QuasiNewton(Descent):
+    """BFGS, or L-BFGS above `DENSE_LIMIT` parameters. A failed test restarts its estimate."""
+
     def first_rule_state(self, params: PyTree) -> InverseHessian:
         flat = Flat(self.problem, params)
         return first_estimate(flat, flat.ravel(params))
@@ -57,11 +60,11 @@ class QuasiNewton(Descent):
             flat,
             here,
             direction,
-            termination.slack(flat, monitor, here.value),
-            monitor.jumps,
-            monitor.move,
-            _first_length(here, direction, monitor, last_fall),
-            flow,
+            allowed_rise=termination.allowed_rise(flat, monitor, here.value),
+            jump=monitor.jumps,
+            target=monitor.move,
+            first_length=_first_length(here, direction, monitor, last_fall),
+            flow=flow,
         )
         step = there.x - x
         change = jnp.where(flat.held(x, grad) & (step == 0), 0, there.grad - grad)
@@ -75,17 +78,15 @@ class QuasiNewton(Descent):
             cause=cause, state=_State(there.grad, inverse, monitor, here.value - there.value)
         )
 
-    def learn(
-        self, own: InverseHessian, newton: NewtonStep, monitor: termination.Monitor
-    ) -> InverseHessian:
+    def learn(self, own: InverseHessian, newton: NewtonStep, monitor: Monitor) -> InverseHessian:
         # Along kinks the Hessian is blind, and what BFGS has learnt is worth more.
-        restart = newton.level | (monitor.fruitless > 0) | (newton.flat.size > DENSE_LIMIT)
+        restart = newton.is_level | (monitor.fruitless > 0) | (newton.flat.size > DENSE_LIMIT)
         restart = (restart & newton.model.finite) | ~all_finite(own)
         return select(restart, own.restarted(newton.model), own)
 
 
 def _first_length(
-    here: Evaluation, direction: Vector, monitor: termination.Monitor, last_fall: jax.Array
+    here: Evaluation, direction: Vector, monitor: Monitor, last_fall: jax.Array
 ) -> jax.Array:
     """The share of `direction` to try first: all of it, unless that is a leap.
 
@@ -94,16 +95,15 @@ def _first_length(
     """
     size = jnp.linalg.norm(direction / or_one(monitor.extent))
     length = jnp.maximum(2 * last_fall / -inner(direction, here.grad), LONG_STEP / size)
-    is_leap = (last_fall > 0) & (length < 1) & (length > 0) & (monitor.advice != termination.NEWTON)
+    is_leap = (last_fall > 0) & (length < 1) & (length > 0) & (monitor.advice != Advice.NEWTON)
     return jnp.where(is_leap, length, 1)
 
 
-def _direction(
-    flat: Flat, here: Evaluation, inverse: InverseHessian, monitor: termination.Monitor
-) -> Vector:
+def _direction(flat: Flat, here: Evaluation, inverse: InverseHessian, monitor: Monitor) -> Vector:
+    """The test's Newton step if it leads down, else BFGS's. The very first is a short one."""
     grad = flat.free_grad(here)
     direction = jnp.where(flat.held(here.x, here.grad), 0, -inverse.times(grad))
     first = CAUTIOUS_MOVE * (direction / or_one(max_abs(direction / flat.units(here.x))))
     advised = jnp.where(flat.held(here.x, -monitor.move), 0, monitor.move)
-    follows = (monitor.advice == termination.NEWTON) & (inner(advised, here.grad) < 0)
+    follows = (monitor.advice == Advice.NEWTON) & (inner(advised, here.grad) < 0)
     return jnp.where(follows, advised, jnp.where(inverse.scaled, direction, first))

@@ -1,7 +1,7 @@
 """Descent by a caller's optax rule. The optimality test is jaxgd's own, whatever the rule."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,16 +33,26 @@ from jaxgd._minimize.methods.staged_rule import StagedRule
 from jaxgd._minimize.optimality.probes import looks_settled
 
 
+class _Base(NamedTuple):
+    """The point that a rule steps from, with its value and gradient."""
+
+    params: PyTree
+    value: jax.Array
+    grad: PyTree
+
+
 class _State(NamedTuple):
     rule: PyTree
     grad: PyTree
-    hidden: tuple[PyTree, jax.Array, PyTree] | None  # a schedule-free rule's own point
+    hidden: _Base | None  # a schedule-free rule's own point
     monitor: rule_termination.RuleMonitor | None
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RuleMethod:
+    """The `Method` that applies a caller's rule, and clips its steps to the bounds."""
+
     problem: CompositeProblem
     rule: StagedRule
     goal: Goal = static()
@@ -61,7 +71,8 @@ class RuleMethod:
         hidden = None
         if states_named(rule_state, "ScheduleFreeState"):
             own = iterate_from(rule_state, params)
-            hidden = own, *self.problem.evaluate(own)[:2]
+            own_value, own_grad, _ = self.problem.evaluate(own)
+            hidden = _Base(own, own_value, own_grad)
         grad_norm = max_abs(self._projected(params, grad))
         cause, monitor = jnp.int32(Cause.RUNNING), None
         if self.goal is not Goal.BUDGET:
@@ -74,8 +85,8 @@ class RuleMethod:
         return Iterate(params, value, grad_norm, metrics, evaluations, cause, state)
 
     def step(self, iterate: Iterate, last: jax.Array, flow: Flow) -> Iterate:
-        old = iterate.state
-        own, value, grad = old.hidden or (iterate.params, iterate.value, old.grad)
+        old, evaluate = iterate.state, self.problem.guarded(self.problem.evaluate)
+        own, value, grad = old.hidden or _Base(iterate.params, iterate.value, old.grad)
         own, rule_state = self.rule.update(own, old.rule, value, grad)
         params = evaluation_point(rule_state, self.problem.clip(own))
         searches = line_searches(rule_state)
@@ -87,11 +98,12 @@ class RuleMethod:
             if metrics is not None:
                 metrics = metrics_of(self.problem.objective(params)[1])
         else:
-            value, grad, metrics = self.problem.guarded(self.problem.evaluate)(params)
+            value, grad, metrics = evaluate(params)
             cost += 1
         hidden = None
         if old.hidden is not None:
-            hidden = own, *self.problem.guarded(self.problem.evaluate)(own)[:2]
+            own_value, own_grad, _ = evaluate(own)
+            hidden = _Base(own, own_value, own_grad)
             cost += 1
         grad_norm = max_abs(self._projected(params, grad))
         evaluations = (iterate.evaluations + cost).astype(jnp.int32)
@@ -100,14 +112,7 @@ class RuleMethod:
             monitor = rule_termination.after_step(
                 monitor, iterate.params, params, grad_norm, rule_state
             )
-            # A line search that has failed once will fail again.
-            patience = (
-                rule_termination.IDLE_BEFORE_TEST + 1 if searches else rule_termination.PATIENCE
-            )
-            due = self.examines and rule_termination.is_due(monitor, grad_norm, last)
-            cause = first_that_holds(
-                (monitor.idle >= patience, monitor.stall_cause), (due, EXAMINE), otherwise=cause
-            )
+            cause = self._cause_after_step(monitor, grad_norm, last, bool(searches))
         state = _State(rule_state, grad, hidden, monitor)
         return Iterate(params, value, grad_norm, metrics, evaluations, cause, state)
 
@@ -138,8 +143,24 @@ class RuleMethod:
     def rule_state(self, iterate: Iterate) -> PyTree:
         return iterate.state.rule
 
-    def findings(self, iterate: Iterate, params: PyTree) -> dict[str, Any]:
+    def findings(self, iterate: Iterate, params: PyTree) -> dict[str, PyTree]:
         return {}
+
+    def _cause_after_step(
+        self,
+        monitor: rule_termination.RuleMonitor,
+        grad_norm: jax.Array,
+        last: jax.Array,
+        has_search: bool,
+    ) -> jax.Array:
+        """A stall if the params have rested for too long, or `EXAMINE` if a test is due."""
+        patience = rule_termination.PATIENCE
+        if has_search:  # a line search that has failed once will fail again
+            patience = rule_termination.IDLE_BEFORE_TEST + 1
+        due = self.examines and rule_termination.is_due(monitor, grad_norm, last)
+        return first_that_holds(
+            (monitor.idle >= patience, monitor.stall_cause), (due, EXAMINE), otherwise=Cause.RUNNING
+        )
 
     def _looks_settled(self, params: PyTree, value: jax.Array, grad: PyTree) -> jax.Array:
         flat = Flat(self.problem, params)
@@ -147,6 +168,7 @@ class RuleMethod:
         return looks_settled(flat, flat.ravel(params), value, descent)
 
     def _projected(self, params: PyTree, grad: PyTree) -> PyTree:
+        """`grad`, with zeros for the entries that a bound holds."""
         if self.problem.bounds is None:
             return grad
         pushed = jax.tree.map(held, params, grad, *self.problem.bounds)

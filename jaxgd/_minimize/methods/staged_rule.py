@@ -1,13 +1,13 @@
 """Trace a caller's optax rule, and find out what the loop may assume about it."""
 
 import dataclasses
-from typing import Any
 
 import jax
-from jax.extend.core import Literal
+import optax
 
 from jaxgd._core.optax_rule import apply_rule, init_rule, line_searches, states_named
 from jaxgd._core.trees import PyTree, cast_like, static
+from jaxgd._jax.scaled_steps import ends_in_scaled_step
 from jaxgd._jax.staging import Staged, stage
 from jaxgd._minimize.base import CompositeProblem
 
@@ -15,14 +15,20 @@ from jaxgd._minimize.base import CompositeProblem
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StagedRule:
-    """`init(params)` gives a state; `update(params, state, value, grad)` new params and state."""
+    """A traced optax rule.
+
+    `init(params)` gives a state, and `update(params, state, value, grad)` the new params and state.
+    """
 
     init: Staged
     update: Staged
     ends_in_search: bool = static()  # so its state holds the value and gradient of the new params
 
 
-def stage_rule(rule: Any, problem: CompositeProblem, params: PyTree) -> StagedRule:
+def stage_rule(
+    rule: optax.GradientTransformation, problem: CompositeProblem, params: PyTree
+) -> StagedRule:
+    """Trace `rule` for `problem`. One that would step outside the bounds is refused."""
     init = stage(lambda params: init_rule(rule, params), params)
     if problem.bounds is not None and states_named(init.out_shape, "ScheduleFreeState"):
         raise _ignores_bounds("a schedule-free rule keeps its own copy of the parameters")
@@ -53,23 +59,6 @@ def _ends_in_search(update: Staged) -> bool:
     searches = line_searches(update.out_shape[1])
     if len(searches) != 1 or searches[0].grad is None:
         return False
-    jaxpr = update.program.jaxpr
-    makers = {out: equation for equation in jaxpr.eqns for out in equation.outvars}
-
-    def operands(variable: Any, name: str) -> list[Any]:
-        maker = makers.get(variable)
-        if maker is None or maker.primitive.name != name:
-            return []
-        return [source(x) for x in maker.invars if not isinstance(x, Literal)]
-
-    def source(variable: Any) -> Any:
-        return next(iter(operands(variable, "convert_element_type")), variable)
-
-    outputs = [None if isinstance(x, Literal) else source(x) for x in jaxpr.outvars]
-    leaves = jax.tree.leaves(update.out_shape)
-    rate = next(x for x, leaf in zip(outputs, leaves, strict=True) if leaf is searches[0][0])
-    count = len(jax.tree.leaves(update.out_shape[0]))
-    return all(
-        old in (terms := operands(new, "add")) and any(rate in operands(x, "mul") for x in terms)
-        for old, new in zip(jaxpr.invars[:count], outputs, strict=False)
-    )
+    outputs, count = jax.tree.leaves(update.out_shape), len(jax.tree.leaves(update.out_shape[0]))
+    rate_output = next(i for i, x in enumerate(outputs) if x is searches[0].learning_rate)
+    return ends_in_scaled_step(update.program.jaxpr, count, rate_output)

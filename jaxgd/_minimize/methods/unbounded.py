@@ -13,7 +13,7 @@ from jaxgd._core.trees import max_abs
 from jaxgd._minimize.constraints import Constraints
 from jaxgd._minimize.flat import Flat, Vector
 from jaxgd._minimize.lanes import when
-from jaxgd._minimize.optimality.curvature import noise
+from jaxgd._minimize.optimality.curvature import fixed_noise
 
 FAR = 1e3  # times a parameter's start
 RAY_POINTS = 24
@@ -52,7 +52,10 @@ def falls_without_limit(
 
 def _is_feasible(flat: Flat, constraints: Constraints, point: Vector) -> jax.Array:
     """Whether `point` meets the constraints, to within what its last bits do to them."""
-    patterns = [jnp.zeros_like(point), *(noise(flat.size, flat.dtype, i) for i in range(NUDGES))]
+    patterns = [
+        jnp.zeros_like(point),
+        *(fixed_noise(flat.size, flat.dtype, i) for i in range(NUDGES)),
+    ]
     nudged = point * (1 + ROUNDINGS * flat.tol.eps * jnp.stack(patterns))
     values = lax.map(lambda x: constraints.values(flat.unravel(flat.feasible(x))), nudged)
     rounding = jnp.max(abs(values - values[0]), axis=0)

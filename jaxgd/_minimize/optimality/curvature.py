@@ -10,14 +10,16 @@ on the units of the objective or of any parameter. Small problems use the eigenv
 matrix; large ones use conjugate gradients, in memory proportional to the parameters.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxgd._minimize.flat import Flat, Operator, Vector, or_one
+from jaxgd._minimize.optimality.hessian import hessian_at
 
 
 class Solution(NamedTuple):
@@ -42,15 +44,6 @@ class Weakest(NamedTuple):
     products: jax.Array
 
 
-class Valley(NamedTuple):
-    """The Newton step, in scaled units, with curvatures that are too small for `solve`."""
-
-    step: Vector
-    fall: jax.Array
-    products: jax.Array
-    floor: "ValleyFloor | None" = None  # only a whole Hessian shows it
-
-
 class ValleyFloor(NamedTuple):
     """The direction of least curvature, as exactly as it can be had, in scaled units."""
 
@@ -58,7 +51,16 @@ class ValleyFloor(NamedTuple):
     inverse: jax.Array  # of the Hessian in all other directions; it leads back to the floor
 
 
-def noise(size: int, dtype: Any, index: int | jax.Array = 0) -> Vector:
+class Valley(NamedTuple):
+    """The Newton step, in scaled units, with curvatures that are too small for `solve`."""
+
+    step: Vector
+    fall: jax.Array
+    products: jax.Array
+    floor: ValleyFloor | None = None  # only a whole Hessian shows it
+
+
+def fixed_noise(size: int, dtype: DTypeLike, index: int | jax.Array = 0) -> Vector:
     """Fixed numbers with no pattern, of either sign and from 0.5 to 1.5 in size."""
     bits = lax.iota(np.uint32, size) + (jnp.uint32(index) + 1) * np.uint32(0x9E3779B9)
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
@@ -68,7 +70,10 @@ def noise(size: int, dtype: Any, index: int | jax.Array = 0) -> Vector:
 
 
 class QuadraticModel:
-    """What the dense and the iterative model share. `scale * x` is `x` in scaled units."""
+    """The objective to second order around `x`; what the dense and the iterative model share.
+
+    `scale * x` is `x` in scaled units, in which each parameter's own curvature is 1.
+    """
 
     products: jax.Array | int  # evaluations spent on building the model
     coupling: Vector  # about |H| |x| in scaled units, which sets the gradient's rounding error
@@ -80,7 +85,8 @@ class QuadraticModel:
     ) -> None:
         self.flat = flat
         # `product` differentiates each time. `hessian` may use a stored matrix, which is coarser.
-        self.product, self._cost = flat.hessian_at(x, extent)
+        self.product, self._is_exact = hessian_at(flat, x, extent)
+        self._cost = 1 if self._is_exact else 2  # evaluations for each product
         self.hessian = self.product
         self.length = length = or_one(extent)
         measured = self._measure(lax.stop_gradient(length))
@@ -90,12 +96,14 @@ class QuadraticModel:
         limit = float(jnp.finfo(flat.dtype).max) ** 0.49
         self.scale = lax.stop_gradient(jnp.clip(scale, 1 / limit, limit))
         self.steps = lax.stop_gradient(flat.even_out(self.scale**-2))
+        # The prox's Jacobian, which keeps the part of a move that no bound or kink holds back.
         self.free: Operator = lambda v: v
         if flat.constrained:
             _, self.free = jax.linearize(lambda u: flat.prox(u, self.steps), x - self.steps * grad)
         self._prepare(x)
 
     def operator(self, scaled: Vector, hessian: Operator | None = None) -> Vector:
+        """The scaled Newton matrix times a vector, with another `hessian` if one is given."""
         moved = self.free(scaled / self.scale)
         product = self.free((hessian or self.hessian)(moved))
         if self.flat.constrained:
@@ -109,10 +117,12 @@ class QuadraticModel:
         return force / self.scale
 
     def displacement(self, force: Vector, solution: Vector) -> Vector:
+        """The move of the parameters that a scaled `solution` stands for."""
         move = self.free(solution / self.scale)
         return move + self._pinned_move(force) if self.flat.constrained else move
 
     def _pinned_move(self, force: Vector) -> Vector:
+        """The move that takes the entries that are not free on to their bounds or kinks."""
         return self.steps * (force - self.free(force))
 
     def _measure(self, length: Vector) -> Vector:
@@ -120,17 +130,25 @@ class QuadraticModel:
         raise NotImplementedError
 
     def _prepare(self, x: Vector) -> None:
+        """Set `coupling`, `finite` and whatever `solve` needs, now that the scale is known."""
         raise NotImplementedError
 
     def solve(self, rhs: Vector, negligible: jax.Array, budget: jax.Array) -> Solution:
-        """`negligible` is a fall too small to matter; `budget` bounds the Hessian products."""
+        """Solve the Newton system, with at most `budget` Hessian products.
+
+        `negligible` is a fall too small to matter.
+        """
         raise NotImplementedError
 
     def exact_solver(self) -> Operator:
-        """It solves to full precision, or gives NaN. It needs float64 arithmetic."""
+        """A function that solves the Newton system to full precision, or gives NaN.
+
+        It needs float64 arithmetic.
+        """
         raise NotImplementedError
 
     def weakest(self) -> Weakest:
+        """The least curvature and its direction."""
         raise NotImplementedError
 
     def valley(self, rhs: Vector, negligible: jax.Array, budget: jax.Array) -> Valley:
@@ -143,5 +161,5 @@ class QuadraticModel:
 
 
 def finite_part(x: jax.Array) -> jax.Array:
-    """An infinite or undefined curvature counts as none, which leaves the verdict to probes."""
+    """`x` with 0 for what is not finite, which leaves the verdict to the probes."""
     return jnp.where(jnp.isfinite(x), x, 0)

@@ -15,13 +15,15 @@ from jaxgd._minimize.optimality.curvature import (
     ValleyFloor,
     Weakest,
     finite_part,
-    noise,
+    fixed_noise,
 )
 
 HESSIAN_BATCH = 16  # columns computed together; each holds a copy of the objective's workspace
 
 
 class DenseModel(QuadraticModel):
+    """The model of up to `DENSE_LIMIT` parameters, which costs a Hessian product for each."""
+
     def _measure(self, length: Vector) -> Vector:
         matrix = self._each_row(self.hessian, jnp.eye(length.size, dtype=length.dtype))
         self.finite, matrix = all_finite(matrix), finite_part(matrix)
@@ -31,7 +33,8 @@ class DenseModel(QuadraticModel):
         return jnp.sqrt(abs(lax.stop_gradient(diagonal(matrix))))
 
     def _each_row(self, product: Operator, rows: jax.Array) -> jax.Array:
-        if self._cost > 1:  # an objective with no second derivative may not batch either
+        """Apply `product` to each row of a square matrix, a few rows at a time."""
+        if not self._is_exact:  # an objective with no second derivative may not batch either
             return lax.map(product, rows)
         size = len(rows)
         batches = -(-size // HESSIAN_BATCH)
@@ -61,13 +64,13 @@ class DenseModel(QuadraticModel):
         )
 
     def exact_solver(self) -> Operator:
-        basis, values, blur = self._measure_again()
-        inverses = jnp.where(abs(values) > self._least + blur, 1 / values, 0)
+        basis, values, errors = self._measure_again()
+        inverses = jnp.where(abs(values) > self._redundant_curvature + errors, 1 / values, 0)
         return lambda rhs: dot(inverses * dot(basis, rhs), basis)
 
     def weakest(self) -> Weakest:
         mixture = dot(
-            self._vectors, jnp.where(self._weak, noise(self.flat.size, self.flat.dtype), 0)
+            self._vectors, jnp.where(self._weak, fixed_noise(self.flat.size, self.flat.dtype), 0)
         )
         negative = (self._values[0] < 0) & ~self._weak[0]
         doubtful = negative | self._weak[0]
@@ -77,18 +80,21 @@ class DenseModel(QuadraticModel):
 
     def valley(self, rhs: Vector, negligible: jax.Array, budget: jax.Array) -> Valley:
         def measure() -> Valley:
-            basis, values, blur = self._measure_again()
+            basis, values, errors = self._measure_again()
             parts, values = dot(basis, rhs), abs(values)
-            floor = self._least + blur
+            floor = self._redundant_curvature + errors
             if self.flat.is_narrow:
                 # Float64 sees below the floor. The data's rounding leaves such curvatures in a
                 # redundant model, but they come with small falls.
-                discounted = parts**2 * values / (values + 16 * self._least) ** 2 / 2
-                floor = jnp.where(discounted > negligible, blur, floor)
+                discounted = parts**2 * values / (values + 16 * self._redundant_curvature) ** 2 / 2
+                floor = jnp.where(discounted > negligible, errors, floor)
             # Differences of gradients are too coarse to show that a direction is flat.
-            unseen = jnp.inf if self._cost == 1 else jnp.maximum(floor / 1000, self._least)
+            unseen = (
+                jnp.inf if self._is_exact else jnp.maximum(floor / 1000, self._redundant_curvature)
+            )
             lengths = parts / jnp.where(values > floor, values, unseen)
             products = jnp.int32(rhs.size * self._cost)
+            # The basis is not of unit length, so the weakest direction need not come first.
             curvatures = values / jnp.sum(basis**2, axis=1)
             along = jnp.arange(rhs.size) == jnp.argmin(curvatures)
             inverses = jnp.where(~along & (values > floor), 1 / values, 0)
@@ -100,23 +106,26 @@ class DenseModel(QuadraticModel):
         zeros = jnp.zeros_like(rhs)
         no_floor = ValleyFloor(zeros, jnp.zeros_like(self._vectors))
         nothing = Valley(zeros, jnp.zeros((), rhs.dtype), jnp.int32(0), no_floor)
-        return when(jnp.any(self._weak) | (self._cost > 1), measure, nothing)
+        return when(jnp.any(self._weak) | (not self._is_exact), measure, nothing)
 
     @property
-    def _least(self) -> float:
+    def _redundant_curvature(self) -> float:
         """The curvature of a redundant direction, in the units of `_measure_again`."""
         return 8 * self.flat.tol.redundant / self.flat.tol.flat
 
     def _measure_again(self) -> tuple[jax.Array, Vector, Vector]:
-        """Better eigenvectors, as rows, from products along the first; curvatures; errors."""
+        """Better eigenvectors, as rows; their curvatures; and those curvatures' errors.
+
+        They come from new products along the first eigenvectors, scaled to a curvature of about 1.
+        """
         basis = (self._vectors / jnp.sqrt(jnp.maximum(abs(self._values), self._floor / 8))).T
         images = self._each_row(lambda v: self.operator(v, self.product), basis)
         matrix = dot(basis, finite_part(lax.stop_gradient(images)).T)
         values, vectors = jnp.linalg.eigh(matrix)
         # Only rounding makes the matrix lopsided, and this much of a curvature may be that.
         skew = dot(vectors.T, dot(matrix - matrix.T, vectors))
-        blur = dot(skew**2, 1 / jnp.maximum(abs(values), self._least))
-        return dot(vectors.T, basis), values, blur
+        errors = dot(skew**2, 1 / jnp.maximum(abs(values), self._redundant_curvature))
+        return dot(vectors.T, basis), values, errors
 
     def inverse(self) -> jax.Array:
         """A positive definite stand-in for the inverse Hessian."""

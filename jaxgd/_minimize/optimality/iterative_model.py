@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core.trees import all_finite, max_abs
+from jaxgd._minimize.conjugate_gradients import ConjugateState, conjugate_gradients
 from jaxgd._minimize.flat import Operator, Vector, inner, or_one
 from jaxgd._minimize.optimality.curvature import (
     QuadraticModel,
@@ -16,7 +17,7 @@ from jaxgd._minimize.optimality.curvature import (
     Valley,
     Weakest,
     finite_part,
-    noise,
+    fixed_noise,
 )
 
 BALANCE_ROUNDS, BALANCE_SAMPLES = 7, 3
@@ -24,16 +25,9 @@ SADDLE_ITERATIONS = 60
 _EPS = float(np.finfo(np.float64).eps)
 
 
-class _Conjugate(NamedTuple):
-    solution: Vector
-    residual: Vector
-    direction: Vector
-    square: jax.Array
-    curvature: jax.Array
-    iterations: jax.Array
-
-
 class _Balance(NamedTuple):
+    """A round of scaling the Hessian's rows and columns to like lengths."""
+
     scale: Vector
     curved: jax.Array
     settled: jax.Array  # whether the last round changed all scales alike, as no later one need do
@@ -41,6 +35,8 @@ class _Balance(NamedTuple):
 
 
 class IterativeModel(QuadraticModel):
+    """The model of many parameters, which never forms the Hessian."""
+
     def _measure(self, length: Vector) -> Vector:
         """Rescale until each row of the Hessian has about unit length, judged by random sums."""
 
@@ -67,8 +63,10 @@ class IterativeModel(QuadraticModel):
         return jnp.where(curved, jnp.where(alike, common, scale), 0)
 
     def _row_lengths(self, weights: Vector, index: jax.Array | int) -> Vector:
+        """Estimate the length of each row of the Hessian, with its columns times `weights`."""
+
         def add(sample: jax.Array, total: Vector) -> Vector:
-            mixed = weights * noise(
+            mixed = weights * fixed_noise(
                 self.flat.size, self.flat.dtype, index * BALANCE_SAMPLES + sample
             )
             return total + abs(lax.stop_gradient(self.hessian(mixed)))
@@ -84,7 +82,7 @@ class IterativeModel(QuadraticModel):
         floor, size = self.flat.tol.flat, or_one(max_abs(rhs))
         rhs, negligible = rhs / size, negligible / size / size
 
-        def unfinished(now: _Conjugate) -> jax.Array:
+        def unfinished(now: ConjugateState) -> jax.Array:
             return now.square > floor * (negligible + inner(rhs, now.solution) / 2)
 
         end = self._conjugate_gradients(rhs, unfinished, budget)
@@ -115,7 +113,7 @@ class IterativeModel(QuadraticModel):
     def weakest(self) -> Weakest:
         # From a random right-hand side, the weakest directions come to dominate the solution.
         # Each direction has about 1 of it, so a residual far below that has missed none.
-        mixture, clear = noise(self.flat.size, self.flat.dtype), self.flat.tol.eps**0.5
+        mixture, clear = fixed_noise(self.flat.size, self.flat.dtype), self.flat.tol.eps**0.5
         start = self.free(mixture)
         start = jnp.where(jnp.any(start != 0), start, mixture)  # at a corner nothing is free
         end = self._conjugate_gradients(start, lambda now: now.square > 1e-8, SADDLE_ITERATIONS)
@@ -130,10 +128,10 @@ class IterativeModel(QuadraticModel):
         shift, size = 16 * self.flat.tol.redundant, or_one(max_abs(rhs))
         rhs, negligible = rhs / size, negligible / size / size
 
-        def fall(now: _Conjugate) -> jax.Array:
+        def fall(now: ConjugateState) -> jax.Array:
             return (inner(rhs, now.solution) - shift * inner(now.solution, now.solution)) / 2
 
-        def unfinished(now: _Conjugate) -> jax.Array:
+        def unfinished(now: ConjugateState) -> jax.Array:
             return now.square > shift * (negligible + fall(now) / 10)
 
         end = self._conjugate_gradients(rhs, unfinished, budget, shift)
@@ -145,10 +143,12 @@ class IterativeModel(QuadraticModel):
     def _conjugate_gradients(
         self,
         rhs: Vector,
-        unfinished: Callable[[_Conjugate], jax.Array],
+        unfinished: Callable[[ConjugateState], jax.Array],
         budget: jax.Array | int,
         shift: float | None = None,
-    ) -> _Conjugate:
+    ) -> ConjugateState:
+        """Solve the Newton system with `shift` added to each curvature, so that none is zero."""
+
         def shifted(v: Vector) -> Vector:
             return finite_part(self.operator(v)) + (shift or self.flat.tol.flat) * v
 
@@ -161,36 +161,3 @@ def _alike(sizes: Vector, counted: jax.Array, widest: float) -> tuple[jax.Array,
     mean = jnp.sum(logs) / count
     offsets = jnp.where(counted, logs - mean, 0)
     return (inner(offsets, offsets) < count / 4) & (max_abs(offsets) < widest), jnp.exp(mean)
-
-
-def conjugate_gradients(
-    operator: Operator,
-    rhs: Vector,
-    unfinished: Callable[[_Conjugate], jax.Array],
-    budget: jax.Array | int,
-) -> _Conjugate:
-    """Ends early, with that direction, on meeting a curvature that is not positive."""
-
-    def iterate(now: _Conjugate) -> _Conjugate:
-        product = operator(now.direction)
-        bend = inner(now.direction, product)
-        rate = jnp.where(bend > 0, now.square / bend, 0)
-        residual = now.residual - rate * product
-        square = inner(residual, residual)
-        turned = residual + square / now.square * now.direction
-        return _Conjugate(
-            now.solution + rate * now.direction,
-            residual,
-            jnp.where(bend > 0, turned, now.direction),
-            square,
-            bend / inner(now.direction, now.direction),
-            now.iterations + 1,
-        )
-
-    square = inner(rhs, rhs)
-    start = _Conjugate(jnp.zeros_like(rhs), rhs, rhs, square, jnp.ones_like(square), jnp.int32(0))
-    return lax.while_loop(
-        lambda now: unfinished(now) & (now.curvature > 0) & (now.iterations < budget),
-        iterate,
-        start,
-    )

@@ -39,13 +39,19 @@ class Standard(NamedTuple):
 def model_at(
     flat: Flat, x: Vector, value: jax.Array, grad: Vector, extent: Vector, closely: bool = True
 ) -> QuadraticModel:
-    """With `closely`, Hessian products cost a little more, and are NaN less often."""
+    """The quadratic model at `x`, of the kind that suits the number of parameters."""
     kind = DenseModel if flat.size <= DENSE_LIMIT else IterativeModel
     return kind(flat, x, value, grad, extent)
 
 
 class NewtonStep:
-    """The quadratic model's account of a candidate: `step` would lower the value by `fall`."""
+    """The quadratic model's account of a point: `step` would lower the value by `fall`.
+
+    `force` is minus the projected or proximal gradient. `downhill_step` also follows the slopes
+    that have no curvature. `negligible`, `value_noise` and `worst_noise` are ever larger estimates
+    of the value's rounding, and `param_noise` is what the parameters' last bits add to it at a
+    minimum.
+    """
 
     def __init__(self, flat: Flat, candidate: TestedPoint) -> None:
         self.flat, self.candidate, self.x = flat, candidate, candidate.x
@@ -53,15 +59,21 @@ class NewtonStep:
         x, grad, tol = candidate.x, candidate.grad, flat.tol
         self.model = model = model_at(flat, x, value, grad, candidate.extent)
         scaled = jnp.where(model.curved, model.scale * x, 0)
-        self._size = or_one(max_abs(scaled)) * jnp.linalg.norm(scaled / or_one(max_abs(scaled)))
+        self._scaled_size = or_one(max_abs(scaled)) * jnp.linalg.norm(
+            scaled / or_one(max_abs(scaled))
+        )
         # The rounding of the value, and the effect on it of the parameters' rounding.
-        self.negligible = self.excusable(tol.value * abs(value) + (tol.grain * self._size) ** 2)
+        self.negligible = self.excusable(
+            tol.value_rounding * abs(value) + (tol.param_rounding * self._scaled_size) ** 2
+        )
         # A sum of squares is rounded like its data, which may be far larger than its residuals.
-        self.value_noise = self.negligible + tol.value * jnp.sqrt(abs(value)) * self._size
+        self.value_noise = (
+            self.negligible + tol.value_rounding * jnp.sqrt(abs(value)) * self._scaled_size
+        )
         # The value may be a small difference of terms this large, as in x**2 - 6 * x + 9.
-        self.worst_noise = tol.value * (abs(value) + self._size**2)
-        self.last_bits = self.excusable((tol.eps * self._size / 4) ** 2)
-        self._rounding = tol.grain * model.coupling / model.scale
+        self.worst_noise = tol.value_rounding * (abs(value) + self._scaled_size**2)
+        self.param_noise = self.excusable((tol.eps * self._scaled_size / 4) ** 2)
+        self._rounding = tol.param_rounding * model.coupling / model.scale
         self.is_exact_fit = (value >= 0) & (value <= 4 * self.negligible)
 
         self.force = force = -flat.mapped_gradient(x, grad, model.steps)
@@ -72,17 +84,17 @@ class NewtonStep:
         self.step = model.displacement(force, solution.step)
         self.fall = self._curved_fall + solution.flat_fall
         # Whether the directions with no curvature have no slope either.
-        self.level = solution.flat_fall <= self.negligible + self._curved_fall
+        self.is_level = solution.flat_fall <= self.negligible + self._curved_fall
         downhill = model.free(solution.flat_step / model.scale)
-        bold = self.step + jnp.where(self.level, 0, downhill)
+        onward = self.step + jnp.where(self.is_level, 0, downhill)
         # A model with negative curvature has no minimum, so it does not say how far to go.
-        overreach = max_abs(bold / flat.units(candidate.extent)) / CAUTIOUS_MOVE
-        self.bold_step = bold / jnp.where(solution.convex, 1, jnp.maximum(overreach, 1))
+        overreach = max_abs(onward / flat.units(candidate.extent)) / CAUTIOUS_MOVE
+        self.downhill_step = onward / jnp.where(solution.convex, 1, jnp.maximum(overreach, 1))
         self.convex = solution.convex
         self.evaluations = model.products + solution.products
 
     def excusable(self, rounding: jax.Array) -> jax.Array:
-        """As much of a rounding error as may hide a fall.
+        """The part of a rounding error that may hide a fall.
 
         A close fit is mostly rounding, but it cannot sink below zero. A negative value that is
         mostly rounding is on its way down a singularity, as when a variance collapses.
@@ -95,6 +107,7 @@ class NewtonStep:
         return standard.distance * abs(self.x) + self._rounding + self._zero(standard)
 
     def is_short(self, standard: Standard) -> jax.Array:
+        """Whether the step is negligible in every parameter."""
         return jnp.all(abs(self.step) <= self.tolerance(standard))
 
     def is_small(self, fall: jax.Array) -> jax.Array:
@@ -104,8 +117,8 @@ class NewtonStep:
         zero, as in a close fit. There the parameters' last bits may outweigh it.
         """
         all_that_is_left = (self.value >= 0) & (self.value <= 2 * self.fall)
-        exact = (self.is_exact_fit | all_that_is_left) & (fall <= 2 * self.fall + self.last_bits)
-        rounding = 4 * self.last_bits
+        exact = (self.is_exact_fit | all_that_is_left) & (fall <= 2 * self.fall + self.param_noise)
+        rounding = 4 * self.param_noise
         if self.flat.is_narrow:  # in float64 a valley's fall is no artefact of rounding
             rounding = jnp.minimum(rounding, 2 * self.fall)
         return exact | (fall <= SMALL_FALL * abs(self.value) + rounding)
@@ -117,14 +130,16 @@ class NewtonStep:
 
     def along_valleys(self) -> Valley:
         """The step, in the parameters' units, and its fall, with curvatures too weak for `step`."""
-        little = SMALL_FALL * abs(self.value) / 4 + (0 if self.flat.is_narrow else self.last_bits)
+        little = SMALL_FALL * abs(self.value) / 4 + (0 if self.flat.is_narrow else self.param_noise)
         valley = self.model.valley(self._rhs, little, self.candidate.budget)
-        deeper = self.level & (valley.fall > jnp.minimum(2 * self.fall, little))
-        step = jnp.where(deeper, self.model.free(valley.step / self.model.scale), self.bold_step)
+        deeper = self.is_level & (valley.fall > jnp.minimum(2 * self.fall, little))
+        step = jnp.where(
+            deeper, self.model.free(valley.step / self.model.scale), self.downhill_step
+        )
         return valley._replace(step=step, fall=jnp.maximum(valley.fall, self._curved_fall))
 
     def _zero(self, standard: Standard) -> Vector:
         """The size that counts as none, for each parameter that the step takes to zero."""
         unit = jnp.minimum(self.candidate.extent, 1)
-        vanishes = abs(self.x + self.step) <= self._rounding + self.flat.tol.grain * unit
+        vanishes = abs(self.x + self.step) <= self._rounding + self.flat.tol.param_rounding * unit
         return jnp.where(vanishes, standard.zero * unit, 0)

@@ -5,6 +5,7 @@ The claim is that `x` is a local minimum, to within the rounding of its dtype. I
 1. **Stationary.** The Newton step leads to the stationary point of the quadratic model, so it says
    how far off that is, and how much lower. Both must be negligible. A longer step is excused only
    if it is made of rounding: the gradient along it is within the gradient's measured scatter.
+   A short one is also excused if the value contradicts it, as with an adaptive solver inside.
 2. **Lowest.** No trial point is lower than the model explains, and no curvature is negative.
 3. **Seen.** Where the objective is flat, it is flat by its structure, as with a redundant
    parameter, and not because its slope has underflowed.
@@ -44,6 +45,8 @@ RUNAWAY = 1e3  # times a parameter's start
 
 
 class Verdict(NamedTuple):
+    """What a close look has found, and where a run could go next."""
+
     cause: jax.Array  # `OPTIMAL`, or the first part of the claim that fails
     value: jax.Array
     value_noise: jax.Array
@@ -55,7 +58,8 @@ class Verdict(NamedTuple):
 
 
 def is_stationary(newton: NewtonStep, standard: Standard) -> jax.Array:
-    return newton.level & newton.is_short(standard) & newton.is_small(newton.fall)
+    """Whether the Newton step and its fall are negligible, and no slope lacks a curvature."""
+    return newton.is_level & newton.is_short(standard) & newton.is_small(newton.fall)
 
 
 def is_strict_minimum(newton: NewtonStep, stationary: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -65,12 +69,13 @@ def is_strict_minimum(newton: NewtonStep, stationary: jax.Array) -> tuple[jax.Ar
         weakest = newton.model.weakest()
         suspect = jnp.any((_has_grown(newton) & _is_faint(newton)) | _may_have_underflowed(newton))
         clear = newton.model.finite & ~weakest.doubtful & ~suspect
-        return clear & probes.bears_out(newton, weakest), weakest.products
+        return clear & probes.values_confirm(newton, weakest), weakest.products
 
     return when(stationary, check, (jnp.array(False), jnp.int32(0)))
 
 
 def look_closely(flat: Flat, candidate: TestedPoint, standard: Standard) -> Verdict:
+    """Check each part of the claim by itself, for a point that the quick test left in doubt."""
     # These two are limits of the run's own arithmetic, so they are measured in it.
     scatter = probes.scatter_around(flat, candidate)
     lost_slope = probes.underflowed_slope(flat, candidate.x)
@@ -90,70 +95,34 @@ class _Evidence:
 
     def __init__(self, newton: NewtonStep, standard: Standard, scatter: probes.Scatter) -> None:
         self.newton, self.scatter, model = newton, scatter, newton.model
-        # A parameter near zero is still only as sharp as the rounding of the terms that it enters.
-        tol = newton.flat.tol
-        blur = jnp.minimum(tol.grain * jnp.sqrt(abs(newton.value)) / model.scale, tol.loose)
-        # In an exact fit those terms cancel, and are far larger than the value says.
-        unseen = jnp.sqrt(newton.negligible) / model.scale
-        unseen = jnp.minimum(unseen, tol.tight * jnp.minimum(newton.candidate.extent, 1))
-        tolerance = newton.tolerance(standard) + blur + jnp.where(newton.is_exact_fit, unseen, 0)
-        valley = newton.along_valleys()
-        self.step, self.fall, valley_products = valley.step, valley.fall, valley.products
-        self.weakest = model.weakest()
+        self.value_noise = newton.negligible + newton.excusable(NOISE_MARGIN * scatter.value)
+        self.grad_errors = NOISE_MARGIN * (scatter.grads - newton.candidate.grad)
+        self.slope_noise = jnp.max(abs(self.grad_errors), axis=0)
+
+        valley, self.weakest = newton.along_valleys(), model.weakest()
+        self.step, self.fall = valley.step, valley.fall
         self.lines = probes.weak_lines(newton, self.weakest, valley.floor)
         self.trials = probes.try_points(newton, self.step, self.lines, self.weakest.negative)
+        if valley.floor is not None and newton.flat.problem.penalty is None:
+            self._take_if_lower(*probes.follow_valley(newton, valley.floor))
         self.evaluations = (
-            newton.evaluations + valley_products + self.weakest.products + len(scatter.grads)
+            newton.evaluations + valley.products + self.weakest.products + len(scatter.grads)
         )
+
         # What the model says of a move along each line, and of one all the way to zero.
         moves = jnp.vstack([self.lines, newton.x])
         rises = lax.map(lambda move: abs(inner(move, model.product(move))) / 2, moves)
-        self.line_rises, self.bulk = rises[:-1], rises[-1]
-        self.value_noise = newton.negligible + newton.excusable(NOISE_MARGIN * scatter.value)
-        if valley.floor is not None and newton.flat.problem.penalty is None:
-            self._take_if_lower(*probes.follow_valley(newton, valley.floor))
+        self.line_rises, self.rise_to_zero = rises[:-1], rises[-1]
+
+        tolerance = newton.tolerance(standard) + _rounding_of_terms(newton)
         inexact = self._is_at_the_limit_of_its_accuracy(tolerance)
         tolerance += jnp.where(inexact, abs(newton.step), 0)
         self.short = jnp.all(abs(newton.step) <= tolerance)
-        self.grad_errors = NOISE_MARGIN * (scatter.grads - newton.candidate.grad)
-        self.slope_noise = jnp.max(abs(self.grad_errors), axis=0)
         # The slope along each axis that its own curvature ends within the tolerance.
         self.settled_slope = model.curvature * tolerance + jnp.where(inexact, abs(newton.force), 0)
 
-    def _take_if_lower(self, point: Vector, value: jax.Array) -> None:
-        """Count a point far along a valley, if it is lower than rounding explains."""
-        newton = self.newton
-        gain = newton.value - value
-        # The data's rounding tilts a redundant valley, which must not lead a run outwards. Smaller
-        # parameters have less rounding, so any gain that float64 shows there is worth having.
-        inwards = max_abs(newton.model.scale * point) < max_abs(newton.model.scale * newton.x)
-        rounding = jnp.where(inwards & newton.flat.is_narrow, 0, 2 * newton.negligible)
-        counts = (gain > 2 * self.fall + rounding) & ~newton.is_small(gain / probes.VALLEY_MOVE)
-        self.fall = jnp.where(counts, gain / probes.VALLEY_MOVE, self.fall)
-        lowest, lowest_value = select(
-            counts & (value < self.trials.value),
-            (point, value),
-            (self.trials.lowest, self.trials.value),
-        )
-        self.trials = self.trials._replace(lowest=lowest, value=lowest_value)
-
-    def _is_at_the_limit_of_its_accuracy(self, tolerance: Vector) -> jax.Array:
-        """Whether value and gradient disagree on where the minimum is, but by very little.
-
-        An adaptive solver inside the objective does that: its steps move with the parameters, and
-        its gradient holds them still. No part of the Newton step then gains what it promises.
-        """
-        newton = self.newton
-        gain = newton.value - self.trials.along_step
-        contradicted = (newton.fall > self.value_noise) & (gain < newton.fall / 4)
-        # A parameter near zero is measured by the move that would double the value.
-        size = abs(newton.x) + jnp.minimum(
-            jnp.sqrt(abs(newton.value)) / newton.model.scale, newton.candidate.extent
-        )
-        near = jnp.all(abs(newton.step) <= tolerance + INEXACT * size)
-        return contradicted & near & newton.level & newton.convex & newton.model.finite
-
     def verdict(self, lost_slope: Vector) -> Verdict:
+        """The first way in which the claim fails, or `OPTIMAL`."""
         stationary = first_that_holds(
             (self.falls_visibly(), Cause.NO_DESCENT),
             (self.falls_along_a_valley(), Cause.SHALLOW),
@@ -168,21 +137,30 @@ class _Evidence:
             (self.is_constant(), Cause.FLAT),
             otherwise=stationary,
         )
-        value, trials = self.newton.value, self.trials
-        findings = self.value_noise, self.step, self.fall, trials.lowest, value - trials.value
-        return Verdict(cause, value, *findings, self.evaluations)
+        return Verdict(
+            cause=cause,
+            value=self.newton.value,
+            value_noise=self.value_noise,
+            step=self.step,
+            fall=self.fall,
+            lowest=self.trials.lowest,
+            gain=self.newton.value - self.trials.value,
+            evaluations=self.evaluations,
+        )
 
     # 1. Stationary
 
     def falls_visibly(self) -> jax.Array:
         """A slope has no curvature to end it, or a long step would show in the value."""
-        return ~self.newton.level | ~(self.short | (self.newton.fall <= self.value_noise))
+        return ~self.newton.is_level | ~(self.short | (self.newton.fall <= self.value_noise))
 
     def falls_along_a_valley(self) -> jax.Array:
         """The weakest curvatures promise a fall, or huge parameters cancel and round one away."""
-        last_bits, value = self.newton.last_bits, abs(self.newton.value)
+        param_noise, value = self.newton.param_noise, abs(self.newton.value)
         # Where the scale of `x` is redundant, as with a direction, there is nothing to cancel.
-        cancelled = (last_bits > CANCELLATION * (value + self.bulk)) & (self.bulk > 4 * last_bits)
+        cancelled = (param_noise > CANCELLATION * (value + self.rise_to_zero)) & (
+            self.rise_to_zero > 4 * param_noise
+        )
         return ~self.newton.is_small(self.fall) | cancelled
 
     def slope_leads_on(self) -> jax.Array:
@@ -195,6 +173,7 @@ class _Evidence:
     # 2. Lowest
 
     def has_a_way_down(self) -> jax.Array:
+        """A curvature is negative, or a trial point is lower than the model explains."""
         newton = self.newton
         # A bound may close a saddle's way down, and rounding bends the value of an exact fit.
         saddle = self.weakest.negative & (not newton.flat.constrained) & ~newton.is_exact_fit
@@ -235,18 +214,51 @@ class _Evidence:
         unmoved = jnp.all((point.x == point.start) & (point.grad == 0) & ~curved)
         return unmoved & ~self.trials.changed & ~self.weakest.negative
 
+    def _take_if_lower(self, point: Vector, value: jax.Array) -> None:
+        """Count a point far along a valley, if it is lower than rounding explains."""
+        newton = self.newton
+        gain = newton.value - value
+        # The data's rounding tilts a redundant valley, which must not lead a run outwards. Smaller
+        # parameters have less rounding, so any gain that float64 shows there is worth having.
+        inwards = max_abs(newton.model.scale * point) < max_abs(newton.model.scale * newton.x)
+        rounding = jnp.where(inwards & newton.flat.is_narrow, 0, 2 * newton.negligible)
+        counts = (gain > 2 * self.fall + rounding) & ~newton.is_small(gain / probes.VALLEY_MOVE)
+        self.fall = jnp.where(counts, gain / probes.VALLEY_MOVE, self.fall)
+        lowest, lowest_value = select(
+            counts & (value < self.trials.value),
+            (point, value),
+            (self.trials.lowest, self.trials.value),
+        )
+        self.trials = self.trials._replace(lowest=lowest, value=lowest_value)
+
+    def _is_at_the_limit_of_its_accuracy(self, tolerance: Vector) -> jax.Array:
+        """Whether value and gradient disagree on where the minimum is, but by very little.
+
+        An adaptive solver inside the objective does that: its steps move with the parameters, and
+        its gradient holds them still. No part of the Newton step then gains what it promises.
+        """
+        newton = self.newton
+        gain = newton.value - self.trials.along_step
+        contradicted = (newton.fall > self.value_noise) & (gain < newton.fall / 4)
+        # A parameter near zero is measured by the move that would double the value.
+        size = abs(newton.x) + jnp.minimum(
+            jnp.sqrt(abs(newton.value)) / newton.model.scale, newton.candidate.extent
+        )
+        near = jnp.all(abs(newton.step) <= tolerance + INEXACT * size)
+        return contradicted & near & newton.is_level & newton.convex & newton.model.finite
+
     def _falls_outwards(self) -> jax.Array:
         """Whether a larger multiple of `x` is lower, on a slope that steep walls hide otherwise."""
         x = self.newton.x
         slope = inner(self.newton.force, x)
         noise = jnp.max(abs(jax.vmap(inner, (0, None))(self.grad_errors, x)))
-        fall = slope * jnp.minimum(slope / (4 * self.bulk), 1)
+        fall = slope * jnp.minimum(slope / (4 * self.rise_to_zero), 1)
         return (slope > noise) & ~self.newton.is_small(fall)
 
     def _has_sunk_into_rounding(self) -> jax.Array:
         """Whether a fall has gone on below zero until the last bits of `x` show in the value."""
         lowest = self.newton.candidate.lowest_value
-        return (lowest < 0) & (self.scatter.value > CANCELLATION * (self.bulk - lowest))
+        return (lowest < 0) & (self.scatter.value > CANCELLATION * (self.rise_to_zero - lowest))
 
     def _level_only_here(self) -> jax.Array:
         """Which of the weak lines the model takes for level, though their ends show otherwise."""
@@ -254,16 +266,31 @@ class _Evidence:
         return level & (self.trials.line_changes > 100 * self.line_rises + 2 * self.value_noise)
 
 
+def _rounding_of_terms(newton: NewtonStep) -> Vector:
+    """How sharp each parameter can be, even near zero, beside the terms that it enters."""
+    tol, scale = newton.flat.tol, newton.model.scale
+    plain = jnp.minimum(tol.param_rounding * jnp.sqrt(abs(newton.value)) / scale, tol.loose)
+    # In an exact fit those terms cancel, and are far larger than the value says.
+    cancelled = jnp.sqrt(newton.negligible) / scale
+    cancelled = jnp.minimum(cancelled, tol.tight * jnp.minimum(newton.candidate.extent, 1))
+    return plain + jnp.where(newton.is_exact_fit, cancelled, 0)
+
+
 def _has_grown(newton: NewtonStep) -> jax.Array:
+    """Which parameters are far larger than they were at the start."""
     return abs(newton.x) > RUNAWAY * jnp.maximum(abs(newton.candidate.start), 1)
 
 
 def _is_faint(newton: NewtonStep) -> jax.Array:
+    """Which parameters could move by their whole size, and hardly change the value."""
     return (jnp.sqrt(newton.model.curvature) * newton.x) ** 2 <= LEVEL * abs(newton.value)
 
 
 def _may_have_underflowed(newton: NewtonStep) -> jax.Array:
-    """A slope can vanish before its curvature does, in a parameter of no visible effect."""
+    """Which parameters have grown, have no visible effect, and have lost their slope.
+
+    A slope can vanish before its curvature does.
+    """
     point = newton.candidate
     unseen = (newton.model.scale * point.x) ** 2 <= newton.negligible
     vanished = abs(point.grad) < newton.flat.least_slope
