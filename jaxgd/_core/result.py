@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd._core.status import CAUSES_PER_STATUS, MESSAGES, Cause, Status
-from jaxgd._core.trees import PyTree
+from jaxgd._core.status import CAUSES_PER_STATUS, Cause, Status, Violation, explain
+from jaxgd._core.tracers import is_tracer
+from jaxgd._core.trees import Array, PyTree
 
 _WORSENED = (
     "The loss ended well above its value at the start. Unless it is meant to rise, as in a min-max "
@@ -42,14 +43,18 @@ class History:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Result:
-    """The answer of a run and an account of how it ended. An immutable pytree."""
+    """The answer of a run and an account of how it ended. An immutable pytree.
+
+    A number is a NumPy or JAX scalar, or an array with one for each lane of a `vmap`. The fields
+    from `aux` on are `None` for the calls that do not fill them.
+    """
 
     params: PyTree
     value: Any
     steps: Any
     evaluations: Any
     grad_norm: Any
-    cause: Any
+    cause: Any  # a `Cause`, which `status` and `message` put into words
     history: History
     rule_state: PyTree
     aux: PyTree = None
@@ -81,27 +86,38 @@ class Result:
     @property
     def message(self) -> Any:
         """The cause of the end and a remedy; a list of them for a batch of runs."""
-        explain = np.vectorize(_explain, otypes=[object])
+        is_float64 = getattr(self.value, "dtype", None) == np.float64
+        each = np.vectorize(_explain, otypes=[object])
         worst = (0, 0) if self.violation is None else np.moveaxis(self.worst_constraint, -1, 0)
-        return explain(self.cause, self.steps, self.worsened, self.violation, *worst).tolist()
+        return each(
+            self.cause, self.steps, is_float64, self.worsened, self.violation, *worst
+        ).tolist()
 
     def __repr__(self) -> str:
         if not _is_plain_scalar(self.cause):
             return f"Result(status={self.status}, value={self.value}, steps={self.steps})"
         names = ("value", "train_loss", "recent_loss", "grad_norm", "violation")
-        figures = {name: getattr(self, name) for name in names}
+        numbers = {name: getattr(self, name) for name in names}
         parts = [self.status.name if self.status else "RUNNING", f"steps={int(self.steps)}"]
-        parts += [f"{name}={float(x):.6g}" for name, x in figures.items() if _is_plain_scalar(x)]
+        parts += [f"{name}={float(x):.6g}" for name, x in numbers.items() if _is_plain_scalar(x)]
         return f"Result({', '.join(parts)})\n  {self.message}"
 
 
-def _is_plain_scalar(x: Any) -> bool:
-    return x is not None and not isinstance(x, jax.core.Tracer) and np.ndim(x) == 0
+def _is_plain_scalar(x: Array | None) -> bool:
+    """Whether `x` is one number that can be read, and so neither traced nor batched."""
+    return x is not None and not is_tracer(x) and np.ndim(x) == 0
 
 
 def _explain(
-    cause: int, steps: int, worsened: bool | None, violation: Any, constraint: int, entry: int
+    cause: int,
+    steps: int,
+    is_float64: bool,
+    worsened: bool | None,
+    violation: float | None,
+    constraint: int,
+    entry: int,
 ) -> str:
-    worst = f"constraints[{constraint}], entry {entry}, by {violation or 0:.3g}"
-    message = MESSAGES[Cause(int(cause))].format(steps=f"{int(steps):,}", worst=worst)
+    """The message of one run."""
+    worst = None if violation is None else Violation(float(violation), constraint, entry)
+    message = explain(Cause(int(cause)), int(steps), is_float64=is_float64, violation=worst)
     return f"{message} {_WORSENED}" if worsened else message

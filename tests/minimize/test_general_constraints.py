@@ -90,6 +90,13 @@ def test_a_value_that_must_rise_to_meet_a_constraint_has_not_diverged():
             from_near_the_origin(np.array([2.0, -1, 2]), 1e18, np.inf, max_steps=steps)
 
 
+def test_a_run_that_ends_early_names_its_violation_and_only_remedies_that_it_can_take():
+    with pytest.warns(ConvergenceWarning, match=r"infeasible: it misses constraints\[0\]"):
+        result = from_near_the_origin(np.array([2.0, -1, 2]), 1e18, np.inf, max_steps=2)
+    assert result.status == Status.MAX_STEPS and "rule" not in result.message
+    assert "infeasible" not in from_near_the_origin(np.array([2.0, -1, 2]), 16, 25).message
+
+
 def test_an_accelerator_takes_each_rounds_steps_in_groups(in_groups):
     result, _ = in_groups(lambda: from_near_the_origin(np.array([2.0, -1, 2]), 16, 25), 6)
     assert result.converged

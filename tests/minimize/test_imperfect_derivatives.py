@@ -83,7 +83,8 @@ def test_a_gradient_that_is_slightly_off_converges_and_one_far_off_says_why():
             assert result.converged
             assert_allclose(result.params, [3, 2], abs(error))
     with pytest.warns(ConvergenceWarning, match="solver's tolerance.*tol="):
-        assert minimize(fun, np.ones(2), args=(np.float64(0.1),)).status == Status.STALLED
+        result = minimize(fun, np.ones(2), args=(np.float64(0.1),))
+    assert result.status == Status.STALLED and "float64" not in result.message
 
 
 def test_a_fit_through_an_adaptive_solver_converges_unless_the_solver_is_loose():
