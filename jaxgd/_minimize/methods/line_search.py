@@ -15,7 +15,9 @@ from jaxgd._minimize.flow import Flow
 
 DECREASE, CURVATURE = 1e-4, 0.9  # Wolfe's c1 and c2
 MAX_TRIALS = 60
-# A search lengthens its step slowly at first, so as not to leap over a nearby minimum.
+# Among few parameters a search lengthens its step slowly at first, so as not to leap over a nearby
+# minimum.
+FEW_PARAMETERS = 16
 CAUTIOUS_TRIALS, CAUTIOUS_GROWTH, GROWTH = 6, 3, 8
 STRICT_TRIALS = 4  # after these, any flattening of the slope will do, as it must at a kink
 
@@ -75,7 +77,8 @@ def search(
 
         overshoots = ~satisfies_armijo | (end.slope > 0)
         low, high = select(overshoots, now.low, end), select(overshoots, end, now.high)
-        growth = jnp.where(now.trials < CAUTIOUS_TRIALS, CAUTIOUS_GROWTH, GROWTH)
+        is_cautious = (now.trials < CAUTIOUS_TRIALS) & (flat.size <= FEW_PARAMETERS)
+        growth = jnp.where(is_cautious, CAUTIOUS_GROWTH, GROWTH)
         length = _next_length(now.low, low, high, allowed_rise, growth)
         shorter, longer = (flat.feasible(here.x + side.length * direction) for side in (low, high))
         exhausted = jnp.isfinite(high.length) & (

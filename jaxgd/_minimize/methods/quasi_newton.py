@@ -15,7 +15,7 @@ from jaxgd._minimize.flow import Flow
 from jaxgd._minimize.methods import termination
 from jaxgd._minimize.methods.descent import Descent
 from jaxgd._minimize.methods.inverse_hessian import InverseHessian, first_estimate
-from jaxgd._minimize.methods.line_search import search
+from jaxgd._minimize.methods.line_search import FEW_PARAMETERS, search
 from jaxgd._minimize.methods.termination import Advice, Monitor
 from jaxgd._minimize.optimality.newton import CAUTIOUS_MOVE, NewtonStep
 from jaxgd._minimize.optimality.probes import looks_settled
@@ -93,6 +93,8 @@ def _first_length(
     After a step over level ground BFGS takes the curvature for nearly zero. So a step that is long
     beside the parameters is cut to where it would repeat the last fall (Nocedal and Wright, 3.60).
     """
+    if direction.size > FEW_PARAMETERS:
+        return jnp.ones_like(last_fall)
     size = jnp.linalg.norm(direction / or_one(monitor.extent))
     length = jnp.maximum(2 * last_fall / -inner(direction, here.grad), LONG_STEP / size)
     is_leap = (last_fall > 0) & (length < 1) & (length > 0) & (monitor.advice != Advice.NEWTON)

@@ -80,11 +80,15 @@ def values_confirm(newton: NewtonStep, weakest: Weakest) -> jax.Array:
     return jnp.all(changes >= -2 * newton.fall - newton.excusable(newton.worst_noise)) & curved
 
 
-def weak_lines(newton: NewtonStep, weakest: Weakest, floor: ValleyFloor | None) -> jax.Array:
+def weak_lines(
+    newton: NewtonStep, weakest: Weakest, floor: ValleyFloor | None, has_grown: jax.Array
+) -> jax.Array:
     """Two moves along the weakest curvatures, each as long as the parameters' own size."""
     first = weakest.direction
     if floor is not None:
-        first = jnp.where(jnp.any(floor.direction != 0) & ~weakest.negative, floor.direction, first)
+        # Among huge parameters, the first eigenvectors are too rough for so long a move.
+        is_better = has_grown & jnp.any(floor.direction != 0) & ~weakest.negative
+        first = jnp.where(is_better, floor.direction, first)
     ways = first, weakest.mixture
     return jnp.stack([_within_reach(newton, way, newton.candidate.extent) for way in ways])
 

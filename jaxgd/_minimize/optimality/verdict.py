@@ -101,7 +101,9 @@ class _Evidence:
 
         valley, self.weakest = newton.along_valleys(), model.weakest()
         self.step, self.fall = valley.step, valley.fall
-        self.lines = probes.weak_lines(newton, self.weakest, valley.floor)
+        self.lines = probes.weak_lines(
+            newton, self.weakest, valley.floor, jnp.any(_has_grown(newton))
+        )
         self.trials = probes.try_points(newton, self.step, self.lines, self.weakest.negative)
         if valley.floor is not None and newton.flat.problem.penalty is None:
             self._take_if_lower(*probes.follow_valley(newton, valley.floor))
@@ -221,6 +223,7 @@ class _Evidence:
         # The data's rounding tilts a redundant valley, which must not lead a run outwards. Smaller
         # parameters have less rounding, so any gain that float64 shows there is worth having.
         inwards = max_abs(newton.model.scale * point) < max_abs(newton.model.scale * newton.x)
+        inwards &= ~newton.is_exact_fit  # where nothing but rounding is left to gain
         rounding = jnp.where(inwards & newton.flat.is_narrow, 0, 2 * newton.negligible)
         counts = (gain > 2 * self.fall + rounding) & ~newton.is_small(gain / probes.VALLEY_MOVE)
         self.fall = jnp.where(counts, gain / probes.VALLEY_MOVE, self.fall)
