@@ -1,19 +1,13 @@
 """Matrix products and sums whose precision does not depend on the device."""
 
 import contextlib
-import dataclasses
 import functools
-import operator
-from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from jaxgd._core import hardware
-from jaxgd._jax.staging import Staged
 
 
 def dot(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -39,9 +33,10 @@ def _scattered(terms: jax.Array, cell: jax.Array, cells: int) -> jax.Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _sum_of_integers(terms: jax.Array, cell: jax.Array, cells: int) -> jax.Array:
-    """A GPU adds in no fixed order, which changes a sum of floats but not one of integers.
+    """Sum the terms of each cell as integers.
 
-    Each term is three digits of a large base, so a cell of tiny terms keeps its precision too.
+    A GPU adds in no fixed order, which changes a sum of floats but not one of integers. Each
+    term is three digits of a large base, so a cell of tiny terms keeps its precision too.
     """
     base = 2.0 ** (62 - len(terms).bit_length())
     largest = jnp.abs(terms).max(0, initial=0).astype(float)
@@ -56,41 +51,18 @@ def _sum_of_integers(terms: jax.Array, cell: jax.Array, cells: int) -> jax.Array
 
 
 @_sum_of_integers.defjvp
-def _sum_of_tangents(cells: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _sum_of_integers(*primals, cells), _scattered(tangents[0], primals[1], cells)
+def _sum_of_tangents(
+    cells: int, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    (terms, cell), (tangent, _) = primals, tangents
+    return _sum_of_integers(terms, cell, cells), _scattered(tangent, cell, cells)
 
 
-def in_full_precision() -> contextlib.AbstractContextManager[Any]:
-    """Trace products at "highest", unless the caller chose. NVIDIA cards otherwise keep 10 bits."""
+def in_full_precision() -> contextlib.AbstractContextManager[None]:
+    """A context that traces an accelerator's products at "highest", unless the caller chose.
+
+    NVIDIA cards otherwise keep 10 bits. A CPU keeps them all, and would only be slowed by asking.
+    """
+    if hardware.on_cpu():
+        return contextlib.nullcontext()
     return jax.default_matmul_precision(jax.default_matmul_precision.value or "highest")
-
-
-def plain_on_cpu(staged: Staged) -> Staged:
-    """The same function, without the requests for full precision that would slow a CPU down."""
-    if not hardware.on_cpu():
-        return staged
-    program = dataclasses.replace(staged.program, jaxpr=_plain(staged.program.jaxpr))
-    return Staged(staged.constants, program)
-
-
-def _plain(value: Any) -> Any:
-    """A jaxpr, or an equation's parameter. What holds no such request stays the same object."""
-    if isinstance(value, Jaxpr):
-        equations = list(map(_plain, value.eqns))
-        return value if _same(equations, value.eqns) else value.replace(eqns=equations)
-    if isinstance(value, ClosedJaxpr):
-        return (
-            value if (inner := _plain(value.jaxpr)) is value.jaxpr else value.replace(jaxpr=inner)
-        )
-    if isinstance(value, JaxprEqn):
-        params = {name: _plain(x) for name, x in value.params.items()}
-        return (
-            value if _same(params.values(), value.params.values()) else value.replace(params=params)
-        )
-    if type(value) is tuple and not _same(items := tuple(map(_plain, value)), value):
-        return items
-    return lax.Precision.DEFAULT if value is lax.Precision.HIGHEST else value
-
-
-def _same(these: Iterable[Any], those: Iterable[Any]) -> bool:
-    return all(map(operator.is_, these, those))

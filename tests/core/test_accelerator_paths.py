@@ -13,7 +13,7 @@ from jaxgd import boosting
 from jaxgd._core import hardware, trees
 from jaxgd._core.trees import max_abs
 from jaxgd._jax import launch
-from jaxgd._jax.products import sum_by_cell
+from jaxgd._jax.products import in_full_precision, sum_by_cell
 
 
 @pytest.fixture(autouse=True)
@@ -62,3 +62,16 @@ def test_boosted_splines_are_the_cpus(family, monkeypatch):
     accelerated = fit()
     monkeypatch.undo()
     assert_allclose(accelerated, fit(), rtol=1e-9)
+
+
+def test_full_precision_is_asked_for_only_where_products_lack_it(monkeypatch):
+    def precision_inside():
+        with in_full_precision():
+            return jax.default_matmul_precision.value
+
+    assert precision_inside() == "highest"
+    with jax.default_matmul_precision("bfloat16"):
+        assert precision_inside() == "bfloat16"
+    monkeypatch.undo()
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert precision_inside() is None
