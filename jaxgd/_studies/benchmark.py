@@ -65,7 +65,8 @@ def benchmark(
         for name, problem in problems.items():
             with _naming(name):
                 plan = _plan(problem, searches, seeds, test_seeds)
-                prepared[name] = _prepare(plan, folder and folder / folder_name(name))
+                own_folder = None if folder is None else folder / folder_name(name)
+                prepared[name] = _prepare(plan, own_folder)
         runs = sum(each.plan.runs for each in prepared.values())
         with Driver(runs, progress, unit="run", saves=folder is not None) as driver:
             return _race(prepared, driver)
@@ -87,7 +88,7 @@ def _prepare(plan: StudyPlan, folder: Path | None) -> _Prepared:
     """Open a problem's folder. One that cannot run is refused now, and not blamed on every rule."""
     with plan.scope():
         plain = plain_program(plan.problem, plan.starts[0])
-        return _Prepared(plan, folder and StudyCheckpoint(folder, plan, plain))
+        return _Prepared(plan, None if folder is None else StudyCheckpoint(folder, plan, plain))
 
 
 def _race(prepared: dict[str, _Prepared], driver: Driver) -> Report:

@@ -106,7 +106,7 @@ class StudyProblem:
         self, rule: Rule, layout: Layout, x0: PyTree, seed: Array, tables: dict[str, PyTree]
     ) -> Result:
         """A stochastic run, whose value is its mean loss over all of the table that scores it."""
-        options = self.options | {"steps": self.steps, "seed": seed}
+        options: dict[str, Any] = {**self.options, "steps": self.steps, "seed": seed}
         scored = tables.get("validation", tables["data"])
         if every := self.validation_stride:
             options |= {"validation": scored, "validation_loss": self.validation_loss}

@@ -28,7 +28,7 @@ class RunInputs(NamedTuple):
 
     params: PyTree
     seed: Array
-    numbers: dict[str, Array]
+    numbers: dict[str, jax.Array | np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)

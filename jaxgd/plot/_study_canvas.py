@@ -69,7 +69,7 @@ class Canvas:
         """
         drawn, first = self.drawn, float(self.heights(start))
         visible = drawn[drawn <= first + 10 * abs(first)]
-        is_cropped = 0 < len(visible) < np.isfinite(drawn).sum()
+        is_cropped = 0 < len(visible) < int(np.isfinite(drawn).sum())
         near = visible[visible <= np.max(focus, where=np.isin(focus, visible), initial=-np.inf)]
         is_linear = len(near) > 0 and not spans_ratio(near, LOG_RANGE)
         if is_linear and 0 < np.ptp(near) < np.ptp(visible) / 2:
