@@ -207,3 +207,13 @@ def test_a_loader_in_a_checkpoint_of_format_2_goes_on_as_it_began(tmp_path, name
         run(kind(), folder, epochs=-(-int(name.split("-")[1]) // 8))
         run(kind(), folder, steps=27)
     assert_same_run(run(kind(), folder, steps=35), run(as_it_was(), steps=35))
+
+
+@pytest.mark.parametrize("name, kind", [("replayed", OnGlobalSeeds), ("stateful", WithStateDict)])
+def test_a_loader_in_a_stored_checkpoint_of_format_3_resumes(tmp_path, monkeypatch, name, kind):
+    monkeypatch.setattr(resuming, "REREAD_BYTES", 0)
+    folder = shutil.copytree(Path(__file__).parent / "format-3" / name, tmp_path / "run")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*able to check the loss \(saved by JAX")
+        resumed = run(kind(), folder, steps=30)
+    assert_array_equal(seen(resumed), seen(run(kind(), steps=30)))

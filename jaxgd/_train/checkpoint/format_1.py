@@ -3,6 +3,8 @@
 Those of the loss and the rule came from running both on made-up input, and are left unchecked.
 """
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -27,6 +29,11 @@ def is_format_1(saved: Checkpoint) -> bool:
     return "identity" not in saved.description
 
 
+def facts(saved: Checkpoint) -> dict[str, Any]:
+    """The settings and shapes in a checkpoint of any format."""
+    return (saved.description if is_format_1(saved) else saved.description["identity"])["facts"]
+
+
 def migrated(saved: Checkpoint) -> Checkpoint:
     """A checkpoint of any format, with all that format 2 added bar the identity."""
     if not is_format_1(saved):
@@ -35,7 +42,7 @@ def migrated(saved: Checkpoint) -> Checkpoint:
     last_batches[-1] = saved.arrays["history/sums"].read()[-1, :2]
     counted = np.ones(saved.arrays["validation/step"].shape, bool)
     arrays = {"last_batches": Shards.of(last_batches), "validation/counted": Shards.of(counted)}
-    count = saved.description["facts"][METRICS]
+    count = facts(saved)[METRICS]
     added = {"last_batch": "keep", "worsened": False, "closing": None, "validation_metrics": []}
     added["metrics"] = [f"aux/{i}" for i in range(count)]
     return Checkpoint(saved.description | added, saved.arrays | arrays)
@@ -45,12 +52,8 @@ def compare(
     mine: Identity, saved: Checkpoint, start: PyTree, sources: dict[str, Source]
 ) -> Comparison:
     """How this run, with its `start` and `sources`, differs from one of format 1."""
-    description = saved.description
-    facts = (
-        {name: fact for name, fact in each.items() if name not in _NOT_SHARED}
-        for each in (mine.facts, description["facts"])
-    )
-    found = differing_facts(*facts)
+    differences = differing_facts(mine.facts, facts(saved))
+    found = {topic: words for topic, words in differences.items() if topic not in _NOT_SHARED}
     unchecked = ["the loss", "args", "the rule"]
     values = {"start": start}
     for topic, source in sources.items():

@@ -2,25 +2,31 @@
 
 import dataclasses
 import functools
+import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 import optax
+from jax.sharding import Mesh
 
 from jaxgd._core import optax_rule
-from jaxgd._core.trees import PyTree, is_array, is_inexact, named_leaves
+from jaxgd._core.trees import Array, PyTree, Shaped, is_array, is_inexact, named_leaves
 from jaxgd._jax.digest import Digest
-from jaxgd._train.data.source import Comparison
+from jaxgd._train.data.permutation import Words
+from jaxgd._train.data.source import Comparison, Source
 from jaxgd._train.devices.checksums import Checksum
+from jaxgd._train.devices.lockstep import Lockstep
 from jaxgd._train.devices.shards import Shards, is_split_among_processes
 from jaxgd._train.settings import Settings
+from jaxgd._train.step import Start
 from jaxgd._train.stepper import Stepper
 from jaxgd._train.validation import Validator
 
 LAYOUT = "the parameters' layout"
+PATIENCE = "patience's use"
 METRICS = "the metrics' count"
 FUNCTIONS = {
     "loss": "the loss",
@@ -65,43 +71,51 @@ class Identity:
     unchecked: list[str]
 
     def compare(self, saved: "Identity") -> Comparison:
-        found = differing_facts(self.facts, saved.facts)
-        unchecked = list(self.unchecked)
+        """How this run differs from a saved one."""
+        differences, unchecked = differing_facts(self.facts, saved.facts), list(self.unchecked)
         for topic, words in ARRAYS.items():
-            mine, theirs = (x.checksums.get(topic, {}) for x in (self, saved))
+            mine, theirs = self.checksums.get(topic, {}), saved.checksums.get(topic, {})
             if list(mine.values()) == list(theirs.values()):
                 continue
             if topic == "start" and self._starts_alike(saved):
                 unchecked.append(f"the start beyond rounding (saved by {saved.computed_by})")
-                continue
-            paths = [path for path in mine | theirs if mine.get(path) != theirs.get(path)]
-            where = ", ".join(paths[:3]) + ", ..." * (len(paths) > 3)
-            found[topic] = f"{words} has other values" + f", in {where}" * bool(where)
+            else:
+                differences[topic] = f"{words} has other values{_where_they_differ(mine, theirs)}"
         if self.captured != saved.captured:
-            found["captured"] = "the loss or the rule captures an array with other values"
+            differences["captured"] = "the loss or the rule captures an array with other values"
         for topic, (traced_by, digest) in self.digests.items():
             saved_by, saved_digest = saved.digests.get(topic, (traced_by, None))
             if digest != saved_digest and traced_by == saved_by:
-                found[topic] = f"{FUNCTIONS[topic]} has other code or constants"
+                differences[topic] = f"{FUNCTIONS[topic]} has other code or constants"
             elif digest != saved_digest:
                 unchecked.append(f"{FUNCTIONS[topic]} (saved by {saved_by})")
-        return Comparison(found, unchecked)
+        return Comparison(differences, unchecked)
 
     def _starts_alike(self, saved: "Identity") -> bool:
-        return (
-            self.computed_by != saved.computed_by
-            and len(self.start_sizes) == len(saved.start_sizes)
-            and np.allclose(self.start_sizes, saved.start_sizes, _ROUNDING, 0, equal_nan=True)
-        )
+        """Whether another JAX or device may have drawn the same start, and rounded it otherwise."""
+        mine, theirs = self.start_sizes, saved.start_sizes
+        if self.computed_by == saved.computed_by or len(mine) != len(theirs):
+            return False
+        return np.allclose(mine, theirs, rtol=_ROUNDING, atol=0, equal_nan=True)
 
 
-def differing_facts(mine: dict[str, Any], theirs: dict[str, Any]) -> dict[str, str]:
-    def brief(fact: Any) -> str:
-        return text if len(text := repr(fact)) <= 120 else text[:117] + "..."
+def _where_they_differ(mine: dict[str, int], theirs: dict[str, int]) -> str:
+    paths = [path for path in mine | theirs if mine.get(path) != theirs.get(path)]
+    if len(paths) > 3:
+        paths = [*paths[:3], "..."]
+    return f", in {', '.join(paths)}" if paths else ""
+
+
+def differing_facts(mine: Mapping[str, object], theirs: Mapping[str, object]) -> dict[str, str]:
+    """Words for each fact that differs, by its name."""
+
+    def shortened(fact: object) -> str:
+        text = repr(fact)
+        return text if len(text) <= 120 else text[:117] + "..."
 
     return {
-        name: f"{name} is {brief(mine.get(name))}, but was {brief(theirs.get(name))}"
-        for name in mine | theirs
+        name: f"{name} is {shortened(mine.get(name))}, but was {shortened(theirs.get(name))}"
+        for name in {**mine, **theirs}
         if mine.get(name) != theirs.get(name)
     }
 
@@ -109,23 +123,72 @@ def differing_facts(mine: dict[str, Any], theirs: dict[str, Any]) -> dict[str, s
 def identify(
     settings: Settings,
     stepper: Stepper,
-    source: Any,
+    source: Source,
     validator: Validator | None,
-    start: Any,
-    seed: Any,
+    start: Start,
+    seed_words: Words,
 ) -> Callable[[], Identity]:
-    """Every process must ask. The functions are traced when the identity is first needed."""
-    step, (params, state, rule_state) = stepper.step, start
-    lockstep = stepper.placement.lockstep
+    """A function that gives the run's identity. Every process must ask.
+
+    The arrays are summed now. The caller's functions are traced when the identity is first needed,
+    so that a new run can do that while its step compiles.
+    """
+    loss, placement = stepper.step.loss, stepper.placement
+    facts, checksum = (
+        _facts(settings, stepper, source, start, seed_words),
+        _Checksums(placement.lockstep),
+    )
+    start_leaves = [
+        *named_leaves(loss.layout.treedef.unflatten(loss.layout.leaves), "x0"),
+        *named_leaves(start.state, "state"),
+        *named_leaves(start.rule_state, "rule_state"),
+    ]
+    sums = {
+        "start": checksum.by_path(start_leaves),
+        "args": checksum.by_path(named_leaves(loss.view.args, "args")),
+    }
+    unchecked: list[str] = []
+    for topic, data in (("data", source), ("validation", validator.source if validator else None)):
+        found, left_out = data.checksums() if data else ({}, [])
+        sums[topic] = {path: x.total(placement.lockstep) for path, x in found.items()}
+        unchecked += left_out
+
+    @functools.cache
+    def identity() -> Identity:
+        with loss.view.on_mesh():
+            digests = _digests(stepper, source, validator, checksum)
+        captured = digests["loss"].captured | digests["rule"].captured
+        callbacks = [f"the callbacks in {FUNCTIONS[k]}" for k, x in digests.items() if x.calls_host]
+        return Identity(
+            facts=facts,
+            checksums=sums,
+            captured=sorted(captured - {*sums["start"].values(), *sums["args"].values()}),
+            digests={
+                topic: [_traced_by(topic, placement.mesh if x.uses_mesh else None), x.text]
+                for topic, x in digests.items()
+            },
+            start_sizes=[_size(x) for _, x in start_leaves if is_inexact(x)],
+            computed_by=f"JAX {jax.__version__} on {placement.device.device_kind}",
+            unchecked=unchecked + callbacks,
+        )
+
+    if placement.lockstep.size > 1:
+        identity()  # it may need a vote
+    return identity
+
+
+def _facts(
+    settings: Settings, stepper: Stepper, source: Source, start: Start, seed_words: Words
+) -> dict[str, object]:
+    """A run's settings and shapes. One that earlier releases lacked is there only if it is used."""
+    step, trained = stepper.step, named_leaves(start.params, "x0")
     facts = {
-        LAYOUT: [
-            f"{path}: {x.dtype.name}{list(x.shape)}" for path, x in named_leaves(params, "x0")
-        ],
+        LAYOUT: [f"{path}: {type_of(x)}" for path, x in trained],
         **source.facts(),
-        "seed": int.from_bytes(np.asarray(seed, ">u4").tobytes()),
-        "average": step.averaging and step.averaging.setting,
+        "seed": int.from_bytes(np.asarray(seed_words, ">u4").tobytes()),
+        "average": step.averaging.setting if step.averaging else None,
         "validate_every": settings.validate_every,
-        "patience's use": settings.patience is not None,
+        PATIENCE: settings.patience is not None,
         METRICS: stepper.outcome.scalars.size - 1,
     }
     if settings.last_batch == "drop":
@@ -135,99 +198,86 @@ def identify(
     if step.root_key is not None:
         data, kind = step.root_key
         facts["the key"] = [str(kind), np.asarray(data).tolist(), jax.threefry_partitionable.value]
+    return facts
 
-    known: dict[int, tuple[Any, int]] = {}
 
-    def checksum(x: Any) -> int:  # an array of `args` comes again in each trace
-        if id(x) not in known:
-            known[id(x)] = x, Checksum().add(x).total(lockstep)
-        return known[id(x)][1]
+def type_of(x: Shaped) -> str:
+    """A leaf's dtype and shape as `LAYOUT` has them, such as `float32[3, 2]`."""
+    return f"{x.dtype.name}{list(x.shape)}"
 
-    def by_path(leaves: list[tuple[str, Any]]) -> dict[str, int]:
-        # Any other object counts by what the loss makes of it.
-        return {
-            path: checksum(x) if is_array(x) else zlib.crc32(repr(x).encode())
-            for path, x in leaves
-            if isinstance(x, str | int | float | complex) or (is_array(x) and x.dtype != object)
-        }
 
-    x0 = step.loss.layout.treedef.unflatten(step.loss.layout.leaves)
-    begun = named_leaves(x0, "x0") + named_leaves(state, "state")
-    begun += named_leaves(rule_state, "rule_state")
-    sums = {"start": by_path(begun), "args": by_path(named_leaves(step.loss.view.args, "args"))}
-    unchecked: list[str] = []
-    for topic, rows in (("data", source), ("validation", validator and validator.source)):
-        found, more = rows.checksums() if rows else ({}, [])
-        sums[topic] = {path: x.total(lockstep) for path, x in found.items()}
-        unchecked += more
+class _Checksums:
+    """Gives each array's checksum, and remembers it: one of `args` comes again in each trace."""
 
-    @functools.cache
-    def identity() -> Identity:
-        with step.loss.view.on_mesh():
-            digests = _digests(stepper, source, validator, checksum)
-        captured = digests["loss"].captured | digests["rule"].captured
-        callbacks = [f"the callbacks in {FUNCTIONS[k]}" for k, x in digests.items() if x.calls_host]
-        return Identity(
-            facts,
-            sums,
-            sorted(captured - {*sums["start"].values(), *sums["args"].values()}),
-            {
-                topic: [_traced_by(topic, x.uses_mesh and stepper.placement.mesh), x.text]
-                for topic, x in digests.items()
-            },
-            [_size(x) for _, x in begun if is_inexact(x)],
-            f"JAX {jax.__version__} on {stepper.placement.device.device_kind}",
-            unchecked + callbacks,
-        )
+    def __init__(self, lockstep: Lockstep) -> None:
+        self._lockstep = lockstep
+        self._totals: dict[int, int] = {}  # by `id`
+        self._arrays: list[Array] = []  # held, so that no `id` is used again
 
-    if lockstep.size > 1:
-        identity()  # it may need a vote
-    return identity
+    def __call__(self, x: Array) -> int:
+        if id(x) not in self._totals:
+            self._arrays.append(x)
+            self._totals[id(x)] = Checksum().add(x).total(self._lockstep)
+        return self._totals[id(x)]
+
+    def by_path(self, leaves: list[tuple[str, PyTree]]) -> dict[str, int]:
+        """Those of arrays, numbers and text. Any other leaf counts by what the loss makes of it."""
+        sums = {}
+        for path, x in leaves:
+            if is_array(x) and x.dtype != object:
+                sums[path] = self(x)
+            elif isinstance(x, str | int | float | complex):
+                sums[path] = zlib.crc32(repr(x).encode())
+        return sums
 
 
 def _digests(
-    stepper: Stepper, source: Any, validator: Validator | None, checksum: Any
+    stepper: Stepper, source: Source, validator: Validator | None, checksum: _Checksums
 ) -> dict[str, Digest]:
-    """Of the caller's functions alone, so that jaxgd's own step is free to change."""
-    step = stepper.step
-    params, rule_state, state = stepper.shapes[:3]
-    value = jax.ShapeDtypeStruct((), stepper.outcome.scalars.dtype)
+    """A digest of each of the caller's functions alone, so that jaxgd's step is free to change."""
+    step, params, state = stepper.step, stepper.shapes.params, stepper.shapes.state
+    digest = functools.partial(Digest, checksum=checksum)
 
-    def batch_of(source: Any) -> PyTree:
+    def batch_of(source: Source) -> PyTree:
         return jax.eval_shape(source.schema.batch, list(source.batch_shapes))
 
-    def rule(params: PyTree, rule_state: PyTree, value: Any, grad: PyTree) -> PyTree:
-        def stand_in(point: PyTree) -> Any:  # a line search's own code counts, but not the loss's
+    def rule(params: PyTree, rule_state: PyTree, value: jax.Array, grad: PyTree) -> PyTree:
+        def stand_in(point: PyTree) -> jax.Array:
+            """For the loss, whose code must not count as a line search's."""
             return optax.tree.norm(point).astype(value.dtype)
 
         update = optax_rule.apply_rule(step.rule, rule_state, params, value, grad, stand_in)
         return step.rule.init(params), update
 
-    loss = step.loss.differentiate
-    key = jax.eval_shape(step.key, 0)
+    key, value = (
+        jax.eval_shape(step.key, 0),
+        jax.ShapeDtypeStruct((), stepper.outcome.scalars.dtype),
+    )
     found = {
-        "loss": Digest(loss, params, state, batch_of(source), key, checksum=checksum),
-        "rule": Digest(rule, params, rule_state, value, params, checksum=checksum),
+        "loss": digest(step.loss.differentiate, params, state, batch_of(source), key),
+        "rule": digest(rule, params, stepper.shapes.rule_state, value, params),
     }
     if step.loss.weight is not None:
-        found["weight"] = Digest(step.loss.weight_of, batch_of(source), checksum=checksum)
+        found["weight"] = digest(step.loss.weight_of, batch_of(source))
     if validator is not None:
-        examples = params, state, batch_of(validator.source)
-        found["validation_loss"] = Digest(validator.scorer.score, *examples, checksum=checksum)
+        batch = batch_of(validator.source)
+        found["validation_loss"] = digest(validator.scorer.score, params, state, batch)
     return found
 
 
-def _traced_by(topic: str, mesh: Any) -> str:
-    libraries = f"JAX {jax.__version__}" + f" and optax {optax.__version__}" * (topic == "rule")
-    return f"{libraries}, tracing {_TRACING}" + (
-        f", on a mesh of {dict(mesh.shape)}" if mesh else ""
-    )
+def _traced_by(topic: str, mesh: Mesh | None) -> str:
+    """All that a digest depends on beside the function. Only digests traced alike are compared."""
+    words = f"JAX {jax.__version__}"
+    if topic == "rule":
+        words += f" and optax {optax.__version__}"
+    words += f", tracing {_TRACING}"
+    return words if mesh is None else f"{words}, on a mesh of {dict(mesh.shape)}"
 
 
-def _size(x: Any) -> float:
+def _size(x: Array) -> float:
     """The norm of a leaf's first numbers; NaN where this process may not have them."""
     if is_split_among_processes(x):
         return np.nan
-    rows = max(1, _SIZED_NUMBERS // max(1, int(np.prod(x.shape[1:]))))
-    first = Shards.of(x).read((slice(rows),) * min(1, x.ndim))
+    rows = max(1, _SIZED_NUMBERS // max(1, math.prod(x.shape[1:])))
+    first = Shards.of(x).read((slice(rows),) if x.ndim else ())
     return float(np.linalg.norm(np.abs(first).astype(np.float64).ravel()))

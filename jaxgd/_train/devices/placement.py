@@ -4,17 +4,26 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
+from jax.sharding import (
+    AbstractMesh,
+    Mesh,
+    NamedSharding,
+    PartitionSpec,
+    Sharding,
+    make_single_device_sharding,
+)
 
 from jaxgd._core import hardware
-from jaxgd._core.trees import PyTree, is_key, named_leaves
+from jaxgd._core.trees import Array, PyTree, is_key, named_leaves
 from jaxgd._train.devices.lockstep import Lockstep
 
 AXIS = "rows"
+
+Devices: TypeAlias = Sequence[jax.Device] | Mesh
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +38,7 @@ class Placement:
         given: The mesh on which `x0` lies, if it does. Results go back on to it.
     """
 
-    device: Any
+    device: jax.Device
     mesh: Mesh | None = None
     row_axes: tuple[str, ...] = ()
     given: Mesh | None = None
@@ -44,6 +53,7 @@ class Placement:
 
     @property
     def spans_processes(self) -> bool:
+        """Whether other processes have some of the devices."""
         return self.mesh is not None and self.mesh.is_multi_process
 
     def padded(self, size: int) -> int:
@@ -51,12 +61,13 @@ class Placement:
         parts = math.prod(self.mesh.shape[x] for x in self.row_axes) if self.mesh else 1
         return -(-size // parts) * parts
 
-    def sharding(self, *spec: Any) -> Any:
+    def sharding(self, *spec: str | tuple[str, ...] | None) -> Sharding:
+        """The sharding with this `PartitionSpec` on the mesh, or else that of the one device."""
         if self.mesh is None:
             return make_single_device_sharding(self.device)
         return NamedSharding(self.mesh, PartitionSpec(*spec))
 
-    def sharding_of(self, x: Any) -> Any:
+    def sharding_of(self, x: PyTree) -> Sharding:
         """How the run holds `x`: split as it is now if the mesh can say so, and else whole."""
         now = getattr(x, "sharding", None)
         if self.mesh is not None and isinstance(now, NamedSharding):
@@ -72,11 +83,16 @@ class Placement:
             )
         return self.sharding()
 
+    def spec_of(self, x: PyTree) -> PartitionSpec:
+        """Along which axes of the mesh the run splits `x`."""
+        sharding = self.sharding_of(x)
+        return sharding.spec if isinstance(sharding, NamedSharding) else PartitionSpec()
+
     def put(self, tree: PyTree) -> PyTree:
         """Arrays on the run's devices. Of one that is not split, each process has the same."""
         return jax.tree.map(lambda x: self._put(x, self.sharding_of(x)), tree)
 
-    def _put(self, x: Any, sharding: Any) -> jax.Array:
+    def _put(self, x: Array, sharding: Sharding) -> jax.Array:
         if isinstance(x, jax.Array) and x.sharding.is_equivalent_to(sharding, x.ndim):
             return _relabelled(x, sharding)
         if isinstance(x, jax.Array) and x.is_fully_replicated:
@@ -86,13 +102,14 @@ class Placement:
         copies = [jax.device_put(x, device) for device in sharding.addressable_devices]
         return jax.make_array_from_single_device_arrays(copies[0].shape, sharding, copies)
 
-    def export(self, x: jax.Array, sharding: Any) -> jax.Array:
+    def export(self, x: jax.Array, sharding: Sharding) -> jax.Array:
         """An array of the run's as the caller expects it: on their mesh, or on one device."""
         if self.given is None:
             return x.addressable_data(0) if self.mesh and x.is_fully_replicated else x
+        assert isinstance(sharding, NamedSharding)
         return _relabelled(x, NamedSharding(self.given, sharding.spec))
 
-    def block(self, width: int, read: Callable[[slice], Sequence[Any]]) -> list[jax.Array]:
+    def block(self, width: int, read: Callable[[slice], Sequence[np.ndarray]]) -> list[jax.Array]:
         """Arrays of (step, row, ...) from `read(rows)`, which is asked only for this process's."""
         if self.mesh is None:
             return jax.device_put(list(read(slice(0, width))), self.device)
@@ -107,7 +124,7 @@ class Placement:
             for shards in zip(*parts, strict=True)
         ]
 
-    def constrain(self, tree: PyTree, shardings: Any = None) -> PyTree:
+    def constrain(self, tree: PyTree, shardings: PyTree = None) -> PyTree:
         """Inside compiled code, keep arrays split by `shardings`, or else whole on each device."""
         if self.mesh is None:
             return tree
@@ -118,29 +135,35 @@ class Placement:
         return self.constrain(batch, self.sharding(self.row_axes))
 
 
-def placement_of(devices: Any, x0: PyTree) -> Placement:
-    """A run stays where `x0` is, unless it is whole and `devices` says otherwise."""
-    arrays = [(path, x) for path, x in named_leaves(x0, "x0") if isinstance(x, jax.Array)]
-    on_mesh: list[Any] = [(path, x) for path, x in arrays if isinstance(x.sharding, NamedSharding)]
-    on_mesh.sort(key=lambda named: named[1].is_fully_replicated)
+def placement_of(devices: Devices | None, x0: PyTree) -> Placement:
+    """Where a run takes place: where `x0` is, unless that is whole and `devices` are given."""
+    arrays = {path: x for path, x in named_leaves(x0, "x0") if isinstance(x, jax.Array)}
+    meshes = {
+        path: x.sharding.mesh
+        for path, x in arrays.items()
+        if isinstance(x.sharding, NamedSharding) and isinstance(x.sharding.mesh, Mesh)
+    }
+    split = [path for path in meshes if not arrays[path].is_fully_replicated]
     mesh = None if devices is None else mesh_of(devices)
-    if on_mesh and (mesh is None or not on_mesh[0][1].is_fully_replicated):
-        given = on_mesh[0][1].sharding.mesh
-        for path, x in on_mesh:
-            if not x.is_fully_replicated and x.sharding.mesh != given:
-                raise ValueError(f"{path} lies on another mesh than {on_mesh[0][0]}; use one mesh")
+    if split or (meshes and mesh is None):
+        first = split[0] if split else next(iter(meshes))
+        given = meshes[first]
+        for path in split:
+            if meshes[path] != given:
+                raise ValueError(f"{path} lies on another mesh than {first}; use one mesh")
         if mesh is not None and set(mesh.devices.flat) != set(given.devices.flat):
             raise ValueError("x0 is split over other devices than devices lists; leave devices out")
-        return Placement(given.local_devices[0], _automatic(given), given.axis_names[:1], given)
+        row_axes = given.axis_names[:1]
+        return Placement(given.local_devices[0], _automatic(given), row_axes, given=given)
     if mesh is None:
-        used = sorted({device for _, x in arrays for device in x.devices()}, key=lambda x: x.id)
+        used = sorted({at for x in arrays.values() for at in x.devices()}, key=lambda at: at.id)
         if len(used) <= 1:
             return Placement(used[0] if used else hardware.default_device())
         mesh = mesh_of(used)
-    return Placement(mesh.local_devices[0], _automatic(mesh), mesh.axis_names)
+    return Placement(mesh.local_devices[0], _automatic(mesh), row_axes=mesh.axis_names)
 
 
-def mesh_of(devices: Any) -> Mesh:
+def mesh_of(devices: Devices) -> Mesh:
     """A caller's mesh, or their list of devices as a mesh with one axis."""
     chosen = list(np.ravel(np.array(getattr(devices, "devices", devices), object)))
     if not chosen or not all(isinstance(device, jax.Device) for device in chosen):
@@ -152,11 +175,13 @@ def mesh_of(devices: Any) -> Mesh:
     return devices if isinstance(devices, Mesh) else Mesh(np.array(chosen), (AXIS,))
 
 
-def _automatic(mesh: Any) -> Mesh:
+def _automatic(mesh: Mesh | AbstractMesh) -> Mesh:
+    """The same mesh with automatic axes."""
+    assert isinstance(mesh, Mesh)
     return Mesh(mesh.devices, mesh.axis_names)
 
 
-def _relabelled(x: jax.Array, sharding: Any) -> jax.Array:
+def _relabelled(x: jax.Array, sharding: Sharding) -> jax.Array:
     """The same buffers under an equivalent sharding."""
     if x.sharding == sharding:
         return x

@@ -1,20 +1,19 @@
 """`jaxgd.shard`: split a model over devices."""
 
 import math
-from collections.abc import Sequence
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxgd._core import precision
 from jaxgd._core.trees import PyTree, is_inexact
-from jaxgd._train.devices.placement import mesh_of
+from jaxgd._train.devices.placement import Devices, mesh_of
 from jaxgd._train.devices.shards import Shards
 
 _LARGE_NUMBERS = 2**12  # a smaller leaf costs more to exchange than to hold
 
 
-def shard(x0: PyTree, devices: Sequence[jax.Device] | Mesh) -> PyTree:
+def shard(x0: PyTree, devices: Devices) -> PyTree:
     """Split each large leaf over the devices, for `train` to keep so (FSDP).
 
     A leaf of at least 4,096 numbers is split along its longest axis that the devices divide
