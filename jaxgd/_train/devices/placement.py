@@ -116,7 +116,8 @@ class Placement:
         by_rows = self.sharding(None, self.row_axes)
         shares = by_rows.addressable_devices_indices_map((1, width))
         read_once = functools.cache(lambda *span: list(read(slice(*span))))
-        parts = [jax.device_put(read_once(*at[1].indices(width)), to) for to, at in shares.items()]
+        spans = {device: at[1].indices(width) for device, at in shares.items() if at is not None}
+        parts = [jax.device_put(read_once(*span), device) for device, span in spans.items()]
         return [
             jax.make_array_from_single_device_arrays(
                 (len(shards[0]), width, *shards[0].shape[2:]), by_rows, list(shards)
