@@ -84,12 +84,14 @@ class Pieces:
     def _joined(self, stacks: list[Evaluation], totals: _Totals, grad_like: PyTree) -> Evaluation:
         """`stacks` has the full pieces, and any short one. Their leaves have an axis of pieces."""
         weight, grad = None, totals.grad
-        if stacks[0].weight is None:
-            shares = [self._size / self._batch.size, self._rest / self._batch.size][: len(stacks)]
+        weights = [x.weight for x in stacks if x.weight is not None]
+        shares: list[jax.Array | float]
+        if not weights:
+            shares = [rows / self._batch.size for rows in (self._size, self._rest) if rows]
         else:
-            weight = jnp.concatenate([x.weight for x in stacks]).sum()
+            weight = jnp.concatenate(weights).sum()
             divisor = jnp.where(weight == 0, 1, weight)
-            shares = [x.weight / divisor for x in stacks]
+            shares = [x / divisor for x in weights]
             grad = jax.tree.map(lambda x: x / divisor, grad)
 
         def entry(
@@ -126,7 +128,7 @@ def is_count(like: jax.ShapeDtypeStruct, reads_rows: bool) -> bool:
 
 def _mean(stacks: PyTree, shares: list[jax.Array | float]) -> jax.Array:
     """The mean over stacks of pieces. Each stack has one share for all, or one for each."""
-    total = 0
+    total: jax.Array | int = 0
     for stack, share in zip(stacks, shares, strict=True):
         share = share if isinstance(share, float) else share.reshape(-1, *[1] * (stack.ndim - 1))
         total += (at_least_float32(stack) * share).sum(0)
