@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +23,10 @@ JACOBIAN_LIMIT = 2**27  # entries
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SumOfSquares:
-    """`residuals(params)` gives one real vector, and `aux`. A robust loss bends at `scale`."""
+    """An `Objective`: the sum of the losses of `residuals(params)[0]`, with its `aux`.
+
+    A robust loss departs from the square at `scale`.
+    """
 
     residuals: Staged
     scale: jax.Array
@@ -44,7 +46,7 @@ class SumOfSquares:
         return jnp.sum(self._losses(residuals)), aux
 
     def root_weights(self, residuals: Vector) -> Vector:
-        """With these on the residuals, plain squares have the robust loss's gradient."""
+        """The factors on the residuals with which plain squares have the robust loss's gradient."""
         size = abs(residuals / self.scale)
         if self.loss == "huber":
             return lax.rsqrt(jnp.maximum(size, 1))
@@ -60,8 +62,10 @@ class SumOfSquares:
 
 
 def stage_residuals(
-    fun: Callable[[PyTree], Any], layout: Layout, params: PyTree, has_aux: bool
+    fun: Callable[[PyTree], PyTree], layout: Layout, params: PyTree, has_aux: bool
 ) -> Staged:
+    """Check and trace the caller's residuals into a function that gives a real vector and `aux`."""
+
     def as_vector(params: PyTree) -> tuple[Vector, PyTree]:
         out = fun(layout.merge(params))
         tree, aux = checks.pair("residuals", out, "(residuals, aux)") if has_aux else (out, None)
@@ -106,9 +110,11 @@ class Linearised:
             self.is_exact = False
 
     def times(self, move: Vector) -> Vector:
+        """J move: how the residuals change."""
         return self._weights * self._push(move)
 
     def transposed_times(self, change: Vector) -> Vector:
+        """Jᵀ change, for a vector with an entry for each residual."""
         return self._pull(self._weights * change)[0]
 
     def columns(self) -> jax.Array:
