@@ -13,9 +13,10 @@ from jaxgd._core.result import Result
 from jaxgd._core.trees import PyTree, max_abs, shapes_of
 from jaxgd._jax.widening import in_float64
 from jaxgd._minimize.base import Method
+from jaxgd._minimize.conjugate_gradients import conjugate_gradients
 from jaxgd._minimize.flat import Flat, Operator, Vector, or_one
-from jaxgd._minimize.methods.augmented_lagrangian import AugmentedLagrangian, Lagrangian, Terms
-from jaxgd._minimize.optimality.iterative_model import conjugate_gradients
+from jaxgd._minimize.methods.augmented_lagrangian import AugmentedLagrangian
+from jaxgd._minimize.methods.lagrangian import Lagrangian, Terms
 from jaxgd._minimize.optimality.newton import model_at
 
 _Leaves = list[jax.Array]  # of a problem: all that it captured
@@ -84,7 +85,7 @@ def _shifts(flat_of: _FlatOf, inputs: _Leaves, tangents: _Leaves, solution: _Sol
     x, multipliers = solution
     flat = flat_of(inputs, multipliers)
     here = flat.evaluate(x)
-    model = model_at(flat, x, here.value, here.grad, lax.stop_gradient(abs(x)), closely=True)
+    model = model_at(flat, x, here.value, here.grad, lax.stop_gradient(abs(x)))
     solve = model.exact_solver()
 
     def fixed_point_map(inputs: _Leaves, multipliers: Vector | None) -> Vector:

@@ -99,7 +99,7 @@ def test_a_fit_through_an_adaptive_solver_converges_unless_the_solver_is_loose()
     def growth(_, y, p, xp=jnp):
         return y * xp.stack([p[0] - p[1] * y[1], p[3] * y[0] - p[2]])
 
-    def residuals(p, tolerance):
+    def residuals(p, tolerance, throw):
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(growth),
             diffrax.Tsit5(),
@@ -110,7 +110,7 @@ def test_a_fit_through_an_adaptive_solver_converges_unless_the_solver_is_loose()
             args=p[:4],
             saveat=diffrax.SaveAt(ts=years),
             stepsize_controller=diffrax.PIDController(tolerance, tolerance),
-            throw=False,
+            throw=throw,
         )
         return solution.ys - counts
 
@@ -119,8 +119,9 @@ def test_a_fit_through_an_adaptive_solver_converges_unless_the_solver_is_loose()
         return (path - counts).ravel()
 
     start = np.array([0.5, 0.025, 0.8, 0.025, 30, 4])
-    result = least_squares(residuals, start, args=(np.float64(1e-6),))
+    # The optimality test tries a negative population, at which diffrax raises.
+    result = least_squares(residuals, start, args=(np.float64(1e-6), True))
     assert result.converged
     assert_allclose(result.params, scipy.optimize.least_squares(by_scipy, start).x, 1e-3)
     with pytest.warns(ConvergenceWarning, match="tolerance.*tol="):
-        least_squares(residuals, start, args=(np.float64(1e-3),))
+        least_squares(residuals, start, args=(np.float64(1e-3), False))
