@@ -1,8 +1,10 @@
 """A resumed loader gives the rows of an unbroken run, or is refused."""
 
+import gc
 import random
 import shutil
 import warnings
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -217,3 +219,16 @@ def test_a_loader_in_a_stored_checkpoint_of_format_3_resumes(tmp_path, monkeypat
         warnings.filterwarnings("ignore", r".*able to check the loss \(saved by JAX")
         resumed = run(kind(), folder, steps=30)
     assert_array_equal(seen(resumed), seen(run(kind(), steps=30)))
+
+
+def test_a_loader_is_let_go_when_the_run_returns(tmp_path):
+    """Its worker processes would otherwise live until the next collection."""
+    gc.disable()
+    try:
+        for folder, steps in ((None, 5), (tmp_path, 5), (tmp_path, 12)):
+            held = weakref.ref(loader := WithStateDict())
+            run(loader, folder, steps=steps)
+            del loader
+            assert held() is None
+    finally:
+        gc.enable()

@@ -25,13 +25,14 @@ class Cursor:
         self.loader, self.position = loader, position
         self._generators = Generators(loader.batches)
         self._given_states = {} if position is None else self._generators.states()
-        self._tables: Iterator[Table] = iter(())
+        self._tables: Iterator[Table] | None = None
+        self._start: Bookmark | None = None
         self._number = self._summed_bytes = 0
         self._is_summing = position is not None
 
     def open(self, number: int, bookmark: Bookmark | None = None) -> None:
         """Turn to the pass of this number. The loader is not touched until a batch is asked for."""
-        self._number, self._tables = number, self._pass(number, bookmark)
+        self._number, self._start, self._tables = number, bookmark, None
 
     def open_next(self) -> None:
         self.open(self._number + 1)
@@ -41,10 +42,10 @@ class Cursor:
 
     def peek(self) -> Table | None:
         """The next batch, which will also be the next that is given."""
-        if (table := next(self._tables, None)) is None:
+        if (table := next(self._remaining(), None)) is None:
             return None
         table = table.copy()
-        self._tables = itertools.chain([table], self._tables)
+        self._tables = itertools.chain([table], self._remaining())
         return table
 
     def skip(self, count: int | None = None) -> int:
@@ -60,7 +61,7 @@ class Cursor:
         return self
 
     def __next__(self) -> Table:
-        table = next(self._tables, None)
+        table = next(self._remaining(), None)
         if self.position is not None and self._is_summing:
             self.position = self._summed(self.position, table)
         if table is None:
@@ -70,15 +71,19 @@ class Cursor:
         self.position = _after(self.position, table)
         return dataclasses.replace(table, position=self.position)
 
-    def _pass(self, number: int, bookmark: Bookmark | None) -> Iterator[Table]:
+    def _remaining(self) -> Iterator[Table]:
+        """The rest of the current pass, which is begun here if need be."""
+        if self._tables is not None:
+            return self._tables
         if self.position is not None:
             random = None
-            if number > 0 and self.position.bookmark is None:
+            if self._number > 0 and self.position.bookmark is None:
                 random = self.loader.scope.call(self._generators.changed_since, self._given_states)
             self.position = self.position._replace(
-                number=number, used=0, first=(), last=(), since_bookmark=0, random=random
+                number=self._number, used=0, first=(), last=(), since_bookmark=0, random=random
             )
-        yield from self.loader.open(number, bookmark)
+        self._tables = self.loader.open(self._number, self._start)
+        return self._tables
 
     def _summed(self, position: Position, table: Table | None) -> Position:
         """Add a batch of the first pass, or its end, unless the loader's state is kept instead."""
