@@ -134,9 +134,14 @@ def score(cases: list[Case]) -> dict[str, Any]:
                 "false claims": int(false.sum()),
             }
         )
-        if name == "jaxgd" and not solved.all():
-            missed = [case.name for case in itertools.compress(cases, ~solved)]
-            notes.append(f"jaxgd did not solve {', '.join(missed)}")
+        if name.startswith("jaxgd"):
+            # SciPy cannot lower a claim on a shelf, so every claim elsewhere is named.
+            for verb, chosen in (
+                ("did not solve", ~solved),
+                ("claimed elsewhere", ~solved & claimed),
+            ):
+                if names := [case.name for case in itertools.compress(cases, chosen)]:
+                    notes.append(f"{name} {verb}: {', '.join(names)}")
     return table(rows, "A claim is false if SciPy lowers the value by one part in 10,000.", *notes)
 
 

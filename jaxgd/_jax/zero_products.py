@@ -13,7 +13,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._core.trees import PyTree
-from jaxgd._jax.jaxprs import Atom, ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, bodies_of
+from jaxgd._jax.jaxprs import (
+    Atom,
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Var,
+    array_type,
+    bodies_of,
+)
 from jaxgd._jax.rewriting import jaxpr_of, through_jaxpr
 from jaxgd._jax.staging import Program, Staged
 
@@ -116,7 +125,7 @@ def _evaluate(closed: ClosedJaxpr, *inputs: jax.Array) -> list[jax.Array]:
             outputs = [jnp.where(has_zero & jnp.isnan(x), jnp.zeros_like(x), x) for x in outputs]
         values.update(zip(equation.outvars, outputs, strict=True))
     return [
-        jnp.asarray(x.val, x.aval.dtype) if isinstance(x, Literal) else values[x]
+        jnp.asarray(x.val, array_type(x).dtype) if isinstance(x, Literal) else values[x]
         for x in jaxpr.outvars
     ]
 

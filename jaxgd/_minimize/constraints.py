@@ -73,14 +73,15 @@ class Constraints:
 
 def as_list(constraints: Constraint | Sequence[Constraint]) -> Sequence[Constraint]:
     """One constraint or several, checked, as a sequence."""
-    given = constraints if isinstance(constraints, list | tuple) else [constraints]
-    for constraint in given:
+    checked = []
+    for constraint in constraints if isinstance(constraints, list | tuple) else [constraints]:
         if not isinstance(constraint, Constraint):
             raise TypeError(
                 "constraints must be a jaxgd.Constraint(g, lower, upper) or a list of them, "
                 f"got {constraint!r}"
             )
-    return given
+        checked.append(constraint)
+    return checked
 
 
 def stage_constraints(
