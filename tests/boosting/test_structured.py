@@ -188,6 +188,7 @@ def test_10_000_mandatory_levels_need_none_either(pairs):
     model = boosting.fit(frame, y, steps=1, learners={"g": random()}, mandatory="g")
     assert_allclose(model.predict(frame), means, atol=1e-10)
     # Nothing is left to fit, so among several learners rounding would choose the winner.
+    frame = {"g": pd.Categorical(frame["g"])}
     model = boosting.fit(frame, y, steps=1, mandatory="g")
     assert boosting.aic(model, frame, y).df == pytest.approx([10_000], abs=1)
 

@@ -51,7 +51,8 @@ def assert_order_is_irrelevant(fit, X, seed, tolerance):
 def test_boosting_follows_the_units_of_y(family, learners, seed):
     X, y = table(seed, family)
     unit = 10 ** np.random.default_rng(seed).uniform(-8, 8)
-    plain, scaled = (boosting.fit(X, c * y, family=family, learners=learners) for c in (1, unit))
+    options = {"family": family, "learners": learners, "steps": 100}
+    plain, scaled = (boosting.fit(X, c * y, **options) for c in (1, unit))
     assert scaled.selected == plain.selected
     assert_allclose(scaled.predict(X) / unit, plain.predict(X), rtol=0, atol=1e-8)
 
@@ -71,7 +72,7 @@ def test_a_glm_follows_the_units_of_y(family, seed):
 def test_the_order_of_levels_does_not_matter_to_boosting(family, learners, seed):
     X, y = table(seed, family)
     options = {"family": family, "learners": learners, "weights": (X.g != 0) | (seed % 2 == 0)}
-    assert_order_is_irrelevant(lambda X: boosting.fit(X, y, **options), X, seed, 1e-9)
+    assert_order_is_irrelevant(lambda X: boosting.fit(X, y, steps=100, **options), X, seed, 1e-9)
 
 
 def test_nor_does_it_decide_between_levels_that_tie():

@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxgd._core.trees import Array, static
 from jaxgd._jax.products import dot, sum_by_cell
-from jaxgd._minimize.optimality.iterative_model import conjugate_gradients
+from jaxgd._minimize.conjugate_gradients import conjugate_gradients
 from jaxgd._models.additive.padding import pad
 from jaxgd._models.design.constants import is_constant
 from jaxgd._models.design.table import FeatureTable
