@@ -111,7 +111,8 @@ def apply_rule(
 ) -> tuple[PyTree, PyTree]:
     """One update from JAX's gradient `grad`: the new params and the new state.
 
-    The state's dtypes are the rule's own; cast them to the carry's with `cast_like`.
+    `value_fn` gives the objective at other params, for a rule with a line search. The new state
+    has the dtypes that the rule gave it, which may not be those of the old one.
     """
     ascent = conjugate(grad)
     extra = {"value": value, "grad": ascent, "value_fn": value_fn}

@@ -19,7 +19,7 @@ _LINEAR = frozenset(
 )
 
 
-class Outline(NamedTuple):
+class Dependence(NamedTuple):
     """What tracing a function of one argument has shown.
 
     Attributes:
@@ -34,16 +34,16 @@ class Outline(NamedTuple):
     nonlinear_dtypes: set[np.dtype]
 
 
-def outline(fun: Callable[[PyTree], PyTree], argument: PyTree) -> Outline:
+def trace_dependence(fun: Callable[[PyTree], PyTree], argument: PyTree) -> Dependence:
     """Trace `fun(argument)`, and compute nothing."""
     closed, shapes = jax.make_jaxpr(fun, return_shape=True)(argument)
     dtypes: set[np.dtype] = set()
     depends = _follow(closed.jaxpr, [True] * len(closed.jaxpr.invars), dtypes)
-    return Outline(shapes, jax.tree.unflatten(jax.tree.structure(shapes), depends), dtypes)
+    return Dependence(shapes, jax.tree.unflatten(jax.tree.structure(shapes), depends), dtypes)
 
 
 def _follow(jaxpr: Jaxpr, chosen: list[bool], dtypes: set[np.dtype]) -> list[bool]:
-    """Which outputs depend on the `chosen` inputs. It adds to `dtypes` what `Outline` describes."""
+    """Which outputs depend on the `chosen` inputs. It adds to `dtypes` what `Dependence` describes."""
     dependent = {x for x, is_chosen in zip(jaxpr.invars, chosen, strict=True) if is_chosen}
     for equation in jaxpr.eqns:
         operands = [not isinstance(x, Literal) and x in dependent for x in equation.invars]

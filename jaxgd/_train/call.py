@@ -91,7 +91,7 @@ def train(
         data: A pytree of arrays with equal row counts (JAX, NumPy, `np.memmap` or SciPy sparse),
             `jaxgd.rows` of a data set, or an iterable of ready batches. A list is a pytree, so pass
             `iter(batches)`. With `None` and `steps`, each batch is `None`.
-        rule: optax.GradientTransformation optax `GradientTransformation`.
+        rule: Any optax `GradientTransformation`.
         args: Further arguments of `loss` and `validation_loss`.
         batch_size: Rows in a batch, 32 by default. An epoch's last batch may be shorter. With
             `state`, a tiny one is evened out with the batch before.

@@ -114,10 +114,10 @@ class TrainDriver(Driver):
             pause = min(progress.step + self.start_chunk(), run.settings.steps, *pauses)
             # All processes take the first of their reasons, and the shortest of their chunks.
             ballot = _ENDS.index(end), pause, not self.terminated
-            rank, pause, lives_on = self._lockstep.vote(*ballot, tag="the next chunk").min(axis=0)
+            reason, pause, lives_on = self._lockstep.vote(*ballot, tag="the next chunk").min(axis=0)
             if not lives_on:
                 self.terminate()
-            if (cause := _ENDS[rank]) is not None:
+            if (cause := _ENDS[reason]) is not None:
                 return cause
             run.advance(int(pause), blocks, self._in_a_hurry)
             self.end_chunk(progress.step, loss=progress.records.recent_loss())

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core.trees import Array, PyTree
-from jaxgd._jax.dependence import Outline, outline
+from jaxgd._jax.dependence import Dependence, trace_dependence
 from jaxgd._jax.launch import launch
 from jaxgd._jax.staging import Staged
 from jaxgd._train.data.block import Batches
@@ -89,10 +89,10 @@ class MeanCheck:
         rows, firsts = list(batch), jax.ShapeDtypeStruct((2,), np.int32)
         self._examples = stepper.point_shapes, rows, rows, firsts
         self._staged: Staged | None = None
-        # Only the outline is wanted, but tracing through the stepper keeps captured values fresh.
-        stepper.stage(self._take_outline, *self._examples)
+        # Only the dependence is wanted, but tracing through the stepper keeps captured values fresh.
+        stepper.stage(self._trace_dependence, *self._examples)
 
-        dtypes = self._outline.nonlinear_dtypes
+        dtypes = self._dependence.nonlinear_dtypes
         self.is_suspect = bool(dtypes)
         self._tolerance = _TIGHT if dtypes and min(x.itemsize for x in dtypes) >= 4 else _LOOSE
         has_statistics = any(jax.tree.leaves(jax.tree.map(_is_floating, stepper.shapes.state)))
@@ -163,10 +163,10 @@ class MeanCheck:
         piece = jax.tree.map(_joined, *parts, is_leaf=lambda x: hasattr(x, "nse"))
         return self._placement.split_rows(piece) if not any(self._schema.sparse) else piece
 
-    def _take_outline(self, point: Point, *source: PyTree) -> None:
+    def _trace_dependence(self, point: Point, *source: PyTree) -> None:
         evaluate = functools.partial(self._evaluate, *self._stepper.trees_of(point))
-        self._outline: Outline = outline(evaluate, self._piece(*source))
-        shapes, depends = self._outline.shapes.aux, self._outline.depends.aux
+        self._dependence: Dependence = trace_dependence(evaluate, self._piece(*source))
+        shapes, depends = self._dependence.shapes.aux, self._dependence.depends.aux
         self._is_count = jax.tree.leaves(jax.tree.map(is_count, shapes, depends))
 
     def _on_piece(self, point: Point, *source: PyTree) -> _Tested:

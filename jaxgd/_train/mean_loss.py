@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxgd._core.layout import Layout
 from jaxgd._core.result import Result
 from jaxgd._core.trees import PyTree, at_least_float32
-from jaxgd._jax.dependence import outline
+from jaxgd._jax.dependence import trace_dependence
 from jaxgd._train.devices.placement import placement_of
 from jaxgd._train.devices.sharding import CallersView
 from jaxgd._train.loss import Evaluation, Loss
@@ -62,7 +62,7 @@ def mean_loss(
     batches = jax.tree.map(lambda x: x[: count * size].reshape(count, size, *x.shape[1:]), table)
     if weight is None and rows > size:
         first = jax.tree.map(lambda x: x[0], batches)
-        if outline(value_of, first).nonlinear_dtypes:
+        if trace_dependence(value_of, first).nonlinear_dtypes:
             warnings.warn(VALIDATION_WARNING, RuntimeWarning, stacklevel=2)
     at_once = min(count, max(1, _ROWS_AT_ONCE // size))
     scores = jax.lax.map(weight_and_value, batches, batch_size=at_once)

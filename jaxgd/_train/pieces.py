@@ -15,7 +15,7 @@ from jaxgd._core.trees import (
     is_key_dtype,
     strongly_typed,
 )
-from jaxgd._jax.dependence import outline
+from jaxgd._jax.dependence import trace_dependence
 from jaxgd._train.loss import Batch, Evaluation, is_metric
 
 # From the model state, some rows as the loss gets them, and a key.
@@ -47,7 +47,7 @@ class Pieces:
         self._state, self._batch, self._key, self._size = state, batch, key, size
         self._count, self._rest = divmod(batch.size, size)
         rows = size if gives_scalars else None
-        self._whole = outline(
+        self._whole = trace_dependence(
             lambda leaves: forward(state, batch.schema.batch(leaves, 0, rows), key), batch.leaves
         )
 

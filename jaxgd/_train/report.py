@@ -15,7 +15,9 @@ def result_of(
     layout, steps, xp = stepper.step.loss.layout, known["steps"], records.xp
     params, state = stepper.trees_of(point)
     # Records past the one in which the run ended, as a traced run has, do not count.
-    trials = (history.evaluations - history.step) * (xp.cumsum(history.step >= steps) == 1)
+    has_ended = history.step >= steps
+    is_last_record = has_ended & (xp.cumsum(has_ended) == 1)
+    trials = (history.evaluations - history.step) * is_last_record
     aux = known.pop("aux")
     return Result(
         params=layout.merge(params),

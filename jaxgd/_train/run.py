@@ -182,7 +182,7 @@ class Run:
                 return stepper.point(before)
             return stepper.point(stepper.advance(before, block, start, start + steps, stride)[0])
 
-        finite_losses = report.table[: taken - self.failed, 0]
+        finite_losses = report.table[:-1, 0] if self.failed else report.table[:, 0]
         self.fallback.judge(start, finite_losses, point_after if stepper.replays else None)
         progress.step, progress.closing = start + taken, None
         if block.epoch_steps:

@@ -36,8 +36,8 @@ def up_to_one(name: str, value: object, lower: float) -> float:
 
 def refuse_unknown(names: Iterable[str], function: str) -> None:
     """Refuse any of `names`: options that were to be handed on to a `function` that lacks them."""
-    for name in names:
-        raise TypeError(f"{name!r} is not an option of this function or of {function}")
+    if unknown := list(names):
+        raise TypeError(f"{unknown[0]!r} is not an option of this function or of {function}")
 
 
 def refuse_transformation(name: str) -> None:

@@ -23,6 +23,7 @@ from jaxgd._train.devices.shards import Shards, is_split_among_processes
 from jaxgd._train.settings import Settings
 from jaxgd._train.step import Start
 from jaxgd._train.stepper import Stepper
+from jaxgd._train.updates.dense import DenseUpdate
 from jaxgd._train.validation import Validator
 
 LAYOUT = "the parameters' layout"
@@ -195,6 +196,8 @@ def _facts(
         facts["drop_last"] = True
     if step.loss.weight is not None:
         facts["the use of weight"] = True
+    if step.update.kind != DenseUpdate.kind:
+        facts["the kind of update"] = step.update.kind
     if step.root_key is not None:
         data, kind = step.root_key
         facts["the key"] = [str(kind), np.asarray(data).tolist(), jax.threefry_partitionable.value]

@@ -4,11 +4,13 @@ import optax
 
 from jaxgd._train.updates.dense import DenseUpdate
 from jaxgd._train.updates.microbatch import MicrobatchUpdate
-from jaxgd._train.updates.protocol import Update
+from jaxgd._train.updates.protocol import RuleWithUpdate, Update
 
 
 def choose_update(rule: optax.GradientTransformation, microbatch: int | None) -> Update:
     """The update for these options of `train`."""
+    if isinstance(rule, RuleWithUpdate):
+        return rule.train_update(microbatch)
     if microbatch is not None:
         return MicrobatchUpdate(rule, microbatch)
     return DenseUpdate(rule)

@@ -16,6 +16,7 @@ class DenseUpdate:
     """The step of a hand-written optax loop."""
 
     rule: optax.GradientTransformation
+    kind = "dense"
 
     def __call__(
         self, old: TrainState, loss: Loss, batch: Batch, key: jax.Array | None

@@ -20,6 +20,7 @@ class MicrobatchUpdate:
 
     rule: optax.GradientTransformation
     size: int
+    kind = DenseUpdate.kind  # the same steps up to rounding, so a run may resume with other pieces
 
     def __call__(
         self, old: TrainState, loss: Loss, batch: Batch, key: jax.Array | None

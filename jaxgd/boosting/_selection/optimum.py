@@ -23,9 +23,9 @@ def warn_if_last(best: int, steps: int, criterion: str, remedy: str) -> None:
     """Warn if `best` is at the end of the path. `remedy` is the `steps` that searches further."""
     # A falling curve ripples, so its lowest point may lie a few steps short of the end.
     if best > 0.98 * steps:
-        where = f", {steps:,}" if best == steps else f"s, at {best:,} of {steps:,}"
+        where = f"step, {steps:,}" if best == steps else f"steps, at {best:,} of {steps:,}"
         warn_short(
-            f"the {criterion} is lowest at the last step{where}, so the optimum may lie "
+            f"the {criterion} is lowest at the last {where}, so the optimum may lie "
             f"further on. Take more steps, or fit with steps={remedy!r}.",
             stacklevel=4,
         )

@@ -14,6 +14,7 @@ NARROW = 32  # BLAS is slow on many rows that are shorter than this
 TILE_ROWS = 256
 LARGE_ENTRIES = 2**22  # a copy of more gets fresh memory, which can cost as much as the fit
 NEAR_ZERO = 16  # in a column's typical distances from its centre
+_SAMPLED_ROWS = 255
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -92,16 +93,23 @@ class Basis:
         """The columns with no copy, if X is large and that costs neither speed nor digits."""
         values, rows = self.source.dense.values, len(self.share)
         is_plain = self.mix is None and len(self.kept) == values.shape[1] == len(self.source.terms)
-        is_contiguous = values.flags.fnc or (values.flags.c_contiguous and self.width >= NARROW)
+        is_by_columns = values.flags.f_contiguous and not values.flags.c_contiguous
+        is_contiguous = is_by_columns or (values.flags.c_contiguous and self.width >= NARROW)
         suits_blas = is_contiguous and values.dtype == float and values.flags.aligned
         is_large = values.size > LARGE_ENTRIES and rows > self.width
         if not (is_plain and suits_blas and is_large and self.share.all()):
             return None
-        # Centring afterwards costs digits where a column lies far from 0 beside its spread.
-        gaps = abs(values[draw_rows(self.share, min(rows, 255))] - self.centre)
-        keeps_digits = NEAR_ZERO * gaps >= abs(self.centre)
-        is_near_zero = 2 * keeps_digits.sum(axis=0) > (gaps > 0).sum(axis=0)
-        return InPlace(self) if is_near_zero.all() else None
+        return InPlace(self) if self._lies_near_zero(values) else None
+
+    def _lies_near_zero(self, values: np.ndarray) -> bool:
+        """Whether each column's centre is small beside most of its gaps from it, in a sample.
+
+        Otherwise centring a product afterwards would cost digits.
+        """
+        sample = values[draw_rows(self.share, min(len(self.share), _SAMPLED_ROWS))]
+        gaps = abs(sample - self.centre)
+        wide_gaps = (NEAR_ZERO * gaps >= abs(self.centre)).sum(axis=0)
+        return bool(np.all(wide_gaps > (gaps > 0).sum(axis=0) / 2))
 
     def terms_in(self, direction: np.ndarray) -> np.ndarray:
         """The terms of X that have a real part in a move of the coefficients, largest first."""
