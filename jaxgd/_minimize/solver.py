@@ -57,7 +57,7 @@ class SolverState(NamedTuple):
 
     @property
     def goes_on(self) -> jax.Array:
-        """Whether the run is under way, or awaits a test or a new round. Those causes sort first."""
+        """Whether the run is under way, or awaits a test or a round. Those causes sort first."""
         return self.cause <= NEXT_ROUND
 
     @property

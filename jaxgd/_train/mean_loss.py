@@ -62,7 +62,7 @@ def mean_loss(
     batches = jax.tree.map(lambda x: x[: count * size].reshape(count, size, *x.shape[1:]), table)
     if weight is None and rows > size:
         first = jax.tree.map(lambda x: x[0], batches)
-        if trace_dependence(value_of, first).nonlinear_dtypes:
+        if trace_dependence(value_of, first).has_normalisers:
             warnings.warn(VALIDATION_WARNING, RuntimeWarning, stacklevel=2)
     at_once = min(count, max(1, _ROWS_AT_ONCE // size))
     scores = jax.lax.map(weight_and_value, batches, batch_size=at_once)

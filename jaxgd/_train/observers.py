@@ -1,6 +1,7 @@
 """What looks at a run between its chunks of steps."""
 
 import bisect
+import warnings
 from collections.abc import Callable
 
 from jaxgd._core.driver import asks_to_stop
@@ -8,7 +9,7 @@ from jaxgd._core.recording import MAX_RECORDS, default_stride
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
 from jaxgd._train import logging
-from jaxgd._train.mean_check import COUNTS_ERROR, LOSS_ERROR, MeanCheck
+from jaxgd._train.mean_check import COUNTS_ERROR, LOSS_ERROR, STATISTICS_WARNING, MicrobatchTests
 from jaxgd._train.run import Run, on_host
 from jaxgd._train.stepper import BatchShapes
 from jaxgd._train.validation import Validator
@@ -42,7 +43,8 @@ class MicrobatchCheck(Observer):
 
     def __init__(self, run: Run) -> None:
         self._first_step = self._tested_at = run.progress.step
-        self._checks: dict[BatchShapes, MeanCheck | None] = {}
+        self._checks: dict[BatchShapes, MicrobatchTests | None] = {}
+        self._has_warned = False
 
     def observe(self, run: Run) -> None:
         taken, block = run.progress.step - self._first_step, run.block
@@ -50,18 +52,23 @@ class MicrobatchCheck(Observer):
         if block is None or not is_due or run.progress.step == self._tested_at:
             return
         if (batch := block.batches.shapes(block.size)) not in self._checks:
-            self._checks[batch] = MeanCheck.of_microbatches(run.stepper, batch)
+            self._checks[batch] = MicrobatchTests.of(run.stepper, batch)
         if (check := self._checks[batch]) is None:
             return
         is_first, self._tested_at = self._tested_at == self._first_step, run.progress.step
         found = check(
             run.stepper.origin() if is_first else run.point, block.batches, block.count, taken
         )
-        if is_first and found.is_flat and not found.counts_differ:
+        is_clear = found.is_no_mean or found.counts_differ or not found.is_flat
+        if is_first and not is_clear:
             found = check(run.point, block.batches, block.count)
-        if found.mean_differs or found.counts_differ:
+        is_other_loss = found.is_no_mean or (found.rows_interact and not check.has_statistics)
+        if is_other_loss or found.counts_differ:
             run.failed = is_first  # a checkpoint of one wrong step would only be in the way
-            raise ValueError(LOSS_ERROR if found.mean_differs else COUNTS_ERROR)
+            raise ValueError(LOSS_ERROR if is_other_loss else COUNTS_ERROR)
+        if found.rows_interact and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(STATISTICS_WARNING, RuntimeWarning, stacklevel=2)
 
 
 class Validation(Observer):

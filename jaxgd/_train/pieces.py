@@ -50,6 +50,11 @@ class Pieces:
         self._whole = trace_dependence(
             lambda leaves: forward(state, batch.schema.batch(leaves, 0, rows), key), batch.leaves
         )
+        self._constants = self._whole.shapes.aux
+        aux = self._whole.shapes.aux, self._whole.depends.aux
+        if not gives_scalars and any(jax.tree.leaves(jax.tree.map(_is_constant, *aux))):
+            # XLA drops all of this but those entries, which read no row.
+            self._constants = strongly_typed(forward(state, batch.whole(), key).aux)
 
     def evaluate(self, evaluate: Evaluate, grad_like: PyTree = None) -> Evaluation:
         """What `evaluate` gives for all rows. `grad_like` has the shapes of any gradient."""
@@ -95,9 +100,15 @@ class Pieces:
             grad = jax.tree.map(lambda x: x / divisor, grad)
 
         def entry(
-            path: PyTree, like: jax.ShapeDtypeStruct, reads_rows: bool, *pieces: jax.Array
+            path: PyTree,
+            like: jax.ShapeDtypeStruct,
+            reads_rows: bool,
+            constant: PyTree,
+            *pieces: jax.Array,
         ) -> jax.Array:
             name = "aux" + jax.tree_util.keystr(path)
+            if _is_constant(like, reads_rows) and isinstance(constant, jax.Array):
+                return constant
             if pieces[0].shape[1:] != like.shape:
                 return _concatenated(name, like, pieces)
             if is_count(like, reads_rows):
@@ -115,7 +126,9 @@ class Pieces:
         return Evaluation(
             value=_mean([x.value for x in stacks], shares),
             state=totals.state,
-            aux=jax.tree.map_with_path(entry, shapes, reads_rows, *(x.aux for x in stacks)),
+            aux=jax.tree.map_with_path(
+                entry, shapes, reads_rows, self._constants, *(x.aux for x in stacks)
+            ),
             grad=cast_like(grad, grad_like),
             weight=weight,
         )
@@ -124,6 +137,11 @@ class Pieces:
 def is_count(like: jax.ShapeDtypeStruct, reads_rows: bool) -> bool:
     """Whether an entry of the aux that has a fixed shape is added up over the pieces."""
     return reads_rows and jnp.issubdtype(like.dtype, jnp.integer)
+
+
+def _is_constant(like: jax.ShapeDtypeStruct, reads_rows: bool) -> bool:
+    """Whether an entry of the aux is integers that need no row's values, as `len(batch)` is."""
+    return not reads_rows and jnp.issubdtype(like.dtype, jnp.integer)
 
 
 def _mean(stacks: PyTree, shares: list[jax.Array | float]) -> jax.Array:

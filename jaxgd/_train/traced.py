@@ -20,7 +20,7 @@ from jaxgd._train.data.order import Order
 from jaxgd._train.data.table import Table
 from jaxgd._train.history import RECENT_STEPS, Records, records_touched
 from jaxgd._train.loop import Schedule
-from jaxgd._train.mean_check import VALIDATION_WARNING, MeanCheck
+from jaxgd._train.mean_check import VALIDATION_WARNING, CountCheck, MicrobatchTests
 from jaxgd._train.report import result_of
 from jaxgd._train.scoring import Score, Scorer, means
 from jaxgd._train.settings import Settings
@@ -190,11 +190,12 @@ class TracedRun:
         first_batch = records.columns.sums[0, 1], records.columns.diagnostics[0]
         is_sound = all_finite(params[0]) & (all_finite(first_batch) | self._plan.skips_bad_steps)
         cause = jnp.where(failed, int(Cause.NOT_FINITE), cause)
-        if check := MeanCheck.of_microbatches(stepper, batches.shapes(order.size)):
+        if check := MicrobatchTests.of(stepper, batches.shapes(order.size)):
             test = functools.partial(check, batches=batches, count=count)
             found = lax.map(test, _stacked(origin, end))
             # Nothing can be raised from inside a transformation, so the status must say it.
-            is_refused = jnp.any(found.mean_differs | found.counts_differ)
+            interact = found.rows_interact & (not check.has_statistics)
+            is_refused = jnp.any(found.is_no_mean | interact | found.counts_differ)
             cause = jnp.where(is_refused, int(Cause.NOT_A_MEAN), cause)
         return jnp.where(is_sound, cause, int(Cause.BAD_START)), rise.worsened
 
@@ -209,7 +210,7 @@ def validation_of(scorer: Scorer, table: Table, batch_size: int) -> Validate:
     """
     size = min(batch_size, table.rows)
     is_split = table.rows > min(size, scorer.stepper.step.microbatch or size)
-    if is_split and MeanCheck.of_validation(scorer, table.batch_shapes(size)):
+    if is_split and CountCheck.of_validation(scorer, table.batch_shapes(size)):
         warnings.warn(VALIDATION_WARNING, RuntimeWarning, stacklevel=4)
     return functools.partial(scorer.over_table, table=table, batch_size=batch_size)
 

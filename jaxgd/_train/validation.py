@@ -14,7 +14,7 @@ from jaxgd._train.data.block import Block
 from jaxgd._train.data.source import Source
 from jaxgd._train.devices.consensus import agreed
 from jaxgd._train.devices.shards import Shards
-from jaxgd._train.mean_check import VALIDATION_WARNING, MeanCheck
+from jaxgd._train.mean_check import VALIDATION_WARNING, CountCheck
 from jaxgd._train.scoring import Score, Scorer, means
 from jaxgd._train.state import Point
 from jaxgd._train.stepper import Stepper
@@ -33,7 +33,7 @@ class Validator:
         self._pacer = Pacer()  # counts rows, as a short batch says little of a full one's time
         self._lockstep = stepper.placement.lockstep
         self._passes = 0
-        self._mean_check: MeanCheck | None = None
+        self._count_check: CountCheck | None = None
 
     def __call__(self, point: Point[jax.Array], interrupted: Callable[[], bool]) -> Score | None:
         """The weighted mean over all batches, or `None` if the run is interrupted first."""
@@ -83,17 +83,17 @@ class Validator:
         """Warn, once, of a loss that is not a mean over rows.
 
         An untrained model may hide that, so the first, second, fourth pass and so on are tested.
-        Rows of different shapes cannot be swapped, and there the form of the loss must decide.
+        Rows of different shapes are taken to differ in their counts.
         """
         self._passes += 1
         batch = block.batches.shapes(block.size)
         if self._passes == 1:
-            self._mean_check = MeanCheck.of_validation(self.scorer, batch)
-        check = self._mean_check
+            self._count_check = CountCheck.of_validation(self.scorer, batch)
+        check = self._count_check
         if check is None or check.batch != batch or self._passes.bit_count() > 1:
             return
-        if is_ragged or check(point, block.batches, block.count, seed=self._passes).mean_differs:
-            self._mean_check = None
+        if is_ragged or check(point, block.batches, block.count):
+            self._count_check = None
             warnings.warn(VALIDATION_WARNING, RuntimeWarning, stacklevel=2)
 
 

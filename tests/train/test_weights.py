@@ -143,6 +143,46 @@ def test_validation_of_batches_that_are_padded_to_different_lengths_warns():
     assert_allclose(result.history.validation[0], (2 * 0.1**2 + 20) / 2 / 22)
 
 
+def test_a_few_heavy_rows_are_noticed():
+    def loss(p, batch):
+        return jnp.average((p - batch[0]) ** 2, weights=batch[1])
+
+    for seed in range(5):
+        labels = np.random.default_rng(seed).permutation(400) < 3
+        data = 1.0 * labels, 1 + 99.0 * labels
+        with pytest.raises(ValueError, match="weight="):
+            jaxgd.train(loss, 0.0, data, optax.sgd(0.1), batch_size=200, microbatch=4)
+        with pytest.warns(RuntimeWarning, match="weight="):
+            jaxgd.train(loss, 0.0, data, optax.sgd(0.1), batch_size=8, validation=data)
+
+
+def test_a_masked_mean_in_half_precision_is_noticed_though_its_rows_have_one_loss():
+    def loss(p, batch):
+        return masked_mean(*optax.tree.cast((p, batch), jnp.bfloat16))
+
+    with pytest.raises(ValueError, match="weight="):
+        jaxgd.train(loss, jnp.zeros(()), tokens([1, 10], [-1, 1]), SGD, microbatch=1)
+
+
+def test_microbatches_of_a_sum_are_refused():
+    with pytest.raises(ValueError, match="not a mean over rows"):
+        jaxgd.train(lambda p, y: jnp.sum((p - y) ** 2), 0.0, np.arange(8.0), SGD, microbatch=2)
+
+
+def test_microbatches_whose_rows_interact_are_refused_or_with_statistics_warned_of():
+    def contrastive(w, x):
+        return -jnp.mean(jnp.diag(jax.nn.log_softmax((x * w) @ x.T)))
+
+    def with_state(w, x, *, state):
+        return contrastive(w, x), state
+
+    call = np.ones(3), regression(rows=16)[0], optax.sgd(0.01)
+    with pytest.raises(ValueError, match="not a mean over rows"):
+        jaxgd.train(contrastive, *call, microbatch=4)
+    with pytest.warns(RuntimeWarning, match="rows interact"):
+        jaxgd.train(with_state, *call, microbatch=4, state=0.0)
+
+
 def test_means_over_rows_pass_in_silence():
     def noisy(w, batch, *, key):
         x, y = (x.astype(jnp.bfloat16) for x in batch)
@@ -189,7 +229,12 @@ def test_a_weighted_run_resumes_and_belongs_to_its_weight(tmp_path):
 def test_counts_in_aux_are_those_of_the_whole_batch(microbatch):
     def loss(w, batch):
         signs = jnp.int32(batch[1] > 0)
-        aux = {"signs": jnp.bincount(signs, length=2), "positive": signs.sum(), "each": signs}
+        aux = {
+            "signs": jnp.bincount(signs, length=2),
+            "positive": signs.sum(),
+            "rows": len(signs),
+            "each": signs,
+        }
         return squared_error(w, batch), aux | {"constant": jnp.arange(3)}
 
     data, options = regression(rows=12), {"has_aux": True, "sampling": "sequential"}
@@ -198,7 +243,7 @@ def test_counts_in_aux_are_those_of_the_whole_batch(microbatch):
     assert_array_equal(aux["signs"], np.bincount(signs))
     assert_array_equal(aux["each"], signs)
     assert_array_equal(aux["constant"], [0, 1, 2])
-    assert aux["positive"] == signs.sum()
+    assert (aux["positive"], aux["rows"]) == (signs.sum(), 12)
 
 
 @pytest.mark.parametrize(
