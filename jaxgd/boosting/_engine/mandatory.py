@@ -12,7 +12,7 @@ import numpy as np
 import scipy.sparse
 from jax import lax
 
-from jaxgd._core.trees import Array, static
+from jaxgd._core.trees import static
 from jaxgd._jax.products import dot, sum_by_cell
 from jaxgd._minimize.conjugate_gradients import conjugate_gradients
 from jaxgd._models.additive.padding import pad
@@ -34,8 +34,8 @@ class Mandatory:
     `codes` are factors by rows, and count through all `levels`. The last factor is the constant.
     """
 
-    codes: Array
-    numeric: Array
+    codes: jax.Array | np.ndarray
+    numeric: jax.Array | np.ndarray
     levels: int = static()
 
     @property
@@ -44,12 +44,13 @@ class Mandatory:
 
     def times(self, x: jax.Array) -> jax.Array:
         """Predictors by rows, from predictors by coefficients."""
-        return x[:, self.codes].sum(axis=1) + dot(x[:, self.levels :], self.numeric)
+        return x[:, self.codes].sum(axis=1) + dot(x[:, self.levels :], jnp.asarray(self.numeric))
 
     def sums(self, values: jax.Array, power: int = 1) -> jax.Array:
         """The transpose of `times`, for this power of the columns."""
-        by_level = sum_by_cell(jnp.tile(values, len(self.codes)).T, self.codes.ravel(), self.levels)
-        return jnp.hstack([by_level.T, dot(values, self.numeric.T**power)])
+        codes, numeric = jnp.asarray(self.codes), jnp.asarray(self.numeric)
+        by_level = sum_by_cell(jnp.tile(values, len(codes)).T, codes.ravel(), self.levels)
+        return jnp.hstack([by_level.T, dot(values, numeric.T**power)])
 
     def matrix(self) -> scipy.sparse.csr_array:
         """The columns as a sparse matrix of rows by coefficients, on the host."""
