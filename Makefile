@@ -51,6 +51,11 @@ $(VENV)/.base: $(CREATED) pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.ecosystem $(VENV)/.bench $(VENV)/.cuda: $(VENV)/.%: $(CREATED) pyproject.toml
+$(VENV)/.dev $(VENV)/.bench $(VENV)/.cuda: $(VENV)/.%: $(CREATED) pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
 	touch $@
+
+# In one call, so that pip chooses versions that suit both.
+$(VENV)/.ecosystem: $(CREATED) pyproject.toml
+	$(BIN)/python -m pip install --quiet --editable ".[dev,ecosystem]" $(PINS)
+	touch $@ $(VENV)/.dev
