@@ -37,7 +37,7 @@ class Standard(NamedTuple):
 
 
 def model_at(
-    flat: Flat, x: Vector, value: jax.Array, grad: Vector, extent: Vector, closely: bool = True
+    flat: Flat, x: Vector, value: jax.Array, grad: Vector, extent: Vector
 ) -> QuadraticModel:
     """The quadratic model at `x`, of the kind that suits the number of parameters."""
     kind = DenseModel if flat.size <= DENSE_LIMIT else IterativeModel
