@@ -159,10 +159,10 @@ def test_aic_warns_of_a_wide_gaussian_curve_with_no_minimum_and_keeps_one_that_h
 
 
 @pytest.mark.parametrize(
-    ("family", "method"), [("gaussian", "corrected"), ("gaussian", "gmdl"), ("poisson", None)]
+    ("family", "method"), [("gaussian", "corrected"), ("gaussian", "gmdl"), ("gamma", None)]
 )
-def test_the_scale_of_fractional_weights_does_not_change_the_aic(family, method):
-    y = np.round(np.exp(Y / 2))
+def test_a_dispersion_takes_up_the_scale_of_fractional_weights_in_the_aic(family, method):
+    y = np.exp(Y / 2)
     weights = np.random.default_rng(1).uniform(0.5, 3, 200) * (NOISE < 1)
     model = boosting.fit(X, y, family=family, weights=weights, steps=1000)
     rows, found = np.count_nonzero(weights), boosting.aic(model, X, y, weights, method=method)
@@ -173,6 +173,26 @@ def test_the_scale_of_fractional_weights_does_not_change_the_aic(family, method)
         expected = np.log(model.risk[1:]) + (rows + found.df) / (rows - found.df - 2)
         assert_allclose(found.values, expected)
         assert boosting.fit(X, y, weights=1000 * weights, steps="aic").steps == found.best_steps
+
+
+@pytest.mark.parametrize("unit", [1, 1e-5])
+def test_the_aic_takes_poisson_weights_as_exposures(unit):
+    rng = np.random.default_rng(1)
+    exposure = rng.uniform(50, 200, 200)
+    counts, exposure = rng.poisson(exposure * np.exp(X @ [0.1, 0.05, 0.03])), unit * exposure
+    rates = boosting.fit(X, counts / exposure, family="poisson", weights=exposure, steps="aic")
+    offset = boosting.fit(X, counts, family="poisson", offset=np.log(exposure), steps="aic")
+    assert rates.steps == pytest.approx(offset.steps, rel=0.1)
+    assert_allclose(rates.slopes, offset.slopes, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["binomial", "negative_binomial"])
+def test_weights_that_are_nearly_whole_give_the_steps_of_repeated_rows(family):
+    y, weights = Y > 0 if family == "binomial" else np.round(np.exp(Y)), 5 + np.arange(200) % 4
+    whole, nearly = (
+        boosting.fit(X, y, family=family, weights=weights + x, steps="aic") for x in (0, 1e-6)
+    )
+    assert nearly.steps == whole.steps
 
 
 @pytest.mark.parametrize("family", ["gaussian", "binomial"])

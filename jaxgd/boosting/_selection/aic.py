@@ -95,10 +95,19 @@ def aic(
 def counted_rows(weights: np.ndarray) -> float:
     """The number of rows that the weights stand for.
 
-    Whole numbers repeat rows. Any others only say how much each row matters, as in mboost.
+    Whole numbers repeat rows. With any others, each row that has weight counts once.
     """
     are_whole = np.allclose(weights, np.round(weights), rtol=1e-9, atol=0)
     return float(weights.sum() if are_whole else np.count_nonzero(weights))
+
+
+def _total_weight(family: Family, weights: np.ndarray) -> float:
+    """What multiplies the mean loss to give the negative log-likelihood.
+
+    An estimated dispersion takes up the scale of fractional weights, so they are rescaled, as in
+    mboost. Without one that scale is information, such as a rate's exposure.
+    """
+    return counted_rows(weights) if family.has_dispersion else float(weights.sum())
 
 
 def warn_if_saturated(best: BoostedModel, observations: Observations, stacklevel: int) -> None:
@@ -162,7 +171,7 @@ def criterion(
 ) -> Criterion:
     """The curve of `method` along the path of a model, which was fitted on these rows."""
     df = degrees_of_freedom(model.path, model.family, table, observations)
-    rows, risk = counted_rows(observations.weights), model.risk[1:]
+    rows, risk = _total_weight(model.family, observations.weights), model.risk[1:]
     if method == "classical":
         values = 2 * rows * risk + 2 * df
     else:
