@@ -86,6 +86,18 @@ def test_the_grid_goes_on_at_its_spacing_while_the_risk_falls():
     assert glm.cross_validate(X, y, 3, penalties=11, min_ratio=0.01).risk.shape == (3, 11)
 
 
+@pytest.mark.parametrize("l1_ratio", [0, 0.5, 1])
+@pytest.mark.parametrize(("scale", "factor"), [(1e4, 1), (1e7, 1), (1e-6, 1), (1, 1e7)])
+def test_the_grid_crosses_the_plateau_between_unevenly_penalised_columns(scale, factor, l1_ratio):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 5))
+    y = X[:, 0] + X[:, 1] + 0.1 * rng.normal(size=200)
+    options = {"standardize": scale == 1, "penalty_factor": {"x0": factor}, "l1_ratio": l1_ratio}
+    cv = glm.cross_validate(X * [scale, 1, 1, 1, 1], y, 3, penalties=13, **options)
+    assert cv.mean_risk.min() < 0.013
+    assert_allclose(cv.best.slopes[:2], [1 / scale, 1], rtol=0.05)
+
+
 def test_a_ridge_on_wide_noise_goes_on_upwards():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(30, 1)) + 0.1 * rng.normal(size=(30, 3000)), rng.normal(size=30)
