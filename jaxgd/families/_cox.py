@@ -15,6 +15,8 @@ from jaxgd.families._sample import Sample
 
 # Times tie within this share of their size, as in R's coxph, and near 0 of a typical time's.
 TIE_TOLERANCE, TIE_TOLERANCE_AT_ZERO = float(np.finfo(float).eps) ** 0.5, 1e-12
+# In float32 that share is wide enough to hold real gaps, so those must also be this much larger.
+FLOAT32_TIE_TOLERANCE, REAL_GAP_RATIO = float(np.finfo(np.float32).eps) ** 0.5, 50
 
 
 @settings_only
@@ -42,7 +44,8 @@ class Cox(LogLink):
             y = tuple(columns.as_array("y", y).T)
         if not isinstance(y, tuple | list) or len(y) != 2:
             raise TypeError(f"y must be (time, event) for the cox family, got {type(y).__name__}")
-        time, event = numbers("time in y", y[0], read), numbers("event in y", y[1], read)
+        time = columns.as_numbers("time in y", read("time in y", y[0]))
+        event = numbers("event in y", y[1], read)
         if (odd := (event != 0) & (event != 1)).any():
             raise ValueError(
                 "y must be (time, event), with event 1 if it happened and 0 if the row is "
@@ -105,8 +108,28 @@ class Cox(LogLink):
 
 def _tie_near_times(time: np.ndarray) -> np.ndarray:
     """Give times that differ only by rounding, as 50.2 - 50.1 and 61.3 - 61.2 do, the least one."""
-    distinct, places = np.unique(time, return_inverse=True)
+    distinct, places = np.unique(time.astype(np.float64), return_inverse=True)
     sizes = np.minimum(abs(distinct[1:]), np.ptp(distinct))  # timestamps are far from their origin
     tolerance = TIE_TOLERANCE * sizes + TIE_TOLERANCE_AT_ZERO * np.median(abs(distinct))
+    if time.dtype == np.float32:
+        tolerance = np.maximum(tolerance, _float32_rounding(distinct))
     is_first = np.append(True, np.diff(distinct) > tolerance)
     return distinct[is_first][np.cumsum(is_first) - 1][places]
+
+
+def _float32_rounding(distinct: np.ndarray) -> float:
+    """The largest gap between these sorted times that is due to rounding, or 0 if none is.
+
+    Rounding shows as narrow clusters of times, with far larger gaps between all the clusters.
+    """
+    if (distinct == np.round(distinct)).all():
+        return 0.0
+    gaps = np.diff(distinct)
+    ordered = np.sort(gaps)
+    sizes = np.minimum(np.maximum(abs(distinct), np.median(abs(distinct))), np.ptp(distinct))
+    for gap in ordered[:-1][ordered[1:] > REAL_GAP_RATIO * ordered[:-1]][::-1]:
+        is_first = np.append(True, gaps > gap)
+        widths = distinct - distinct[is_first][np.cumsum(is_first) - 1]
+        if (widths <= FLOAT32_TIE_TOLERANCE * sizes).all():
+            return float(gap)
+    return 0.0

@@ -62,8 +62,9 @@ def fit(
             each column. A column with 0 is not penalised, and one that is not named has 1.
         intercept: Whether to fit one. If so, a constant column of X gets the slope 0. If not,
             the first factor has a term for every level.
-        weights: One for each row, not negative. In the Gaussian, gamma and Tweedie families they
-            are precisions, so only their ratios matter. In the others they count as repeated rows.
+        weights: One for each row, not negative. In the Gaussian, gamma, Tweedie, Huber and
+            expectile families they are precisions, so only their ratios matter. In the others they
+            count as repeated rows.
         frequencies: Whether the weights count as repeated rows in every family. That changes the
             standard errors and the likelihood, not the coefficients.
         offset: A known term for each row, on the link scale, such as log exposure.

@@ -37,7 +37,8 @@ class FitInputs:
     @property
     def has_precisions(self) -> bool:
         """Whether a weight divides its row's variance. Otherwise it repeats the row."""
-        return self.family.has_dispersion and not self.frequencies
+        has_free_scale = self.family.has_dispersion or not self.family.has_likelihood
+        return has_free_scale and not self.frequencies
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:

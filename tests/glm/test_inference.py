@@ -74,7 +74,26 @@ def test_weights_are_precisions_where_a_dispersion_is_estimated(family, scale, t
     assert_allclose([model.dispersion, model.aic], [theirs.scale, theirs.aic], rtol=1e-7)
 
 
-def test_weights_count_rows_where_none_is():
+@pytest.mark.parametrize("family", ["huber", families.Expectile(0.8)], ids=str)
+def test_weights_are_precisions_in_the_sandwich_of_a_loss_that_is_no_likelihood(family):
+    (X, y), weights = data(), np.arange(300) % 4
+    expected = errors(glm.fit(X, y, family=family, weights=weights))
+    for scale in (1e-6, 1000):
+        found = errors(glm.fit(X, y, family=family, weights=scale * weights))
+        assert_allclose(found, expected, rtol=1e-6)
+    counted = glm.fit(X, y, family=family, weights=weights, frequencies=True)
+    repeated = glm.fit(X.repeat(weights, 0), y.repeat(weights), family=family)
+    assert_allclose(errors(counted), errors(repeated), rtol=1e-6)
+
+
+@pytest.mark.parametrize("family", [families.Huber(100), "expectile"], ids=str)
+def test_a_weighted_sandwich_of_squares_is_that_of_weighted_least_squares(family):
+    (X, y), weights = data(), np.random.default_rng(1).uniform(20, 300, 300)
+    theirs = sm.WLS(y, sm.add_constant(X), weights).fit(cov_type="HC0")
+    assert_allclose(glm.fit(X, y, family=family, weights=weights).covariance, theirs.cov_params())
+
+
+def test_weights_count_rows_in_a_likelihood_with_no_dispersion():
     (X, y), weights = data("poisson"), np.arange(300) % 4
     repeated = glm.fit(X.repeat(weights, 0), y.repeat(weights), family="poisson")
     for frequencies in (False, True):
@@ -96,7 +115,28 @@ def test_cox_times_that_differ_only_by_rounding_tie(ties, unit):
     assert_allclose([model.slopes, errors(model)], [theirs.params, theirs.bse], rtol=1e-6)
 
 
-@pytest.mark.parametrize("times", [1.7e9 + np.arange(300), np.geomspace(1e-9, 1e9, 300)])
+@pytest.mark.parametrize("per_year", [10, 365])
+@pytest.mark.parametrize("container", [np.asarray, pd.Series])
+def test_float32_cox_times_that_differ_only_by_rounding_tie(container, per_year):
+    (X, f), rng = data(), np.random.default_rng(2)
+    time, entry = np.ceil(np.exp(-f / 2) * 30), rng.integers(40 * per_year, 70 * per_year, 300)
+    rounded = np.float32((entry + time) / per_year) - np.float32(entry / per_year)
+    assert len(set(rounded)) > len(set(time))
+    event = rng.random(300) < 0.8
+    model = glm.fit(X, (container(rounded), event), family="cox")
+    assert_allclose(model.slopes, sm.PHReg(time, X, event).fit().params, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        1.7e9 + np.arange(300),
+        np.geomspace(1e-9, 1e9, 300),
+        np.geomspace(1e-9, 1e9, 300, dtype=np.float32),
+        np.float32(np.append(1000 + np.arange(299) / 100, 9999)),
+        np.float32(20_000 + 365 * (np.arange(300) // 2) + np.arange(300) % 2),
+    ],
+)
 def test_cox_times_that_are_close_but_distinct_do_not(times):
     X, f = data()
     ranks, event = np.argsort(np.argsort(-f)), np.arange(300) % 5 > 0

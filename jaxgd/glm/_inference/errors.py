@@ -62,6 +62,8 @@ def _sandwich(regression: Regression, rows: Derivatives) -> InverseHessian | Non
     if curvature.min() < 0:
         hessian = hessian - matrix.gram(np.maximum(-curvature, 0))
     bread = InverseHessian.of(hessian)
+    if regression.inputs.has_precisions:  # each row is then one observation, whatever its weight
+        share = (share > 0) / np.count_nonzero(share)
     meat = matrix.gram(np.where(share > 0, rows.slope**2 / share, 0))
     values, vectors = linalg.eigh(bread.root.T @ meat @ bread.root)
     return bread._replace(root=bread.root @ vectors * np.sqrt(np.maximum(values, 0)))

@@ -35,7 +35,7 @@ def infer(regression: Regression, rounds: Rounds, estimate: Estimate) -> Inferen
     if regression.is_penalised and regression.l2:
         return deviances
     df, point = _count_parameters(regression, rounds, estimate), rounds.point
-    dispersion, variance = 1.0, 1 / total  # the Hessian is that of a weighted mean
+    dispersion, variance = 1.0, 1 / count  # the Hessian is that of a weighted mean
     if family.has_dispersion:
         pearson = 2 * risk if family.is_least_squares else _mean_pearson(regression, point)
         variance = pearson / (count - df) if count > df else np.nan
