@@ -17,7 +17,7 @@ from jaxgd._core import checks
 from jaxgd._core.segments import Segments
 from jaxgd._core.spread import map_floating, spread
 from jaxgd._core.tracers import is_tracer
-from jaxgd._core.trees import Array, PyTree, is_inexact
+from jaxgd._core.trees import PyTree, is_inexact
 
 __all__ = ["Custom", "ElasticNet", "GroupL1", "custom", "elastic_net", "group_l1", "l1", "l2"]
 
@@ -198,7 +198,7 @@ class GroupL1:
         masks = _mask(self.where, params)
         masks = [m & (x != _NO_GROUP) for m, x in zip(masks, labels, strict=True)]
         used = [
-            x if is_tracer(mask) else np.broadcast_to(x, mask.shape)[mask]
+            x if is_tracer(mask) else np.broadcast_to(x, mask.shape)[np.asarray(mask)]
             for x, mask in zip(labels, masks, strict=True)
         ]
         names = np.unique(np.concatenate([np.ravel(x) for x in used]))
@@ -240,7 +240,7 @@ def _square(x: jax.Array) -> jax.Array:
     return jnp.real(x * jnp.conj(x))
 
 
-def _mask(where: PyTree, params: PyTree) -> list[Array]:
+def _mask(where: PyTree, params: PyTree) -> list[jax.Array | np.ndarray]:
     """For each floating leaf, which of its entries are penalised."""
     masks = spread("where", True if where is None else where, params, fill=False)
     if any(x.dtype != bool for x in masks):

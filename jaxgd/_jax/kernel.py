@@ -17,6 +17,7 @@ from jaxgd._jax.jaxprs import JaxprEqn, all_equations, array_type
 from jaxgd._jax.staging import Staged
 
 State = TypeVar("State")
+Output = TypeVar("Output")
 
 _MAX_ELEMENTS = 2048
 _XLA_JOINS_LOOPS = jax.__version_info__ >= (0, 12, 2)  # if the body is a single operation
@@ -46,7 +47,7 @@ def fits_one_kernel(step: Staged) -> bool:
     return not has_empty_input and all(map(_fits_in_kernel, all_equations(jaxpr)))
 
 
-def as_one_kernel(loop: Callable[[State], State], state: State) -> State:
+def as_one_kernel(loop: Callable[[State], Output], state: State) -> Output:
     """Compute `loop(state)` as one kernel. It must carry all of `state` through a `while_loop`."""
     if _XLA_JOINS_LOOPS:
         return loop(state)

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
@@ -110,7 +111,7 @@ class _OutlinedObjective:
             evaluate = always_outlined(jax.value_and_grad(value_of, argnums=1))
             value, grad = evaluate(self.objective, primals[0])
             terms = jax.tree.map(lambda g, t: (g * t).real.sum(), grad, tangents[0])
-            return value, sum(jax.tree.leaves(terms)).astype(value.dtype)
+            return value, jnp.asarray(sum(jax.tree.leaves(terms)), value.dtype)
 
         return value(params), None
 

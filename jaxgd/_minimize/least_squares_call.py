@@ -26,7 +26,7 @@ from jaxgd.stop import Stop
 class _FitWithErrors(LevenbergMarquardt):
     """Levenberg-Marquardt, whose result has a covariance and standard errors."""
 
-    absolute_sigma: jax.typing.ArrayLike  # an input of the program, so both values share it
+    absolute_sigma: jax.typing.ArrayLike = False  # an input, so both values share one program
 
     def findings(self, iterate: Iterate, params: PyTree) -> dict[str, PyTree]:
         flat = Flat(self.problem, params)

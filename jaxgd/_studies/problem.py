@@ -86,7 +86,7 @@ class StudyProblem:
         remedy = "study a sample of its rows"
         checks.fits_in_memory(f"a copy of {name}", total_bytes(table.leaves), remedy)
         table.check_values(self.options.get("allow_nan", False))
-        return table.schema.structure.unflatten(table.on_device().leaves)
+        return table.schema.batch(table.on_device().leaves)
 
     def run(
         self, rule: Rule, layout: Layout, params: PyTree, seed: Array, tables: dict[str, PyTree]

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core.result import History
-from jaxgd._core.trees import PyTree
+from jaxgd._core.trees import PyTree, Shaped
 from jaxgd._train.loop import BlockReport
 from jaxgd._train.loss import is_metric
 
@@ -55,7 +55,7 @@ class Records(NamedTuple):
         cls,
         xp: ModuleType,
         room: int,
-        scalars: jax.ShapeDtypeStruct,
+        scalars: Shaped,
         diagnostics: int,
         params: list[jax.ShapeDtypeStruct],
     ) -> "Records":

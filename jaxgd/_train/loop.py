@@ -88,7 +88,7 @@ class Plan:
     def with_shardings(self, state: FlatState) -> FlatState:
         """Inside compiled code, keep each leaf of the state split as it was at the start."""
         leaves, structure = jax.tree.flatten(state)
-        return structure.unflatten(self.placement.constrain(leaves, list(self.shardings)))
+        return jax.tree.unflatten(structure, self.placement.constrain(leaves, list(self.shardings)))
 
 
 class BlockReport(NamedTuple):

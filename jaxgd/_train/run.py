@@ -182,7 +182,8 @@ class Run:
                 return stepper.point(before)
             return stepper.point(stepper.advance(before, block, start, start + steps, stride)[0])
 
-        finite_losses = report.table[:-1, 0] if self.failed else report.table[:, 0]
+        losses = np.asarray(report.table[:, 0])
+        finite_losses = losses[:-1] if self.failed else losses
         self.fallback.judge(start, finite_losses, point_after if stepper.replays else None)
         progress.step, progress.closing = start + taken, None
         if block.epoch_steps:
@@ -226,7 +227,7 @@ class Run:
 
     def _check_start(self, report: BlockReport) -> None:
         """Refuse a start that is not finite. The first launch is one step, so has diagnostics."""
-        loss, grad_norm = report.table[0, [0, self.stepper.outcome.scalars.size]]
+        loss, grad_norm = report.table[0, [0, self.stepper.outcome.scalars.size]].tolist()
         if report.failed_at > 0 and np.isfinite(loss) and np.isfinite(grad_norm):
             return
         checks.finite("x0", self.stepper.trees_of(self.stepper.origin())[0])

@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxgd._core import checks
-from jaxgd._core.trees import Array, PyTree, at_least_float32, is_array
+from jaxgd._core.trees import PyTree, at_least_float32, is_array
 from jaxgd._jax.launch import launch
 from jaxgd._jax.staging import Staged
 from jaxgd._train.data.block import Batches
@@ -20,6 +21,8 @@ from jaxgd._train.loss import Batch, Evaluation, is_metric
 from jaxgd._train.pieces import Pieces
 from jaxgd._train.state import Point
 from jaxgd._train.stepper import BatchShapes, Stepper
+
+Scores = TypeVar("Scores", jax.Array, np.ndarray)
 
 
 class Score(NamedTuple):
@@ -105,7 +108,7 @@ class Scorer:
         return self.on_batches(point, batches, size, (0, count))
 
 
-def means(scores: Array) -> Array:
+def means(scores: Scores) -> Scores:
     """The weighted mean of each scalar, from rows that start with their weight."""
     shares = scores[:, :1] / scores[:, 0].sum()
     return (shares * scores[:, 1:]).sum(0)

@@ -114,7 +114,7 @@ def _scalars(seen: Evaluation, rule_state: PyTree, rows: int) -> jax.Array:
     if optax_rule.line_searches(rule_state):
         # The history multiplies each scalar by the weight, which gives the count back.
         weight = rows if seen.weight is None else jnp.where(seen.weight > 0, seen.weight, 1)
-        scalars.append(optax_rule.search_trials(rule_state).astype(value.dtype) / weight)
+        scalars.append(jnp.asarray(optax_rule.search_trials(rule_state), value.dtype) / weight)
     return jnp.stack(scalars)
 
 

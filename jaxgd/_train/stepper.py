@@ -152,7 +152,7 @@ class Stepper:
     def trees_of(self, point: Point[jax.Array]) -> tuple[PyTree, PyTree]:
         """The parameters and the model state of a point, with the caller's structure."""
         structure = jax.tree.structure((self.shapes.params, self.shapes.state))
-        return structure.unflatten(point.params + point.state)
+        return jax.tree.unflatten(structure, point.params + point.state)
 
     def rule_state_of(self, leaves: list[jax.Array]) -> PyTree:
         return jax.tree.unflatten(jax.tree.structure(self.shapes.rule_state), leaves)
@@ -247,7 +247,7 @@ def _copied_state(
     leaves, structure = jax.tree.flatten(first_state(start).flat())
     pairs = zip(leaves, dtypes, strict=True)
     copies = [jnp.copy(x) if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs]
-    return plan.with_shardings(structure.unflatten(copies))
+    return plan.with_shardings(jax.tree.unflatten(structure, copies))
 
 
 def _widened(old: jax.ShapeDtypeStruct, new: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

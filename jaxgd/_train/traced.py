@@ -155,10 +155,9 @@ class TracedRun:
         steps = stepper.steps(batches, plan)
         state, report = loop.take_steps(carry.state, steps, batches, span, carry.aux, plan=plan)
 
-        weights = report.weights
-        if weights is None:
-            weights = batch_sizes(order, first, self._stretch, jnp)
-        weights *= jnp.arange(self._stretch) < taken
+        sizes = batch_sizes(order, first, self._stretch, jnp)
+        is_taken = jnp.arange(self._stretch) < taken
+        weights = (sizes if report.weights is None else report.weights) * is_taken
         epoch_start = (self._total - 1) // order.epoch_steps * order.epoch_steps
         records = carry.records.add(first, taken, weights, report, self._stride, epoch_start)
         loss = lax.stop_gradient(records.recent_loss(self._stretch))
@@ -200,7 +199,7 @@ class TracedRun:
         return jnp.where(is_sound, cause, int(Cause.BAD_START)), rise.worsened
 
     def _indices(self, first: jax.Array | int, count: int) -> jax.Array:
-        return self._order.indices(jnp.asarray(self._words), first, count)
+        return jnp.asarray(self._order.indices(jnp.asarray(self._words), first, count))
 
 
 def validation_of(scorer: Scorer, table: Table, batch_size: int) -> Validate:
