@@ -23,11 +23,23 @@ from jaxgd._minimize.optimality.probes import looks_settled
 LONG_STEP = 0.5  # of the parameters' size
 
 
+class Memory(NamedTuple):
+    """What the method has learnt from its steps, with which a later run can go on.
+
+    Attributes:
+        last_fall: That of the value in the step before.
+        extent: The largest size that each parameter has had, if they are few, and else empty.
+    """
+
+    inverse: InverseHessian
+    last_fall: jax.Array
+    extent: Vector
+
+
 class _State(NamedTuple):
     grad: Vector
-    own: InverseHessian
+    own: Memory
     monitor: Monitor
-    last_fall: jax.Array  # of the value, in the step before
 
 
 @jax.tree_util.register_dataclass
@@ -35,24 +47,27 @@ class _State(NamedTuple):
 class QuasiNewton(Descent):
     """BFGS, or L-BFGS above `DENSE_LIMIT` parameters. A failed test restarts its estimate."""
 
-    def first_rule_state(self, params: PyTree) -> InverseHessian:
+    def first_rule_state(self, params: PyTree) -> Memory:
         flat = Flat(self.problem, params)
-        return first_estimate(flat, flat.ravel(params))
+        x = flat.ravel(params)
+        extent = abs(x) if flat.size <= FEW_PARAMETERS else x[:0]
+        return Memory(first_estimate(flat, x), jnp.zeros((), x.dtype), extent)
 
-    def init(self, params: PyTree, rule_state: InverseHessian | None) -> Iterate:
+    def init(self, params: PyTree, rule_state: Memory | None) -> Iterate:
         flat = Flat(self.problem, params)
         here = flat.evaluate(flat.ravel(params))
-        inverse = self.first_rule_state(params) if rule_state is None else rule_state
+        memory = self.first_rule_state(params) if rule_state is None else rule_state
         interval = 50 + 2 * flat.size if flat.size <= DENSE_LIMIT else 100
         monitor = termination.first_monitor(here.x, here.value, interval)
-        state = _State(here.grad, inverse, monitor, last_fall=jnp.zeros_like(here.value))
+        state = _State(here.grad, memory, monitor)
         settled = looks_settled(flat, here.x, here.value, -flat.free_grad(here))
         cause = first_that_holds((settled, EXAMINE), otherwise=Cause.RUNNING)
         return flat.iterate(here, jnp.int32(1), state)._replace(cause=cause)
 
     def descend(self, iterate: Iterate, last: jax.Array, flow: Flow) -> Iterate:
         flat = Flat(self.problem, iterate.params)
-        grad, inverse, monitor, last_fall = iterate.state
+        grad, memory, monitor = iterate.state
+        inverse = memory.inverse
         x = flat.ravel(iterate.params)
         here = Evaluation(x, iterate.value.astype(flat.dtype), grad, iterate.metrics)
         direction = _direction(flat, here, inverse, monitor)
@@ -63,7 +78,7 @@ class QuasiNewton(Descent):
             allowed_rise=termination.allowed_rise(flat, monitor, here.value),
             jump=monitor.jumps,
             target=monitor.move,
-            first_length=_first_length(here, direction, monitor, last_fall),
+            first_length=_first_length(here, direction, monitor, memory),
             flow=flow,
         )
         step = there.x - x
@@ -74,28 +89,30 @@ class QuasiNewton(Descent):
         after = flat.iterate(there, iterate.evaluations + trials, None)
         patience = 3 if flat.size <= DENSE_LIMIT else 10
         monitor, cause = termination.after_step(flat, monitor, iterate, after, last, patience)
-        return after._replace(
-            cause=cause, state=_State(there.grad, inverse, monitor, here.value - there.value)
-        )
+        extent = jnp.maximum(memory.extent, abs(there.x[: memory.extent.size]))
+        memory = Memory(inverse, (here.value - there.value).astype(x.dtype), extent)
+        return after._replace(cause=cause, state=_State(there.grad, memory, monitor))
 
-    def learn(self, own: InverseHessian, newton: NewtonStep, monitor: Monitor) -> InverseHessian:
+    def learn(self, own: Memory, newton: NewtonStep, monitor: Monitor) -> Memory:
         # Along kinks the Hessian is blind, and what BFGS has learnt is worth more.
+        inverse = own.inverse
         restart = newton.is_level | (monitor.fruitless > 0) | (newton.flat.size > DENSE_LIMIT)
-        restart = (restart & newton.model.finite) | ~all_finite(own)
-        return select(restart, own.restarted(newton.model), own)
+        restart = (restart & newton.model.finite) | ~all_finite(inverse)
+        return own._replace(inverse=select(restart, inverse.restarted(newton.model), inverse))
 
 
 def _first_length(
-    here: Evaluation, direction: Vector, monitor: Monitor, last_fall: jax.Array
+    here: Evaluation, direction: Vector, monitor: Monitor, memory: Memory
 ) -> jax.Array:
     """The share of `direction` to try first: all of it, unless that is a leap.
 
     After a step over level ground BFGS takes the curvature for nearly zero. So a step that is long
     beside the parameters is cut to where it would repeat the last fall (Nocedal and Wright, 3.60).
     """
+    last_fall = memory.last_fall
     if direction.size > FEW_PARAMETERS:
         return jnp.ones_like(last_fall)
-    size = jnp.linalg.norm(direction / or_one(monitor.extent))
+    size = jnp.linalg.norm(direction / or_one(memory.extent))
     length = jnp.maximum(2 * last_fall / -inner(direction, here.grad), LONG_STEP / size)
     is_leap = (last_fall > 0) & (length < 1) & (length > 0) & (monitor.advice != Advice.NEWTON)
     return jnp.where(is_leap, length, 1)
