@@ -2,7 +2,10 @@
 
 The chain rule multiplies the slopes of each operation. In `1 / (1 + exp(z))` at z = 1000, or in
 `(t / k) ** 0.6` at t = 0, one slope is infinite and another is zero, and the function is level.
-So it is in the branch of a `where` that is not taken. Every product that is not NaN is kept as is.
+So it is in the branch of a `where` that is not taken.
+
+The slope of a quotient q = a / b is (da - q * db) / b. Just before b overflows, db does, and makes
+infinity of a slope that has all but underflowed. That counts as 0 too. All else is kept as it is.
 """
 
 import enum
@@ -114,6 +117,7 @@ def _evaluate(closed: ClosedJaxpr, *inputs: jax.Array) -> list[jax.Array]:
     def read(atom: Atom) -> PyTree:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
+    slopes_of_quotients = _second_divisions(jaxpr)
     for equation in jaxpr.eqns:
         alone = jaxpr_of([_with_new_bodies(equation)], equation.outvars)
         outputs = jax.core.eval_jaxpr(alone, [], *map(read, alone.invars))
@@ -123,11 +127,35 @@ def _evaluate(closed: ClosedJaxpr, *inputs: jax.Array) -> list[jax.Array]:
             if equation.primitive.name == "mul":
                 has_zero |= second == 0
             outputs = [jnp.where(has_zero & jnp.isnan(x), jnp.zeros_like(x), x) for x in outputs]
+        if id(equation) in slopes_of_quotients:
+            (slope,), divisor = outputs, read(equation.invars[1])
+            is_level = jnp.isinf(slope) & jnp.isinf(divisor * divisor)
+            outputs = [jnp.where(is_level, jnp.zeros_like(slope), slope)]
         values.update(zip(equation.outvars, outputs, strict=True))
     return [
         jnp.asarray(x.val, array_type(x).dtype) if isinstance(x, Literal) else values[x]
         for x in jaxpr.outvars
     ]
+
+
+def _second_divisions(jaxpr: Jaxpr) -> set[int]:
+    """The ids of the equations that divide by an array by which an earlier one has divided."""
+    originals: dict[Var, Var] = {}  # of the copies that `vmap` broadcasts
+    divisors, found = set(), set()
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        if name not in ("broadcast_in_dim", "div") or not equation.invars:
+            continue
+        if isinstance(operand := equation.invars[-1], Literal) or not _is_inexact(operand):
+            continue
+        original = originals.get(operand, operand)
+        if name == "broadcast_in_dim":
+            originals[equation.outvars[0]] = original
+        elif original in divisors:
+            found.add(id(equation))
+        else:
+            divisors.add(original)
+    return found
 
 
 def _is_product(equation: JaxprEqn) -> bool:
