@@ -26,6 +26,13 @@ def global_settings_are_untouched():
 
 
 @pytest.fixture
+def on_the_cpu():
+    """For a test of a CPU's own sizes or rounding, on a machine that may have a GPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
 def compilations():
     """`with compilations() as seen:` leaves one item in `seen` for each XLA compilation."""
 

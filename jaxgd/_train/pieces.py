@@ -160,8 +160,8 @@ def _concatenated(
     piece_shape = stacks[0].shape[1:]
     if sum(x.size for x in stacks) != like.size:
         raise ValueError(
-            f"with microbatch, an entry of aux must have a fixed shape or one axis of rows, but "
-            f"{name} has shape {like.shape} for the batch and {piece_shape} for a piece"
+            f"with microbatch, an entry of aux must have a fixed shape or one axis of rows, got "
+            f"{like.shape} for the batch and {piece_shape} for a piece, in {name}"
         )
     axis = next(i for i, n in enumerate(like.shape) if piece_shape[i : i + 1] != (n,))
     shape = *like.shape[:axis], -1, *like.shape[axis + 1 :]

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import sys
 from pathlib import Path
 
 import jax
@@ -65,7 +66,9 @@ def test_the_checks_pass_wherever_the_first_call_is_made(around, unchecked):
 def test_each_primitive_that_is_named_exists():
     for module in ("jax.export", "jax.experimental.custom_partitioning", "jax.experimental.pallas"):
         importlib.import_module(module)
-    existing = {x.name for x in gc.get_objects() if issubclass(type(x), Primitive)}
+    modules = [module for name, module in sys.modules.items() if name.startswith("jax.")]
+    values = (x for module in modules for x in vars(module).values())
+    existing = {x.name for x in values if issubclass(type(x), Primitive)}
     named = {
         *cost._FACTORISATIONS,
         *digest._HOST_CALLS,

@@ -74,7 +74,7 @@ def evaluate(fun, float64=False):
 
 
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_a_cached_body_reads_a_global_anew(use, monkeypatch, compilations):
+def test_a_cached_body_reads_a_global_anew(use, monkeypatch, compilations, on_the_cpu):
     jax.make_jaxpr(use)(jnp.ones(()))  # the caller's own trace, with the first value
     for scale in (3.0, 5.0):
         set_scale(monkeypatch, scale)

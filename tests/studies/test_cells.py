@@ -181,7 +181,7 @@ def test_a_mapped_setting_widens_no_parameter():
     assert_array_equal(study.table()["value"], [2 * 0.5**4, np.float32(jnp.bfloat16(2 * 0.75**4))])
 
 
-def test_groups_are_sized_by_what_each_run_needs_for_itself(monkeypatch):
+def test_groups_are_sized_by_what_each_run_needs_for_itself(monkeypatch, on_the_cpu):
     monkeypatch.setattr(hardware, "CPU", dataclasses.replace(hardware.CPU, mapped_bytes=2**21))
 
     def group_sizes(fun, size):

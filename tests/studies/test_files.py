@@ -167,6 +167,7 @@ def test_a_damaged_group_is_run_again(whole, groups_run, tmp_path):
     assert len(groups_run) == 1
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="its two devices are CPUs")
 def test_another_process_resumes_and_spreads_its_groups_over_two_devices(whole, tmp_path):
     folder = shutil.copytree(whole[1], tmp_path / "copy")
     shutil.rmtree(next(folder.glob("sgd*")))

@@ -21,7 +21,7 @@ def quadratic(x, batch=MATRIX):
 
 
 @pytest.fixture
-def runs_in_a_group(monkeypatch):
+def runs_in_a_group(monkeypatch, on_the_cpu):
     """The size of the first group of a sweep of 60 rates, which is not run."""
 
     def stop(program, tables, shape, *_):

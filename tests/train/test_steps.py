@@ -119,7 +119,9 @@ def test_a_mapping_is_read_as_a_dict(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_large_batches_give_the_same_bits_in_place_and_streamed(tmp_path, monkeypatch, dtype):
+def test_large_batches_give_the_same_bits_in_place_and_streamed(
+    tmp_path, monkeypatch, dtype, on_the_cpu
+):
     def loss(w, batch):
         x, y = batch
         return squared_error(w, (jnp.tanh(x) - x.mean(0), y)) + jnp.sum(x * w) / x.size
