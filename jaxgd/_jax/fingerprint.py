@@ -75,11 +75,12 @@ class Reading:
         self.bodies: list[AnyJaxpr] = []
         self.constants_of_bodies: list[Array] = []
         self._holds_python = False
-        self._body_numbers: dict[int, int] = {}  # by a body's id, its place in `bodies`
+        self._body_numbers: dict[int, int] = {}  # by a body's id, the number of its content
+        self._contents: dict[Fingerprint, int] = {}
         self._parts: list[Hashable] = []
         self._read_jaxpr(jaxpr)
         embedded = bytes_of(self.constants_of_bodies) + (UNKNOWN_BYTES if self._holds_python else 0)
-        self.fingerprint = Fingerprint(tuple(self._parts), embedded)
+        self.fingerprint = Fingerprint((*self._contents, *self._parts), embedded)
 
     def _read_jaxpr(self, jaxpr: Jaxpr) -> None:
         add = self._parts.append
@@ -144,15 +145,16 @@ class Reading:
             self._parts.append((type(value), value))
 
     def _read_body(self, body: AnyJaxpr) -> None:
-        if id(body) in self._body_numbers:
-            self._parts.append(("repeat", self._body_numbers[id(body)]))
-            return
-        self._body_numbers[id(body)] = len(self.bodies)
-        self.bodies.append(body)
-        constants = constants_of(body)
-        self.constants_of_bodies.extend(constants)
-        self._parts.append(tuple(map(content, constants)))
-        self._read_jaxpr(opened(body))
+        """Name a body by its content. Whether equal ones are one object is up to JAX's caches."""
+        if id(body) not in self._body_numbers:
+            self.bodies.append(body)
+            constants = constants_of(body)
+            self.constants_of_bodies.extend(constants)
+            outer, self._parts = self._parts, [tuple(map(content, constants))]
+            self._read_jaxpr(opened(body))
+            own, self._parts = Fingerprint(tuple(self._parts)), outer
+            self._body_numbers[id(body)] = self._contents.setdefault(own, len(self._contents))
+        self._parts.append(("body", self._body_numbers[id(body)]))
 
 
 def content(value: Array | complex) -> Hashable:
