@@ -150,7 +150,7 @@ def batch_methods():
         "Adam": call(rule=RULE),
     }
     for name, run in calls.items():
-        loop = h100.programs_of(run, until=lambda x: x.name == "_advance")[-1]
+        loop = h100.programs_of(run, until=lambda x: x.name == "_compiled_chunk")[-1]
         yield {
             "method": name,
             "kernels a turn": loop.program.step().kernels,
