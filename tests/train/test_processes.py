@@ -75,7 +75,8 @@ def test_sigterm_saves_and_then_ends_the_process(tmp_path):
         assert process.communicate(timeout=300)[0] == b"started\n"
     assert process.returncode == -signal.SIGTERM
     assert newest(tmp_path).name == "step-0000000030.safetensors"
-    with jax.default_device(jax.devices("cpu")[0]):
+    # As in the other process, whose rounding the bits depend on.
+    with jax.default_device(jax.devices("cpu")[0]), jax.default_matmul_precision(None):
         assert_same_bits(terminated_job.fit(tmp_path).params, terminated_job.fit(None).params)
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
