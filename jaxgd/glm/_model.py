@@ -7,10 +7,11 @@ import numpy as np
 from scipy import special
 
 from jaxgd._core import checks
+from jaxgd._core.printing import Text
 from jaxgd._core.result import History, Result
 from jaxgd._models.additive.model import Description, Model
 from jaxgd._models.additive.predictor import Predictor
-from jaxgd._models.additive.summary import INTERCEPT, SUMMARY_ROWS, Text, summary
+from jaxgd._models.additive.summary import INTERCEPT, SUMMARY_ROWS, summary
 from jaxgd._models.design.design import refuse_duplicates
 from jaxgd._models.design.inputs import Features, PerRow
 from jaxgd._models.design.labels import level_name

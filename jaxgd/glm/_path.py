@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike
 
 from jaxgd._core import checks
 from jaxgd._core.driver import Driver
+from jaxgd._core.printing import table
 from jaxgd._core.status import Interrupted
 from jaxgd._models.additive.options import FamilyLike, not_negative
-from jaxgd._models.additive.summary import table
 from jaxgd._models.design.inputs import Features, PerRow, Target
 from jaxgd.glm._fit import fit_and_warn
 from jaxgd.glm._grid import Grid, Mix, read_grid

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from jaxgd._core.hardware import on_cpu
+from jaxgd._core.inverse_hessian import EPS
 from jaxgd._models.additive.device import placed
 from jaxgd._models.design.matrix import Matrix
 from jaxgd.glm._factors import Coding
@@ -18,7 +19,6 @@ from jaxgd.glm._solver.conditioning import (
     with_diagonal_ridge,
 )
 from jaxgd.glm._solver.hessians.base import refuse_large_square
-from jaxgd.glm._solver.inverse import EPS
 from jaxgd.glm._solver.problem import NullFit, Penalty, WorkingProblem
 from jaxgd.glm._solver.response import Response
 from jaxgd.glm._warnings import collinearity_warnings, separation_warning

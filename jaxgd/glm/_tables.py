@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxgd._models.additive.summary import table
+from jaxgd._core.printing import table
 from jaxgd.glm._inference.covariance import Inference, Mark
 from jaxgd.glm._inference.wald import Wald
 

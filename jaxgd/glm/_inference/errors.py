@@ -3,11 +3,11 @@
 import numpy as np
 from scipy import linalg
 
+from jaxgd._core.inverse_hessian import InverseHessian
 from jaxgd.families._curvature import Curvature, Derivatives, Diagonal, Profiled
 from jaxgd.glm._inference.covariance import Covariance, Mark
 from jaxgd.glm._regression import Regression
 from jaxgd.glm._solver.hessians.base import MOST_TO_FACTOR
-from jaxgd.glm._solver.inverse import InverseHessian
 from jaxgd.glm._solver.rounds import Rounds
 
 GROWTH = 1.1  # of a standard error in one more Newton step; on a separated tail it is over 1.6

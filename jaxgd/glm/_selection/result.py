@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from jaxgd._models.additive.summary import table
+from jaxgd._core.printing import table
 from jaxgd.glm._model import GLM
 from jaxgd.glm._path import Path
 

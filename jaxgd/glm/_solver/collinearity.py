@@ -6,6 +6,7 @@ import numpy as np
 import scipy.sparse
 from scipy import linalg
 
+from jaxgd._core.inverse_hessian import EPS, InverseHessian, column_scales
 from jaxgd._models.design.matrix import Matrix
 from jaxgd.families._curvature import Diagonal
 from jaxgd.glm._solver.basis import Basis
@@ -13,7 +14,6 @@ from jaxgd.glm._solver.hessians.base import MOST_TO_FACTOR, Hessian
 from jaxgd.glm._solver.hessians.choice import hessian_of
 from jaxgd.glm._solver.hessians.conjugate_gradients import ConjugateGradients
 from jaxgd.glm._solver.hessians.factored import Explicit
-from jaxgd.glm._solver.inverse import EPS, InverseHessian, column_scales
 
 SCREENED_AT_ONCE = 64
 MOST_EXPLAINED = 3  # terms whose combinations a warning spells out

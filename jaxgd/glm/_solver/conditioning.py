@@ -6,6 +6,7 @@ import numpy as np
 from scipy import linalg
 
 from jaxgd._core.checks import fits_in_memory
+from jaxgd._core.inverse_hessian import EPS, InverseHessian
 from jaxgd._models.design.constants import constant_columns
 from jaxgd._models.design.matrix import BLOCK_ENTRIES
 from jaxgd._models.design.table import FeatureTable, Split
@@ -19,7 +20,6 @@ from jaxgd.glm._solver.collinearity import (
     independent_columns,
 )
 from jaxgd.glm._solver.hessians.base import refuse_large_square
-from jaxgd.glm._solver.inverse import EPS, InverseHessian
 
 FEWEST_MEDIAN_ROWS, MOST_MEDIAN_ROWS = 15, 255
 ROWS_PER_COLUMN = 20

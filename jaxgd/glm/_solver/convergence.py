@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxgd.glm._solver.inverse import EPS, InverseHessian
+from jaxgd._core.inverse_hessian import EPS, InverseHessian
 from jaxgd.glm._solver.problem import Point, WorkingProblem
 
 # Decrements, as shares of a typical residual.

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgd._core.inverse_hessian import InverseHessian
 from jaxgd._models.design.matrix import Matrix
 from jaxgd.families._curvature import Curvature, Derivatives
 from jaxgd.glm._solver.hessians.base import MOST_TO_FACTOR
 from jaxgd.glm._solver.hessians.choice import hessian_of
-from jaxgd.glm._solver.inverse import InverseHessian
 from jaxgd.glm._solver.response import Response
 
 

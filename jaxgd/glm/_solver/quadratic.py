@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgd._core.inverse_hessian import column_scales
 from jaxgd.glm._solver.hessians.base import Hessian
-from jaxgd.glm._solver.inverse import column_scales
 from jaxgd.glm._solver.problem import Penalty
 
 TIE = 1e-11  # a gradient this close to the lasso's weight is not above it

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxgd._core.inverse_hessian import InverseHessian
 from jaxgd._core.status import ConvergenceWarning
 from jaxgd._jax.products import dot
 from jaxgd._train import train
@@ -24,7 +25,6 @@ from jaxgd.families._sample import Sample
 from jaxgd.glm._solver.basis import Basis
 from jaxgd.glm._solver.hessians.base import OVERFLOW, refuse_large_square
 from jaxgd.glm._solver.hessians.factored import Explicit
-from jaxgd.glm._solver.inverse import InverseHessian
 from jaxgd.glm._solver.line_search import LineSearch
 from jaxgd.glm._solver.problem import Penalty, Point, WorkingProblem
 from jaxgd.glm._solver.quadratic import Proposal, minimize_model

@@ -3,9 +3,9 @@
 import numpy as np
 
 from jaxgd._core.checks import fits_in_memory
+from jaxgd._core.inverse_hessian import SINGULAR, InverseHessian
 from jaxgd._models.design.matrix import Matrix
 from jaxgd.families._curvature import Curvature
-from jaxgd.glm._solver.inverse import SINGULAR, InverseHessian
 
 QUICK_TO_FACTOR = 256  # coefficients; with no more, a matrix is quicker than conjugate gradients
 MOST_TO_FACTOR = 4096  # coefficients; with no more, a matrix is affordable if it is needed

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from jaxgd._core.inverse_hessian import SINGULAR, column_scales
 from jaxgd.glm._solver.hessians.base import MatrixFree
-from jaxgd.glm._solver.inverse import SINGULAR, column_scales
 
 DEFAULT_ITERATIONS = 250
 

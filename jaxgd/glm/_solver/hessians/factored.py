@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
+from jaxgd._core.inverse_hessian import SINGULAR, InverseHessian, column_scales
 from jaxgd._models.design.matrix import Matrix
 from jaxgd.glm._solver.hessians.base import OVERFLOW, Hessian
-from jaxgd.glm._solver.inverse import SINGULAR, InverseHessian, column_scales
 
 DAMPINGS = (0, *10.0 ** np.arange(-13, 4, 2))
 

@@ -6,11 +6,11 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from scipy import linalg
 
+from jaxgd._core.inverse_hessian import SINGULAR, column_scales
 from jaxgd._models.design.matrix import Matrix
 from jaxgd.families._curvature import Curvature
 from jaxgd.glm._solver.hessians.base import MOST_TO_FACTOR, MatrixFree
 from jaxgd.glm._solver.hessians.factored import Cholesky
-from jaxgd.glm._solver.inverse import SINGULAR, column_scales
 
 WEAK_RIDGE = 1e10  # the curvature of the data over the ridge's
 
