@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
@@ -13,44 +12,30 @@ import optax
 from jaxgd._core import checks, debugging, hardware, precision
 from jaxgd._core.arguments import prepare_args
 from jaxgd._core.layout import layout_of
-from jaxgd._core.recording import check_history_fits
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause, Interrupted, warn_short
-from jaxgd._core.trees import PyTree, is_array, total_bytes
+from jaxgd._core.trees import PyTree, is_array
 from jaxgd._train.averaging import Averaging
-from jaxgd._train.checkpoint import format_1
-from jaxgd._train.checkpoint.folder import CheckpointFolder
-from jaxgd._train.checkpoint.identity import identify
-from jaxgd._train.checkpoint.saving import Saver
 from jaxgd._train.data.order import SAMPLINGS, seed_key, seed_words
-from jaxgd._train.data.prefetch import alongside
-from jaxgd._train.devices.consensus import check_alike
 from jaxgd._train.devices.placement import Placement, placement_of
 from jaxgd._train.devices.sharding import CallersView
-from jaxgd._train.driving import TrainDriver
 from jaxgd._train.inputs import Inputs
+from jaxgd._train.job import MAX_STEPS, CheckpointPath, Job
 from jaxgd._train.loss import Loss
-from jaxgd._train.progress import Progress
-from jaxgd._train.run import Run
-from jaxgd._train.scoring import Scorer
+from jaxgd._train.rule_maker import MakeRule, check_rule
 from jaxgd._train.settings import Settings
-from jaxgd._train.step import Start, TrainStep
-from jaxgd._train.stepper import Stepper
-from jaxgd._train.traced import TracedRun, validation_of
-from jaxgd._train.validation import Validator
-
-MAX_STEPS = checks.MAX_COUNT - 2**20  # a block may look a little past the last step
+from jaxgd._train.starting import train_eagerly, train_traced
+from jaxgd._train.step import Start
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
-CheckpointPath = str | os.PathLike[str]
 
 
 def train(
     loss: Callable[..., PyTree],
     x0: PyTree,
     data: PyTree,
-    rule: optax.GradientTransformation,
+    rule: optax.GradientTransformation | MakeRule,
     *,
     args: tuple[PyTree, ...] = (),
     batch_size: int | None = None,
@@ -91,7 +76,8 @@ def train(
         data: A pytree of arrays with equal row counts (JAX, NumPy, `np.memmap` or SciPy sparse),
             `jaxgd.rows` of a data set, or an iterable of ready batches. A list is a pytree, so pass
             `iter(batches)`. With `None` and `steps`, each batch is `None`.
-        rule: Any optax `GradientTransformation`.
+        rule: Any optax `GradientTransformation`, or a function that makes one from `steps`, the
+            run's length.
         args: Further arguments of `loss` and `validation_loss`.
         batch_size: Rows in a batch, 32 by default. An epoch's last batch may be shorter. With
             `state`, a tiny one is evened out with the batch before.
@@ -143,7 +129,7 @@ def train(
     placement = placement_of(None, None) if traced else placement_of(devices, x0)
     with placement.lockstep.failing_together("the end of the call"):
         checks.function("loss", loss)
-        checks.rule(rule)
+        check_rule(rule, rule_state)
         checks.choice("sampling", sampling, SAMPLINGS)
         checks.choice("resume", resume, ("same", "force"))
         _check_functions(validation_loss=validation_loss, weight=weight, log=log, callback=callback)
@@ -199,7 +185,7 @@ def train(
             start = Start(
                 layout.start(), _as_input("state", state), _as_input("rule_state", rule_state)
             )
-            step = TrainStep(
+            job = Job(
                 loss=Loss(
                     function=loss,
                     layout=layout,
@@ -212,13 +198,15 @@ def train(
                 root_key=seed_key(seed) if keyed else None,
                 averaging=Averaging.of(average),
                 microbatch=checks.optional_count("microbatch", microbatch),
+                start=start,
+                inputs=inputs,
+                settings=settings,
+                checkpoint=checkpoint,
             )
             if traced:
-                return _train_traced(step, start, inputs, settings)
-            if placement.spans_processes:
-                _check_same_call(step, start, inputs, settings, checkpoint)
+                return train_traced(job)
             with np.errstate(all="ignore"):  # a run that goes wrong says so in its own words
-                result, warnings = _train(step, placement.put(start), inputs, settings, checkpoint)
+                result, warnings = train_eagerly(job)
             if warnings:
                 debugging.raise_at_source()
     if result.cause == Cause.CTRL_C or warnings is None:
@@ -264,38 +252,6 @@ def _as_input(name: str, tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: precision.to_device(name, x), tree)
 
 
-def _check_same_call(
-    step: TrainStep,
-    start: Start,
-    inputs: Inputs,
-    settings: Settings,
-    checkpoint: CheckpointPath | None,
-) -> None:
-    """Refuse a call whose arguments differ between processes."""
-    arrays = {
-        "x0": step.loss.view.leaves,
-        "state or rule_state": start[1:],
-        "args": step.loss.view.args,
-    }
-    names = "steps", "epochs", "validate_every", "patience", "record_every", "record_params"
-    options = {name: getattr(settings, name) for name in names} | {
-        "seed": np.asarray(inputs.seed_words).tolist(),
-        "batch_size, sampling or drop_last": (
-            inputs.batch_size,
-            inputs.sampling,
-            settings.last_batch,
-        ),
-        "microbatch, average or the use of weight": (
-            step.microbatch,
-            step.averaging,
-            step.loss.weight is None,
-        ),
-        "the use of validation": inputs.validation is None,
-        "the use of checkpoint": checkpoint is None,
-    }
-    check_alike(step.loss.view.placement.lockstep, options, arrays)
-
-
 def _on_devices(placement: Placement, traced: bool) -> contextlib.ExitStack:
     """The scope of an eager run: no mesh of the caller's, and new arrays on the run's device."""
     stack = contextlib.ExitStack()
@@ -304,72 +260,3 @@ def _on_devices(placement: Placement, traced: bool) -> contextlib.ExitStack:
         if placement.device != hardware.default_device():
             stack.enter_context(jax.default_device(placement.device))
     return stack
-
-
-def _train_traced(step: TrainStep, start: Start, inputs: Inputs, settings: Settings) -> Result:
-    """Train under `jit`, `vmap` or `grad`."""
-    table, order, settings = inputs.open_traced(settings)
-    _check_limits(settings, step, start.params)
-    stepper = Stepper(step, table.schema, table.batch_shapes(order.size), start, settings)
-    validate = None
-    if held_out := inputs.traced_validation():
-        scorer = Scorer(stepper, held_out.schema, inputs.validation_loss)
-        validate = validation_of(scorer, held_out, inputs.batch_size)
-    return TracedRun(stepper, table, order, inputs.seed_words, settings).execute(validate)
-
-
-def _train(
-    step: TrainStep,
-    start: Start,
-    inputs: Inputs,
-    settings: Settings,
-    checkpoint: CheckpointPath | None,
-) -> tuple[Result, list[str] | None]:
-    """Train eagerly. Gives the result and its warnings, which are `None` after a late Ctrl-C."""
-    placement, lockstep = step.loss.view.placement, step.loss.view.placement.lockstep
-    with contextlib.ExitStack() as stack:
-        validator = saver = saved = None
-        if checkpoint is not None:
-            folder = stack.enter_context(CheckpointFolder(checkpoint, lockstep))
-            if saved := folder.newest():
-                saved = format_1.migrated(saved)
-        source, settings = inputs.open_data(
-            settings, placement, total_bytes(start.params), checkpoint is not None, saved
-        )
-        _check_limits(settings, step, start.params)
-        with alongside(source.prepare):
-            stepper = Stepper(step, source.schema, source.batch_shapes, start, settings)
-        sources = {"data": source}
-        if inputs.validation is not None:
-            sources["validation"] = inputs.open_validation(placement)
-            validator = Validator(stepper, sources["validation"], inputs.validation_loss)
-        if checkpoint is not None:
-            identity = identify(settings, stepper, source, validator, start, inputs.seed_words)
-            saver, stepper.while_compiling = Saver(folder, settings, identity, sources), identity
-            stack.callback(setattr, stepper, "while_compiling", None)  # a cycle would hold arrays
-        if saver and saved:
-            run, saved = saver.resume(saved, stepper, (step.loss.layout.leaves, start[1:])), None
-        else:
-            lockstep.vote(tag="a fresh start")
-            run = Run(stepper, settings, stepper.first_state(), Progress.blank(stepper, settings))
-        driver = TrainDriver(run, source, validator, saver)
-        result = driver.execute()
-        is_late = driver.interrupted and lockstep.size == 1
-        return result, None if is_late else driver.warnings(result)
-
-
-def _check_limits(settings: Settings, step: TrainStep, params: PyTree) -> None:
-    """Refuse a run that is too long to count or to record, or too short to average."""
-    if settings.steps > MAX_STEPS:
-        raise ValueError(
-            f"the run would take {settings.steps:,} steps, and at most {MAX_STEPS:,} can be "
-            "counted; lower epochs or steps, or raise batch_size"
-        )
-    if step.averaging and step.averaging.skipped_steps >= settings.steps:
-        raise ValueError(
-            f"average={step.averaging.setting:,} leaves out all of the run's {settings.steps:,} "
-            "steps. It is the number of first steps to leave out, or a decay below 1."
-        )
-    if settings.epochs is None:
-        recorded = params if settings.record_params else None
-        check_history_fits(settings.steps, settings.record_every, recorded)

@@ -96,6 +96,22 @@ class Inputs:
         scope.end_if_unused()
         return source
 
+    def batches_in_pass(self, drops_last: bool) -> int:
+        """The length of an iterable of batches, for a rule that needs the run's."""
+        remedy = "Give steps in place of epochs"
+        try:
+            length = len(self.data)
+        except TypeError:
+            raise ValueError(
+                f"rule needs the run's length, but data is an iterable with no len. {remedy}."
+            ) from None
+        if drops_last and not getattr(self.data, "drop_last", False):
+            raise ValueError(
+                "rule needs the run's length, but len(data) may count a batch that drop_last "
+                f"leaves out. {remedy}, or let the loader drop that batch."
+            )
+        return length
+
     def open_traced(self, settings: Settings) -> tuple[Table, Order, Settings]:
         """Under a transformation, the training data on the device, with its order."""
         _must_be_arrays("data", self.data)
