@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core.result import History
+from jaxgd._core.scalars import is_metric
 from jaxgd._core.trees import PyTree, Shaped
 from jaxgd._train.loop import BlockReport
-from jaxgd._train.loss import is_metric
 
 RECENT_STEPS = 32
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from jaxgd._core.driver import asks_to_stop
 from jaxgd._core.recording import MAX_RECORDS, default_stride
 from jaxgd._core.result import Result
+from jaxgd._core.scalars import metric_names
 from jaxgd._core.status import Cause
 from jaxgd._train import logging
 from jaxgd._train.mean_check import COUNTS_ERROR, LOSS_ERROR, STATISTICS_WARNING, MicrobatchTests
@@ -104,7 +105,8 @@ class Logger(Observer):
 
     def __init__(self, run: Run, log: Callable[[int, dict[str, float]], object]) -> None:
         self._log, self._thins = log, run.settings.record_every is None
-        self._metrics = logging.metric_names(run.stepper.outcome.aux)
+        taken = (*logging.OWN_NAMES, *run.stepper.hyperparameters)
+        self._metrics = metric_names(run.stepper.outcome.aux, taken)
         progress = run.progress
         self._step = progress.step if progress.records.used else -1
         # What an earlier call has logged is not logged again.

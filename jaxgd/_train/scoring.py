@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core import checks
+from jaxgd._core.scalars import is_metric
 from jaxgd._core.trees import PyTree, at_least_float32, is_array
 from jaxgd._jax.launch import launch
 from jaxgd._jax.staging import Staged
@@ -17,7 +18,7 @@ from jaxgd._train.data.block import Batches
 from jaxgd._train.data.table import Schema, Table
 from jaxgd._train.devices.placement import Placement
 from jaxgd._train.loop import put_row
-from jaxgd._train.loss import Batch, Evaluation, is_metric
+from jaxgd._train.loss import Batch, Evaluation
 from jaxgd._train.pieces import Pieces
 from jaxgd._train.state import Point
 from jaxgd._train.stepper import BatchShapes, Stepper

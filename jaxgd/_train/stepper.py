@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from jaxgd._core.scalars import hyperparameters
 from jaxgd._core.tracers import under_transformation
 from jaxgd._core.trees import Array, PyTree, cast_like, shapes_of, total_bytes
 from jaxgd._jax import cost
@@ -21,7 +22,6 @@ from jaxgd._train.data.block import LARGE_BATCH_BYTES, Batches, Block, batch_siz
 from jaxgd._train.data.table import Schema
 from jaxgd._train.devices import sharding
 from jaxgd._train.devices.shards import Shards
-from jaxgd._train.logging import hyperparameters
 from jaxgd._train.loss import Batch
 from jaxgd._train.settings import Settings
 from jaxgd._train.state import FlatState, Point, TrainState

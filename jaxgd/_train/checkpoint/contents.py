@@ -5,12 +5,12 @@ from collections.abc import Collection
 import jax
 import numpy as np
 
+from jaxgd._core.scalars import metric_names
 from jaxgd._core.trees import PyTree, named_leaves
 from jaxgd._train.checkpoint.files import Checkpoint
 from jaxgd._train.checkpoint.identity import METRICS
 from jaxgd._train.devices.shards import Shards
 from jaxgd._train.history import Columns, Records
-from jaxgd._train.logging import metric_names
 from jaxgd._train.progress import Progress
 from jaxgd._train.scoring import Score
 from jaxgd._train.settings import Settings
