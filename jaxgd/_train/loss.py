@@ -36,6 +36,13 @@ class Batch:
         return self.placement.split_rows(self.schema.batch(self.leaves, first, size))
 
 
+class TableRows(NamedTuple):
+    """Some rows of a table, or of its gradient. An id past the table's end stands for no row."""
+
+    ids: jax.Array
+    values: jax.Array
+
+
 class Evaluation(NamedTuple):
     """What a loss gave on some rows.
 
@@ -45,6 +52,9 @@ class Evaluation(NamedTuple):
         aux: The loss's extra output.
         grad: The gradient of `value`, or `None` if it was not asked for.
         weight: What the caller's `weight` says that the mean counts for, or `None` without one.
+        row_grads: In a lazy update, the gradient of each row that was gathered, by its table's
+            index among the parameters. An id may be there many times. `grad` lacks those tables.
+        written: Likewise, the rows that such an update wrote, with each id once.
     """
 
     value: jax.Array
@@ -52,6 +62,8 @@ class Evaluation(NamedTuple):
     aux: PyTree
     grad: PyTree = None
     weight: jax.Array | None = None
+    row_grads: dict[int, TableRows] | None = None
+    written: dict[int, TableRows] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

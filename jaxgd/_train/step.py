@@ -9,7 +9,14 @@ import jax.numpy as jnp
 import optax
 
 from jaxgd._core import optax_rule
-from jaxgd._core.trees import Array, PyTree, at_least_float32, is_inexact, strongly_typed
+from jaxgd._core.trees import (
+    Array,
+    PyTree,
+    all_finite,
+    at_least_float32,
+    is_inexact,
+    strongly_typed,
+)
 from jaxgd._train.averaging import Averaging, averaged_leaves
 from jaxgd._train.loss import Batch, Evaluation, Loss, is_metric
 from jaxgd._train.state import TrainState
@@ -31,6 +38,8 @@ class Outcome(NamedTuple):
         scalars: The loss, each metric, and last any trials of a line search per unit of weight.
         weight: What those count for, or `None` if it is the batch's rows.
         state_failed: Whether the step left the model state not finite, if that is floating.
+        written_rows: By a table's index among the parameters, the rows that the step wrote.
+        tables_failed: Whether it wrote anything there that is not finite, if there are tables.
     """
 
     scalars: jax.Array
@@ -38,6 +47,8 @@ class Outcome(NamedTuple):
     grad: list[jax.Array]
     aux: PyTree
     state_failed: jax.Array | None
+    written_rows: dict[int, jax.Array]
+    tables_failed: jax.Array | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -81,12 +92,15 @@ class TrainStep:
         aux = strongly_typed(seen.aux)
         if full_aux is not None:  # a `squeeze` in the loss takes the axis of a batch of one row
             aux = jax.tree.map(lambda x, full: x[None] if x.ndim < full.ndim else x, aux, full_aux)
+        written = seen.written or {}
         return new, Outcome(
             scalars=_scalars(seen._replace(aux=aux), new.rule_state, batch.size),
             weight=seen.weight,
             grad=jax.tree.leaves(seen.grad),
             aux=aux,
             state_failed=_turns_non_finite(jax.tree.leaves(old.state), jax.tree.leaves(new.state)),
+            written_rows={index: rows.ids for index, rows in written.items()},
+            tables_failed=~all_finite(written) if written else None,
         )
 
     def key(self, step: jax.Array | int) -> jax.Array | None:
