@@ -1,16 +1,14 @@
 """Files of arrays with a JSON description: safetensors, versioned, checksummed and atomic."""
 
 import contextlib
-import errno
 import functools
 import json
 import math
 import os
 import re
-import stat
-import uuid
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -18,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from jaxgd._core import atomic
 from jaxgd._core.encoding import SAFETENSORS_DTYPES
 
 OPEN_CHECKPOINT = "Open a checkpoint of train with jaxgd.restore(path, like=x0)."
@@ -27,8 +26,7 @@ OPEN_CHECKPOINT = "Open a checkpoint of train with jaxgd.restore(path, like=x0).
 DESCRIPTION_BYTES = 2**25
 _DESCRIPTION_ARRAY = "__description__"
 
-# How network and FUSE file systems say that they do not offer an operation.
-_NOT_OFFERED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EPERM, errno.EACCES)
+_LARGE_BYTES = 2**20  # from here on, an array is written while another thread sums it
 
 # One slash is enough, as `pathlib` merges the two. One letter would be a drive of Windows.
 _URL = re.compile(r"([a-z][a-z0-9+.-]*::)*[a-z][a-z0-9+.-]+:/", re.IGNORECASE)
@@ -49,6 +47,17 @@ class Lazy(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[], np.ndarray]
+
+    def pieces(self) -> Iterable[np.ndarray]:
+        return [self.read()]
+
+
+class InPieces(NamedTuple):
+    """An array that is never whole in memory. `pieces` gives its numbers in row-major order."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    pieces: Callable[[], Iterable[np.ndarray]]
 
 
 class OpenFile(NamedTuple):
@@ -85,14 +94,30 @@ def write(
     kind: str,
     version: int,
     description: dict[str, Any],
-    arrays: Mapping[str, np.ndarray | Lazy],
+    arrays: Mapping[str, np.ndarray | Lazy | InPieces],
 ) -> None:
     """Replace `path` in one step. After a kill or a full disk, the old file is still whole.
 
-    A symbolic link is followed, and a file that is replaced hands on its permissions.
+    Arrays are read in the order of their names.
     """
+    with writing(path, kind, version, description, arrays):
+        pass
+
+
+@contextlib.contextmanager
+def writing(
+    path: str | os.PathLike[str],
+    kind: str,
+    version: int,
+    description: dict[str, Any],
+    arrays: Mapping[str, np.ndarray | Lazy | InPieces],
+) -> Iterator[None]:
+    """`write` in two parts. Entering reads the arrays, and leaving puts the file in its place."""
     path, text = local_path("path", path), json.dumps(description)
-    lazy = {name: x if isinstance(x, Lazy) else _lazy(np.asarray(x)) for name, x in arrays.items()}
+    lazy = {
+        name: x if isinstance(x, Lazy | InPieces) else _lazy(np.asarray(x))
+        for name, x in arrays.items()
+    }
     if len(text) > DESCRIPTION_BYTES:
         lazy[_DESCRIPTION_ARRAY], text = _lazy(np.frombuffer(text.encode(), np.uint8)), ""
     metadata = {
@@ -102,7 +127,9 @@ def write(
         "description": text,
     }
     try:
-        _replace(Path(os.path.realpath(path)), lambda file: _write_to(file, metadata, lazy))
+        with atomic.replacing(path) as file:
+            _write_to(file, metadata, lazy)
+            yield
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
@@ -183,7 +210,9 @@ def _stored(path: Path, file: safetensors.safe_open, name: str) -> Lazy:
     return _lazy(np.frombuffer(content, _FLOAT8[code]).reshape(shape))
 
 
-def _write_to(file: BinaryIO, metadata: dict[str, str], arrays: dict[str, Lazy]) -> None:
+def _write_to(
+    file: BinaryIO, metadata: dict[str, str], arrays: Mapping[str, Lazy | InPieces]
+) -> None:
     """Write safetensors one array at a time. Its own library needs them all in memory at once."""
     entries, starts, end = {}, {}, 0
     for name, x in sorted(arrays.items(), key=lambda item: -item[1].dtype.itemsize):  # aligned
@@ -196,76 +225,32 @@ def _write_to(file: BinaryIO, metadata: dict[str, str], arrays: dict[str, Lazy])
         text += b" " * (-len(text) % 8)
         return len(text).to_bytes(8, "little") + text
 
-    def write_array(name: str, content: memoryview) -> None:
-        file.seek(header_bytes + starts[name])
-        file.write(content)
-
-    header_bytes = len(header("0" * 8))
-    crc = _checksum(metadata["description"], arrays, write_array)
+    header_bytes, crc = len(header("0" * 8)), zlib.crc32(metadata["description"].encode())
+    with ThreadPoolExecutor(1) as other_thread:
+        for name, x in sorted(arrays.items()):
+            file.seek(header_bytes + starts[name])
+            crc = zlib.crc32(_label(name, x), crc)
+            for content in map(_bytes_of, x.pieces()):
+                is_large = len(content) >= _LARGE_BYTES
+                summing = other_thread.submit(zlib.crc32, content, crc) if is_large else None
+                file.write(content)
+                crc = summing.result() if summing else zlib.crc32(content, crc)
     file.seek(0)
-    file.write(header(crc))
+    file.write(header(f"{crc:08x}"))
+    file.flush()
 
 
-def _checksum(
-    text: str, arrays: dict[str, Lazy], visit: Callable[[str, memoryview], None] | None = None
-) -> str:
-    """The CRC of a description and of arrays, each of which is read once and shown to `visit`."""
+def _checksum(text: str, arrays: dict[str, Lazy]) -> str:
+    """The CRC that `_write_to` gives a description and arrays."""
     crc = zlib.crc32(text.encode())
     for name, x in sorted(arrays.items()):
-        content = x.read().ravel().view(np.uint8).data
-        crc = zlib.crc32(content, zlib.crc32(f"{name}{x.dtype.name}{x.shape}".encode(), crc))
-        if visit is not None:
-            visit(name, content)
+        crc = zlib.crc32(_bytes_of(x.read()), zlib.crc32(_label(name, x), crc))
     return f"{crc:08x}"
 
 
-def _replace(target: Path, write_to: Callable[[BinaryIO], None]) -> None:
-    """Write a file under another name, flush it to the disk, and rename it to `target`."""
-    try:
-        old = target.stat()
-    except FileNotFoundError:
-        old = None
-    if old is not None and not stat.S_ISREG(old.st_mode):
-        raise OSError(errno.EISDIR if target.is_dir() else errno.EINVAL, "Not a regular file")
-    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
-    mode = 0o666 if old is None else 0o600  # private until it has the old file's permissions
-    try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            if old is not None:
-                _copy_permissions(old, partial)
-            write_to(file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
-    finally:
-        partial.unlink(missing_ok=True)
-    _flush_folder(target.parent)
+def _label(name: str, x: Lazy | InPieces) -> bytes:
+    return f"{name}{x.dtype.name}{x.shape}".encode()
 
 
-def _copy_permissions(old: os.stat_result, new: Path) -> None:
-    if os.name == "posix":
-        # Apart, since a member of the group may set the group, and only root the owner.
-        for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
-            with _where_offered():
-                os.chown(new, owner, group)
-    with _where_offered():
-        os.chmod(new, stat.S_IMODE(old.st_mode))
-
-
-def _flush_folder(folder: Path) -> None:
-    with _where_offered():
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _where_offered() -> Iterator[None]:
-    """Pass over an operation that the file system does not offer."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _NOT_OFFERED:
-            raise
+def _bytes_of(x: np.ndarray) -> memoryview:
+    return x.ravel().view(np.uint8).data

@@ -16,6 +16,7 @@ from jaxgd._core.result import Result
 from jaxgd._core.status import Cause, Interrupted, warn_short
 from jaxgd._core.trees import PyTree, is_array
 from jaxgd._train.averaging import Averaging
+from jaxgd._train.checkpoint.folder import KEPT_BY_DEFAULT, kept_count
 from jaxgd._train.data.order import SAMPLINGS, seed_key, seed_words
 from jaxgd._train.devices.placement import Placement, placement_of
 from jaxgd._train.devices.sharding import CallersView
@@ -57,6 +58,7 @@ def train(
     average: bool | int | float = False,
     checkpoint: CheckpointPath | None = None,
     checkpoint_every: int | None = None,
+    keep_checkpoints: int | str = KEPT_BY_DEFAULT,
     resume: str = "same",
     rule_state: PyTree = None,
     devices: Sequence[jax.Device] | jax.sharding.Mesh | None = None,
@@ -106,6 +108,7 @@ def train(
         checkpoint: A folder. Repeating the call resumes from it, also with a larger budget.
         checkpoint_every: Steps between saves; `None` is once a minute, or as seldom as keeps
             saving under 5% of the time. The end is saved too.
+        keep_checkpoints: How many of the newest checkpoints stay in the folder, or `"all"`.
         resume: `"same"` refuses the checkpoint of a different run; `"force"` continues it.
         rule_state: An earlier result's `rule_state`, to go on from its `params`.
         devices: A list of devices or a mesh, over which each batch is split.
@@ -144,6 +147,8 @@ def train(
         _needs("validation", validation, validation_loss=validation_loss, patience=patience)
         _needs("validation", validation, validate_every=validate_every)
         _needs("checkpoint", checkpoint, checkpoint_every=checkpoint_every)
+        if (kept := kept_count(keep_checkpoints)) != KEPT_BY_DEFAULT:
+            _needs("checkpoint", checkpoint, keep_checkpoints=keep_checkpoints)
         _needs("data", data, microbatch=microbatch, weight=weight)
         if validation is not None and validation_loss is None and (keyed or state is not None):
             raise ValueError(
@@ -202,6 +207,7 @@ def train(
                 inputs=inputs,
                 settings=settings,
                 checkpoint=checkpoint,
+                kept_checkpoints=kept,
             )
             if traced:
                 return train_traced(job)

@@ -149,7 +149,9 @@ class TrainDriver(Driver):
         diverged = cause in safeguard.DIVERGED
         if self._validation and not (diverged or cause == Cause.CTRL_C):
             self._validation.close(run)
-        if self._saver and not diverged:
+        if self._saver and diverged:
+            self._saver.wait()
+        elif self._saver:
             self._saver.save(run)
         self._saver = None  # the closing validation must not reach the checkpoint's own list
         if progress.closing:

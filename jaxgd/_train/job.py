@@ -36,6 +36,7 @@ class Job:
     inputs: Inputs
     settings: Settings
     checkpoint: CheckpointPath | None
+    kept_checkpoints: int | None  # `None` is all
 
     @property
     def placement(self) -> Placement:

@@ -46,7 +46,8 @@ def train_eagerly(job: Job) -> tuple[Result, list[str] | None]:
     with contextlib.ExitStack() as stack:
         validator = saver = saved = None
         if job.checkpoint is not None:
-            folder = stack.enter_context(CheckpointFolder(job.checkpoint, lockstep))
+            folder = CheckpointFolder(job.checkpoint, lockstep, job.kept_checkpoints)
+            stack.enter_context(folder)
             if saved := folder.newest():
                 saved = format_1.migrated(saved)
         source, settings = inputs.open_data(

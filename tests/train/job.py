@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import sys
+import time
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -179,7 +180,15 @@ def failures_of_one(folder, rank):
         found["x0"] = failure(x0=np.full(3, float(rank)))
         found["checkpoint"] = failure(checkpoint=None if rank else folder / "alone")
         with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left")):
-            found["disk"] = failure(checkpoint=folder / "disk", checkpoint_every=7)
+            found["disk"] = failure(checkpoint=folder / "disk", checkpoint_every=7, steps=8)
+        # The first process is still writing step 2 when the second fails.
+        with mock.patch("os.fsync", lambda _: time.sleep(0.2)):
+            found["amid a save"] = failure(
+                checkpoint=folder / "amid",
+                checkpoint_every=2,
+                record_every=3,
+                callback=(lambda _: 1 / 0) if rank else None,
+            )
         with contextlib.nullcontext() if rank else filelock.FileLock(folder / ".lock"):
             found["lock"] = failure(checkpoint=folder)
         failure(checkpoint=folder / "resume")

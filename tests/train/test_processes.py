@@ -155,7 +155,8 @@ def test_two_processes_agree_with_one_and_stop_together(on_one_device, two_proce
         ("callback", 1, "ZeroDivisionError", "by zero", 3),
         ("source", 1, "OSError", "the share is gone", 5),
         ("resume", 1, "ValueError", "belongs to another run", None),
-        ("disk", 0, "OSError", "No space left", 7),
+        ("disk", 0, "OSError", "No space left", 8),  # the step after the save that failed
+        ("amid a save", 1, "ZeroDivisionError", "by zero", 3),
         ("lock", 0, "ValueError", "in use by another run", None),
     ],
 )
@@ -168,6 +169,7 @@ def test_an_error_in_one_process_ends_both(two_processes, case, rank, kind, caus
 
 def test_the_first_process_saves_when_the_second_fails(two_processes):
     assert newest(two_processes[2] / "row").name == "step-0000000004.safetensors"
+    assert [x.name[-13] for x in sorted(two_processes[2].glob("amid/step-*"))] == ["2", "3"]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from jaxgd._train.validation import Validations
 
 
 def pack(stepper: Stepper, flat: FlatState, progress: Progress) -> Checkpoint:
-    """The checkpoint of a run. Nothing is copied, so it must be written before the next step."""
+    """The checkpoint of a run. It shares the arrays that the next step will change."""
     validations, scores = progress.validations, progress.validations.columns()
     records = progress.records.trimmed(progress.records.used)
     arrays = {

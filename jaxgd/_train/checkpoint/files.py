@@ -4,13 +4,15 @@ The main file is written last and names the others, so it exists only once all o
 """
 
 import collections
+import contextlib
 import dataclasses
+import enum
 import functools
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,6 +23,19 @@ from jaxgd._train.devices.shards import Shard, Shards
 
 KIND, SHARDS_KIND = "checkpoint", "checkpoint's shards"
 VERSION = 3
+
+
+class Stage(enum.Enum):
+    """How far the writing of a checkpoint has come."""
+
+    ARRAYS_READ = enum.auto()  # the run may now change them
+    SHARDS_WHOLE = enum.auto()  # all processes must be here before any goes on
+    WHOLE = enum.auto()
+
+
+# It yields at each stage before the last, and casts no vote, so any thread may run it. Closing it
+# removes what is unfinished.
+Writing: TypeAlias = Generator[Stage, None, None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,31 +80,51 @@ def fits(stored: Shards, like: Shaped) -> bool:
     return (stored.shape[:-1] if is_key_dtype(like.dtype) else stored.shape) == like.shape
 
 
-def write(file: Path, checkpoint: Checkpoint, lockstep: Lockstep) -> list[str]:
-    """Write a checkpoint, and return the names of its files of shards. All processes call it."""
+def is_written_by(rank: int, part: Shard, x: Shards) -> bool:
+    """Whether this process writes a part of `x`. The first writes all that is not split."""
+    return rank == 0 if part.shape == x.shape else part.is_first
+
+
+def write(file: Path, checkpoint: Checkpoint, lockstep: Lockstep) -> tuple[Writing, list[str]]:
+    """The work that writes a checkpoint, and the names of its files of shards.
+
+    Every process must call it. Nothing is read or written yet.
+    """
     whole, split = {}, {}
     for name, x in checkpoint.arrays.items():
         for part in x.parts:
+            if not is_written_by(lockstep.rank, part, x):
+                continue
             if part.shape == x.shape:
                 whole[name] = _encoded(part, x.dtype)
-            elif part.is_first:
+            else:
                 split[f"{name}@{','.join(map(str, part.corner))}"] = _encoded(part, x.dtype)
-    description = checkpoint.description | {"loaders": checkpoint.loaders, "shards": []}
     has_own = bool(split or checkpoint.loaders)
     tokens, have_own = lockstep.vote(secrets.randbits(31), has_own, tag="a save").T
+    names = []
     if lockstep.size > 1 and have_own.any():
         # A step may be saved twice, and the token keeps the earlier main file's shards apart.
         stem = f"shards-{file.stem.removeprefix('step-')}-{tokens[0]:08x}"
         names = [f"{stem}-{rank}.safetensors" for rank in range(lockstep.size)]
-        own = {"loaders": checkpoint.loaders}
-        storage.write(file.with_name(names[lockstep.rank]), SHARDS_KIND, VERSION, own, split)
-        lockstep.vote(tag="the shards of a save")
-        if lockstep.rank == 0 and not all(file.with_name(name).exists() for name in names):
-            raise not_shared(file.parent)
-        description, split = description | {"loaders": [], "shards": names}, {}
-    if lockstep.rank == 0:
-        storage.write(file, KIND, VERSION, description, whole | split)
-    return description["shards"]
+    own = {"loaders": checkpoint.loaders}
+    description = checkpoint.description | ({"loaders": []} if names else own) | {"shards": names}
+
+    def writing() -> Writing:
+        with contextlib.ExitStack() as main:
+            if lockstep.rank == 0:
+                arrays = whole if names else whole | split
+                main.enter_context(storage.writing(file, KIND, VERSION, description, arrays))
+            if not names:
+                yield Stage.ARRAYS_READ
+                return
+            own_file = file.with_name(names[lockstep.rank])
+            with storage.writing(own_file, SHARDS_KIND, VERSION, own, split):
+                yield Stage.ARRAYS_READ
+            yield Stage.SHARDS_WHOLE
+            if lockstep.rank == 0 and not all(file.with_name(name).exists() for name in names):
+                raise not_shared(file.parent)
+
+    return writing(), names
 
 
 def read(file: Path, lockstep: Lockstep) -> Checkpoint:

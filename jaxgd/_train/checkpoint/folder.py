@@ -6,15 +6,17 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from jaxgd._core import checks
 from jaxgd._core.storage import DamagedFileError, local_path
 from jaxgd._train.checkpoint import files as checkpoint_files
-from jaxgd._train.checkpoint.files import Checkpoint
+from jaxgd._train.checkpoint.background import BackgroundWrite
+from jaxgd._train.checkpoint.files import Checkpoint, Writing
 from jaxgd._train.devices.lockstep import Lockstep
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
-_KEPT_FILES = 2
+KEPT_BY_DEFAULT = 2
 _DIGITS = "[0-9]" * 10
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
@@ -24,11 +26,17 @@ class CheckpointFolder:
 
     Inside a `with` block, the first process holds the folder's lock and may tidy it. Outside one,
     nothing is changed.
+
+    Args:
+        keep: How many of the newest checkpoints a save leaves. `None` is all.
     """
 
-    def __init__(self, path: str | os.PathLike[str], lockstep: Lockstep) -> None:
-        self.path, self._lockstep = local_path("checkpoint", path), lockstep
+    def __init__(
+        self, path: str | os.PathLike[str], lockstep: Lockstep, keep: int | None = KEPT_BY_DEFAULT
+    ) -> None:
+        self.path, self._lockstep, self._keep = local_path("checkpoint", path), lockstep, keep
         self._lock: BaseFileLock | None = None
+        self._write: BackgroundWrite | None = None
 
     def __enter__(self) -> Self:
         if self.path.exists() and not self.path.is_dir():
@@ -42,8 +50,11 @@ class CheckpointFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._lock is not None:
-            self._lock.release()
+        try:
+            self._end_write()
+        finally:
+            if self._lock is not None:
+                self._lock.release()
 
     def newest(self) -> Checkpoint | None:
         """The newest whole checkpoint, or `None` in a new folder. Every process must ask.
@@ -99,22 +110,79 @@ class CheckpointFolder:
         """Each checkpoint's main file, newest first, with what tells it from a replacement."""
         return {file: _stamp(file) for file in self._files()}
 
-    def save(self, step: int, checkpoint: Checkpoint) -> None:
-        """Write the checkpoint of a step, and delete older ones. Every process must call it."""
-        file = self.path / f"step-{step:010d}.safetensors"
-        shards = checkpoint_files.write(file, checkpoint, self._lockstep)
-        if self._lock is None:
-            return
+    def file_of(self, step: int) -> Path:
+        """The main file of a step's checkpoint."""
+        return self.path / f"step-{step:010d}.safetensors"
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, in order."""
+        return sorted(map(_step_of, self._files()))
+
+    def begin_save(self, step: int, checkpoint: Checkpoint, is_copy: bool) -> None:
+        """Start to write the checkpoint of a step, after which older ones are deleted.
+
+        Every process must call it, and the save before must be whole.
+        """
+        writing, shards = checkpoint_files.write(self.file_of(step), checkpoint, self._lockstep)
+
+        def write_and_tidy() -> Writing:
+            yield from writing
+            if self._lock is not None:
+                self._delete_old(step, shards)
+
+        write = BackgroundWrite(write_and_tidy(), self._lockstep, is_copy)
+        try:
+            self._lockstep.vote(tag="the start of a save")
+        except BaseException:  # a save that one process could not begin is under way in none
+            write.close()
+            raise
+        self._write = write
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether a save has begun that is not known to be whole, or to have failed."""
+        return self._write is not None
+
+    def finish_save(self, waits: bool) -> bool:
+        """Whether a save that was under way is now whole. Every process must ask.
+
+        If it has failed, its error is raised, once.
+        """
+        if self._write is None:
+            return False
+        try:
+            return self._write.is_whole(waits)
+        finally:
+            if self._write.is_over:
+                self._end_write()
+
+    def _end_write(self) -> None:
+        write, self._write = self._write, None
+        if write is not None:
+            write.close()
+
+    def _delete_old(self, step: int, shards: list[str]) -> None:
+        """Delete what is not to be kept, now that `step` is saved with these files of shards."""
         files = self._files()
-        for old in files[_KEPT_FILES:]:
-            old.unlink()
-        earlier = {_step_of(x) for x in files[:_KEPT_FILES]} - {step}
+        kept = files[: self._keep]
+        for old in files[len(kept) :]:
+            old.unlink(missing_ok=True)
+        earlier = set(map(_step_of, kept)) - {step}
         for old in self.path.glob(f"shards-{_DIGITS}-*.safetensors"):
             if old.name not in shards and _step_of(old) not in earlier:
-                old.unlink()
+                old.unlink(missing_ok=True)
 
     def _files(self) -> list[Path]:
         return sorted(self.path.glob(f"step-{_DIGITS}.safetensors"), reverse=True)
+
+
+def kept_count(keep_checkpoints: object) -> int | None:
+    """The argument of `train` as a count, or `None` for all."""
+    if not isinstance(keep_checkpoints, str):
+        return checks.count("keep_checkpoints", keep_checkpoints)
+    if keep_checkpoints != "all":
+        raise ValueError(f'keep_checkpoints must be a count or "all", got {keep_checkpoints!r}')
+    return None
 
 
 def _stamp(file: Path) -> tuple[int, int] | None:

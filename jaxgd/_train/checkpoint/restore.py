@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import numbers
 import os
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import numpy as np
 from jaxgd._core import checks, precision, storage
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree, is_key_dtype, named_leaves
+from jaxgd._core.trees import PyTree, is_array, is_key_dtype, named_leaves
 from jaxgd._train.checkpoint import files as checkpoint_files
 from jaxgd._train.checkpoint import format_1
 from jaxgd._train.checkpoint.contents import paths_of, stored_records, stored_validations
@@ -26,9 +27,15 @@ from jaxgd._train.devices.shards import Shard, Shards
 from jaxgd._train.scoring import Score
 from jaxgd._train.validation import Validations
 
+_LISTED_STEPS = 20
+
 
 def restore(
-    folder: str | os.PathLike[str], like: PyTree, *, state: PyTree = None, which: str | None = None
+    folder: str | os.PathLike[str],
+    like: PyTree,
+    *,
+    state: PyTree = None,
+    which: str | int | None = None,
 ) -> Result:
     """The parameters that `train` saved. It needs no data, loss or rule, and changes no file.
 
@@ -40,21 +47,23 @@ def restore(
         state: The same for the model state. Without it, the result has none.
         which: `None` for what `train` returned: the best point of a run with `patience`, or else
             the average if there is one. Otherwise `"last"`, `"best"` by validation loss, or
-            `"average"`.
+            `"average"`. A step whose checkpoint was kept gives the point that the run validated
+            there, which is the average if there is one.
 
     Returns:
         A `Result` with the run's history. `value` is the validation loss at `params`, if known.
     """
-    if which is not None:
-        checks.choice("which", which, ("last", "best", "average"))
+    step = _step_in(which)
     lockstep = placement_of(None, like).lockstep
     with lockstep.failing_together("a checkpoint to restore"):
-        saved = _open(storage.local_path("folder", folder), lockstep)
+        saved = _open(storage.local_path("folder", folder), step, lockstep)
         template = template_of(like, saved, lockstep)
     validations = stored_validations(saved)
     if closing := saved.description["closing"]:
         validations.add(saved.description["step"], Score(*closing))
-    stored_as, value = _choose(saved, validations, which or _default(saved, validations))
+    if not isinstance(which, str):
+        which = _default(saved, validations) if step is None else _validated_point(saved)
+    stored_as, value = _choose(saved, validations, which)
     if stored_as == "average" and not _has_average(saved):
         raise ValueError(f"checkpoint {folder} holds no average: the run had no average=")
 
@@ -66,12 +75,41 @@ def restore(
     return _result(saved, validations, template.layout.merge(params), state, value)
 
 
-def _open(path: Path, lockstep: Lockstep) -> Checkpoint:
+def _step_in(which: object) -> int | None:
+    """The step that `which` names, or `None` if it names a point of the newest checkpoint."""
+    if which is None or (isinstance(which, str) and which in ("last", "best", "average")):
+        return None
+    if isinstance(which, bool) or not (isinstance(which, numbers.Real) or is_array(which)):
+        raise ValueError(
+            f"which must be one of 'last', 'best', 'average', or a step, got {which!r}"
+        )
+    return checks.count("which", which, minimum=0)
+
+
+def _open(path: Path, step: int | None, lockstep: Lockstep) -> Checkpoint:
+    """The checkpoint in a file, or that of `step` in a folder, or else the newest there."""
+    folder = CheckpointFolder(path, lockstep)
     if not path.is_dir():
-        return format_1.migrated(checkpoint_files.read(path, lockstep))
-    if (saved := CheckpointFolder(path, lockstep).newest()) is None:
+        saved = checkpoint_files.read(path, lockstep)
+        if step not in (None, saved.description["step"]):
+            raise _not_kept(path, step, [saved.description["step"]])
+    elif step is not None and (steps := folder.steps()):
+        if step not in steps:
+            raise _not_kept(path, step, steps)
+        saved = checkpoint_files.read(folder.file_of(step), lockstep)
+    elif newest := folder.newest():
+        saved = newest
+    else:
         raise ValueError(f"{path} holds no checkpoint")
     return format_1.migrated(saved)
+
+
+def _not_kept(path: Path, step: int | None, steps: list[int]) -> ValueError:
+    shown = steps if len(steps) <= _LISTED_STEPS else [*steps[:3], "...", *steps[-3:]]
+    return ValueError(
+        f"{path} holds no checkpoint of step {step}, only of {', '.join(map(str, shown))}. "
+        "In train, checkpoint_every sets which steps are saved, and keep_checkpoints how many stay."
+    )
 
 
 def _has_average(saved: Checkpoint) -> bool:

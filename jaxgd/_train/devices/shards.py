@@ -1,6 +1,7 @@
 """An array as the shards that one process has of it: on devices, on the host or in files."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias
@@ -24,12 +25,14 @@ class Shard(NamedTuple):
         corner: Its first index in the whole.
         read: Gives its values.
         is_first: True for just one of its replicas, over all processes.
+        is_on_accelerator: Whether each `read` makes a new copy on the host.
     """
 
     corner: tuple[int, ...]
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
     is_first: bool = True
+    is_on_accelerator: bool = False
 
     @property
     def region(self) -> Region:
@@ -38,11 +41,16 @@ class Shard(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Shards:
-    """An array's shape and dtype, and the distinct parts of it that this process can read."""
+    """An array's shape and dtype, and the distinct parts of it that this process can read.
+
+    Attributes:
+        is_copy: Whether the parts are on the host, where nothing changes them.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     parts: list[Shard]
+    is_copy: bool = False
 
     @classmethod
     def of(cls, x: Array | complex) -> "Shards":
@@ -54,10 +62,17 @@ class Shards:
             return cls(x.shape, x.dtype, [Shard((0,) * x.ndim, x.shape, lambda: x)])
         return cls(x.shape, x.dtype, list(_shards_on_devices(x)))
 
+    @property
+    def own_bytes(self) -> int:
+        """The size of this process's parts."""
+        return sum(math.prod(part.shape) for part in self.parts) * self.dtype.itemsize
+
     def on_host(self) -> "Shards":
         """A copy that outlives the array or the file."""
-        parts = [part._replace(read=_holding(np.array(part.read()))) for part in self.parts]
-        return dataclasses.replace(self, parts=parts)
+        if self.is_copy:
+            return self
+        parts = [part._replace(read=_holding(_copied(part))) for part in self.parts]
+        return dataclasses.replace(self, parts=parts, is_copy=True)
 
     def kept(self, sharding: Sharding) -> "Shards":
         """A copy on the host of what this process would hold under `sharding`."""
@@ -69,7 +84,7 @@ class Shards:
             if (corner := tuple(at.start or 0 for at in region)) not in parts:
                 values, is_first = self.read(region), first in sharding.addressable_devices
                 parts[corner] = Shard(corner, values.shape, _holding(values), is_first)
-        return dataclasses.replace(self, parts=list(parts.values()))
+        return dataclasses.replace(self, parts=list(parts.values()), is_copy=True)
 
     def read(self, region: Region | None = None) -> np.ndarray:
         """A new array of a region, or of the whole. Only the shards that it touches are read."""
@@ -116,12 +131,23 @@ def _shards_on_devices(x: jax.Array) -> Iterator[Shard]:
         corner = tuple(at.start or 0 for at in shard.index)
         if corner not in seen:
             seen.add(corner)
-            yield Shard(corner, shard.data.shape, _reading(shard.data), shard.replica_id == 0)
+            yield Shard(
+                corner,
+                shard.data.shape,
+                _reading(shard.data),
+                is_first=shard.replica_id == 0,
+                is_on_accelerator=shard.device.platform != "cpu"
+                and shard.data.sharding.memory_kind == "device",
+            )
 
 
 def _reading(x: jax.Array) -> Callable[[], np.ndarray]:
     # Through a new handle, since JAX keeps the host's copy for as long as the handle lives.
     return lambda: np.asarray(jax.make_array_from_single_device_arrays(x.shape, x.sharding, [x]))
+
+
+def _copied(part: Shard) -> np.ndarray:
+    return part.read() if part.is_on_accelerator else np.array(part.read())
 
 
 def _holding(values: np.ndarray) -> Callable[[], np.ndarray]:
