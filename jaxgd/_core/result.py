@@ -34,6 +34,7 @@ class History:
     validation: Any = None
     validation_step: Any = None
     validation_metrics: Any = None
+    seconds: Any = None  # in an eager `train`, the time since the run began
 
     def __repr__(self) -> str:
         kept = [f.name for f in dataclasses.fields(self) if getattr(self, f.name) is not None]

@@ -15,6 +15,7 @@ from jaxgd._core.layout import layout_of
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause, Interrupted, warn_short
 from jaxgd._core.trees import PyTree, is_array
+from jaxgd._train import validation_function
 from jaxgd._train.averaging import Averaging
 from jaxgd._train.checkpoint.folder import KEPT_BY_DEFAULT, kept_count
 from jaxgd._train.data.order import SAMPLINGS, seed_key, seed_words
@@ -98,9 +99,10 @@ def train(
         has_aux: `loss` returns `(value, aux)`, or `(value, (new_state, aux))`. The scalars of
             `aux` are averaged into `history.metrics`.
         trainable: A tree of booleans that is a prefix of `x0`, or a predicate on its leaves.
-        validation: Held-out data, in either form of `data`.
+        validation: Held-out data, in any form of `data`. Or a Python function of the parameters,
+            and of `state=` if there is one, that returns a value to lower or `(value, metrics)`.
         validation_loss: Like `loss`, but with no key, and returning a scalar or
-            `(value, metrics)`. It defaults to `loss`, and is required with `keyed` or `state`.
+            `(value, metrics)`. It defaults to `loss`; with `keyed` or `state`, data needs it.
         validate_every: Steps between validations; `None` is once an epoch.
         patience: Stop after this many validations with no improvement. The best point is returned.
         average: Return the mean of the iterates, and of the floating model state. An integer
@@ -116,7 +118,8 @@ def train(
         record_every: Steps between records; `None` keeps at most about 10,000, evenly spaced.
         record_params: Keep the parameters in each record.
         progress: Show a bar; `None` shows one after two seconds in a terminal or a notebook.
-        log: Gets the step and a dict of floats, for each record and each validation.
+        log: Gets the step and a dict of floats, for each record and each validation. A record's
+            include `seconds` and `rows_per_second`.
         callback: Gets the `Result` so far after each chunk of steps, or at each record if
             `record_every` is given. Returning `True` stops the run.
 
@@ -150,11 +153,7 @@ def train(
         if (kept := kept_count(keep_checkpoints)) != KEPT_BY_DEFAULT:
             _needs("checkpoint", checkpoint, keep_checkpoints=keep_checkpoints)
         _needs("data", data, microbatch=microbatch, weight=weight)
-        if validation is not None and validation_loss is None and (keyed or state is not None):
-            raise ValueError(
-                "validation_loss is required with keyed or state: it should run the model in "
-                "inference mode, with no dropout and no update of the state"
-            )
+        _check_validation(validation, validation_loss, keyed, has_state=state is not None)
         if traced:
             checks.host_only(patience=patience, checkpoint=checkpoint, devices=devices)
             checks.host_only(log=log, callback=callback, progress=progress)
@@ -226,6 +225,23 @@ def _check_functions(**options: object) -> None:
     for name, given in options.items():
         if given is not None:
             checks.function(name, given)
+
+
+def _check_validation(
+    validation: PyTree, validation_loss: object, keyed: bool, has_state: bool
+) -> None:
+    if validation_function.is_function(validation):
+        if validation_loss is not None:
+            raise ValueError(
+                "validation_loss scores batches of held-out data, but validation is a function, "
+                "which does all of the scoring itself; leave one of them out"
+            )
+        validation_function.check_function(validation, has_state)
+    elif validation is not None and validation_loss is None and (keyed or has_state):
+        raise ValueError(
+            "validation_loss is required with keyed or state: it should run the model in "
+            "inference mode, with no dropout and no update of the state"
+        )
 
 
 def _needs(needed: str, value: object, **options: object) -> None:

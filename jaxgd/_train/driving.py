@@ -1,6 +1,7 @@
 """Drive an eager run: a chunk of steps, then each observer, until something ends it."""
 
 import contextlib
+import time
 import weakref
 from collections.abc import Iterator
 
@@ -10,15 +11,16 @@ from jaxgd._core.driver import Driver
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
 from jaxgd._train import safeguard
+from jaxgd._train.batch_watch import warning_of_many_shapes
 from jaxgd._train.checkpoint.saving import Saver
 from jaxgd._train.data.block import Block
 from jaxgd._train.data.prefetch import prefetch
 from jaxgd._train.data.source import Source
 from jaxgd._train.devices.consensus import agreed
 from jaxgd._train.devices.shards import Shards
+from jaxgd._train.logging import Logger
 from jaxgd._train.observers import (
     Callback,
-    Logger,
     MicrobatchCheck,
     Observer,
     Snapshots,
@@ -26,6 +28,7 @@ from jaxgd._train.observers import (
 )
 from jaxgd._train.run import EarlierPoint, Run
 from jaxgd._train.validation import Validator
+from jaxgd._train.validation_function import FunctionValidator
 
 # Of several at once, the first counts.
 _ENDS = (Cause.CTRL_C, Cause.PATIENCE, Cause.BUDGET_USED, Cause.DATA_ENDED, Cause.CALLBACK, None)
@@ -33,16 +36,27 @@ _FALLS_SHORT = (*safeguard.DIVERGED, Cause.DATA_ENDED, Cause.NO_PROGRESS)
 
 
 class TrainDriver(Driver):
-    """Takes an eager run from its first chunk of steps to its result."""
+    """Takes an eager run from its first chunk of steps to its result.
+
+    Args:
+        began: When the call began, by `time.perf_counter`.
+    """
 
     def __init__(
-        self, run: Run, source: Source, validator: Validator | None, saver: Saver | None
+        self,
+        run: Run,
+        source: Source,
+        validator: Validator | FunctionValidator | None,
+        saver: Saver | None,
+        began: float,
     ) -> None:
         settings, self._lockstep = run.settings, run.stepper.placement.lockstep
         shown = settings.progress if self._lockstep.rank == 0 else False
         total = None if settings.epochs else settings.steps
         super().__init__(total, shown, run.progress.step, saves=saver is not None)
         self._run, self._source, self._saver = run, source, saver
+        self._function = validator if isinstance(validator, FunctionValidator) else None
+        self._time_zero = began - run.progress.records.elapsed
         me = weakref.proxy(self)  # a cycle would hold the run's device memory after it has returned
         self._in_a_hurry = lambda: me.interrupted
         keeps_best = bool(settings.patience or saver)
@@ -59,7 +73,7 @@ class TrainDriver(Driver):
             try:
                 with self._lockstep.failing_together("the end of the run"):
                     with self._blocks() as blocks:
-                        cause = self._take_chunks(agreed(self._lockstep, blocks))
+                        cause = self._take_chunks(self._watched(blocks))
                     result = self._conclude(self._verdict(cause))
                 self.finish(result.cause not in (*_FALLS_SHORT, Cause.CTRL_C))
                 return result
@@ -105,6 +119,11 @@ class TrainDriver(Driver):
             return prefetch(blocks, self._in_a_hurry)
         return contextlib.nullcontext(blocks)
 
+    def _watched(self, blocks: Iterator[Block | None]) -> Iterator[Block | None]:
+        """The blocks on which all processes agree, with their shapes and rows noted."""
+        blocks = warning_of_many_shapes(agreed(self._lockstep, blocks))
+        return self._logger.row_counter.counting(blocks) if self._logger else blocks
+
     def _take_chunks(self, blocks: Iterator[Block | None]) -> Cause:
         """Alternate between the observers and a chunk of steps, and return what ended that."""
         run, progress = self._run, self._run.progress
@@ -119,9 +138,19 @@ class TrainDriver(Driver):
                 self.terminate()
             if (cause := _ENDS[reason]) is not None:
                 return cause
-            run.advance(int(pause), blocks, self._in_a_hurry)
+            self._advance(int(pause), blocks)
             self.end_chunk(progress.step, loss=progress.records.recent_loss())
         return Cause.NOT_FINITE
+
+    def _advance(self, target: int, blocks: Iterator[Block | None]) -> None:
+        """Take a chunk of steps, and time its records even if an error cuts it short."""
+        progress = self._run.progress
+        first, began = progress.step, time.perf_counter() - self._time_zero
+        try:
+            self._run.advance(target, blocks, self._in_a_hurry)
+        finally:
+            now = time.perf_counter() - self._time_zero
+            progress.records.set_seconds((first, progress.step), (began, now))
 
     def _reason_to_end(self, of_observers: list[Cause | None]) -> Cause | None:
         reasons = [*of_observers]
@@ -179,9 +208,10 @@ class TrainDriver(Driver):
         return EarlierPoint(point, score.value if score else None)
 
     def _rescue(self, error: Exception) -> None:
-        """Keep the work of a run whose source, logger, callback or disk failed."""
+        """Keep the work of a run whose source, validation, logger, callback or disk failed."""
         run = self._run
-        is_lost = isinstance(error, jax.errors.JaxRuntimeError) or run.failed
+        is_callers = self._function is not None and self._function.has_raised
+        is_lost = run.failed or (isinstance(error, jax.errors.JaxRuntimeError) and not is_callers)
         if (
             is_lost
             or any(x.is_deleted() for x in jax.tree.leaves(run.state))

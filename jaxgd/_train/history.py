@@ -43,12 +43,14 @@ class Records(NamedTuple):
         used: The number of records.
         epoch_sums: The weight of the latest epoch, and the weighted sum of its losses.
         last_batches: The same for each of the last few steps.
+        seconds: In an eager run, how long it had taken at each record. See `set_seconds`.
     """
 
     columns: Columns
     used: Values
     epoch_sums: Values
     last_batches: Values
+    seconds: Values = None
 
     @classmethod
     def blank(
@@ -67,7 +69,8 @@ class Records(NamedTuple):
             xp.zeros((room, diagnostics), scalars.dtype),
             [xp.zeros((room, *x.shape), x.dtype) for x in params],
         )
-        return cls(columns, whole(0), xp.zeros(2, real), xp.zeros((RECENT_STEPS, 2), real))
+        seconds = np.zeros(room) if xp is np else None
+        return cls(columns, whole(0), xp.zeros(2, real), xp.zeros((RECENT_STEPS, 2), real), seconds)
 
     @property
     def xp(self) -> ModuleType:
@@ -86,7 +89,7 @@ class Records(NamedTuple):
 
         `weights` and `report` may go on past those steps. Columns in NumPy are changed in place.
         """
-        xp, columns = self.xp, self.columns
+        xp, columns, seconds = self.xp, self.columns, self.seconds
         weights = xp.asarray(weights, self.epoch_sums.dtype)
         scalars, diagnostics = xp.split(report.table, [columns.sums.shape[1] - 1], 1)
         # The steps fall into at most `count` records: `head` in the first, and `width` in others.
@@ -98,7 +101,8 @@ class Records(NamedTuple):
         continues_last = (self.used > 1) & (first % stride > 0)
         at = xp.maximum(self.used, 1) - continues_last
         if xp is np and at + count > len(columns.step):
-            columns = jax.tree.map(lambda x: _lengthened(x, 2 * (at + count)), columns)
+            room = 2 * (at + count)
+            columns, seconds = jax.tree.map(lambda x: _lengthened(x, room), (columns, seconds))
         first_sums = xp.concatenate([xp.ones(1, weights.dtype), scalars[0]])
         if report.weights is not None:  # a first batch of no weight has no mean
             first_sums = first_sums * (weights[0] != 0)
@@ -114,7 +118,22 @@ class Records(NamedTuple):
             used=xp.maximum(self.used, at + has_steps.sum(dtype=np.int32)),
             epoch_sums=self._epoch_sums(epoch_start - first, taken, weights, scalars[:, :1]),
             last_batches=self._last_batches(taken, weights, scalars[:, 0]),
+            seconds=seconds,
         )
+
+    def set_seconds(self, steps: tuple[int, int], seconds: tuple[float, float]) -> None:
+        """Time the records of a chunk, from its `steps` and `seconds` at both ends.
+
+        Nothing reads the clock inside a compiled loop, so the steps count as equally long.
+        """
+        recorded = self.columns.step[: self.used]
+        new = slice(recorded.searchsorted(steps[0], "right"), self.used)
+        self.seconds[new] = np.interp(recorded[new], steps, seconds)
+
+    @property
+    def elapsed(self) -> float:
+        """The seconds up to the last record, or 0 if they are not known."""
+        return float(np.nan_to_num(self.seconds[self.used - 1])) if self.used else 0.0
 
     def _epoch_sums(self, since: Values, taken: Values, weights: Values, losses: Values) -> Values:
         """`epoch_sums` after more steps, of which number `since` has begun the latest epoch."""
@@ -132,7 +151,8 @@ class Records(NamedTuple):
 
     def trimmed(self, used: int) -> "Records":
         """The same records without spare rows."""
-        return self._replace(columns=jax.tree.map(lambda x: x[:used], self.columns))
+        columns, seconds = jax.tree.map(lambda x: x[:used], (self.columns, self.seconds))
+        return self._replace(columns=columns, seconds=seconds)
 
     def coarsened(self, stride: int) -> "Records":
         """NumPy records, merged down to those that a larger stride would have made."""
@@ -144,7 +164,7 @@ class Records(NamedTuple):
         kept = np.flatnonzero(on_stride)
         sums = np.add.reduceat(columns.sums, np.append(0, kept[:-1] + 1))
         merged = jax.tree.map(lambda x: x[kept], columns)._replace(sums=sums)
-        return self._replace(columns=merged, used=np.int64(len(kept)))
+        return self._replace(columns=merged, used=np.int64(len(kept)), seconds=self.seconds[kept])
 
     @property
     def train_loss(self) -> Values:
@@ -172,7 +192,9 @@ class Records(NamedTuple):
             evaluations = step + self.xp.cumsum(trials) - trials[:1]
         params = jax.tree.unflatten(jax.tree.structure(params), kept) if kept else None
         metrics = metrics if jax.tree.leaves(metrics) else None
-        return History(step, value, diagnostics[:, 0], params, evaluations, metrics)
+        return History(
+            step, value, diagnostics[:, 0], params, evaluations, metrics, seconds=self.seconds
+        )
 
 
 def records_touched(steps: int, stride: int) -> int:

@@ -23,6 +23,7 @@ from jaxgd._train.data.stream import StreamSource
 from jaxgd._train.data.table import Table, is_stream, no_data, table_of
 from jaxgd._train.devices.placement import Placement
 from jaxgd._train.settings import Settings
+from jaxgd._train.validation_function import is_function
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -36,7 +37,7 @@ class Inputs:
     sampling: str
     seed_words: Words
     allow_nan: bool
-    validation: PyTree  # likewise
+    validation: PyTree  # likewise, or a function
     validation_loss: Callable[..., Any] | None
     _scope: CallersScope = dataclasses.field(default_factory=CallersScope)
 
@@ -96,6 +97,10 @@ class Inputs:
         scope.end_if_unused()
         return source
 
+    def function_scope(self) -> Scope:
+        """Where a validation function runs. Its random draws must not race with a loader's."""
+        return IsolatedScope(self._scope) if _runs_code(self.data) else self._scope
+
     def batches_in_pass(self, drops_last: bool) -> int:
         """The length of an iterable of batches, for a rule that needs the run's."""
         remedy = "Give steps in place of epochs"
@@ -123,6 +128,7 @@ class Inputs:
         """Under a transformation, the validation data on the device."""
         if self.validation is None:
             return None
+        checks.host_only(**{"a function as validation": is_function(self.validation)})
         _must_be_arrays("validation", self.validation)
         return self._on_device(table_of(self.validation, "validation", self.batch_size))
 
@@ -197,7 +203,7 @@ class Inputs:
         if is_from_0_2 and _runs_code(self.validation):
             self._validation_scope.start_here()  # where that release summed the validation data
         has_batches_to_cut = not (
-            self.validation is None or is_stream(self.validation) or callable(self.validation)
+            self.validation is None or is_stream(self.validation) or is_function(self.validation)
         )
         if not (saved or has_batches_to_cut):
             self._check_batch_size(loader, source)

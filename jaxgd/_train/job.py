@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import time
 
 import numpy as np
 import optax
@@ -17,6 +18,7 @@ from jaxgd._train.inputs import Inputs
 from jaxgd._train.loss import Loss
 from jaxgd._train.settings import Settings
 from jaxgd._train.step import Start, TrainStep
+from jaxgd._train.validation_function import is_function
 
 MAX_STEPS = checks.MAX_COUNT - 2**20  # a block may look a little past the last step
 
@@ -37,6 +39,7 @@ class Job:
     settings: Settings
     checkpoint: CheckpointPath | None
     kept_checkpoints: int | None  # `None` is all
+    began: float = dataclasses.field(default_factory=time.perf_counter)
 
     @property
     def placement(self) -> Placement:
@@ -101,7 +104,7 @@ class Job:
                 self.averaging,
                 self.loss.weight is None,
             ),
-            "the use of validation": inputs.validation is None,
+            "the use of validation": (inputs.validation is None, is_function(inputs.validation)),
             "the use of checkpoint": self.checkpoint is None,
         }
         check_alike(self.placement.lockstep, options, arrays)

@@ -1,19 +1,15 @@
 """What looks at a run between its chunks of steps."""
 
-import bisect
 import warnings
 from collections.abc import Callable
 
 from jaxgd._core.driver import asks_to_stop
-from jaxgd._core.recording import MAX_RECORDS, default_stride
 from jaxgd._core.result import Result
-from jaxgd._core.scalars import metric_names
 from jaxgd._core.status import Cause
-from jaxgd._train import logging
 from jaxgd._train.mean_check import COUNTS_ERROR, LOSS_ERROR, STATISTICS_WARNING, MicrobatchTests
 from jaxgd._train.run import Run, on_host
 from jaxgd._train.stepper import BatchShapes
-from jaxgd._train.validation import Validator
+from jaxgd._train.validation import Validate
 
 _COPIED_BYTES = 2**23  # for each chunk, on average, to keep a point to fall back on
 _CHECK_GROWTH = 16  # microbatches are tested after 1, 16, 256 steps and so on
@@ -76,7 +72,7 @@ class Validation(Observer):
     """Validates the run when that is due, keeps the best point, and applies `patience`."""
 
     def __init__(
-        self, run: Run, validator: Validator, keeps_best: bool, interrupted: Callable[[], bool]
+        self, run: Run, validator: Validate, keeps_best: bool, interrupted: Callable[[], bool]
     ) -> None:
         self.period, self._keeps_best = run.settings.validate_every, keeps_best
         self.score = lambda point: validator(point, interrupted)
@@ -98,40 +94,6 @@ class Validation(Observer):
         progress = run.progress
         if progress.validations.value_at(progress.step) is None:
             progress.closing = progress.closing or self.score(run.point)
-
-
-class Logger(Observer):
-    """Hands each new record and validation to the caller's `log`."""
-
-    def __init__(self, run: Run, log: Callable[[int, dict[str, float]], object]) -> None:
-        self._log, self._thins = log, run.settings.record_every is None
-        taken = (*logging.OWN_NAMES, *run.stepper.hyperparameters)
-        self._metrics = metric_names(run.stepper.outcome.aux, taken)
-        progress = run.progress
-        self._step = progress.step if progress.records.used else -1
-        # What an earlier call has logged is not logged again.
-        self._validated = max(progress.validations.steps, default=-1)
-        self._validated = progress.step if progress.closing else self._validated
-
-    def next_pause(self, step: int) -> int | None:
-        """The last step before the history is thinned, so that no record goes unlogged."""
-        return MAX_RECORDS * default_stride(step + 1) if self._thins else None
-
-    def observe(self, run: Run, is_over: bool = False) -> None:
-        columns, validations = run.records.columns, run.progress.validations
-        if not (count := len(columns.step)):
-            return
-        is_open = not is_over and columns.step[-1] % run.progress.stride != 0
-        rows = slice(columns.step.searchsorted(self._step, "right"), count - is_open)
-        hyperparameters = list(run.stepper.hyperparameters)
-        entries = list(logging.record_scalars(columns, rows, self._metrics, hyperparameters))
-        self._step = entries[-1][0] if entries else self._step
-        for i in range(bisect.bisect(validations.steps, self._validated), len(validations.steps)):
-            self._validated = validations.steps[i]
-            entries.append((self._validated, logging.validation_scalars(*validations.scores[i])))
-        for step, scalars in sorted(entries, key=lambda entry: entry[0]):
-            if run.stepper.placement.lockstep.rank == 0:
-                self._log(step, scalars)
 
 
 class Callback(Observer):

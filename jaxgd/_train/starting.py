@@ -21,6 +21,7 @@ from jaxgd._train.step import Start
 from jaxgd._train.stepper import Stepper
 from jaxgd._train.traced import TracedRun, validation_of
 from jaxgd._train.validation import Validator
+from jaxgd._train.validation_function import FunctionValidator, is_function
 
 
 def train_traced(job: Job) -> Result:
@@ -44,7 +45,7 @@ def train_eagerly(job: Job) -> tuple[Result, list[str] | None]:
         job.check_same_in_all_processes()
     start = placement.put(job.start)
     with contextlib.ExitStack() as stack:
-        validator = saver = saved = None
+        saver = saved = None
         if job.checkpoint is not None:
             folder = CheckpointFolder(job.checkpoint, lockstep, job.kept_checkpoints)
             stack.enter_context(folder)
@@ -59,7 +60,10 @@ def train_eagerly(job: Job) -> tuple[Result, list[str] | None]:
         with alongside(source.prepare):
             stepper = Stepper(step, source.schema, source.batch_shapes, start, settings)
         sources = {"data": source}
-        if inputs.validation is not None:
+        validator: Validator | FunctionValidator | None = None
+        if is_function(inputs.validation):
+            validator = FunctionValidator(stepper, inputs.validation, inputs.function_scope())
+        elif inputs.validation is not None:
             sources["validation"] = inputs.open_validation(placement)
             validator = Validator(stepper, sources["validation"], inputs.validation_loss)
         if job.checkpoint is not None:
@@ -71,7 +75,7 @@ def train_eagerly(job: Job) -> tuple[Result, list[str] | None]:
         else:
             lockstep.vote(tag="a fresh start")
             run = Run(stepper, settings, stepper.first_state(), Progress.blank(stepper, settings))
-        driver = TrainDriver(run, source, validator, saver)
+        driver = TrainDriver(run, source, validator, saver, job.began)
         result = driver.execute()
         if driver.interrupted and lockstep.size == 1:
             return result, None

@@ -21,6 +21,9 @@ from jaxgd._train.stepper import Stepper
 
 _KEPT_BLOCKS_BYTES = 2**27
 
+# Scores a point, or gives `None` once its second argument says that the run is interrupted.
+Validate = Callable[[Point[jax.Array], Callable[[], bool]], Score | None]
+
 
 class Validator:
     """Scores a point on all of a source, in chunks between which Ctrl-C is heard."""
@@ -168,7 +171,7 @@ class Validations:
         return (
             f"The validation loss was NaN or infinite at {len(bad):,} of {len(self.steps):,} "
             f"validations, first at step {bad[0][0]:,} ({bad[0][1]}). Such a point is never taken "
-            "as the best. Check the validation data and validation_loss."
+            "as the best. Check validation, and validation_loss if there is one."
         )
 
 

@@ -1,5 +1,7 @@
 """Small problems, and a plain NumPy loop to compare runs with."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,6 +40,11 @@ def plain_sgd(data, rate, batches, start=None):
         norms.append(np.abs(grad).max())
         path.append(path[-1] - rate * grad)
     return np.array(path), np.array(losses), np.array(norms)
+
+
+def untimed(history):
+    """A history without its seconds, in which no two runs agree."""
+    return dataclasses.replace(history, seconds=None)
 
 
 def assert_same_bits(a, b):

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd._core import storage
-from tests.train.problems import assert_same_bits, regression, squared_error
+from tests.train.problems import assert_same_bits, regression, squared_error, untimed
 
 X, Y = regression()
 
@@ -58,7 +58,8 @@ def test_a_run_resumed_with_larger_budgets_equals_an_unbroken_one(tmp_path):
     for name in ("params", "state", "rule_state", "aux", "value", "steps", "status"):
         assert_same_bits(getattr(resumed, name), getattr(unbroken, name))
     assert resumed.train_loss == pytest.approx(unbroken.train_loss, rel=1e-12)
-    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-12), resumed.history, unbroken.history)
+    histories = untimed(resumed.history), untimed(unbroken.history)
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-12), *histories)
     assert_same_bits(full_run(tmp_path, 40), resumed)
     assert files(tmp_path) == ["step-0000000018.safetensors", "step-0000000040.safetensors"]
 

@@ -131,7 +131,8 @@ def test_the_log_gets_each_record_and_each_validation_in_order():
     assert [step for step, _ in lines] == [0, 0, 4, 6, 8, 12, 12, 14, 14]
     assert all(type(step) is int and {*map(type, x.values())} == {float} for step, x in lines)
     records, validations = ([x for _, x in lines if name in x] for name in ("loss", "validation"))
-    assert list(records[0]) == ["loss", "y/mean", "grad_l2", "learning_rate"]
+    times = ["seconds", "rows_per_second"]
+    assert list(records[0]) == ["loss", "y/mean", "grad_l2", "learning_rate", *times]
     assert [x["loss"] for x in records] == history.value.tolist()
     assert [x["y/mean"] for x in records] == history.metrics["y"]["mean"].tolist()
     assert_allclose(

@@ -11,7 +11,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
-from tests.train.problems import assert_same_bits, regression, squared_error
+from tests.train.problems import assert_same_bits, regression, squared_error, untimed
 
 SGD = optax.sgd(1.0)
 
@@ -219,7 +219,7 @@ def test_a_weighted_run_resumes_and_belongs_to_its_weight(tmp_path):
 
     run(3, checkpoint=tmp_path)
     resumed, unbroken = run(7, checkpoint=tmp_path), run(7)
-    assert_same_bits((resumed.params, resumed.history), (unbroken.params, unbroken.history))
+    assert_same_bits(*[(x.params, untimed(x.history)) for x in (resumed, unbroken)])
     for other in (None, lambda batch: unmasked(batch) + 1):
         with pytest.raises(ValueError, match="another run.*weight"):
             run(9, checkpoint=tmp_path, weight=other)

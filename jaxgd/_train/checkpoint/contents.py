@@ -27,6 +27,7 @@ def pack(stepper: Stepper, flat: FlatState, progress: Progress) -> Checkpoint:
         "history/step": records.columns.step,
         "history/sums": records.columns.sums,
         "history/grad_norm": records.columns.diagnostics[:, 0],
+        "history/seconds": records.seconds,
         "epoch_sums": records.epoch_sums,
         "last_batches": records.last_batches,
         "validation/step": np.array(validations.steps, np.int64),
@@ -176,7 +177,9 @@ def stored_records(saved: Checkpoint) -> Records:
         diagnostics=read("history/grad_norm")[:, None],
         params=[],
     )
-    return Records(columns, np.int64(len(columns.step)), read("epoch_sums"), read("last_batches"))
+    used, is_timed = len(columns.step), "history/seconds" in saved.arrays  # since 0.3.0
+    seconds = read("history/seconds").copy() if is_timed else np.full(used, np.nan)
+    return Records(columns, np.int64(used), read("epoch_sums"), read("last_batches"), seconds)
 
 
 def stored_validations(saved: Checkpoint) -> Validations:

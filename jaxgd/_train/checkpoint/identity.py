@@ -25,6 +25,7 @@ from jaxgd._train.step import Start
 from jaxgd._train.stepper import Stepper
 from jaxgd._train.updates.dense import DenseUpdate
 from jaxgd._train.validation import Validator
+from jaxgd._train.validation_function import FunctionValidator
 
 LAYOUT = "the parameters' layout"
 PATIENCE = "patience's use"
@@ -125,7 +126,7 @@ def identify(
     settings: Settings,
     stepper: Stepper,
     source: Source,
-    validator: Validator | None,
+    any_validator: Validator | FunctionValidator | None,
     start: Start,
     seed_words: Words,
 ) -> Callable[[], Identity]:
@@ -139,6 +140,9 @@ def identify(
         _facts(settings, stepper, source, start, seed_words),
         _Checksums(placement.lockstep),
     )
+    validator = any_validator if isinstance(any_validator, Validator) else None
+    if isinstance(any_validator, FunctionValidator):  # whose code may change, as to mend an error
+        facts["validation by a function"] = True
     start_leaves = [
         *named_leaves(loss.layout.treedef.unflatten(loss.layout.leaves), "x0"),
         *named_leaves(start.state, "state"),
