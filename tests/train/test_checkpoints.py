@@ -74,7 +74,9 @@ def assert_resumed_from_step_18(resumed, **data):
     unbroken, mean = full_run(None, 40, **data), full_run(None, 18, patience=None, **data).state
     last = full_run(None, 18, average=False, patience=None, **data).state
     expected = dataclasses.replace(unbroken, state=unbroken.state + (last - mean) * 14 / 36)
-    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-9), resumed, expected)
+    assert_array_equal(np.isnan(resumed.history.seconds), resumed.history.step <= 18)
+    untimed_runs = (dataclasses.replace(x, history=untimed(x.history)) for x in (resumed, expected))
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-9), *untimed_runs)
 
 
 def test_a_stored_version_1_checkpoint_resumes_and_warns_of_what_is_unchecked(tmp_path):

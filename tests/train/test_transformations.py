@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
-from tests.train.problems import batches_of, plain_sgd, regression, squared_error
+from tests.train.problems import batches_of, plain_sgd, regression, squared_error, untimed
 
 WIDE = regression()
 DATA = jax.tree.map(np.float32, WIDE)
@@ -29,6 +31,7 @@ def test_jit_gives_the_eager_result(budget):
         return jaxgd.train(loss, jnp.zeros(3), data, rule, batch_size=10, average=True, **options)
 
     compiled, eager = jax.jit(fit)(DATA), fit(DATA)
+    eager = dataclasses.replace(eager, history=untimed(eager.history))
     assert jax.tree.structure(compiled) == jax.tree.structure(eager)
     for ours, expected in zip(jax.tree.leaves(compiled), jax.tree.leaves(eager), strict=True):
         assert_allclose(ours, expected, rtol=1e-3, atol=1e-5)
