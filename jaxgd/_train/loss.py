@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from jaxgd._core import checks, nnx
 from jaxgd._core.layout import Layout
-from jaxgd._core.trees import PyTree, Shaped, at_least_float32, is_array, is_inexact, named_leaves
+from jaxgd._core.scalars import is_metric
+from jaxgd._core.trees import PyTree, at_least_float32, is_array, is_inexact, named_leaves
 from jaxgd._train.data.table import Schema
 from jaxgd._train.devices.placement import Placement
 from jaxgd._train.devices.sharding import CallersView
@@ -175,6 +176,8 @@ class Loss:
             aux=jax.tree.map(aux_entry, seen.aux),
             grad=jax.tree.map(zero_if_empty, seen.grad),
             weight=weight,
+            row_grads=seen.row_grads
+            and {i: TableRows(x.ids, zero_if_empty(x.values)) for i, x in seen.row_grads.items()},
         )
 
     def weight_of(self, batch: PyTree) -> jax.Array:
@@ -186,12 +189,6 @@ class Loss:
             raise TypeError(f"weight must return one real number for a whole batch, got {got}")
         weight = jax.lax.stop_gradient(jnp.asarray(given, float))
         return jnp.where((weight >= 0) & (weight < jnp.inf), weight, jnp.nan)
-
-
-def is_metric(leaf: Shaped) -> bool:
-    """Whether a leaf of the aux is a real scalar, and so is averaged into the history."""
-    kinds = jnp.floating, jnp.integer, jnp.bool_
-    return leaf.shape == () and any(jnp.issubdtype(leaf.dtype, kind) for kind in kinds)
 
 
 def _check_new_state(state: PyTree, new_state: PyTree) -> None:

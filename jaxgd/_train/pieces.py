@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgd._core.scalars import is_metric
 from jaxgd._core.trees import (
     PyTree,
     at_least_float32,
@@ -16,7 +17,7 @@ from jaxgd._core.trees import (
     strongly_typed,
 )
 from jaxgd._jax.dependence import trace_dependence
-from jaxgd._train.loss import Batch, Evaluation, is_metric
+from jaxgd._train.loss import Batch, Evaluation, TableRows
 
 # From the model state, some rows as the loss gets them, and a key.
 Evaluate = Callable[[PyTree, PyTree, jax.Array | None], Evaluation]
@@ -131,6 +132,7 @@ class Pieces:
             ),
             grad=cast_like(grad, grad_like),
             weight=weight,
+            row_grads=stacks[0].row_grads and _joined_rows([x.row_grads for x in stacks], shares),
         )
 
 
@@ -148,9 +150,26 @@ def _mean(stacks: PyTree, shares: list[jax.Array | float]) -> jax.Array:
     """The mean over stacks of pieces. Each stack has one share for all, or one for each."""
     total: jax.Array | int = 0
     for stack, share in zip(stacks, shares, strict=True):
-        share = share if isinstance(share, float) else share.reshape(-1, *[1] * (stack.ndim - 1))
-        total += (at_least_float32(stack) * share).sum(0)
+        total += _scaled(stack, share).sum(0)
     return jnp.asarray(total, stacks[0].dtype if is_inexact(stacks[0]) else None)
+
+
+def _scaled(stack: jax.Array, share: jax.Array | float) -> jax.Array:
+    share = share if isinstance(share, float) else share.reshape(-1, *[1] * (stack.ndim - 1))
+    return at_least_float32(stack) * share
+
+
+def _joined_rows(stacks: PyTree, shares: list[jax.Array | float]) -> dict[int, TableRows]:
+    """For each table, the gathered rows of all pieces end to end, each with its piece's share."""
+    joined = {}
+    for table in stacks[0]:
+        parts = [x[table] for x in stacks]
+        values = [_scaled(x.values, share) for x, share in zip(parts, shares, strict=True)]
+        joined[table] = TableRows(
+            jnp.concatenate([x.ids.ravel() for x in parts]),
+            jnp.concatenate([lax.collapse(x, 0, 2) for x in values]),
+        )
+    return joined
 
 
 def _concatenated(

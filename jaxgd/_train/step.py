@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxgd._core import optax_rule
+from jaxgd._core.scalars import is_metric
 from jaxgd._core.trees import (
     Array,
     PyTree,
@@ -18,9 +19,12 @@ from jaxgd._core.trees import (
     strongly_typed,
 )
 from jaxgd._train.averaging import Averaging, averaged_leaves
-from jaxgd._train.loss import Batch, Evaluation, Loss, is_metric
+from jaxgd._train.loss import Batch, Evaluation, Loss
 from jaxgd._train.state import TrainState
 from jaxgd._train.updates import Update, choose_update
+from jaxgd._train.updates.dense import DenseUpdate
+from jaxgd._train.updates.hint import suggest_lazy
+from jaxgd.rules._lazy import refusing_hidden_lazy
 
 
 class Start(NamedTuple):
@@ -72,7 +76,8 @@ class TrainStep:
     def first_state(self, start: Start) -> TrainState:
         """The state before any step."""
         params, state = start.params, strongly_typed(start.state)
-        rule_state = optax_rule.init_rule(self.rule, params)
+        with refusing_hidden_lazy(self.rule):
+            rule_state = optax_rule.init_rule(self.rule, params)
         average = average_state = None
         if self.averaging:
             average = self.averaging.start(params)
@@ -86,7 +91,10 @@ class TrainStep:
         self, old: TrainState, batch: Batch, step: jax.Array, full_aux: PyTree
     ) -> tuple[TrainState, Outcome]:
         """Take step number `step`. `full_aux` has the shapes of a full batch's aux, once known."""
-        new, seen = self.update(old, self.loss, batch, self.key(step))
+        update, inputs = self.update, (old, self.loss, batch, self.key(step))
+        new, seen = update(*inputs)
+        if update.kind == DenseUpdate.kind:
+            suggest_lazy(update, self.rule, self.microbatch, inputs)
         optax_rule.check_same_structure(old.rule_state, new.rule_state)
         new = strongly_typed(self._averaged(new, step))
         aux = strongly_typed(seen.aux)

@@ -3,6 +3,13 @@
 from jaxgd.rules._adaptive_descent import adaptive_descent
 from jaxgd.rules._barzilai_borwein import barzilai_borwein
 from jaxgd.rules._conjugate_gradient import conjugate_gradient
+from jaxgd.rules._lazy import lazy
 from jaxgd.rules._restarted_nesterov import restarted_nesterov
 
-__all__ = ["adaptive_descent", "barzilai_borwein", "conjugate_gradient", "restarted_nesterov"]
+__all__ = [
+    "adaptive_descent",
+    "barzilai_borwein",
+    "conjugate_gradient",
+    "lazy",
+    "restarted_nesterov",
+]
