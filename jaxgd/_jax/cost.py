@@ -31,6 +31,7 @@ _FACTORISATIONS = {
     "eig": _Factorisation(flops=25, operations=100),
     "schur": _Factorisation(flops=25, operations=100),
 }
+_WRITTEN_INPUT = {"scatter": 2, "dynamic_update_slice": 1}
 
 
 def is_cheap(jaxpr: Jaxpr, hardware: Hardware) -> bool:
@@ -54,6 +55,8 @@ def seconds_of_operation(equation: JaxprEqn, hardware: Hardware) -> float:
     """The time of an equation that has no body."""
     name = equation.primitive.name
     elements = sum(getattr(x.aval, "size", 0) for x in equation.outvars)
+    if name in _WRITTEN_INPUT:  # in place, so the rest of the result costs nothing
+        elements = array_type(equation.invars[_WRITTEN_INPUT[name]]).size
     operations, flops = 1, 0.0
     if name == "dot_general":
         (summed_axes, _), _ = equation.params["dimension_numbers"]

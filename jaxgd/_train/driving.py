@@ -13,6 +13,7 @@ from jaxgd._core.status import Cause
 from jaxgd._train import safeguard
 from jaxgd._train.batch_watch import warning_of_many_shapes
 from jaxgd._train.checkpoint.saving import Saver
+from jaxgd._train.data.arrays import ArraySource
 from jaxgd._train.data.block import Block
 from jaxgd._train.data.prefetch import prefetch
 from jaxgd._train.data.source import Source
@@ -57,6 +58,8 @@ class TrainDriver(Driver):
         self._run, self._source, self._saver = run, source, saver
         self._function = validator if isinstance(validator, FunctionValidator) else None
         self._time_zero = began - run.progress.records.elapsed
+        if isinstance(source, ArraySource):
+            run.reread = source.blocks
         me = weakref.proxy(self)  # a cycle would hold the run's device memory after it has returned
         self._in_a_hurry = lambda: me.interrupted
         keeps_best = bool(settings.patience or saver)
@@ -203,7 +206,7 @@ class TrainDriver(Driver):
         if not diverged:
             return None
         self._lockstep.vote(tag="a point to fall back on")
-        point = run.fallback.point()
+        point = run.fallback_point()
         score = self._validation.score(point) if self._validation else None
         return EarlierPoint(point, score.value if score else None)
 

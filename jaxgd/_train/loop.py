@@ -3,23 +3,23 @@
 import dataclasses
 import enum
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgd._core.trees import PyTree, at_least_float32, max_abs
+from jaxgd._core.trees import PyTree, at_least_float32
 from jaxgd._jax.kernel import as_one_kernel, as_one_step
 from jaxgd._jax.staging import Staged
 from jaxgd._train.data.block import Batches
 from jaxgd._train.devices.placement import Placement
+from jaxgd._train.magnitude import largest_entry
 from jaxgd._train.state import FlatState
 
-_FOLDS, _FOLDED_UP_TO = 16, 2**18
-
 Index = jax.Array | int  # of a batch in its block
+Room = dict[int, jax.Array]  # memory for some leaves of the gradient, by their index
 
 
 class Schedule(enum.Enum):
@@ -120,7 +120,9 @@ class _Carry(NamedTuple):
     params: list[jax.Array]
     aux: list[jax.Array]
     state_failed_at: jax.Array | None
+    rows_failed_at: jax.Array | None  # the first batch that left a row of a table not finite
     last_grad: list[jax.Array] | None  # only in one kernel
+    room: Room
 
 
 class _Cursor(NamedTuple):
@@ -145,15 +147,33 @@ def take_steps(
     plan: Plan,
 ) -> tuple[FlatState, BlockReport]:
     """Take the steps of a span, which may come as one array. `aux` is that of the step before."""
+    return take_steps_with_room(state, {}, steps, batches, span, aux, plan=plan)[:2]
+
+
+def take_steps_with_room(
+    state: FlatState,
+    room: Room,
+    steps: Steps,
+    batches: Batches,
+    span: jax.Array | Span,
+    aux: list[jax.Array] | None = None,
+    *,
+    plan: Plan,
+) -> tuple[FlatState, BlockReport, Room]:
+    """`take_steps`, with gradients written into `room`, which is handed back for the next launch.
+
+    A CPU otherwise gets their memory from the system for each launch, at about the cost of a step.
+    """
     loop = _Loop(steps, batches, Span(*span), plan)
-    carry = loop.first_carry(state, aux)
+    carry = loop.first_carry(state, aux, room)
     if plan.schedule is not Schedule.BETWEEN_LIMITS:
         carry = loop.scan_block(carry)
     elif plan.window > 1:
         carry = loop.run_in_windows(carry)
     else:
         carry = loop.run_span(carry)
-    return plan.with_shardings(carry.state), plan.placement.constrain(loop.report(carry))
+    report = plan.placement.constrain(loop.report(carry))
+    return plan.with_shardings(carry.state), report, carry.room
 
 
 class _Loop:
@@ -168,7 +188,7 @@ class _Loop:
             size: len(plan.tail) - i for i, size in enumerate((plan.size, *plan.tail))
         }
 
-    def first_carry(self, state: FlatState, aux: list[jax.Array] | None) -> _Carry:
+    def first_carry(self, state: FlatState, aux: list[jax.Array] | None, room: Room) -> _Carry:
         outcome, plan, recorded = self._outcome, self._plan, self._steps.recorded_params
         columns = outcome.scalars.size + plan.diagnostics_count
         params = zeros(recorded.out_shape if recorded else [], plan.max_records + 2)
@@ -179,7 +199,9 @@ class _Loop:
             params=self._with_record(params, state, 0),
             aux=zeros(jax.tree.leaves(outcome.aux)) if aux is None else aux,
             state_failed_at=None if outcome.state_failed is None else jnp.int32(self._length),
+            rows_failed_at=jnp.int32(self._length) if outcome.written_rows else None,
             last_grad=zeros(outcome.grad) if plan.one_kernel else None,
+            room=room,
         )
 
     def scan_block(self, carry: _Carry) -> _Carry:
@@ -257,7 +279,8 @@ class _Loop:
         state, seen = self._steps.by_size[size](carry.state, rows, span.first_step + index)
         state = plan.with_shardings(state)
         aux = map(_padded_like, jax.tree.leaves(seen.aux), jax.tree.leaves(self._outcome.aux))
-        carry = carry._replace(state=state, aux=list(aux))
+        room = {i: seen.grad[i] for i in carry.room}
+        carry = carry._replace(state=state, aux=list(aux), room=room)
 
         if self._steps.recorded_params:
             records_before = lax.div(span.first_step + span.start, span.stride)
@@ -266,6 +289,9 @@ class _Loop:
         if carry.state_failed_at is not None:
             failed_at = jnp.where(seen.state_failed, index, self._length)
             carry = carry._replace(state_failed_at=jnp.minimum(carry.state_failed_at, failed_at))
+        if carry.rows_failed_at is not None:
+            failed_at = jnp.where(seen.tables_failed, index, self._length)
+            carry = carry._replace(rows_failed_at=jnp.minimum(carry.rows_failed_at, failed_at))
         if carry.weights is not None:
             carry = carry._replace(weights=put_row(carry.weights, seen.weight, index))
         if plan.one_kernel:
@@ -280,7 +306,7 @@ class _Loop:
         return span.epoch_steps - lax.rem(span.first_step + index, span.epoch_steps)
 
     def _diagnostics(self, state: FlatState, grad: list[jax.Array]) -> jax.Array:
-        found = [_largest_entry(grad, self._plan.placement)]
+        found = [largest_entry(grad, self._plan.placement)]
         if self._plan.hyperparameters is not None:
             found.append(jnp.sqrt(sum(jnp.sum(at_least_float32(abs(x)) ** 2) for x in grad)))
             found += [state.rule_state[i] for i in self._plan.hyperparameters]
@@ -293,37 +319,20 @@ class _Loop:
         return [put_row(buffer, x, record) for buffer, x in zip(records, params, strict=True)]
 
     def report(self, carry: _Carry) -> BlockReport:
-        # The parameters are looked at only after the last step: an earlier fault shows in the loss.
+        # Dense leaves are looked at only after the last step: an earlier fault shows in the loss.
         stop, never = self._span.stop, self._length
-        is_finite = jnp.isfinite(max_abs(lax.stop_gradient(carry.state.params))) | (stop == 0)
-        failed_at = jnp.where(is_finite, never, stop - 1)
+        tables = self._outcome.written_rows
+        dense = [x for i, x in enumerate(carry.state.params) if i not in tables]
+        is_finite = jnp.isfinite(largest_entry(dense, self._plan.placement)) if dense else True
+        failed_at = jnp.where(is_finite | (stop == 0), never, stop - 1)
         if not self._plan.skips_bad_steps:
             indices = jnp.arange(self._length, dtype=jnp.int32)
             failed_at = jnp.where(jnp.isfinite(carry.table[:, 0]), failed_at, indices).min()
-        if carry.state_failed_at is not None:
-            failed_at = jnp.minimum(failed_at, carry.state_failed_at)
+        for other in (carry.state_failed_at, carry.rows_failed_at):
+            failed_at = failed_at if other is None else jnp.minimum(failed_at, other)
         return BlockReport(
             carry.table, carry.weights, carry.params, carry.aux, failed_at, carry.state_failed_at
         )
-
-
-def _largest_entry(leaves: list[jax.Array], placement: Placement) -> jax.Array:
-    """The largest magnitude in any of the leaves.
-
-    A CPU compares two arrays far quicker than it reduces one, so small leaves are first folded on
-    to themselves. That is worth a tenth of a small MLP's step.
-    """
-
-    def folded(x: jax.Array) -> jax.Array:
-        if x.size > _FOLDED_UP_TO:
-            return max_abs(x)
-        parts = jnp.split(x.ravel(), _FOLDS if x.size % _FOLDS**2 == 0 and x.size else 1)
-        return reduce(jnp.maximum, map(abs, parts))
-
-    leaves = lax.stop_gradient(leaves)
-    if placement.hardware.is_host and placement.mesh is None and 1 < len(leaves) <= _FOLDS:
-        leaves = [jnp.concatenate(list(map(folded, leaves)), axis=None)]
-    return max_abs(leaves)
 
 
 def _repeat(

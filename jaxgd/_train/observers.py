@@ -7,7 +7,7 @@ from jaxgd._core.driver import asks_to_stop
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
 from jaxgd._train.mean_check import COUNTS_ERROR, LOSS_ERROR, STATISTICS_WARNING, MicrobatchTests
-from jaxgd._train.run import Run, on_host
+from jaxgd._train.run import Run
 from jaxgd._train.stepper import BatchShapes
 from jaxgd._train.validation import Validate
 
@@ -86,7 +86,7 @@ class Validation(Observer):
             if validations.add(step, score, run.idle_steps) and self._keeps_best:
                 validations.best_point = run.snapshot()
                 if patience:  # only then is this point returned, and perhaps trained further
-                    validations.best_rule_state = on_host(run.state.rule_state)
+                    validations.best_rule_state = run.kept(run.state.rule_state)
         return Cause.PATIENCE if patience and validations.checks_since_best >= patience else None
 
     def close(self, run: Run) -> None:
@@ -111,7 +111,7 @@ class Callback(Observer):
 
 
 class Snapshots(Observer):
-    """Offers points to fall back on: a resumed one, and some of a run that cannot replay steps."""
+    """Offers points to fall back on: a resumed one, and some of a run that cannot retake steps."""
 
     def __init__(self) -> None:
         self._chunks = 0
@@ -122,6 +122,6 @@ class Snapshots(Observer):
         if run.is_at_budget or (run.settings.patience and run.progress.validations.best_point):
             return
         is_due = chunk % (1 + stepper.params_bytes // _COPIED_BYTES) == 0
-        if chunk == 0 or (is_due and not (stepper.replays or run.fallback.is_judging)):
+        if chunk == 0 or (is_due and not (run.retakes_steps or run.fallback.is_judging)):
             snapshot = run.snapshot()
             run.fallback.propose(lambda: stepper.on_device(snapshot), is_start=chunk == 0)

@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -14,7 +16,8 @@ from jaxgd._core.recording import default_stride
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, is_key
-from jaxgd._train import safeguard
+from jaxgd._jax.launch import launch
+from jaxgd._train import keeping, safeguard
 from jaxgd._train.data.block import Block, batch_sizes
 from jaxgd._train.devices.shards import Shards
 from jaxgd._train.history import Records
@@ -29,6 +32,7 @@ from jaxgd._train.validation import check_weights
 
 _LAUNCHES_AHEAD = 2  # the device always has work, and few blocks are alive at once
 _COMPARED_BATCHES = 1024
+_RETAKEN_SECONDS = 30.0  # the most of a run that is done again to regain a point
 
 
 class EarlierPoint(NamedTuple):
@@ -57,6 +61,7 @@ class Run:
         failed: Whether the run cannot go on from its state, which is then not to be saved.
         state_failed: Whether the model state was the first thing not to be finite.
         block: The block from which the last step has read.
+        reread: Gives the blocks from one step up to another, if the data can be read again.
     """
 
     def __init__(
@@ -67,6 +72,8 @@ class Run:
         self.fallback = safeguard.Fallback(stepper.origin)
         self.data_ended = self.failed = self.state_failed = False
         self.block: Block | None = None
+        self.reread: Callable[[int, int], Iterator[Block]] | None = None
+        self._retakes_until = time.monotonic() + _RETAKEN_SECONDS if progress.step == 0 else -np.inf
         self._largest_block: Block | None = None
         self._pending: collections.deque[_Launch] = collections.deque()
         self._rise = safeguard.Rise(worsened=progress.worsened, blown_up=False)
@@ -81,7 +88,29 @@ class Run:
         """The point, in a form that lasts and takes no memory of the devices."""
         if self.progress.step == 0:
             return jax.tree.map(Shards.of, self.stepper.origin())
-        return on_host(self.point)
+        return self.kept(self.point)
+
+    def kept(self, arrays: PyTree) -> PyTree:
+        """Copies of this process's shards of each array, which outlive its buffers.
+
+        Tables may fill most of a CPU's memory, so the large arrays of their run go to files.
+        """
+        spills = self.stepper.tables and self.stepper.placement.hardware.is_host
+        return jax.tree.map(
+            lambda x: keeping.in_a_file(x) if spills and keeping.is_large(x) else on_host(x), arrays
+        )
+
+    @property
+    def retakes_steps(self) -> bool:
+        """Whether the run regains an earlier point by taking steps again, and so needs no copies.
+
+        A small state is kept from the start of each launch. A run with tables takes many steps in
+        the time of one copy, so while it is young it would rather begin anew.
+        """
+        stepper = self.stepper
+        can_begin_anew = self.reread is not None and not stepper.placement.spans_processes
+        is_young = time.monotonic() < self._retakes_until
+        return stepper.replays or (bool(stepper.tables) and can_begin_anew and is_young)
 
     @property
     def idle_steps(self) -> int:
@@ -182,9 +211,12 @@ class Run:
                 return stepper.point(before)
             return stepper.point(stepper.advance(before, block, start, start + steps, stride)[0])
 
+        regain: Callable[[int], Point[jax.Array]] | None = point_after if stepper.replays else None
+        if regain is None and self.reread is not None and self.retakes_steps:
+            regain = functools.partial(_point_from_scratch, stepper, self.reread, start)
         losses = np.asarray(report.table[:, 0])
         finite_losses = losses[:-1] if self.failed else losses
-        self.fallback.judge(start, finite_losses, point_after if stepper.replays else None)
+        self.fallback.judge(start, finite_losses, regain)
         progress.step, progress.closing = start + taken, None
         if block.epoch_steps:
             epoch_start = (progress.step - 1) // block.epoch_steps * block.epoch_steps
@@ -228,7 +260,8 @@ class Run:
     def _check_start(self, report: BlockReport) -> None:
         """Refuse a start that is not finite. The first launch is one step, so has diagnostics."""
         loss, grad_norm = report.table[0, [0, self.stepper.outcome.scalars.size]].tolist()
-        if report.failed_at > 0 and np.isfinite(loss) and np.isfinite(grad_norm):
+        is_sound = report.failed_at > 0 and np.isfinite(loss) and np.isfinite(grad_norm)
+        if is_sound and self._has_finite_tables():
             return
         checks.finite("x0", self.stepper.trees_of(self.stepper.origin())[0])
         for name, number in (("loss", loss), ("gradient of the loss", grad_norm)):
@@ -237,6 +270,18 @@ class Run:
                 if self.stepper.step.microbatch and self.stepper.step.loss.weight is None:
                     message += ". If a piece of a batch can be wholly masked, pass weight=."
                 raise ValueError(message)
+
+    def _has_finite_tables(self) -> bool:
+        """Look at the whole tables, of which the loop sees only the rows that it writes."""
+        tables = [self.state.params[i] for i in sorted(self.stepper.tables)]
+        return not tables or bool(launch(_are_finite, tables))
+
+    def fallback_point(self) -> Point[jax.Array]:
+        """The point to return from a run that has diverged. A failed run's state is given up."""
+        if self.failed and not self.stepper.replays:
+            for x in jax.tree.leaves(self.state):
+                x.delete()
+        return self.fallback.point()
 
     @property
     def records(self) -> Records:
@@ -270,15 +315,18 @@ class Run:
         layout, is_running = stepper.step.loss.layout, cause == Cause.RUNNING
 
         def exported(arrays: PyTree, shardings: PyTree) -> PyTree:
-            if is_running and not stepper.replays:  # the next steps reuse these buffers
-                to_numpy = layout.returns_numpy  # which copies all but keys
-                arrays = jax.tree.map(
-                    lambda x: x if to_numpy and not is_key(x) else jnp.copy(x), arrays
-                )
-            return layout.export(jax.tree.map(stepper.placement.export, arrays, shardings))
+            if is_running and not stepper.replays:
+                arrays = jax.tree.map(self._outlasting_steps, arrays)
+            arrays = jax.tree.map(stepper.placement.export, arrays, shardings)
+            if layout.returns_numpy and stepper.tables and stepper.is_on_one_cpu and not earlier:
+                in_place = keeping.viewed if is_running else keeping.given_away
+                arrays = jax.tree.map(lambda x: in_place(x) if keeping.is_large(x) else x, arrays)
+            return layout.export(arrays)
 
         if is_running:
             records = jax.tree.map(np.array, records)
+        else:
+            stepper.free_room()
         value = progress.validations.value_at(progress.step)
         chosen = earlier or EarlierPoint(self.point, value, self.state.rule_state)
         point = last = exported(chosen.point, stepper.shardings.iterate)
@@ -303,6 +351,32 @@ class Run:
             worsened=progress.worsened and not earlier,
         )
         return dataclasses.replace(result, evaluations=int(result.evaluations))
+
+    def _outlasting_steps(self, x: jax.Array) -> jax.Array:
+        """An array of the state, safe from the next steps, which reuse its buffer."""
+        if self.stepper.step.loss.layout.returns_numpy and not is_key(x):
+            return x  # NumPy gets a copy, or a view that protects it
+        can_lend = self.stepper.is_on_one_cpu and keeping.is_large(x)
+        return keeping.lent(x) if can_lend else jnp.copy(x)
+
+
+def _are_finite(tables: list[jax.Array]) -> jax.Array:
+    # XLA sums without a copy, and quickly. Should a sum overflow, a closer look follows.
+    return jnp.isfinite(sum(x.sum(dtype=jnp.promote_types(x.dtype, jnp.float32)) for x in tables))
+
+
+def _point_from_scratch(
+    stepper: Stepper, reread: Callable[[int, int], Iterator[Block]], start: int, more: int
+) -> Point[jax.Array]:
+    """The point after `start + more` steps, by taking them all again."""
+    state, stop = stepper.first_state(), start + more
+    for block in reread(0, stop):
+        step = block.first
+        while step < block.end:
+            first, step = step, stepper.reach(block, step, block.end)
+            state, report = stepper.advance(state, block, first, step, stop)
+            report.failed_at.block_until_ready()  # or blocks would pile up
+    return stepper.point(state)
 
 
 def on_host(arrays: PyTree) -> PyTree:

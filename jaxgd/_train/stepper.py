@@ -1,6 +1,8 @@
 """Trace a run's step for each shape of batch that it meets, and launch the loop over it."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -30,6 +32,8 @@ from jaxgd._train.step import Outcome, Start, TrainStep
 _RECORDED_BYTES_PER_LAUNCH = 2**24
 _REPLAYED_BYTES = 2**22
 _QUICKLY_FILLED_BYTES = 2**25
+_ROOMY_BYTES = 2**24  # the allocator itself reuses smaller blocks
+_ROOMY_SHARE = 1 / 5  # of the parameters; XLA can make lesser leaves take turns in one buffer
 _STEP_NUMBER = jax.ShapeDtypeStruct((), np.int32)
 
 BatchShapes = tuple[jax.ShapeDtypeStruct, ...]
@@ -48,6 +52,7 @@ class Stepper:
         shapes: Those of the run's state.
         shardings: Those of its leaves.
         outcome: The shapes of what a step on a full batch reports.
+        tables: The indices of the parameters of which a step writes only some rows.
         replays: Whether the state is so small that a launch leaves the old one intact. A launch
             may then take thousands of steps, and the run takes them again if it needs a point in
             between. A large state's buffers are reused by each launch.
@@ -66,6 +71,7 @@ class Stepper:
         self._trace_first_step(batch)
 
         self.shardings = self._state_shardings()
+        self.tables = frozenset(self.outcome.written_rows)
         self.params_bytes = total_bytes(self.shapes.params)
         self.replays = total_bytes(self.shapes) <= _REPLAYED_BYTES
         self.hyperparameters = hyperparameters(self.shapes.rule_state) if settings.log else {}
@@ -81,6 +87,29 @@ class Stepper:
             hyperparameters=tuple(self.hyperparameters.values()) if settings.log else None,
             max_records=max_records,
         )
+        self._room: loop.Room | None = None
+        self._tables_in_numpy = self._drop_copies_of_numpy_tables()
+
+    @property
+    def is_on_one_cpu(self) -> bool:
+        return self.placement.hardware.is_host and self.placement.mesh is None
+
+    def _drop_copies_of_numpy_tables(self) -> list[int]:
+        """Start large tables from the caller's NumPy arrays, and say which. Their copies go."""
+        if self.replays or self.placement.mesh is not None or under_transformation():
+            return []
+        layout, (leaves, structure) = self.step.loss.layout, jax.tree.flatten(self._start.params)
+        given = list(itertools.compress(layout.leaves, layout.optimised))
+        chosen = [
+            i
+            for i in sorted(self.tables)
+            if isinstance(given[i], np.ndarray) and given[i].dtype == leaves[i].dtype
+        ]
+        for i in chosen:
+            leaves[i].delete()
+            leaves[i] = np.asarray(given[i])
+        self._start = self._start._replace(params=jax.tree.unflatten(structure, leaves))
+        return chosen
 
     def _trace_first_step(self, batch: BatchShapes) -> None:
         """Set `shapes` and `outcome`. A step may widen the state, as when that starts from 0."""
@@ -125,12 +154,18 @@ class Stepper:
         given = [jax.tree.leaves(part) for part in self._start]
         if point is not None:
             given[:2] = cast_like(list(point), given[:2])
+        # What JAX makes of a NumPy table for this launch becomes the run's own.
+        params = dict(enumerate(given[0]))
+        spare = {i: params.pop(i) for i in self._tables_in_numpy if point is None}
         dtypes = tuple(x.dtype for x in jax.tree.leaves(self.shapes))
         quick = QUICK_TO_COMPILE if self.params_bytes <= _QUICKLY_FILLED_BYTES else ()
         return launch(
             _copied_state,
             self._first_state,
-            given,
+            spare,
+            params,
+            given[1:],
+            donate=(1,),
             cpu_options=quick,
             dtypes=dtypes,
             plan=self.plan,
@@ -183,17 +218,38 @@ class Stepper:
         """Queue the run's steps from `start` up to `stop`, which is in `reach`, and do not wait."""
         plan, first = self._plan_for(block, start), block.first
         span = start - first, stop - first, first, block.epoch_steps or 1, stride  # a `loop.Span`
-        return launch(
-            loop.take_steps,
-            state,
-            self.steps(block.batches, plan),
-            block.batches,
-            np.array(span, np.int32),
-            donate=() if self.replays else (0,),
+        inputs = self.steps(block.batches, plan), block.batches, np.array(span, np.int32)
+        run = functools.partial(
+            launch,
             cpu_options=ONE_KERNEL_OPTIONS if plan.one_kernel else (),
             meanwhile=self.while_compiling,
             plan=plan,
         )
+        if self._room is None:
+            self._room = self._room_for_gradients()
+        if not self._room:
+            return run(loop.take_steps, state, *inputs, donate=() if self.replays else (0,))
+        room, self._room = self._room, None
+        state, report, self._room = run(
+            loop.take_steps_with_room, state, room, *inputs, donate=(0, 1)
+        )
+        return state, report
+
+    def _room_for_gradients(self) -> loop.Room:
+        """Memory for those leaves of the gradient that a CPU's step would have to find anyway."""
+        grad, params = self.outcome.grad, self.point_shapes.params
+        if not self.is_on_one_cpu or self.replays or len(grad) != len(params):
+            return {}
+        large = {
+            i: jax.ShapeDtypeStruct(x.shape, x.dtype)
+            for i, (x, leaf) in enumerate(zip(grad, params, strict=True))
+            if x.shape == leaf.shape and total_bytes(x) > _ROOMY_SHARE * self.params_bytes
+        }
+        return loop.zeros(large) if total_bytes(large) > _ROOMY_BYTES else {}
+
+    def free_room(self) -> None:
+        """Give back the memory that launches hand on to each other."""
+        self._room = None
 
     def _plan_for(self, block: Block, start: int) -> loop.Plan:
         """The fastest kind of loop for this block, from step `start` on."""
@@ -205,15 +261,14 @@ class Stepper:
         )
         if not step.is_cheap:
             return dataclasses.replace(plan, size=int(batch_sizes(block, start, 1)[0]))
-        on_one_cpu = hardware.is_host and self.placement.mesh is None
         is_small = total_bytes(shapes) < LARGE_BATCH_BYTES
         return dataclasses.replace(
             plan,
             size=block.size,
             tail=block.tail,
             group=hardware.steps_in_group if batches.capacity >= hardware.steps_in_group else 1,
-            window=batches.window if on_one_cpu else 1,
-            one_kernel=on_one_cpu and is_small and step.fits_one_kernel,
+            window=batches.window if self.is_on_one_cpu else 1,
+            one_kernel=self.is_on_one_cpu and is_small and step.fits_one_kernel and not self.tables,
         )
 
     def unpadded(self, aux: list[jax.Array], batch: BatchShapes) -> list[jax.Array]:
@@ -241,10 +296,16 @@ class Stepper:
 
 
 def _copied_state(
-    first_state: Staged, start: PyTree, *, dtypes: tuple[np.dtype, ...], plan: loop.Plan
+    first_state: Staged,
+    spare_params: dict[int, jax.Array],
+    other_params: dict[int, jax.Array],
+    states: list[list[jax.Array]],
+    *,
+    dtypes: tuple[np.dtype, ...],
+    plan: loop.Plan,
 ) -> FlatState[jax.Array]:
     # Copies, because the state is donated, and so must share no buffer with anything else.
-    leaves, structure = jax.tree.flatten(first_state(start).flat())
+    leaves, structure = jax.tree.flatten(first_state(spare_params | other_params, states).flat())
     pairs = zip(leaves, dtypes, strict=True)
     copies = [jnp.copy(x) if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs]
     return plan.with_shardings(jax.tree.unflatten(structure, copies))
