@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxgd._core import precision
 from jaxgd._core.status import warn_short
+from jaxgd._models.additive.folds import FoldsLike
 from jaxgd._models.additive.model import with_baseline_hazard
 from jaxgd._models.design.columns import first_few
 from jaxgd._models.design.inputs import Features, PerRow, Target
@@ -31,6 +32,8 @@ def fit(
     weights: PerRow | None = None,
     offset: PerRow | None = None,
     strata: PerRow | None = None,
+    groups: PerRow | None = None,
+    folds: FoldsLike | None = None,
     start: float | Mapping[Label, float] | None = None,
     learners: Learners = None,
     mandatory: Sequence[str] = (),
@@ -40,9 +43,9 @@ def fit(
 
     Args:
         X: A data frame; or an array or sparse matrix, whose columns are called x0, x1 and so on.
-        y: One response for each row; `(time, event)` for the Cox family.
+        y: One response for each row; `(time, event)` or `(start, stop, event)` for the Cox family.
         family: A name such as "binomial", or an object of `jaxgd.families`.
-        steps: How many steps to take. "aic" and "cv" (10 folds) choose it, up to 10,000. `None`
+        steps: How many steps to take. "aic" and "cv" choose it, up to 10,000. `None`
             takes 100, and acts as "cv" if the risk is still falling fast by then; with
             `step_length="gradient"` it is always 100.
         rate: The share of a whole step that is taken, above 0 and at most 1.
@@ -52,6 +55,9 @@ def fit(
         weights: Case weights: 0 drops a row and 3 repeats it.
         offset: A known term for each row on the link scale, such as log exposure.
         strata: For the Cox family, a label for each row. Each stratum has its own baseline hazard.
+        groups: A label for each row, such as its patient. Folds keep each group together.
+        folds: The folds that choose `steps`, as for `cross_validate`. The default is 10 random
+            ones, or one for each row or group if there are fewer.
         start: The constant to begin from, in place of the family's best one. For a family with
             several predictors, a dict of them on the link scale.
         learners: By column name, a learner such as `spline()`, or a list of learners that compete.
@@ -74,11 +80,12 @@ def fit(
             weights=weights,
             offset=offset,
             strata=strata,
+            groups=groups,
             start=start,
             learners=learners,
             mandatory=mandatory,
         )
-        model = fit_steps(spec, steps, progress)
+        model = fit_steps(spec, steps, folds, progress)
     _warn_if_separated(model, spec)
     return with_baseline_hazard(model, spec.table, spec.observations)
 

@@ -66,6 +66,7 @@ def read_specification(
     weights: PerRow | None = None,
     offset: PerRow | None = None,
     strata: PerRow | None = None,
+    groups: PerRow | None = None,
     start: float | Mapping[Label, float] | None = None,
     learners: Learners = None,
     mandatory: Sequence[str] = (),
@@ -81,7 +82,9 @@ def read_specification(
     # Where every entry reaches a linear learner, its variance shows a missing value for free.
     unchecked = requests == {None: {}} and not mandatory and weights is None
     whole = read_table(X, factors=factors, check_finite=not unchecked)
-    observations = read_observations(whole, family, y, weights, offset, strata=strata)
+    observations = read_observations(
+        whole, family, y, weights, offset, strata=strata, groups=groups
+    )
     rows = weighted_rows(whole, observations, family)
     table, observations = rows.table, rows.observations
     parameters = family.parameters(observations.classes)

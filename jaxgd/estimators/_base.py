@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Any, Self, TypeVar, dataclass_transform
+from typing import Any, Self, TypeVar, cast, dataclass_transform
 
 import narwhals.stable.v2 as nw
 import numpy as np
 from scipy.special import expit, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
@@ -30,6 +31,9 @@ def parameters(cls: type[T]) -> type[T]:
 class Estimator(BaseEstimator):
     """An estimator around `_fit_model`, a function whose options are its `parameters`."""
 
+    # As scikit-learn's group splitters do: folds that ignored the groups would leak in silence.
+    __metadata_request__fit = {"groups": True}
+
     _fit_model: Any
     family: FamilyLike
     model_: Model
@@ -40,12 +44,16 @@ class Estimator(BaseEstimator):
         y: np.ndarray,
         weights: PerRow | None,
         offset: PerRow | None,
+        groups: PerRow | None,
         **options: object,
     ) -> None:
         """Fit `model_`. The `options` replace parameters of the same names."""
         options = self.get_params(deep=False) | options
+        weights, offset, groups = map(_by_position, (weights, offset, groups))
+        if hasattr(splitter := options.get("folds"), "get_n_splits"):
+            options["folds"] = cast(BaseCrossValidator, splitter).split(X, y, groups)
         self.model_ = self._fit_model(
-            X, y, weights=_by_position(weights), offset=_by_position(offset), **options
+            X, y, weights=weights, offset=offset, groups=groups, **options
         )
         self.terms_ = np.array(self.model_.design.terms, object)
 
@@ -87,6 +95,8 @@ def _unmasked(values: T) -> T | np.ndarray:
 
 def _by_position(values: PerRow | None) -> np.ndarray | None:
     """`values` with no pandas index, since scikit-learn pairs rows by position."""
+    if isinstance(values, list | tuple):
+        return columns.as_array("a list of labels or numbers", values)  # a NaN must not become text
     return None if values is None else np.asanyarray(values)
 
 
@@ -99,6 +109,7 @@ class Regressor(RegressorMixin, Estimator):
         y: PerRow,
         sample_weight: PerRow | None = None,
         offset: PerRow | None = None,
+        groups: PerRow | None = None,
     ) -> Self:
         """Fit the model.
 
@@ -107,6 +118,8 @@ class Regressor(RegressorMixin, Estimator):
             y: The response.
             sample_weight: A weight for each row, or one for all.
             offset: A known term for each row on the link scale. `predict` then needs one too.
+            groups: A label for each row. Folds keep each group together, and standard errors are
+                cluster-robust. With metadata routing it is requested by default.
         """
         X, response = self._read_fit(X, y)
         if (family := _names.resolve(self.family)).predicts_classes:
@@ -114,7 +127,7 @@ class Regressor(RegressorMixin, Estimator):
                 f"the {family.name} family predicts a probability for each class, which a "
                 "regressor cannot; use a classifier"
             )
-        self._fit(X, response, sample_weight, offset)
+        self._fit(X, response, sample_weight, offset, groups)
         intercepts = [x.intercept for x in self.model_.predictors]
         self.coef_ = self.model_.slopes
         self.intercept_ = np.array(intercepts) if self.model_.parameters else intercepts[0]
@@ -146,6 +159,7 @@ class Classifier(ClassifierMixin, Estimator):
         y: PerRow,
         sample_weight: PerRow | None = None,
         offset: PerRow | None = None,
+        groups: PerRow | None = None,
     ) -> Self:
         """Fit the model.
 
@@ -155,6 +169,8 @@ class Classifier(ClassifierMixin, Estimator):
             sample_weight: A weight for each row, or one for all.
             offset: A known term of each row's log-odds, for two classes or the ordinal family.
                 Predictions then need one too.
+            groups: A label for each row. Folds keep each group together, and standard errors are
+                cluster-robust. With metadata routing it is requested by default.
         """
         X, labels = self._read_fit(X, y)
         columns.refuse_missing("y", columns.read_column("y", labels))
@@ -167,7 +183,7 @@ class Classifier(ClassifierMixin, Estimator):
         if family.name == Ordinal.name:
             indicators, _ = family.read(y, columns.read_column, None)
             ranks[codes] = indicators.argmax(axis=1)
-        self._fit(X, ranks[codes], sample_weight, offset, family=family)
+        self._fit(X, ranks[codes], sample_weight, offset, groups, family=family)
         self._ranks = ranks  # the model's place for each of `classes_`
         self.classes_ = classes
         self.coef_ = np.atleast_2d(self.model_.slopes)

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from sklearn.model_selection import BaseCrossValidator
+
 from jaxgd import boosting
+from jaxgd._models.additive.folds import FoldsLike
 from jaxgd.boosting._requests import Learners
 from jaxgd.estimators._base import Classifier, Estimator, Regressor, parameters
 from jaxgd.families import Family
@@ -20,10 +23,13 @@ class _Boosting(Estimator):
     start: float | Mapping[Label, float] | None = None
     learners: Learners = None
     mandatory: Sequence[str] = ()
+    folds: FoldsLike | BaseCrossValidator | None = None
 
 
 class BoostingRegressor(_Boosting, Regressor):
     """Componentwise boosting. The parameters are the options of `jaxgd.boosting.fit`.
+
+    `folds` may also be a splitter.
 
     Attributes:
         coef_: A slope for each of `terms_`. It is 0 for a spline, which `model_.effect` gives.

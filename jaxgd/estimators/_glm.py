@@ -91,17 +91,18 @@ class _CrossValidated(Estimator):
         *,
         cv: int | BaseCrossValidator | Iterable[tuple[ArrayLike, ArrayLike]],
         rule: str,
+        groups: np.ndarray | None,
         **options: Any,
     ) -> glm.GLM:
         checks.choice("rule", rule, ("best", "one_standard_error"))
         folds: FoldsLike
         if not isinstance(cv, numbers.Integral):
-            folds = list(check_cv(cv, y, classifier=is_classifier(self)).split(X, y))
+            folds = list(check_cv(cv, y, classifier=is_classifier(self)).split(X, y, groups))
         elif len(y) == 1:
             raise ValueError("cross-validation needs at least two rows, got one sample")
         else:
             folds = int(cv)
-        result = glm.cross_validate(X, y, folds, progress=False, **options)
+        result = glm.cross_validate(X, y, folds, groups=groups, progress=False, **options)
         self.penalties_, self.risk_ = result.path.penalties, result.risk
         self.penalty_ = getattr(result, f"{rule}_penalty")
         # A copy of a path does not keep X alive.

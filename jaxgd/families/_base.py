@@ -113,11 +113,14 @@ class Family:
         """The value in each row of one of `parameters`."""
         raise NotImplementedError
 
-    def at_risk(self, sample: Sample) -> np.ndarray:
-        """For a coupled family, the rows whose fit has a bearing on the risk."""
+    def linked_sets(self, y: np.ndarray, share: np.ndarray) -> np.ndarray:
+        """For a coupled family, a label that rows share if they are compared, however indirectly.
+
+        It is -1 for a row whose fit has no bearing on the risk.
+        """
         raise NotImplementedError
 
-    def baseline_hazard(self, y: np.ndarray, weights: np.ndarray, f: np.ndarray) -> np.ndarray:
+    def baseline_hazard(self, y: np.ndarray, sample: Sample, f: np.ndarray) -> np.ndarray:
         """For a coupled family, what survival curves need beside the fit."""
         raise NotImplementedError
 
@@ -160,6 +163,10 @@ class Family:
         A GLM then needs no compiled program. If a family leaves this out, JAX finds them.
         """
         raise NotImplementedError
+
+    def half_deviance(self, sample: Sample, f: np.ndarray, nuisance: Nuisance) -> float:
+        """The `risk` of `derivatives` alone, which a family may find with less work."""
+        return self.derivatives(sample, f, nuisance).risk
 
     def information(self, f: np.ndarray, nuisance: Nuisance) -> np.ndarray:
         """For an exponential family, the expected second derivative of half a row's deviance."""

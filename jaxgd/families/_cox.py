@@ -7,10 +7,11 @@ import numpy as np
 from jaxgd._core import checks
 from jaxgd._models.design import columns
 from jaxgd._models.design.inputs import Target
-from jaxgd.families import _risk_sets
 from jaxgd.families._base import Classes, Nuisance, Reader, numbers, settings_only
 from jaxgd.families._curvature import Derivatives
 from jaxgd.families._log_link import LogLink
+from jaxgd.families._risk_sets import EVENT, STOP, STRATUM, arrange, linked_sets
+from jaxgd.families._risk_sums import RiskSets, at_risk, exposure
 from jaxgd.families._sample import Sample
 
 # Times tie within this share of their size, as in R's coxph, and near 0 of a typical time's.
@@ -24,6 +25,9 @@ class Cox(LogLink):
     """The partial likelihood. The fit is the log of the relative hazard.
 
     `y` is `(time, event)`, where `event` is true if it happened and false if the row is censored.
+    For late entry or covariates that change, it is `(start, stop, event)`: the row is at risk after
+    `start`, up to and including `stop`.
+
     `ties` is "breslow" or "efron". Efron's rule is the closer one where many times are equal; as
     in R's survival package, it gives tied events their mean weight. Times that differ only by
     rounding are equal.
@@ -40,70 +44,91 @@ class Cox(LogLink):
         checks.choice("ties", self.ties, ("breslow", "efron"))
 
     def read(self, y: Target, read: Reader, classes: Classes) -> tuple[np.ndarray, Classes]:
-        if getattr(y, "shape", ())[1:] == (2,):
+        if getattr(y, "shape", ())[1:] in ((2,), (3,)):
             y = tuple(columns.as_array("y", y).T)
-        if not isinstance(y, tuple | list) or len(y) != 2:
-            raise TypeError(f"y must be (time, event) for the cox family, got {type(y).__name__}")
-        time = columns.as_numbers("time in y", read("time in y", y[0]))
-        event = numbers("event in y", y[1], read)
+        if not isinstance(y, tuple | list) or len(y) not in (2, 3):
+            raise TypeError(
+                "y must be (time, event) or (start, stop, event) for the cox family, got "
+                f"{type(y).__name__}"
+            )
+        names = ("time",) if len(y) == 2 else ("start", "stop")
+        labels = (f"{name} in y" for name in names)
+        times = [columns.as_numbers(x, read(x, own)) for x, own in zip(labels, y, strict=False)]
+        event = numbers("event in y", y[-1], read)
         if (odd := (event != 0) & (event != 1)).any():
             raise ValueError(
-                "y must be (time, event), with event 1 if it happened and 0 if the row is "
-                f"censored; got an event of {event[odd][0]:g}"
+                f"y must be ({', '.join(names)}, event), with event 1 if it happened and 0 if the "
+                f"row is censored; got an event of {event[odd][0]:g}"
             )
-        return np.column_stack([_tie_near_times(time), event]), None
+        if len(times) == 1:
+            start, stop = np.full(len(event), -np.inf), _tie_near_times(times[0])
+        else:
+            start, stop = _read_intervals(*times)
+        return np.column_stack([stop, event, start]), None
 
     def balanced(self, y: np.ndarray, classes: Classes) -> np.ndarray:
-        return y[:, 1]
+        return y[:, EVENT]
 
-    def baseline_hazard(self, y: np.ndarray, weights: np.ndarray, f: np.ndarray) -> np.ndarray:
+    def baseline_hazard(self, y: np.ndarray, sample: Sample, f: np.ndarray) -> np.ndarray:
         """Rows of the event times, the log of the cumulative hazard at each, and any strata."""
-        sample = self.sample(y, weights / weights.max())
-        ordered, is_event = sample.y, sample.y.mass > 0
-        sets = _risk_sets.RiskSets(ordered, sample.share, f)
-        log_jumps = np.log(ordered.mass[is_event]) - sets.log_total[is_event]
-        events = y[ordered.order[is_event]]
-        times, strata = events[:, 0], events[:, 2:]
-        by_stratum = np.split(log_jumps, np.flatnonzero(np.diff(strata, axis=0)) + 1)
+        events = sample.y.events
+        log_jumps = np.log(events.mass) - RiskSets(sample.y, f).log_total
+        times, strata = y[events.case, STOP], y[events.case, STRATUM:]
+        ends_stratum = np.diff(strata, axis=0).any(axis=1)
+        by_stratum = np.split(log_jumps, np.flatnonzero(ends_stratum) + 1)
         log_hazard = np.concatenate([np.logaddexp.accumulate(x) for x in by_stratum])
-        is_last_of_ties = np.diff(ordered.first[is_event], append=-1) != 0
-        return np.column_stack([times, log_hazard, strata])[is_last_of_ties].T
+        is_last_of_ties = np.append(ends_stratum | (np.diff(times) != 0), True)
+        return np.compress(is_last_of_ties, np.vstack([times, log_hazard, strata.T]), axis=1)
 
     def sample(self, y: np.ndarray, weights: np.ndarray) -> Sample:
         share = weights / weights.sum()
-        return Sample(_risk_sets.arrange(y, share, self.ties == "efron"), share, weights.sum())
+        return Sample(arrange(y, share, self.ties == "efron"), share, weights.sum())
 
     def risk(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         y = sample.y
-        log_hazard, total = _risk_sets.at_risk(y, sample.share, f)
-        of_events = (sample.share * y.event)[y.order] * log_hazard
-        return jnp.sum(y.mass * jnp.log(total * sample.total) - of_events)
+        log_hazard, total = at_risk(y, sample.share, f)
+        return jnp.sum(y.mass * jnp.log(total * sample.total) - sample.share * y.event * log_hazard)
 
     def mean_deviance(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         return 2 * self.risk(sample, f, nuisance)
 
     def descent(self, sample: Sample, f: jax.Array, nuisance: Nuisance) -> jax.Array:
         y = sample.y
-        log_hazard, total = _risk_sets.at_risk(y, sample.share, f)
-        return y.event - (jnp.exp(log_hazard) * _risk_sets.exposure(y, y.mass / total))[y.place]
+        log_hazard, total = at_risk(y, sample.share, f)
+        return y.event - jnp.exp(log_hazard) * exposure(y, y.mass / total)
 
     def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Nuisance) -> Derivatives:
-        y, events = sample.y, sample.share * sample.y.event
-        sets = _risk_sets.RiskSets(y, sample.share, f)
-        risk = y.mass @ (sets.log_total + np.log(sample.total)) - events @ f
-        return Derivatives(float(risk), sets.diagonal - events, sets, nuisance)
+        sets, events = RiskSets(sample.y, f), sample.share * sample.y.event
+        return Derivatives(_risk(sample, sets, events @ f), sets.diagonal - events, sets, nuisance)
 
-    def at_risk(self, sample: Sample) -> np.ndarray:
-        """The rows in some risk set. One that is censored before every event is in none."""
-        y, places = sample.y, np.arange(len(sample.share))
-        last_event = np.maximum.accumulate(np.where(y.mass > 0, places, -1))
-        within = True if y.stratum is None else y.stratum[last_event] == y.stratum
-        return ((last_event >= 0) & within)[y.place]
+    def half_deviance(self, sample: Sample, f: np.ndarray, nuisance: Nuisance) -> float:
+        return _risk(sample, RiskSets(sample.y, f), (sample.share * sample.y.event) @ f)
+
+    def linked_sets(self, y: np.ndarray, share: np.ndarray) -> np.ndarray:
+        return linked_sets(y, share)
 
     def best_constant(self, sample: Sample, offset: np.ndarray) -> float:
         if not np.any(sample.y.mass):
             raise ValueError("y holds no event in the rows that are fitted: all are censored")
         return 0.0
+
+
+def _risk(sample: Sample, sets: RiskSets, fit_of_events: float) -> float:
+    return float(sample.y.events.mass @ (sets.log_total + np.log(sample.total)) - fit_of_events)
+
+
+def _read_intervals(start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and the stops, tied with one another where they differ only by rounding."""
+    tied_start, tied_stop = np.split(_tie_near_times(np.append(start, stop)), 2)
+    if (is_empty := tied_stop <= tied_start).any():
+        row = np.argmax(is_empty)
+        but = ", which differ only by rounding" if stop[row] > start[row] else ""
+        raise ValueError(
+            f"stop must be after start in y, but in {np.count_nonzero(is_empty):,} of "
+            f"{len(stop):,} rows it is not. The first, at position {row:,}, has start "
+            f"{start[row]:g} and stop {stop[row]:g}{but}."
+        )
+    return tied_start, tied_stop
 
 
 def _tie_near_times(time: np.ndarray) -> np.ndarray:

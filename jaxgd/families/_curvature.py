@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 from scipy import linalg
 
 from jaxgd._models.design.matrix import BLOCK_ENTRIES, Matrix
@@ -25,11 +27,19 @@ class Curvature:
 
     def gram(self, matrix: Matrix, samples: int | None = None) -> np.ndarray:
         """The Hessian in the coefficients of `matrix`. It may be estimated from `samples` rows."""
-        rows, width = matrix.shape
-        count = 1 + width // max(8, 8 * BLOCK_ENTRIES // rows)
-        blocks = (matrix.columns(own).dense().T for own in np.array_split(np.arange(width), count))
+        blocks = column_blocks(matrix)
         hessian = np.vstack([matrix.transposed_times(self.times(block)) for block in blocks])
         return (hessian + hessian.T) / 2
+
+    def group_gradients(
+        self, matrix: Matrix, slope: np.ndarray, members: scipy.sparse.csr_array
+    ) -> np.ndarray:
+        """Each group's part of the gradient in the coefficients, and then in a profiled nuisance.
+
+        `slope` is the gradient in `f`, and `members` marks the rows of each group.
+        """
+        weighted = (members @ scipy.sparse.diags_array(own) for own in np.atleast_2d(slope))
+        return np.hstack([matrix.products_with(own) for own in weighted])
 
 
 class Derivatives(NamedTuple):
@@ -88,10 +98,17 @@ class Profiled(Curvature):
     """The Hessian when the nuisance follows the fit, which takes some curvature away.
 
     `inner` is the Hessian in the nuisance, and `cross` is that in the nuisance by the rows.
+    `slopes()` gives each row's gradient in the nuisance, in the shape of `cross`.
     """
 
-    def __init__(self, diagonal: np.ndarray, cross: np.ndarray, inner: np.ndarray) -> None:
-        self.diagonal, self._cross = diagonal, cross
+    def __init__(
+        self,
+        diagonal: np.ndarray,
+        cross: np.ndarray,
+        inner: np.ndarray,
+        slopes: Callable[[], np.ndarray],
+    ) -> None:
+        self.diagonal, self._cross, self._slopes = diagonal, cross, slopes
         unit = 1 / np.sqrt(np.maximum(np.diag(inner), 1e-300))
         sizes, axes = linalg.eigh(inner * unit * unit[:, None], check_finite=False)
         self.root = unit[:, None] * axes / np.sqrt(np.maximum(sizes, 1e-15))  # of `inner`'s inverse
@@ -106,6 +123,19 @@ class Profiled(Curvature):
     def gram(self, matrix: Matrix, samples: int | None = None) -> np.ndarray:
         taken = self.root.T @ matrix.transposed_times(self._cross)
         return matrix.gram(self.diagonal) - taken.T @ taken
+
+    def group_gradients(
+        self, matrix: Matrix, slope: np.ndarray, members: scipy.sparse.csr_array
+    ) -> np.ndarray:
+        of_coefficients = super().group_gradients(matrix, slope, members)
+        return np.hstack([of_coefficients, members @ self._slopes().T])
+
+
+def column_blocks(matrix: Matrix) -> Iterator[np.ndarray]:
+    """The columns as dense stacks of vectors, a few at a time."""
+    rows, width = matrix.shape
+    count = 1 + width // max(8, 8 * BLOCK_ENTRIES // rows)
+    return (matrix.columns(own).dense().T for own in np.array_split(np.arange(width), count))
 
 
 def sampled_gram(matrix: Matrix, weights: np.ndarray, samples: int | None) -> np.ndarray:

@@ -118,8 +118,13 @@ def _at_thresholds(sample: Sample, f: np.ndarray, thresholds: np.ndarray) -> _It
     lower_curvature = lower * under * special.expit(-below)
     cross = -(tops * upper_curvature + bottoms * lower_curvature)
     inner = differences.T * (inner_share * push * (1 + push)) @ differences
+
+    def slopes() -> np.ndarray:
+        of_gaps = (differences.T * push) @ (share * sample.y[:, 1:-1].T)
+        return bottoms * (lower * under) - tops * (upper * over) - of_gaps
+
     curvature = Profiled(
-        upper_curvature + lower_curvature, cross, inner - np.diag(cross.sum(axis=1))
+        upper_curvature + lower_curvature, cross, inner - np.diag(cross.sum(axis=1)), slopes
     )
     found = Derivatives(float(risk), upper * over - lower * under, curvature, thresholds)
     half = gradient @ curvature.root

@@ -1,183 +1,223 @@
-"""The rows that are at risk at each event, and sums over them in compiled code and on the host."""
+"""The rows that are at risk at each event, arranged so that sums over them take no differences.
 
+Each row is one or more *pieces*, which lie in *runs*. A risk set is the tails of a few runs,
+so a running sum over the pieces serves every event. With no late entry, a piece is a row and a run
+is a stratum, in order of time.
+
+Subtracting the rows that have yet to enter would lose every digit where their hazard is far larger.
+So with late entry the event times are halved again and again, and a row is cut at the coarsest
+split that it spans. One piece then reaches the end of its half and the other the start of its half.
+The pieces of a half form a run, and an event's risk set has a tail from each level of halving.
+"""
+
+import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from scipy.linalg import lapack
 
-from jaxgd._jax.products import sum_by_cell
-from jaxgd.families._curvature import Curvature
+#: The columns of a response. Without late entry `START` is -inf. `STRATUM` may be absent.
+STOP, EVENT, START, STRATUM = range(4)
 
 
-class EfronTies(NamedTuple):
-    """By Efron's rule, the events that an event ties with are in its risk set only in part.
+class Events(NamedTuple):
+    """The `case`, `mass` and `tails` of the events that have weight, and each tail's `parts`."""
 
-    Attributes:
-        fraction: The share of each of them that has left.
-        after: One past the last tied event; the number of rows, if that ends the stratum.
-    """
-
-    fraction: np.ndarray
-    after: np.ndarray
+    case: np.ndarray
+    mass: np.ndarray
+    tails: np.ndarray
+    parts: np.ndarray
 
 
-class Survival(NamedTuple):
-    """Rows in order of stratum and time, with the events first among equal times.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Survival:
+    """A response as pieces and risk sets. Its shapes do not depend on the weights.
 
-    An event's risk set runs from the place `first` to the end of its stratum. In compiled code the
-    arrays are JAX's.
+    In compiled code the arrays are JAX's. The last piece has no share, and serves as an empty tail.
 
     Attributes:
-        order: The rows in that order. The other fields follow it, all but `event` and `place`.
-        event, place: For each row of X, whether it had an event, and where it is in `order`.
+        event, stratum: For each row of X. `stratum` is `None` if there are none.
+        pieces: Where each row's pieces lie, as pieces by rows.
+        owner, share, run: For each piece: its row, that row's share of the weight, and the number
+            of its run. `run` is `None` if there is just one.
+        case: The rows in order of stratum and time, with the events first among equal times. The
+            other fields follow this order.
         mass: The share of the weight that an event has, or 0. Efron's tied events have their mean.
-        efron: `None` for Breslow's rule.
-        stratum: Counted from 0, or `None` if there are no strata.
+        tails: The first piece of each tail of the risk set, as tails by rows.
+        last_parts: How much of the last tails counts. By Efron's rule, the events that an event
+            ties with are in its risk set only in part. The other tails count in full.
     """
 
     event: np.ndarray
-    place: np.ndarray
-    order: np.ndarray
-    mass: np.ndarray
-    first: np.ndarray
-    efron: EfronTies | None
     stratum: np.ndarray | None
+    pieces: np.ndarray
+    owner: np.ndarray
+    share: np.ndarray
+    run: np.ndarray | None
+    case: np.ndarray
+    mass: np.ndarray
+    tails: np.ndarray
+    last_parts: np.ndarray
+
+    @functools.cached_property
+    def events(self) -> Events:
+        """What sums on the host need, which need no fixed shapes."""
+        own = np.flatnonzero(self.mass)
+        tails = self.tails.take(own, 1).astype(np.intp)
+        parts = np.ones(tails.shape)
+        parts[len(tails) - len(self.last_parts) :] = self.last_parts[:, own]
+        return Events(self.case[own], self.mass[own], tails, parts)
+
+
+class _Times(NamedTuple):
+    """The rows in the order `case`, and for each place there, the rows that share its time.
+
+    Attributes:
+        slot: Counts the distinct strata and times.
+        first: The first place of that slot.
+        tied: How many events with weight it has, or 1 if it has none.
+        left: The share of those that come before this event, and 0 for any other row.
+    """
+
+    case: np.ndarray
+    slot: np.ndarray
+    first: np.ndarray
+    tied: np.ndarray
+    left: np.ndarray
+
+
+class _Layout(NamedTuple):
+    """`order` sorts the pieces, where piece k belongs to the row k modulo the number of rows."""
+
+    order: np.ndarray
+    is_used: np.ndarray | bool
+    run: np.ndarray | None
+    tails: np.ndarray
+    last_parts: np.ndarray
 
 
 def arrange(y: np.ndarray, share: np.ndarray, efron: bool) -> Survival:
-    """Sort the rows into risk sets. `y` has the columns time, event and perhaps stratum."""
-    rows, is_event, has_strata = len(y), (y[:, 1] > 0) & (share > 0), y.shape[1] > 2
-    stratum = y[:, 2].astype(np.int64) if has_strata else np.zeros(rows, np.int64)
-    order = np.lexsort((~is_event, y[:, 0], stratum))
-    time, stratum, is_event = y[order, 0], stratum[order], is_event[order]
-    begins_group = np.append(True, (time[1:] != time[:-1]) | (stratum[1:] != stratum[:-1]))
-    group = np.cumsum(begins_group) - 1  # of rows with one time and stratum
-    first, mass = np.flatnonzero(begins_group)[group], share[order] * is_event
-    place = np.empty(rows, np.int64)
-    place[order] = np.arange(rows)
-    ties = None
+    """Sort the rows into risk sets."""
+    rows, is_event = len(y), (y[:, EVENT] > 0) & (share > 0)
+    times = _sort_times(y, is_event)
+    mass = (share * is_event)[times.case]
     if efron:
-        tied = np.maximum(np.bincount(group, is_event), 1).astype(np.int64)[group]
-        mass = np.bincount(group, mass)[group] / tied * is_event
-        after = first + tied
-        after[np.append(stratum, -1)[after] != stratum] = rows
-        ties = EfronTies(fraction=(np.arange(rows) - first) / tied * is_event, after=after)
+        mass = np.bincount(times.slot, mass)[times.slot] / times.tied * (mass > 0)
+    lay_out = _by_halving if _has_late_entry(y) else _by_stratum
+    layout = lay_out(y, times, efron)
+    owner, pieces = layout.order % rows, np.empty_like(layout.order)
+    pieces[layout.order] = np.arange(len(pieces))
     return Survival(
-        event=y[:, 1],
-        place=place,
-        order=order,
+        event=y[:, EVENT],
+        stratum=np.unique(y[:, STRATUM], return_inverse=True)[1] if y.shape[1] > STRATUM else None,
+        pieces=pieces.reshape(-1, rows),
+        owner=np.append(owner, owner[-1]),
+        share=np.append(share[owner] * layout.is_used, 0),
+        run=None if layout.run is None else _counted(np.append(layout.run, -1)),
+        case=times.case,
         mass=mass,
-        first=first,
-        efron=ties,
-        stratum=np.cumsum(np.diff(stratum, prepend=stratum[0]) != 0) if has_strata else None,
+        tails=layout.tails,
+        last_parts=layout.last_parts,
     )
 
 
-def at_risk(y: Survival, share: jax.Array, f: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """In order: `f` shifted so that it cannot overflow, and the hazard at risk at each event."""
-    share = share[y.order]
-    f = jnp.where(share > 0, f[y.order], -jnp.inf)
-    top = jnp.max(f)
-    if y.stratum is not None:
-        top = jax.ops.segment_max(f, y.stratum, len(f), indices_are_sorted=True)[y.stratum]
-    log_hazard = jnp.where(share > 0, f - lax.stop_gradient(top), 0)
-    later = running_sum(share * jnp.exp(log_hazard), y.stratum, reverse=True)
-    total = later[y.first]
-    if y.efron is not None:
-        total = (1 - y.efron.fraction) * total + y.efron.fraction * jnp.append(later, 0)[
-            y.efron.after
-        ]
-    return log_hazard, jnp.where(y.mass > 0, total, 1)
+def linked_sets(y: np.ndarray, share: np.ndarray) -> np.ndarray:
+    """A label for each row that rows share if risk sets link them; -1 for a row that is in none."""
+    spans = _spans(y, (y[:, EVENT] > 0) & (share > 0))
+    counted = (spans.first < spans.end) & (share > 0)
+    entering = np.bincount(spans.first[counted], minlength=spans.slots + 1)
+    leaving = np.bincount(spans.end[counted] - 1, minlength=spans.slots + 1)
+    is_linked_to_next = np.cumsum(entering - leaving) > 0
+    return np.where(counted, np.append(0, np.cumsum(~is_linked_to_next))[spans.first], -1)
 
 
-def exposure(y: Survival, jumps: jax.Array) -> jax.Array:
-    """In order: the sum of `jumps` over the risk sets that each row is in."""
-    places, first = len(jumps) + 1, jnp.asarray(y.first)
-    if y.efron is None:
-        entering = sum_by_cell(jumps, first, places)
-    else:
-        entering = sum_by_cell(jumps * (1 - y.efron.fraction), first, places)
-        entering += sum_by_cell(jumps * y.efron.fraction, jnp.asarray(y.efron.after), places)
-    return running_sum(entering[:-1], y.stratum, reverse=False)
+def _strata_of(y: np.ndarray) -> np.ndarray:
+    """Each row's stratum, which is 0 if there are none."""
+    return y[:, STRATUM].astype(np.int64) if y.shape[1] > STRATUM else np.zeros(len(y), np.int64)
 
 
-def running_sum(values: jax.Array, stratum: np.ndarray | None, reverse: bool) -> jax.Array:
-    """The cumulative sum of `values`, which starts again in each stratum.
-
-    It is made by doubling, since differences of one long sum would lose the small ones.
-    """
-    if stratum is None:
-        return lax.cumsum(values, reverse=reverse)
-
-    labels = jnp.asarray(stratum)
-
-    def double(k: jax.Array, sums: jax.Array) -> jax.Array:
-        other = jnp.arange(len(sums)) + (1 << k) * (1 if reverse else -1)
-        within = jnp.clip(other, 0, len(sums) - 1)
-        return sums + jnp.where((other == within) & (labels[within] == labels), sums[within], 0)
-
-    return lax.fori_loop(0, (len(values) - 1).bit_length(), double, values)
+def _has_late_entry(y: np.ndarray) -> bool:
+    return bool((y[:, START : START + 1] >= y[:, STOP].min()).any())
 
 
-class RiskSets(Curvature):
-    """The same sums on the host, with the Hessian of the partial likelihood.
+def _counted(labels: np.ndarray) -> np.ndarray:
+    """A number from 0 for each stretch of equal labels."""
+    return np.cumsum(np.diff(labels, prepend=labels[0]) != 0)
 
-    Each sum is kept in units of its largest hazard, so none overflows or underflows. From one row
-    to the next it is then multiplied by a ratio and added to, which LAPACK does as a banded solve.
 
-    Attributes:
-        log_total: In order, the log of the hazard at risk, at each event.
-    """
+def _sort_times(y: np.ndarray, is_event: np.ndarray) -> _Times:
+    case = np.lexsort((~is_event, y[:, STOP], _strata_of(y)))
+    time, stratum, is_event = y[case, STOP], _strata_of(y)[case], is_event[case]
+    begins_slot = np.append(True, (time[1:] != time[:-1]) | (stratum[1:] != stratum[:-1]))
+    slot = np.cumsum(begins_slot) - 1
+    first = np.flatnonzero(begins_slot)[slot]
+    tied = np.maximum(np.bincount(slot, is_event), 1).astype(np.int64)[slot]
+    return _Times(case, slot, first, tied, left=(np.arange(len(y)) - first) / tied * is_event)
 
-    def __init__(self, y: Survival, share: np.ndarray, f: np.ndarray) -> None:
-        self._y, counted = y, share[y.order] > 0
-        logs = np.log(np.where(counted, share[y.order], 1)) + f[y.order]
-        logs[~counted] = logs[counted].min()
-        lift = 0 if y.stratum is None else y.stratum * (np.ptp(logs) + 1)
-        unit = np.maximum.accumulate((logs - lift)[::-1])[::-1] + lift
-        self._hazard = counted * np.exp(logs - unit)
-        joined = True if y.stratum is None else np.diff(y.stratum) == 0
-        self._band = np.zeros((2, len(f)), order="F")
-        self._band[0, 1:] = -np.exp(np.where(joined, np.diff(unit), -np.inf))
-        if y.efron is not None:
-            self._late = y.efron.fraction * np.exp(
-                np.append(unit, -np.inf)[y.efron.after] - unit[y.first]
-            )
-        self._total = np.where(y.mass > 0, self._sums(self._hazard), 1)
-        self.log_total = np.log(self._total) + unit[y.first]
-        self.diagonal = (self._hazard * self._spread(y.mass / self._total))[y.place]
 
-    def _running(self, values: np.ndarray, direction: str) -> np.ndarray:
-        """Cumulative sums in each stratum, from its end if `direction` is "N", else its start."""
-        columns = values.reshape(-1, values.shape[-1]).T
-        return lapack.dtbtrs(self._band, columns, "U", direction, "U")[0].T.reshape(values.shape)
+def _by_stratum(y: np.ndarray, times: _Times, efron: bool) -> _Layout:
+    """The layout where every row is at risk from the beginning."""
+    rows, stratum = len(y), _strata_of(y)[times.case]
+    tails, parts = times.first[None], np.zeros((0, rows))
+    if efron:  # a mean of the risk set with the tied events, and that without them
+        after = times.first + times.tied
+        after[np.append(stratum, -1)[after] != stratum] = rows
+        tails, parts = np.array([times.first, after]), np.array([1 - times.left, times.left])
+    run = stratum if y.shape[1] > STRATUM else None
+    return _Layout(times.case, is_used=True, run=run, tails=tails, last_parts=parts)
 
-    def _sums(self, values: np.ndarray) -> np.ndarray:
-        """The sum of `values` over each risk set."""
-        y, later = self._y, self._running(values, "N")
-        if y.efron is None:
-            return later.take(y.first, -1)
-        beyond = later.take(y.efron.after, -1, mode="clip")
-        return (1 - y.efron.fraction) * later.take(y.first, -1) + self._late * beyond
 
-    def _spread(self, jumps: np.ndarray) -> np.ndarray:
-        """The transpose of `_sums`."""
-        y, rows = self._y, jumps.shape[-1]
+class _Spans(NamedTuple):
+    """Each row is at risk from the slot `first` until before `end`, of so many `slots`."""
 
-        def entering(own: np.ndarray) -> np.ndarray:
-            if y.efron is None:
-                return np.bincount(y.first, own, rows)
-            late = np.bincount(y.efron.after, self._late * own, rows + 1)[:rows]
-            return np.bincount(y.first, (1 - y.efron.fraction) * own, rows) + late
+    first: np.ndarray
+    end: np.ndarray
+    slots: int
 
-        stacked = np.array([entering(own) for own in jumps.reshape(-1, rows)])
-        return self._running(stacked.reshape(jumps.shape), "T")
 
-    def times(self, moves: np.ndarray) -> np.ndarray:
-        y = self._y
-        means = self._sums(self._hazard * moves.take(y.order, -1)) / self._total
-        taken = self._hazard * self._spread(means * (y.mass / self._total))
-        return self.diagonal * moves - taken.take(y.place, -1)
+def _spans(y: np.ndarray, is_event: np.ndarray) -> _Spans:
+    """The rows' spans among the distinct strata and times of these events."""
+    distinct, ranks = np.unique(y[:, [START, STOP]].ravel(), return_inverse=True)
+    start, stop = ranks.reshape(-1, 2).T + _strata_of(y) * len(distinct)
+    slots = np.unique(stop[is_event])
+    first, end = np.searchsorted(slots, [start, stop], "right")
+    return _Spans(first, end, len(slots))
+
+
+def _by_halving(y: np.ndarray, times: _Times, efron: bool) -> _Layout:
+    """The layout for late entry. By Efron's rule, an event's own time is a third piece."""
+    is_event = y[:, EVENT] > 0
+    first, end, slots = _spans(y, is_event)
+    last, levels = end - 1 - (is_event & efron), max(slots - 1, 1).bit_length()
+    level = np.maximum(np.frexp(first ^ last)[1] - 1, 0).astype(np.int64)
+
+    def key(level: np.ndarray | int, slot: np.ndarray) -> np.ndarray:
+        """What sorts the pieces. First halves are mirrored, so that every tail runs forwards."""
+        is_first_half = (slot >> level) % 2 == 0
+        return (level << levels) + np.where(is_first_half, slot ^ ((1 << level) - 1), slot)
+
+    def run_of(keys: np.ndarray) -> np.ndarray:
+        size = (
+            1 << (keys >> levels) % levels
+        )  # the ties' level, which is the last, has single slots
+        return keys - keys % size
+
+    each = [np.where(first <= last, key(level, first), -1)]
+    each += [np.where(first < last, key(level, last), -1)]
+    if efron:
+        each += [np.where(is_event, (levels << levels) + end - 1, -1)]
+    order = np.argsort(np.ravel(each), kind="stable")
+    keys = np.ravel(each)[order]
+    run = np.where(keys < 0, -2, run_of(keys))
+    is_case = is_event[times.case]
+    tails = np.full((levels + efron, len(y)), len(keys), np.int32)
+    every = np.arange(slots)
+    for k, own in enumerate(tails):
+        wanted = key(k, every) if k < levels else (levels << levels) + every
+        found = np.searchsorted(keys, wanted)
+        found[np.append(run, -1)[found] != run_of(wanted)] = len(keys)
+        own[is_case] = found[end[times.case[is_case]] - 1]
+    parts = 1 - times.left[None] if efron else np.zeros((0, len(y)))
+    return _Layout(order, is_used=keys >= 0, run=run, tails=tails, last_parts=parts)

@@ -38,6 +38,7 @@ def fit(
     frequencies: bool = False,
     offset: PerRow | None = None,
     strata: PerRow | None = None,
+    groups: PerRow | None = None,
     method: str = "batch",
     seed: int = 0,
     max_rounds: int = 200,
@@ -52,7 +53,7 @@ def fit(
         X: A 2-D array, a SciPy sparse matrix, or a pandas, polars or Arrow frame. Text and
             categories give indicators.
         y: The response; two classes or proportions for `"binomial"`, classes for `"multinomial"`
-            and `"ordinal"`, and `(time, event)` for `"cox"`.
+            and `"ordinal"`, and `(time, event)` or `(start, stop, event)` for `"cox"`.
         family: A name or an object of `jaxgd.families`, with a smooth loss.
         l1: The lasso's weight. It gives exact zeros.
         l2: The ridge's weight.
@@ -69,6 +70,8 @@ def fit(
             standard errors and the likelihood, not the coefficients.
         offset: A known term for each row, on the link scale, such as log exposure.
         strata: For `"cox"`, a label for each row. Each stratum has its own baseline hazard.
+        groups: A label for each row, such as its patient. The standard errors are then
+            cluster-robust: they hold however the rows of a group depend on one another.
         method: `"batch"`, or `"stochastic"`, which makes no copy of an array or a memory map.
             Columns that stay sparse need no such copy, so with any of those it is `"batch"`.
         seed: Fixes the order of the rows for `"stochastic"`.
@@ -102,6 +105,7 @@ def fit(
         frequencies=frequencies,
         offset=offset,
         strata=strata,
+        groups=groups,
         max_rounds=max_rounds,
     )
     return fit_and_warn(inputs, l1, l2, seed=seed if method == "stochastic" else None)
@@ -177,4 +181,4 @@ def model_of(regression: Regression, rounds: Rounds, estimate: Estimate, scale: 
         result=estimate.result,
         inference=infer(regression, rounds, estimate),
     )
-    return with_baseline_hazard(model, table, inputs.observations)
+    return with_baseline_hazard(model, table, inputs.observations, regression.response.sample)

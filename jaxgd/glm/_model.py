@@ -42,7 +42,7 @@ class GLM(Model):
     """
 
     KIND = "glm"
-    VERSION = 2
+    VERSION = 3
 
     l1: float
     l2: float
@@ -170,12 +170,11 @@ class GLM(Model):
             return Text.of(*lines, note=f"No standard errors: {why}.")
         marks = inference.covariance.marks
         lines += tests_table(self._names(), self._wald(), marks, level)
+        note = _kind_of_errors(inference)
         if (places := np.flatnonzero(marks == Mark.REFERENCE)).size:
             reference = level_name(self.parameters[places[0] // (1 + len(self.design.terms))])
-            return Text.of(*lines, note=f"Log-odds are against the class {reference!r}.")
-        if inference.is_sandwich:
-            return Text.of(*lines, note="Sandwich standard errors (HC0).")
-        return Text.of(*lines)
+            note += f" Log-odds are against the class {reference!r}."
+        return Text.of(*lines, note=note)
 
     def _thresholds(self) -> dict[str, float]:
         """An ordinal model's thresholds, by the names of the classes on either side."""
@@ -210,7 +209,10 @@ class GLM(Model):
     def _residual_df(self) -> float:
         """The degrees of freedom of Student's t, which is exact only for least squares."""
         total, df = self._figure("total", "tests"), self._figure("df", "tests")
-        return float(total - df) if self.family.is_least_squares else np.inf
+        if not self.family.is_least_squares:
+            return np.inf
+        groups = self.inference and self.inference.groups
+        return float(groups - 1 if groups else total - df)
 
     def _wald(self) -> Wald:
         return Wald(self._estimates(), self._covariance.standard_errors(), self._residual_df)
@@ -278,3 +280,11 @@ class GLM(Model):
             result=result,
             inference=Inference.restore(figures, arrays) if figures else None,
         )
+
+
+def _kind_of_errors(inference: Inference) -> str:
+    if inference.groups:
+        return f"Cluster-robust standard errors, from {inference.groups:,} groups."
+    if inference.is_sandwich:
+        return "Sandwich standard errors (HC0)."
+    return "Model-based standard errors, for independent rows."

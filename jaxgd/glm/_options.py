@@ -78,6 +78,7 @@ def read_inputs(
     strata: PerRow | None,
     max_rounds: int,
     frequencies: bool = False,
+    groups: PerRow | None = None,
 ) -> FitInputs:
     """Check the arguments of the public function that is named `caller`."""
     family, max_rounds = smooth_family(caller, family), checks.count("max_rounds", max_rounds)
@@ -86,7 +87,9 @@ def read_inputs(
     table = read_table(X, check_finite=False)
     return FitInputs(
         table=table,
-        observations=read_observations(table, family, y, weights, offset, strata=strata),
+        observations=read_observations(
+            table, family, y, weights, offset, strata=strata, groups=groups
+        ),
         family=family,
         intercept=intercept,
         standardize=standardize,

@@ -165,13 +165,18 @@ class Regression:
         """Leave out the collinear columns. Only those that have no penalty can be too many."""
         if not self.unpenalised[basis.terms[basis.has_ones :]].any():
             return basis, NONE_COLLINEAR
-        observations = self.inputs.observations
-        strata = observations.y[:, -1] if observations.strata else None
         unpenalised = basis.without(np.flatnonzero(~self.unpenalised))
-        unpenalised, collinear = independent_basis(self.coding.table, unpenalised, strata)
+        unpenalised, collinear = independent_basis(self.coding.table, unpenalised, self._strata)
         if self.is_penalised:
             return basis.without(np.array(collinear.terms)), collinear
         return unpenalised, collinear
+
+    @property
+    def _strata(self) -> np.ndarray | None:
+        """The sets of rows that a coupled family compares only among themselves, if several."""
+        if not self.inputs.family.is_coupled or not self.response.linked_sets.max():
+            return None
+        return np.maximum(self.response.linked_sets, 0)
 
     def _working_matrix(self, for_path: bool) -> Matrix:
         if self.is_streamed:
@@ -196,5 +201,12 @@ class Regression:
             self.collinear,
             self.coding.table.design.terms,
             too_few_rows=rows if np.count_nonzero(self.unpenalised) >= rows else None,
-            is_stratified=bool(self.inputs.observations.strata),
+            compared_within=self._compared_within(),
         )
+
+    def _compared_within(self) -> str | None:
+        """What a warning calls each of `_strata`."""
+        if not self.collinear.terms or self._strata is None:
+            return None
+        is_by_strata = self._strata.max() < len(self.inputs.observations.strata or ())
+        return "stratum" if is_by_strata else "risk set"

@@ -25,13 +25,17 @@ def warn(found: Iterable[Warning]) -> None:
 
 
 def collinearity_warnings(
-    collinear: Collinear, terms: Sequence[str], *, too_few_rows: int | None, is_stratified: bool
+    collinear: Collinear,
+    terms: Sequence[str],
+    *,
+    too_few_rows: int | None,
+    compared_within: str | None,
 ) -> list[Warning]:
     """What to say of the collinear terms. `too_few_rows` is their count, if that is the cause."""
     texts = []
     if collinear.terms:
         if too_few_rows is None:
-            cause = _combinations(collinear, terms, is_stratified)
+            cause = _combinations(collinear, terms, compared_within)
         else:
             rows = "rows" if too_few_rows > 1 else "row"
             cause = f"{len(terms):,} terms are too many for {too_few_rows:,} {rows}"
@@ -57,13 +61,13 @@ def separation_warning(family: Family, names: Sequence[str]) -> Warning:
     )
 
 
-def _combinations(collinear: Collinear, terms: Sequence[str], is_stratified: bool) -> str:
+def _combinations(collinear: Collinear, terms: Sequence[str], compared_within: str | None) -> str:
     causes = []
     for term, partners in collinear.partners.items():
         if partners:
             cause = f"is a linear combination of {_listed([terms[x] for x in partners])}"
-        elif is_stratified:
-            cause = "is constant within each stratum"
+        elif compared_within:
+            cause = f"is constant within each {compared_within}"
         else:
             cause = "is constant but for rounding"
         causes.append(f"{terms[term]!r} {cause}")

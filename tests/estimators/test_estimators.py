@@ -58,7 +58,7 @@ def test_parameters_are_the_options_of_fit(estimator):
 
 
 def options_of(function, estimator):
-    left_out = {"X", "y", "weights", "offset", "strata", "progress"}
+    left_out = {"X", "y", "weights", "offset", "strata", "groups", "progress"}
     options = inspect.signature(function).parameters
     found = {name: option.default for name, option in options.items() if name not in left_out}
     return found | ({"family": "auto"} if hasattr(estimator, "predict_proba") else {})

@@ -82,7 +82,7 @@ def test_a_missing_response_is_refused(family, y):
         boosting.fit(X, y * np.nan, family=family)
 
 
-TIED = np.column_stack([np.round(REAL), COUNTS != 2, np.arange(80) % 5])
+TIED = np.column_stack([np.round(REAL), COUNTS != 2, np.full(80, -np.inf), np.arange(80) % 5])
 CLOSED_FORMS = [case for case in CASES if case[0].has_derivatives]
 CLOSED_FORMS += [(families.Binomial(), CLASSES / 2), (families.Cox("efron"), TIED)]
 

@@ -52,13 +52,13 @@ def kkt_violation(model, X, y, l1=0.0, l2=0.0, weights=None, offset=None, row_gr
 
 
 @functools.cache
-def reference():
-    """What `reference.R` wrote, with lists of numbers as arrays."""
+def reference(name="reference"):
+    """What the R script of this name wrote, with lists of numbers as arrays."""
 
     def arrays(found):
         return {k: np.array(x, float) if isinstance(x, list) else x for k, x in found.items()}
 
-    return json.loads(Path(__file__).with_name("reference.json").read_text(), object_hook=arrays)
+    return json.loads(Path(__file__).with_name(f"{name}.json").read_text(), object_hook=arrays)
 
 
 def classes(rows=200, count=4, columns=3, seed=0):

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from jaxgd._core import checks
 from jaxgd._models.additive.observations import Dataset, read_per_row
+from jaxgd._models.additive.units import Units
 from jaxgd._models.design import columns
 from jaxgd._models.design.inputs import PerRow
 from jaxgd._models.design.source import shared_index
@@ -38,33 +39,54 @@ class Folds(NamedTuple):
 def read_folds(data: Dataset, folds: FoldsLike, sampling: str, seed: int) -> Folds:
     """The folds that a caller asks for. A count gives random ones, by `sampling`."""
     checks.choice("sampling", sampling, ("kfold", "bootstrap"))
-    seed, rows = checks.count("seed", seed, 0), len(data.table)
+    seed = checks.count("seed", seed, 0)
+    if hasattr(folds, "get_n_splits"):
+        raise TypeError(
+            f"folds must be a splitter's output, not the {type(folds).__name__} itself; pass its "
+            "split(X, y)"
+        )
     given: Any = list(folds) if isinstance(folds, Iterator) else folds
-    are_pairs = isinstance(given, list | tuple) and given and all(map(_is_pair, given))
-    if (are_pairs or np.ndim(given) > 0) and sampling != "kfold":
+    if isinstance(given, list | tuple) and not given:
+        raise ValueError("folds is empty; a splitter's output can be read only once")
+    are_pairs = isinstance(given, list | tuple) and all(map(_is_pair, given))
+    if not are_pairs and np.ndim(given) == 0:
+        return _random_folds(Units.of(data), checks.count("folds", folds, 2), sampling, seed)
+    if sampling != "kfold":
         raise ValueError("folds must be a count when sampling is 'bootstrap'")
     if are_pairs:
-        return _from_pairs(data, given)
-    shared_index({"folds": given}, data.observations.index, len(data.whole))
-    if np.ndim(given) == 2 and np.shape(given)[1] > 1:
-        return _from_matrix(data, np.asarray(given, float))
-    if np.ndim(given) > 0:
-        return _from_labels(data, given)
-    count = checks.count("folds", folds, 2)
-    if count > rows and (sampling == "kfold" or rows < 3):
-        raise ValueError(f"folds must be at most the number of rows, {rows:,}, got {count:,}")
+        found = _from_pairs(data, given)
+    else:
+        shared_index({"folds": given}, data.observations.index, len(data.whole))
+        is_matrix = np.ndim(given) == 2 and np.shape(given)[1] > 1
+        found = _from_matrix(data, given) if is_matrix else _from_labels(data, given)
+    _refuse_split_groups(data, found)
+    return found
+
+
+def _random_folds(units: Units, count: int, sampling: str, seed: int) -> Folds:
+    if count > len(units) and (sampling == "kfold" or len(units) < 3):
+        raise ValueError(
+            f"folds must be at most the number of {units.name}, {len(units):,}, got {count:,}"
+        )
     if sampling == "bootstrap":
-        return Folds(count, lambda k: _bootstrap(data, np.random.default_rng([seed, k])))
-    labels = _deal(data, count, np.random.default_rng(seed))
+        return Folds(count, lambda k: units.resample_holding_out(np.random.default_rng([seed, k])))
+    labels = units.deal(count, np.random.default_rng(seed))
     return Folds(count, lambda k: labels != k)
 
 
-def halves(data: Dataset, pairs: int, seed: int) -> Iterator[np.ndarray]:
-    """Random halves of the rows, each followed by its complement."""
-    rng = np.random.default_rng(seed)
-    for _ in range(pairs):
-        labels = _deal(data, 2, rng)
-        yield from (labels == 0, labels == 1)
+def _refuse_split_groups(data: Dataset, folds: Folds) -> None:
+    """Refuse a caller's folds that would be scored on groups which they were trained on."""
+    if (groups := data.observations.groups) is None:
+        return
+    for k in range(folds.number):
+        held_out = folds.held_out(k)
+        if (is_split := np.isin(groups[held_out], groups[folds.uses(k) > 0])).any():
+            position = np.flatnonzero(data.kept)[held_out[np.argmax(is_split)]]
+            raise ValueError(
+                f"folds must keep each of the groups together, but fold {k + 1} of {folds.number} "
+                f"holds out the row at position {position:,} and trains on others of its group. "
+                "Give a count of folds, or leave out groups to use these folds as they are."
+            )
 
 
 @contextlib.contextmanager
@@ -74,37 +96,6 @@ def naming(rows: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise ValueError(f"in {rows}, {error}") from error
-
-
-def _strata(data: Dataset) -> np.ndarray:
-    """Classes or events, which every fold should have its share of."""
-    return data.family.balanced(data.observations.y, data.observations.classes)
-
-
-def _deal(data: Dataset, count: int, rng: np.random.Generator) -> np.ndarray:
-    """A random label under `count` for each row, so that each label has its share of each class."""
-    order = rng.permutation(len(data.table))
-    order = order[np.argsort(_strata(data)[order], kind="stable")]
-    labels = np.empty(len(order), int)
-    labels[order] = np.arange(len(order)) % count
-    return labels
-
-
-def resample(data: Dataset, rng: np.random.Generator) -> np.ndarray:
-    """How often each row is drawn for a bootstrap sample."""
-    strata = _strata(data)
-    members = [np.flatnonzero(strata == value) for value in np.unique(strata)]
-    drawn = np.concatenate([rng.choice(own, len(own)) for own in members])
-    return np.bincount(drawn, minlength=len(strata))
-
-
-def _bootstrap(data: Dataset, rng: np.random.Generator) -> np.ndarray:
-    """A bootstrap sample that holds some row out."""
-    if len(np.unique(_strata(data))) == len(data.table):
-        raise ValueError("every class of y has one row, so no bootstrap sample can hold one out")
-    while (uses := resample(data, rng)).all():  # a sample that holds no row out cannot be scored
-        pass
-    return uses
 
 
 def _from_labels(data: Dataset, given: PerRow) -> Folds:
@@ -138,8 +129,9 @@ def _from_pairs(data: Dataset, pairs: Sequence[Sequence[ArrayLike]]) -> Folds:
     return Folds(len(pairs), lambda k: counts(k, 0), lambda k: counts(k, 1))
 
 
-def _from_matrix(data: Dataset, matrix: np.ndarray) -> Folds:
+def _from_matrix(data: Dataset, given: ArrayLike) -> Folds:
     """Folds from a matrix of rows by folds, with the times that each row is trained on."""
+    matrix = np.asarray(given, float)
     if len(matrix) != len(data.kept):
         raise ValueError(f"X has {len(data.kept):,} rows, but folds has {len(matrix):,}")
     if not (np.isfinite(matrix) & (matrix >= 0)).all():

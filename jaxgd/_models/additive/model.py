@@ -18,6 +18,7 @@ from jaxgd._models.design.reading import read_table
 from jaxgd._models.design.source import shared_index
 from jaxgd._models.design.table import FeatureTable
 from jaxgd.families import Family, _names
+from jaxgd.families._sample import Sample
 
 T = TypeVar("T")
 M = TypeVar("M", bound="Model")
@@ -275,12 +276,19 @@ def fitted_on(family: Family, table: FeatureTable, observations: Observations) -
     }
 
 
-def with_baseline_hazard(model: M, table: FeatureTable, observations: Observations) -> M:
-    """The model with what its survival curves need, if its family has them."""
+def with_baseline_hazard(
+    model: M, table: FeatureTable, observations: Observations, sample: Sample | None = None
+) -> M:
+    """The model with what its survival curves need, if its family has them.
+
+    `sample` is the family's for these `observations`, if that is at hand.
+    """
     if not model.family.is_coupled:
         return model
     f = model._link(table) + observations.offset
-    hazard = model.family.baseline_hazard(observations.y, observations.weights, f)
+    y, weights = observations.y, observations.weights
+    sample = sample or model.family.sample(y, weights / weights.max())
+    hazard = model.family.baseline_hazard(y, sample, f)
     return dataclasses.replace(model, baseline_hazard=hazard)
 
 

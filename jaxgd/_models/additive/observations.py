@@ -24,6 +24,7 @@ class Observations:
         weights, offset: Ones and zeros, unless the fit `has_weights` or `has_offset`.
         classes: The labels of a response that has classes.
         index: The pandas index that the rows were given with.
+        groups: A number for each row, which rows that depend on one another share.
     """
 
     y: np.ndarray
@@ -34,10 +35,15 @@ class Observations:
     has_offset: bool
     index: Index | None
     strata: tuple[str, ...] | None = None
+    groups: np.ndarray | None = None
 
     def rows(self, chosen: np.ndarray | slice) -> "Observations":
         return dataclasses.replace(
-            self, y=self.y[chosen], weights=self.weights[chosen], offset=self.offset[chosen]
+            self,
+            y=self.y[chosen],
+            weights=self.weights[chosen],
+            offset=self.offset[chosen],
+            groups=None if self.groups is None else self.groups[chosen],
         )
 
 
@@ -68,6 +74,7 @@ def read_observations(
     offset: PerRow | None = None,
     classes: Classes = None,
     strata: PerRow | None = None,
+    groups: PerRow | None = None,
 ) -> Observations:
     """Read what goes with `table`. `classes` are those of a model fitted earlier."""
     if offset is not None and not family.takes_offset:
@@ -84,11 +91,18 @@ def read_observations(
             warn_of_case(label, column.levels)
         return column
 
+    def read_labels(label: str, values: PerRow) -> columns.Factor:
+        if isinstance(values, str):
+            raise TypeError(
+                f"{label} must be a label for each row, got {values!r}; pass that column itself"
+            )
+        return columns.as_factor(read(label, values))
+
     response, classes = family.read(y, read, classes)
+    group_codes = None if groups is None else read_labels("groups", groups).codes
     stratum_names = None
     if strata is not None:
-        _refuse_column_name(strata)
-        factor = columns.as_factor(read("strata", strata))
+        factor = read_labels("strata", strata)
         response, stratum_names = np.column_stack([response, factor.codes]), factor.levels
     index = shared_index({"weights": weights, "offset": offset}, index, len(table))
     return Observations(
@@ -100,15 +114,8 @@ def read_observations(
         has_offset=offset is not None,
         index=index,
         strata=stratum_names,
+        groups=group_codes,
     )
-
-
-def _refuse_column_name(strata: PerRow) -> None:
-    if isinstance(strata, str):
-        raise TypeError(
-            f"strata must be a label for each row, got {strata!r}; pass that column, and leave it "
-            "out of X"
-        )
 
 
 def read_per_row(label: str, values: object, table: FeatureTable) -> columns.Column:

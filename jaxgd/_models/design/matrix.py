@@ -120,6 +120,12 @@ class Blockwise(Matrix):
             total += values[..., chunk] @ self.block(chunk)
         return total
 
+    def products_with(self, vectors: scipy.sparse.csr_array) -> np.ndarray:
+        by_row, total = vectors.T.tocsr(), np.zeros((vectors.shape[0], self.shape[1]))
+        for chunk in self.chunks(at_least=len(total)):
+            total += by_row[chunk].T @ self.block(chunk)
+        return total
+
     def gram(self, weights: np.ndarray) -> np.ndarray:
         width, roots = self.shape[1], np.sqrt(weights)[:, None]
         total, block = np.zeros((width, width)), roots[:0]

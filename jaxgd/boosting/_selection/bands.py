@@ -8,10 +8,11 @@ import numpy as np
 from jaxgd._core import checks, precision
 from jaxgd._core.driver import Driver
 from jaxgd._core.status import Interrupted
-from jaxgd._models.additive.folds import naming, resample
+from jaxgd._models.additive.folds import FoldsLike, naming
 from jaxgd._models.additive.model import with_baseline_hazard
 from jaxgd._models.additive.predictor import Predictor
-from jaxgd._models.design.inputs import Features, Target
+from jaxgd._models.additive.units import Units
+from jaxgd._models.design.inputs import Features, PerRow, Target
 from jaxgd.boosting._engine.boost import boost
 from jaxgd.boosting._model import BoostedModel
 from jaxgd.boosting._selection.steps import fit_steps
@@ -63,7 +64,9 @@ def bands(
     level: float = 0.95,
     seed: int = 0,
     *,
+    groups: PerRow | None = None,
     steps: int | str | None = None,
+    folds: FoldsLike | None = None,
     progress: bool | None = None,
     **fit_options: Any,
 ) -> Bands:
@@ -76,7 +79,8 @@ def bands(
         resamples: How many samples to fit. Each keeps the balance of classes or events.
         level: The share of the resamples that lies inside a band at each point.
         seed: Decides the samples.
-        steps: As for `fit`. Unless it is a number, it is chosen once, on all rows.
+        groups: A label for each row, such as its patient. Each group is drawn whole.
+        steps, folds: As for `fit`. Unless `steps` is a number, it is chosen once, on all rows.
         progress, **fit_options: As for `fit`.
 
     Returns:
@@ -87,12 +91,14 @@ def bands(
     level = checks.number_between("level", level, 0, 1)
     fits: list[tuple[Predictor, ...]] = []
     with precision.scope(True):
-        spec = read_specification(X, y, **fit_options)
-        model = fit_steps(spec, steps, progress)
+        spec = read_specification(X, y, groups=groups, **fit_options)
+        units = Units.of(spec)
+        units.require(2, "a bootstrap")
+        model = fit_steps(spec, steps, folds, progress)
         model = with_baseline_hazard(model, spec.table, spec.observations)
         with Driver(resamples * model.steps, progress) as driver:
             for k in range(resamples):
-                uses = resample(spec, np.random.default_rng([seed, k]))
+                uses = units.resample(np.random.default_rng([seed, k]))
                 weights = spec.observations.weights * uses
                 with naming(f"resample {k + 1} of {resamples}"):
                     path = boost(spec, weights, model.steps, driver, steps_before=k * model.steps)

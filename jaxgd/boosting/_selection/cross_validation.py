@@ -1,19 +1,17 @@
 """The risk on held-out rows at each step."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
-from numpy.typing import ArrayLike
 
 from jaxgd._core import precision
 from jaxgd._core.driver import Driver
 from jaxgd._core.status import Interrupted
 from jaxgd._jax.launch import launch
-from jaxgd._models.additive.folds import Folds, naming, read_folds
+from jaxgd._models.additive.folds import Folds, FoldsLike, naming, read_folds
 from jaxgd._models.additive.padding import round_up
 from jaxgd._models.design.inputs import Features, PerRow, Target
 from jaxgd.boosting._engine.boost import boost
@@ -22,6 +20,8 @@ from jaxgd.boosting._selection.optimum import first_minimum, warn_if_last
 from jaxgd.boosting._specification import Specification, read_specification
 from jaxgd.families._base import Family
 from jaxgd.families._sample import Sample
+
+FOLDS = 10
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -46,9 +46,10 @@ class CrossValidation:
 def cross_validate(
     X: Features,
     y: Target,
-    folds: int | PerRow | Iterable[tuple[ArrayLike, ArrayLike]] = 10,
+    folds: FoldsLike = FOLDS,
     seed: int = 0,
     *,
+    groups: PerRow | None = None,
     sampling: str = "kfold",
     steps: int = 100,
     progress: bool | None = None,
@@ -64,6 +65,8 @@ def cross_validate(
             together; or a matrix of rows by folds with the times that each row is trained on;
             or pairs of training and test positions, as a scikit-learn splitter's `split` gives.
         seed: Decides the random folds.
+        groups: A label for each row, such as its patient. Random folds keep each group together,
+            and folds that you give must do so.
         sampling: "kfold", or "bootstrap" to train on resamples and score the rows left out.
         steps, progress, **fit_options: As for `fit`.
 
@@ -72,9 +75,12 @@ def cross_validate(
         `jaxgd.Interrupted`.
     """
     with precision.scope(True):
-        spec = read_specification(X, y, **fit_options)
+        spec = read_specification(X, y, groups=groups, **fit_options)
         result = run(spec, read_folds(spec, folds, sampling, seed), steps, progress)
-    warn_if_last(result.best_steps, result.risk.shape[1] - 1, "cross-validated risk", "cv")
+    # Left to itself, `fit` would choose on other folds than the caller's.
+    is_plain = isinstance(folds, int) and sampling == "kfold" and groups is None
+    remedy = "cv" if is_plain and (folds, seed) == (FOLDS, 0) else None
+    warn_if_last(result.best_steps, result.risk.shape[1] - 1, "cross-validated risk", remedy)
     return result
 
 

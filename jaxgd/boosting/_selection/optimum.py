@@ -19,13 +19,14 @@ def first_minimum(curve: np.ndarray) -> int:
     return int(np.argmax(curve <= lowest + tolerance))
 
 
-def warn_if_last(best: int, steps: int, criterion: str, remedy: str) -> None:
-    """Warn if `best` is at the end of the path. `remedy` is the `steps` that searches further."""
+def warn_if_last(best: int, steps: int, criterion: str, remedy: str | None) -> None:
+    """Warn if `best` is at the end of the path. `remedy` is a `steps` that searches further."""
     # A falling curve ripples, so its lowest point may lie a few steps short of the end.
     if best > 0.98 * steps:
         where = f"step, {steps:,}" if best == steps else f"steps, at {best:,} of {steps:,}"
+        searching = f", or fit with steps={remedy!r}" if remedy else ""
         warn_short(
             f"the {criterion} is lowest at the last {where}, so the optimum may lie "
-            f"further on. Take more steps, or fit with steps={remedy!r}.",
+            f"further on. Take more steps{searching}.",
             stacklevel=4,
         )

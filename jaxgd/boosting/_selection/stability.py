@@ -8,10 +8,11 @@ import numpy as np
 from jaxgd._core import checks, precision
 from jaxgd._core.driver import Driver
 from jaxgd._core.status import Interrupted, warn_short
-from jaxgd._models.additive.folds import halves, naming
+from jaxgd._models.additive.folds import naming
 from jaxgd._models.additive.options import up_to_one
 from jaxgd._models.additive.summary import SUMMARY_ROWS, summary
-from jaxgd._models.design.inputs import Features, Target
+from jaxgd._models.additive.units import Units
+from jaxgd._models.design.inputs import Features, PerRow, Target
 from jaxgd.boosting._engine.boost import boost
 from jaxgd.boosting._printing import every_learner
 from jaxgd.boosting._specification import Specification, read_specification
@@ -56,6 +57,7 @@ def stability(
     cutoff: float = 0.75,
     seed: int = 0,
     *,
+    groups: PerRow | None = None,
     pairs: int = 50,
     assumption: str = "unimodal",
     steps: int = 10_000,
@@ -70,6 +72,7 @@ def stability(
             mboost, the intercept counts among them and among the candidates.
         cutoff: The frequency from which a learner is stable, above 0.5 and at most 1.
         seed: Decides the halves.
+        groups: A label for each row, such as its patient. The halves keep each group together.
         pairs: How many times the rows are split. Both halves are fitted.
         assumption: "unimodal" for the tighter bound, which assumes that the frequencies of noise
             learners have one mode, or "none".
@@ -84,13 +87,11 @@ def stability(
     cutoff = up_to_one("cutoff", cutoff, 0.5)
     checks.choice("assumption", assumption, ("unimodal", "none"))
     with precision.scope(True):
-        spec = read_specification(X, y, **fit_options)
+        spec = read_specification(X, y, groups=groups, **fit_options)
         learners = dict(every_learner(spec.candidates, spec.parameters))
         steps, candidates = spec.check_steps(steps), len(learners)
         if q >= candidates:
             raise ValueError(f"q must be at most the {candidates - 1:,} learners of X, got {q:,}")
-        if len(spec.table) < 4:
-            raise ValueError(f"X must have at least 4 rows to be halved, got {len(spec.table)}")
         wins, short = _count_wins(spec, q, pairs, seed, steps, progress)
     if short:
         warn_short(
@@ -108,8 +109,10 @@ def _count_wins(
 ) -> tuple[np.ndarray, int]:
     """In how many halves each learner was among the first `q`, and how many halves fell short."""
     wins, short, taken = np.zeros((spec.predictor_count, len(spec.candidates.widths))), 0, 0
+    units = Units.of(spec)
+    units.require(4, "stability selection")
     with Driver(None, progress) as driver:
-        for done, half in enumerate(halves(spec, pairs, seed), 1):
+        for done, half in enumerate(units.halves(pairs, seed), 1):
             with naming("a random half of the rows"):
                 path = boost(
                     spec,

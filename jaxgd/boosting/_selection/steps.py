@@ -8,18 +8,18 @@ import numpy as np
 from jaxgd._core import checks
 from jaxgd._core.driver import Driver
 from jaxgd._core.status import Interrupted, warn_short
-from jaxgd._models.additive.folds import read_folds
+from jaxgd._models.additive.folds import Folds, FoldsLike, read_folds
 from jaxgd._models.additive.model import fitted_on
+from jaxgd._models.additive.units import Units
 from jaxgd.boosting._engine.boost import boost
 from jaxgd.boosting._model import BoostedModel
 from jaxgd.boosting._selection import aic, cross_validation
-from jaxgd.boosting._selection.cross_validation import CrossValidation
+from jaxgd.boosting._selection.cross_validation import FOLDS, CrossValidation
 from jaxgd.boosting._specification import Specification
 
 DEFAULT_STEPS = 100
 #: The lengths of path that a search tries in turn. The last is the cap.
 SEARCHED_STEPS = (250, 1000, 4000, 10_000)
-FOLDS = 10
 #: With fewer rows, the folds' choice is mostly chance, so the default does not ask them.
 FEWEST_ROWS = 30
 #: A fall is fast if it is over this share of the whole fall, or of the risk that is left to remove.
@@ -43,14 +43,20 @@ class Search(NamedTuple):
         return self.best <= 0.8 * self.length
 
 
-def fit_steps(spec: Specification, steps: int | str | None, progress: bool | None) -> BoostedModel:
+def fit_steps(
+    spec: Specification, steps: int | str | None, folds: FoldsLike | None, progress: bool | None
+) -> BoostedModel:
     """The model of all rows. `steps` is a number, "aic", "cv", or `None` for the default."""
+    if isinstance(steps, str):
+        checks.choice("steps, unless it is a number,", steps, ("aic", "cv"))
+    if folds is not None and steps is not None and steps != "cv":
+        raise ValueError(f"folds choose the steps, so they go with steps='cv', not steps={steps!r}")
+    given = None if folds is None else read_folds(spec, folds, "kfold", seed=0)
     if steps is None:
-        return _fit_by_default(spec, progress)
+        return _fit_by_default(spec, given, progress)
     if not isinstance(steps, str):
         return _fit(spec, steps, progress)
-    checks.choice("steps, unless it is a number,", steps, ("aic", "cv"))
-    return _fit_by_aic(spec, progress) if steps == "aic" else _fit_by_folds(spec, progress)
+    return _fit_by_aic(spec, progress) if steps == "aic" else _fit_by_folds(spec, given, progress)
 
 
 def _fit(spec: Specification, steps: int, progress: bool | None) -> BoostedModel:
@@ -63,7 +69,9 @@ def _fit(spec: Specification, steps: int, progress: bool | None) -> BoostedModel
     return model
 
 
-def _fit_by_default(spec: Specification, progress: bool | None) -> BoostedModel:
+def _fit_by_default(
+    spec: Specification, folds: Folds | None, progress: bool | None
+) -> BoostedModel:
     """`DEFAULT_STEPS` steps; or cross-validation's choice, if the risk is then falling fast."""
     model = _fit(spec, DEFAULT_STEPS, progress)
     is_tiny = aic.counted_rows(spec.observations.weights) < FEWEST_ROWS
@@ -72,7 +80,7 @@ def _fit_by_default(spec: Specification, progress: bool | None) -> BoostedModel:
     if not _falls_fast(spec, model.path.falls, model.risk[-1]):
         return model
     try:
-        found, folds = _cross_validate(spec, progress)
+        found, risks = _cross_validate(spec, folds, progress)
     except ValueError as error:
         warn_short(
             f"the risk was still falling fast after {DEFAULT_STEPS} steps, but cross-validation "
@@ -80,7 +88,7 @@ def _fit_by_default(spec: Specification, progress: bool | None) -> BoostedModel:
             stacklevel=_CALLER,
         )
         return model
-    held_out = folds.risk.mean(axis=0)
+    held_out = risks.risk.mean(axis=0)
     if not found.is_settled and _falls_fast(spec, -np.diff(held_out), held_out[-1]):
         warn_short(_at_cap(found, "cross-validated risk"), stacklevel=_CALLER)
     return model.at(found.best) if found.best <= model.steps else _fit(spec, found.best, progress)
@@ -94,18 +102,22 @@ def _falls_fast(spec: Specification, falls: np.ndarray, last_risk: float) -> boo
     return above_rounding and recent > max(FAST_FALL * min(whole, left), NEGLIGIBLE_FALL * whole)
 
 
-def _fit_by_folds(spec: Specification, progress: bool | None) -> BoostedModel:
-    found, _ = _cross_validate(spec, progress)
+def _fit_by_folds(spec: Specification, folds: Folds | None, progress: bool | None) -> BoostedModel:
+    found, _ = _cross_validate(spec, folds, progress)
     if not found.is_settled:
         warn_short(_at_cap(found, "cross-validated risk"), stacklevel=_CALLER)
     return _fit(spec, found.best, progress)
 
 
-def _cross_validate(spec: Specification, progress: bool | None) -> tuple[Search, CrossValidation]:
+def _cross_validate(
+    spec: Specification, folds: Folds | None, progress: bool | None
+) -> tuple[Search, CrossValidation]:
     """The folds' choice, and their risks on the longest path that was tried."""
-    if (rows := len(spec.table)) < 2:
-        raise ValueError("steps='cv' needs at least 2 rows, got 1")
-    folds, tried = read_folds(spec, min(FOLDS, rows), "kfold", seed=0), []
+    if folds is None:
+        units = Units.of(spec)
+        units.require(2, "steps='cv'")
+        folds = read_folds(spec, min(FOLDS, len(units)), "kfold", seed=0)
+    tried = []
 
     def best_within(length: int) -> int:
         tried.append(cross_validation.run(spec, folds, length, progress))

@@ -86,6 +86,7 @@ class Inference:
         total: How many observations there were: rows, or the sum of weights that count rows.
         df: How many parameters were estimated, not counting a dispersion.
         is_sandwich: Whether `covariance` is Huber's and White's, which needs no likelihood.
+        groups: How many independent groups of rows there were, if it is cluster-robust.
         lack: Why there is no `covariance`.
     """
 
@@ -96,6 +97,7 @@ class Inference:
     dispersion: float | None = None
     log_likelihood: float | None = None
     is_sandwich: bool = False
+    groups: int | None = None
     lack: str | None = None
     covariance: Covariance | None = None
 

@@ -5,9 +5,11 @@ from scipy import linalg
 
 from jaxgd._core.inverse_hessian import InverseHessian
 from jaxgd.families._curvature import Curvature, Derivatives, Diagonal, Profiled
+from jaxgd.glm._inference.clusters import Groups
 from jaxgd.glm._inference.covariance import Covariance, Mark
 from jaxgd.glm._regression import Regression
 from jaxgd.glm._solver.hessians.base import MOST_TO_FACTOR
+from jaxgd.glm._solver.problem import Point
 from jaxgd.glm._solver.rounds import Rounds
 
 GROWTH = 1.1  # of a standard error in one more Newton step; on a separated tail it is over 1.6
@@ -28,32 +30,43 @@ def information(regression: Regression, f: np.ndarray, rows: Derivatives) -> Cur
 
 
 def covariance_of(
-    regression: Regression, rounds: Rounds, *, is_sandwich: bool, unit: float
+    regression: Regression, rounds: Rounds, *, is_sandwich: bool, unit: float, groups: Groups | None
 ) -> Covariance | str:
-    """The inverse information, or the sandwich, times `unit` squared; or else why there is none."""
+    """The covariance of the parameters, or else why there is none.
+
+    It is cluster-robust if there are `groups`. Otherwise it is the inverse information, or the
+    sandwich, times `unit` squared.
+    """
     point, is_separated = rounds.point, rounds.separation is not None
-    curvature = information(regression, point.f, point.rows)
+    # As in statsmodels, the bread of a sandwich is the curvature that was observed.
+    curvature = point.rows.curvature if groups else information(regression, point.f, point.rows)
     if is_sandwich and is_separated:
         return "the data are separated"
-    inverse = (
-        _sandwich(regression, point.rows) if is_sandwich else rounds.inverse_hessian(curvature)
-    )
+    inverse = _bread(regression, point.rows) if is_sandwich else rounds.inverse_hessian(curvature)
     if inverse is None:
         return TOO_MANY
     if is_sandwich and inverse.is_singular:
         return "its loss has no curvature along some combination of the columns"
-    root, variance = _in_terms_of_x(regression, inverse, curvature)
+    if groups:
+        if lack := groups.lack(regression, point):
+            return lack
+        root = _cluster_root(regression, point, inverse, groups)
+        variance = np.zeros(len(root))
+    else:
+        spread = _sandwich(regression, point.rows, inverse) if is_sandwich else inverse
+        root, variance = _in_terms_of_x(regression, spread, curvature)
+        root, variance = unit * root, unit**2 * variance
     marks = _marks(regression, len(root))
     if is_separated or inverse.is_singular:
         unbounded = _unbounded(regression, rounds, inverse, curvature)
         marks[(marks == Mark.NONE) & unbounded] = Mark.SEPARATED
     # In the order that a file gives back, so that a loaded model rounds as this one does.
-    return Covariance(np.ascontiguousarray(unit * root), variance=unit**2 * variance, marks=marks)
+    return Covariance(np.ascontiguousarray(root), variance=variance, marks=marks)
 
 
-def _sandwich(regression: Regression, rows: Derivatives) -> InverseHessian | None:
-    """H⁻¹·J·H⁻¹, where J is the variance of the rows' gradients. It needs no likelihood."""
-    matrix, share = regression.problem.matrix, regression.response.share
+def _bread(regression: Regression, rows: Derivatives) -> InverseHessian | None:
+    """The inverse Hessian of a loss whose rows may have no curvature, or a negative one."""
+    matrix = regression.problem.matrix
     if matrix.is_sparse and matrix.shape[1] > MOST_TO_FACTOR:
         return None
     assert isinstance(rows.curvature, Diagonal)
@@ -61,12 +74,27 @@ def _sandwich(regression: Regression, rows: Derivatives) -> InverseHessian | Non
     hessian = matrix.gram(np.maximum(curvature, 0))
     if curvature.min() < 0:
         hessian = hessian - matrix.gram(np.maximum(-curvature, 0))
-    bread = InverseHessian.of(hessian)
+    return InverseHessian.of(hessian)
+
+
+def _sandwich(regression: Regression, rows: Derivatives, bread: InverseHessian) -> InverseHessian:
+    """H⁻¹·J·H⁻¹, where J is the variance of the rows' gradients. It needs no likelihood."""
+    matrix, share = regression.problem.matrix, regression.response.share
     if regression.inputs.has_precisions:  # each row is then one observation, whatever its weight
         share = (share > 0) / np.count_nonzero(share)
     meat = matrix.gram(np.where(share > 0, rows.slope**2 / share, 0))
     values, vectors = linalg.eigh(bread.root.T @ meat @ bread.root)
     return bread._replace(root=bread.root @ vectors * np.sqrt(np.maximum(values, 0)))
+
+
+def _cluster_root(
+    regression: Regression, point: Point, inverse: InverseHessian, groups: Groups
+) -> np.ndarray:
+    """The `root` of a cluster-robust `Covariance`."""
+    of_coefficients, of_thresholds = groups.influences(regression, point, inverse)
+    root = _directions_in_x(regression, of_coefficients, point.rows.curvature)
+    root[len(root) - len(of_thresholds) :] += of_thresholds
+    return root
 
 
 def _in_terms_of_x(

@@ -8,6 +8,7 @@ from jaxgd._core.status import Cause
 from jaxgd.families._curvature import Diagonal
 from jaxgd.families._dispersion import Dispersed
 from jaxgd.glm._estimate import Estimate
+from jaxgd.glm._inference.clusters import Groups
 from jaxgd.glm._inference.covariance import Covariance, Inference
 from jaxgd.glm._inference.errors import covariance_of, information
 from jaxgd.glm._regression import Regression
@@ -41,6 +42,7 @@ def infer(regression: Regression, rounds: Rounds, estimate: Estimate) -> Inferen
         variance = pearson / (count - df) if count > df else np.nan
         dispersion = total * variance
     is_sandwich = isinstance(point.rows.curvature, Diagonal) and not family.is_exponential
+    groups = None if regression.is_penalised else Groups.of(inputs.observations)
     found: Covariance | str
     if regression.is_penalised:
         found = PENALISED
@@ -53,13 +55,15 @@ def infer(regression: Regression, rounds: Rounds, estimate: Estimate) -> Inferen
             f"{count:g} rows"
         )
     else:
-        found = covariance_of(regression, rounds, is_sandwich=is_sandwich, unit=variance**0.5)
+        unit = variance**0.5
+        found = covariance_of(regression, rounds, is_sandwich=is_sandwich, unit=unit, groups=groups)
     return dataclasses.replace(
         deviances,
         df=df,
         dispersion=float(dispersion),
         log_likelihood=_log_likelihood(regression, estimate, deviances.deviance, dispersion),
         is_sandwich=is_sandwich,
+        groups=None if groups is None else groups.count,
         lack=found if isinstance(found, str) else None,
         covariance=None if isinstance(found, str) else found,
     )

@@ -8,7 +8,7 @@ from jaxgd._core.status import Interrupted
 from jaxgd._models.additive.folds import FoldsLike, read_folds
 from jaxgd._models.additive.observations import weighted_rows
 from jaxgd._models.additive.options import refuse_unknown
-from jaxgd._models.design.inputs import Features, Target
+from jaxgd._models.design.inputs import Features, PerRow, Target
 from jaxgd.glm._grid import read_grid
 from jaxgd.glm._options import read_inputs
 from jaxgd.glm._path import path
@@ -24,6 +24,7 @@ def cross_validate(
     folds: FoldsLike = 10,
     seed: int = 0,
     *,
+    groups: PerRow | None = None,
     progress: bool | None = None,
     **path_options: Any,
 ) -> CrossValidation:
@@ -42,6 +43,8 @@ def cross_validate(
             together; or a matrix of rows by folds with the times that each row is trained on;
             or pairs of training and test positions, as a scikit-learn splitter's `split` gives.
         seed: Decides the random folds.
+        groups: A label for each row, such as its patient. Random folds keep each group together,
+            and folds that you give must do so.
         progress, **path_options: As for `path`.
 
     Returns:
@@ -53,7 +56,7 @@ def cross_validate(
     options = defaults | path_options
     del options["progress"]
     grid = read_grid(options.pop("l1_ratio"), options.pop("penalties"), options.pop("min_ratio"))
-    inputs = read_inputs("glm.cross_validate", X, y, **options)
+    inputs = read_inputs("glm.cross_validate", X, y, groups=groups, **options)
     if not inputs.observations.weights.all():
         inputs.table.check_finite()
     data = weighted_rows(inputs.table, inputs.observations, inputs.family)

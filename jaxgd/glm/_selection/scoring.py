@@ -45,7 +45,7 @@ class Scorer:
         if self._family.predicts_classes:
             chances = np.sum(response.y * self._family.predict(f, estimate.nuisance), axis=1)
             return float(-2 * response.share @ np.log(chances))
-        risk = response.at(f, self._nuisance, refit=False).risk
+        risk = response.risk(f, self._nuisance)
         if self._family.is_coupled:
             return 2 * (response.total * risk - self._training_weight * estimate.risk) / self.weight
         return 2 * risk

@@ -1,6 +1,7 @@
 """Half the mean deviance as a function of the fit `f`, with its derivatives."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,7 @@ class Response:
     Compiled code is padded with more such rows, so that it needs few shapes.
 
     Attributes:
+        sample: The family's form of the data.
         total: The sum of the weights.
         least_size: Through exp, a fit near 0 is rounded as coarsely as a fit of this size.
     """
@@ -39,10 +41,10 @@ class Response:
             self.y, self.offset = self.y[sources], self.offset[sources]
         self.total = min(float(observations.weights.sum()), np.finfo(float).max)
         sample = family.sample(self._padded(self.y), pad(weights, self._padded_rows))
-        self._sample = dataclasses.replace(sample, total=np.float64(self.total))
+        self.sample = dataclasses.replace(sample, total=np.float64(self.total))
         self.share = sample.share[: self._rows]
-        self.family = family.traced(self._sample)
-        self._on_device = None if family.has_derivatives else jax.device_put(self._sample)
+        self.family = family.traced(self.sample)
+        self._on_device = None if family.has_derivatives else jax.device_put(self.sample)
         self.least_size = 1.0 if family.has_log_link else 0.0
 
     def _padded(self, values: np.ndarray) -> np.ndarray:
@@ -52,12 +54,17 @@ class Response:
 
     def best_constant(self) -> float | np.ndarray:
         """The constant fit with the least risk; one for each predictor if there are several."""
-        return self.family.best_constant(self._sample, self._padded(self.offset))
+        return self.family.best_constant(self.sample, self._padded(self.offset))
+
+    @functools.cached_property
+    def linked_sets(self) -> np.ndarray:
+        """The family's `linked_sets`, if it is coupled."""
+        return self.family.linked_sets(self.y, self.share)
 
     def informative_share(self) -> np.ndarray:
         """`share`, but 0 for a row whose fit has no bearing on the risk."""
         if self.family.is_coupled:
-            return self.share * self.family.at_risk(self._sample)
+            return self.share * (self.linked_sets >= 0)
         return self.share
 
     @property
@@ -71,12 +78,18 @@ class Response:
         With `refit`, the nuisance is first estimated afresh. Ordinal thresholds always are.
         """
         if self._on_device is None:
-            return self.family.derivatives(self._sample, f, nuisance)
+            return self.family.derivatives(self.sample, f, nuisance)
         given = self._on_device, self._padded(f), np.float64(nuisance), np.bool_(refit)
-        found = jax.device_get(self._sample.launch(_derivatives, self.family, *given))
+        found = jax.device_get(self.sample.launch(_derivatives, self.family, *given))
         risk, *by_row, nuisance = found
         slope, raised, exact = (x[: self._rows] for x in by_row)
         return Derivatives(float(risk), slope, Diagonal(raised, exact), float(nuisance))
+
+    def risk(self, f: np.ndarray, nuisance: Nuisance) -> float:
+        """The risk alone, under this nuisance."""
+        if self._on_device is None:
+            return self.family.half_deviance(self.sample, f, nuisance)
+        return self.at(f, nuisance, refit=False).risk
 
 
 def _padded_length(rows: int) -> int:
