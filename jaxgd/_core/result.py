@@ -1,15 +1,18 @@
 """What a run returns."""
 
 import dataclasses
+import os
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxgd._core import result_file
 from jaxgd._core.status import CAUSES_PER_STATUS, Cause, Status, Violation, explain
 from jaxgd._core.tracers import is_tracer
 from jaxgd._core.trees import Array, PyTree
 
+_NOT_SAVED = ("rule_state", "aux", "last_params")
 _WORSENED = (
     "The loss ended well above its value at the start. Unless it is meant to rise, as in a min-max "
     "problem, lower the rate, clip the gradient or scale the data."
@@ -94,6 +97,23 @@ class Result:
             self.cause, self.steps, is_float64, self.worsened, self.violation, *worst
         ).tolist()
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, which `jaxgd.load` opens, and so does safetensors alone.
+
+        Each array is named by its path, as in `params.layers.0.weight`, `state.mean` and
+        `history.value`. `rule_state`, `aux` and `last_params` are left out. If the model is split
+        among processes, all of them must call this, and the first one writes the file.
+        """
+        fields = {name: getattr(self, name) for name in saved_fields(Result)}
+        fields |= {f"history.{name}": getattr(self.history, name) for name in saved_fields(History)}
+        summary = {}
+        if _is_plain_scalar(self.cause):
+            summary = {
+                "status": self.status.name if self.status else "RUNNING",
+                "message": self.message,
+            }
+        result_file.write(path, fields, summary)
+
     def __repr__(self) -> str:
         if not _is_plain_scalar(self.cause):
             return f"Result(status={self.status}, value={self.value}, steps={self.steps})"
@@ -102,6 +122,11 @@ class Result:
         parts = [self.status.name if self.status else "RUNNING", f"steps={int(self.steps)}"]
         parts += [f"{name}={float(x):.6g}" for name, x in numbers.items() if _is_plain_scalar(x)]
         return f"Result({', '.join(parts)})\n  {self.message}"
+
+
+def saved_fields(owner: type[Result] | type[History]) -> list[str]:
+    """The fields that a file holds as trees of their own."""
+    return [x.name for x in dataclasses.fields(owner) if x.name not in (*_NOT_SAVED, "history")]
 
 
 def _is_plain_scalar(x: Array | None) -> bool:

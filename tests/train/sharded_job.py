@@ -1,9 +1,11 @@
 """A small network, split over simulated devices or real processes. Prints its results as JSON."""
 
+import dataclasses
 import json
 import os
 import signal
 import sys
+import tracemalloc
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import safetensors.numpy
 import scipy.sparse
 from jax.sharding import AxisType, NamedSharding
 
@@ -129,6 +132,52 @@ def on_mesh(kind):
     return mesh, jax.device_put(X0, specs)
 
 
+def saved_in_pieces(result, file):
+    """What becomes of a model of 40 MB, split in every way, that is saved and loaded."""
+    mesh = jax.make_mesh((jax.device_count() // 2, 2), ("data", "model"))
+    whole = np.arange(2**23, dtype=np.float32).reshape(2**12, -1)
+    values = {
+        "rows": (whole, jax.P(("data", "model"))),
+        "columns": (-whole[:700], jax.P(None, "model")),
+        "both": (whole[:2, :6].astype(jnp.bfloat16) * -1, jax.P("data", "model")),
+        "odd bytes": (np.arange(6, dtype=np.int8), jax.P("model")),
+        "copied": (whole[0], jax.P()),
+    }
+    params = {
+        name: jax.make_array_from_callback(x.shape, NamedSharding(mesh, spec), x.__getitem__)
+        for name, (x, spec) in values.items()
+    }
+    result = dataclasses.replace(result, params=params)
+    with mock.patch("jaxgd._core.gathering.PIECE_BYTES", 2**20), jax.set_mesh(mesh):
+        tracemalloc.start()
+        result.save(file)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    stored, loaded = safetensors.numpy.load_file(file), jaxgd.load(file, params).params
+    try:
+        result.save(Path(file, "no folder"))
+    except (OSError, RuntimeError) as error:
+        refusal = type(error).__name__
+    return {
+        "peak": peak,
+        "stored": all(
+            stored[f"params.{k}"].tobytes() == x.tobytes() for k, (x, _) in values.items()
+        ),
+        "loaded": all(
+            loaded[k].sharding == x.sharding and bool((loaded[k] == x).all())
+            for k, x in params.items()
+        ),
+        "refusal": refusal,
+    }
+
+
+def comes_back(result, x0, file):
+    result.save(file)
+    loaded = jaxgd.load(file, x0)
+    is_placed = all(loaded.params[name].sharding == x.sharding for name, x in x0.items())
+    return is_placed and numbers(loaded) == numbers(result)
+
+
 def four_devices(folder):
     jax.config.update("jax_num_cpu_devices", 4)
     split = jaxgd.shard(X0, jax.devices())
@@ -158,6 +207,8 @@ def four_devices(folder):
         "shards": {name: x.addressable_data(0).shape for name, x in split.items()},
         "restored": all(restored[name].sharding == x.sharding for name, x in on_explicit.items()),
         "other inputs": other_inputs(split),
+        "comes back": comes_back(runs["explicit"][1], on_explicit, Path(folder, "../result")),
+        "pieces": saved_in_pieces(runs["fsdp"][1], Path(folder, "../result")),
     }
 
 
@@ -202,6 +253,8 @@ def resumed(folder, port, rank):
         "numbers": {name: numbers(result) for name, result in (results | {"best": best}).items()},
         "kept": all(keeps_shardings(x0, result) for result in results.values()),
         "refusal": refusal,
+        "comes back": comes_back(results["resumed"], x0, Path(folder, "../result")),
+        "pieces": saved_in_pieces(best, Path(folder, "../large")),
     }
 
 

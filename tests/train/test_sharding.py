@@ -76,6 +76,13 @@ def test_a_save_that_one_process_did_not_finish_does_not_count(two, folder):
     assert list(map(int, steps)) == [10, 10, 12, 12, 10, 12]
 
 
+def test_a_split_result_is_saved_in_pieces_and_loaded_on_to_its_mesh(four, two):
+    for found in (four, *two[:2]):
+        assert found["comes back"] and found["pieces"]["stored"] and found["pieces"]["loaded"]
+        assert found["pieces"]["peak"] < 2**23  # a quarter of the largest leaf
+    assert [x["pieces"]["refusal"] for x in two[:2]] == ["NotADirectoryError", "RuntimeError"]
+
+
 def test_a_bad_argument_in_one_process_ends_both(two):
     assert "error in process 1" in two[0]["refusal"] and "steps must be" in two[1]["refusal"]
 

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 
 from jaxgd._core.scalars import metric_names
+from jaxgd._core.shards import Shards
 from jaxgd._core.trees import PyTree, named_leaves
 from jaxgd._train.checkpoint.files import Checkpoint
 from jaxgd._train.checkpoint.identity import METRICS
-from jaxgd._train.devices.shards import Shards
 from jaxgd._train.history import Columns, Records
 from jaxgd._train.progress import Progress
 from jaxgd._train.scoring import Score

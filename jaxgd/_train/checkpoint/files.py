@@ -17,9 +17,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxgd._core import encoding, storage
+from jaxgd._core.shards import Shard, Shards
 from jaxgd._core.trees import Shaped, is_key_dtype
 from jaxgd._train.devices.lockstep import Lockstep
-from jaxgd._train.devices.shards import Shard, Shards
 
 KIND, SHARDS_KIND = "checkpoint", "checkpoint's shards"
 VERSION = 3

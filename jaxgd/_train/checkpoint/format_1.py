@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgd._core.shards import Shards, is_split_among_processes
 from jaxgd._core.trees import PyTree, Shaped, host_array, is_array, is_key_dtype, total_bytes
 from jaxgd._train.checkpoint.files import Checkpoint
 from jaxgd._train.checkpoint.identity import ARRAYS, METRICS, Identity, differing_facts
@@ -15,7 +16,6 @@ from jaxgd._train.data.arrays import ArraySource
 from jaxgd._train.data.source import Comparison, Source
 from jaxgd._train.data.stream import StreamSource
 from jaxgd._train.data.values import run_dtype
-from jaxgd._train.devices.shards import Shards, is_split_among_processes
 from jaxgd._train.history import RECENT_STEPS
 
 _PARTS = 64

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxgd._core import checks, precision, storage
 from jaxgd._core.result import Result
+from jaxgd._core.shards import Shard, Shards
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, is_array, is_key_dtype, named_leaves
 from jaxgd._train.checkpoint import files as checkpoint_files
@@ -23,7 +24,6 @@ from jaxgd._train.checkpoint.identity import PATIENCE
 from jaxgd._train.checkpoint.template import template_of
 from jaxgd._train.devices.lockstep import Lockstep
 from jaxgd._train.devices.placement import placement_of
-from jaxgd._train.devices.shards import Shard, Shards
 from jaxgd._train.scoring import Score
 from jaxgd._train.validation import Validations
 

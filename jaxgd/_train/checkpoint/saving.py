@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxgd._core import memory
+from jaxgd._core.shards import Shards
 from jaxgd._core.trees import PyTree
 from jaxgd._train.checkpoint import files as checkpoint_files
 from jaxgd._train.checkpoint.contents import pack
@@ -14,13 +15,11 @@ from jaxgd._train.checkpoint.folder import CheckpointFolder
 from jaxgd._train.checkpoint.identity import Identity
 from jaxgd._train.checkpoint.resuming import resumed_run
 from jaxgd._train.data.source import Source
-from jaxgd._train.devices.shards import Shards
 from jaxgd._train.observers import Observer
 from jaxgd._train.progress import Progress
 from jaxgd._train.run import Run
 from jaxgd._train.settings import Settings
 from jaxgd._train.stepper import Stepper
-from jaxgd._train.updates.dense import DenseUpdate
 
 SAVE_SECONDS = 60.0
 _SAVING_SHARE = 0.05  # of the run's time, at most
@@ -130,7 +129,7 @@ def _has_room_to_copy(stepper: Stepper, checkpoint: Checkpoint) -> bool:
     if size <= _SMALL_COPY_BYTES:
         return True
     # Row-sparse steps are chosen for tables so large that the memory may hold little else.
-    if stepper.placement.hardware.is_host and stepper.step.update.kind != DenseUpdate.kind:
+    if stepper.placement.hardware.is_host and stepper.outcome.written_rows:
         return False
     return size <= _COPY_SHARE * _free_bytes()
 

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from jaxgd._core.shards import Shard, Shards, is_split_among_processes
 from jaxgd._core.trees import Array
 from jaxgd._train.data.sparse import SparseRows
 from jaxgd._train.data.values import Leaf, run_dtype
 from jaxgd._train.devices.lockstep import Lockstep
-from jaxgd._train.devices.shards import Shard, Shards, is_split_among_processes
 
 WHOLE_BYTES = 2**32  # of one leaf of the data, or of one iterable
 _PIECE_BYTES = 2**20

@@ -6,9 +6,9 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxgd._core import precision
+from jaxgd._core.shards import Shards
 from jaxgd._core.trees import PyTree, is_inexact
 from jaxgd._train.devices.placement import Devices, mesh_of
-from jaxgd._train.devices.shards import Shards
 
 _LARGE_NUMBERS = 2**12  # a smaller leaf costs more to exchange than to hold
 
