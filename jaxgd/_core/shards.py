@@ -147,7 +147,9 @@ def _shards_on_devices(x: jax.Array) -> Iterator[Shard]:
 
 def _reading(x: jax.Array) -> Callable[[], np.ndarray]:
     # Through a new handle, since JAX keeps the host's copy for as long as the handle lives.
-    return lambda: np.asarray(jax.make_array_from_single_device_arrays(x.shape, x.sharding, [x]))
+    return lambda: jax.device_get(
+        jax.make_array_from_single_device_arrays(x.shape, x.sharding, [x])
+    )
 
 
 def _copied(part: Shard) -> np.ndarray:
