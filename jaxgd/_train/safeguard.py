@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core import optax_rule
 from jaxgd._core.optax_rule import states_named
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, in_half_precision, max_abs
@@ -32,10 +33,8 @@ def skips_bad_steps(rule_state: PyTree) -> bool:
 
 
 def steps_since_update(rule_state: PyTree) -> int:
-    """How long the rule has only been accumulating gradients; 0 if it does not do that."""
-    counts = [x.mini_step for x in states_named(rule_state, "MultiStepsState")]
-    counts += [x.count for x in states_named(rule_state, "ApplyEvery")]
-    return min(map(int, counts), default=0)
+    """`optax_rule.steps_since_update`, on the host."""
+    return int(optax_rule.steps_since_update(rule_state))
 
 
 class Rise(NamedTuple):

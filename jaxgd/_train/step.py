@@ -133,7 +133,7 @@ class TrainStep:
 def _scalars(seen: Evaluation, rule_state: PyTree, rows: int) -> jax.Array:
     value = at_least_float32(seen.value)
     scalars = [value, *filter(is_metric, jax.tree.leaves(seen.aux))]
-    if optax_rule.line_searches(rule_state):
+    if optax_rule.makes_trials(rule_state):
         # The history multiplies each scalar by the weight, which gives the count back.
         weight = rows if seen.weight is None else jnp.where(seen.weight > 0, seen.weight, 1)
         scalars.append(jnp.asarray(optax_rule.search_trials(rule_state), value.dtype) / weight)

@@ -95,17 +95,9 @@ def test_a_line_search_trains_an_equinox_model_and_spares_its_other_leaves():
     assert fitted.layers[1].p == 0.25
 
 
-@pytest.mark.parametrize(
-    ("name", "rule"),
-    [
-        ("lookahead", optax.lookahead(optax.sgd(0.1), 5, 0.5)),
-        ("sam", contrib.sam(optax.sgd(0.1), optax.sgd(0.01))),
-        ("dpsgd", contrib.dpsgd(0.1, 1.0, 1.0, 0)),
-    ],
-)
-def test_a_rule_that_hides_the_answer_is_refused_by_name(name, rule):
-    with pytest.raises(ValueError, match=name):
-        minimize(q, 0.0, rule)
+def test_private_descent_is_refused_with_a_pointer():
+    with pytest.raises(ValueError, match=r"dpsgd.*jax-privacy"):
+        minimize(q, 0.0, contrib.dpsgd(0.1, 1.0, 1.0, 0))
 
 
 @pytest.mark.parametrize("factor", [1e-12, 1e-6, 1.0, 1e6])

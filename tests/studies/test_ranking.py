@@ -198,7 +198,7 @@ SGD = {"sgd": optax.sgd(0.1)}
         ({"rules": {"a": (optax.sgd, rates())}}, "'learning_rate' of 'a' is empty"),
         ({"rules": {"a": (optax.sgd, rates(np.nan))}}, "holds NaN"),
         ({"rules": {"a": (optax.sgd, rates(*range(400)))}, "seeds": 400}, "160,000 runs"),
-        ({"rules": SGD | {"a": optax.contrib.sam(*[optax.sgd(0.1)] * 2)}}, "not supported"),
+        ({"rules": SGD | {"a": optax.contrib.dpsgd(0.1, 1.0, 1.0, 0)}}, "not supported"),
         ({"rules": {"a": (optax.sgd, {})}}, "missing a required argument: 'learning_rate'"),
         ({"rules": {"a": (optax.sgd, {"learning_rate": stats.norm})}}, "a frozen distribution"),
         ({"rules": {"a": (optax.sgd, rates(stats.norm()))}}, "distribution inside a list"),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxgd._core.detours import gradient_point, has_iterate, steps_since_sync
 from jaxgd._core.optax_rule import (
     evaluation_point,
     iterate_from,
@@ -41,10 +42,20 @@ class _Base(NamedTuple):
     grad: PyTree
 
 
+class _Move(NamedTuple):
+    """What one update leads to, and the evaluations that it took."""
+
+    answer: _Base
+    metrics: PyTree
+    hidden: _Base | None
+    rule_state: PyTree
+    cost: jax.Array | int
+
+
 class _State(NamedTuple):
     rule: PyTree
     grad: PyTree
-    hidden: _Base | None  # a schedule-free rule's own point
+    hidden: _Base | None  # for a rule that does not step from its answer
     monitor: rule_termination.RuleMonitor | None
 
 
@@ -69,8 +80,8 @@ class RuleMethod:
         rule_state = self.first_rule_state(params) if rule_state is None else rule_state
         value, grad, metrics = self.problem.evaluate(params)
         hidden = None
-        if states_named(rule_state, "ScheduleFreeState"):
-            own = iterate_from(rule_state, params)
+        if states_named(rule_state, "ScheduleFreeState") or has_iterate(rule_state):
+            own = gradient_point(rule_state, iterate_from(rule_state, params))
             own_value, own_grad, _ = self.problem.evaluate(own)
             hidden = _Base(own, own_value, own_grad)
         grad_norm = max_abs(self._projected(params, grad))
@@ -85,15 +96,36 @@ class RuleMethod:
         return Iterate(params, value, grad_norm, metrics, evaluations, cause, state)
 
     def step(self, iterate: Iterate, last: jax.Array, flow: Flow) -> Iterate:
+        old = iterate.state
+        move = self._detour if has_iterate(old.rule) else self._move
+        (params, value, grad), metrics, hidden, rule_state, cost = move(iterate)
+        grad_norm = max_abs(self._projected(params, grad))
+        evaluations = (iterate.evaluations + cost).astype(jnp.int32)
+        cause, monitor = jnp.int32(Cause.RUNNING), old.monitor
+        if monitor is not None:
+            monitor = rule_termination.after_step(
+                monitor, iterate.params, params, grad_norm, rule_state
+            )
+            if has_iterate(rule_state):  # between two syncs the answer is meant to rest
+                idle = jnp.where(steps_since_sync(rule_state) == 0, monitor.idle, old.monitor.idle)
+                monitor = monitor._replace(idle=idle)
+            cause = self._cause_after_step(
+                monitor, grad_norm, last, bool(line_searches(rule_state))
+            )
+        state = _State(rule_state, grad, hidden, monitor)
+        return Iterate(params, value, grad_norm, metrics, evaluations, cause, state)
+
+    def _move(self, iterate: Iterate) -> _Move:
+        """Apply the rule, and evaluate its new answer."""
         old, evaluate = iterate.state, self.problem.guarded(self.problem.evaluate)
         own, value, grad = old.hidden or _Base(iterate.params, iterate.value, old.grad)
         own, rule_state = self.rule.update(own, old.rule, value, grad)
         params = evaluation_point(rule_state, self.problem.clip(own))
-        searches = line_searches(rule_state)
         cost = search_trials(rule_state)
         if self.rule.ends_in_search:
-            found = cast_like((searches[0].value, searches[0].grad), (value, grad))
-            value, grad = select(searches[0].learning_rate > 0, found, (value, grad))
+            search = line_searches(rule_state)[0]
+            found = cast_like((search.value, search.grad), (value, grad))
+            value, grad = select(search.learning_rate > 0, found, (value, grad))
             metrics = iterate.metrics
             if metrics is not None:
                 metrics = metrics_of(self.problem.objective(params)[1])
@@ -105,16 +137,21 @@ class RuleMethod:
             own_value, own_grad, _ = evaluate(own)
             hidden = _Base(own, own_value, own_grad)
             cost += 1
-        grad_norm = max_abs(self._projected(params, grad))
-        evaluations = (iterate.evaluations + cost).astype(jnp.int32)
-        cause, monitor = jnp.int32(Cause.RUNNING), old.monitor
-        if monitor is not None:
-            monitor = rule_termination.after_step(
-                monitor, iterate.params, params, grad_norm, rule_state
-            )
-            cause = self._cause_after_step(monitor, grad_norm, last, bool(searches))
-        state = _State(rule_state, grad, hidden, monitor)
-        return Iterate(params, value, grad_norm, metrics, evaluations, cause, state)
+        return _Move(_Base(params, value, grad), metrics, hidden, rule_state, cost)
+
+    def _detour(self, iterate: Iterate) -> _Move:
+        """The same for a rule whose answer moves only to meet its `gradient_point`."""
+        old = iterate.state
+        params, rule_state = self.rule.update(
+            iterate.params, old.rule, old.hidden.value, old.hidden.grad
+        )
+        own = gradient_point(rule_state, params)
+        found = self.problem.guarded(self.problem.evaluate)(own)
+        value, grad, metrics = select(
+            steps_since_sync(rule_state) == 0, found, (iterate.value, old.grad, iterate.metrics)
+        )
+        cost = 1 + search_trials(rule_state)
+        return _Move(_Base(params, value, grad), metrics, _Base(own, *found[:2]), rule_state, cost)
 
     def examine(self, iterate: Iterate, last: jax.Array) -> Iterate:
         state = iterate.state
@@ -136,8 +173,10 @@ class RuleMethod:
         still = rule_termination.same(params, start)
         if in_half_precision(params):
             # Half precision can lose a step of any size, long before the minimum.
-            moved = outlined(self.rule.update)(params, state.rule, value, state.grad)[0]
-            still |= rule_termination.same(params, moved)
+            moved, rule_state = outlined(self.rule.update)(params, state.rule, value, state.grad)
+            still |= rule_termination.same(
+                gradient_point(state.rule, params), gradient_point(rule_state, moved)
+            )
         return when(still, lambda: ~self._looks_settled(params, value, state.grad), still)
 
     def rule_state(self, iterate: Iterate) -> PyTree:

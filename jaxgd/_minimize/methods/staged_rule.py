@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import optax
 
+from jaxgd._core.detours import DetourState
 from jaxgd._core.optax_rule import apply_rule, init_rule, line_searches, states_named
 from jaxgd._core.trees import PyTree, cast_like, static
 from jaxgd._jax.scaled_steps import ends_in_scaled_step
@@ -32,14 +33,19 @@ def stage_rule(
     init = stage(lambda params: init_rule(rule, params), params)
     if problem.bounds is not None and states_named(init.out_shape, "ScheduleFreeState"):
         raise _ignores_bounds("a schedule-free rule keeps its own copy of the parameters")
+    if problem.bounds is not None and isinstance(init.out_shape, DetourState):
+        raise _ignores_bounds("lookahead and sam take gradients at points of their own")
 
     def value_fn(params: PyTree) -> jax.Array:
         if problem.bounds is not None and line_searches(init.out_shape):
             raise _ignores_bounds("its line search would evaluate fun outside them")
         return problem.value(params)
 
+    def grad_fn(params: PyTree) -> PyTree:
+        return problem.guarded(problem.evaluate)(params)[1]
+
     def update(params: PyTree, state: PyTree, value: jax.Array, grad: PyTree) -> PyTree:
-        params, new_state = apply_rule(rule, state, params, value, grad, value_fn)
+        params, new_state = apply_rule(rule, state, params, value, grad, value_fn, grad_fn)
         return params, cast_like(jax.tree.map(jax.numpy.asarray, new_state), state)
 
     staged = stage(update, params, init.out_shape, problem.objective.out_shape[0], params)

@@ -254,7 +254,7 @@ def _digests(
             return optax.tree.norm(point).astype(value.dtype)
 
         update = optax_rule.apply_rule(step.rule, rule_state, params, value, grad, stand_in)
-        return step.rule.init(params), update
+        return optax_rule.own_init(step.rule, params), update
 
     key, value = (
         jax.eval_shape(step.key, 0),

@@ -6,6 +6,7 @@ import jax
 import optax
 
 from jaxgd._core import optax_rule
+from jaxgd._core.detours import gradient_point
 from jaxgd._core.trees import PyTree
 from jaxgd._train.loss import Batch, Evaluation, Loss
 from jaxgd._train.state import TrainState
@@ -24,8 +25,17 @@ class DenseUpdate:
         def value_at(params: PyTree) -> jax.Array:  # for a rule with a line search
             return loss.value(params, old.state, batch.whole(), key).value
 
-        seen = loss.value_and_grad(old.params, old.state, batch.whole(), key)
+        def seen_at(params: PyTree) -> Evaluation:
+            return loss.value_and_grad(params, old.state, batch.whole(), key)
+
+        seen = seen_at(gradient_point(old.rule_state, old.params))
         params, rule_state = optax_rule.apply_rule(
-            self.rule, old.rule_state, old.params, seen.value, seen.grad, value_at
+            self.rule,
+            old.rule_state,
+            old.params,
+            seen.value,
+            seen.grad,
+            value_at,
+            lambda x: seen_at(x).grad,
         )
         return old._replace(params=params, rule_state=rule_state, state=seen.state), seen

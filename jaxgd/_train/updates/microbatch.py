@@ -7,6 +7,7 @@ import jax
 import optax
 
 from jaxgd._core import optax_rule
+from jaxgd._core.detours import gradient_point
 from jaxgd._core.trees import PyTree
 from jaxgd._train.loss import Batch, Evaluation, Loss
 from jaxgd._train.pieces import Pieces
@@ -32,8 +33,17 @@ class MicrobatchUpdate:
         def value_at(params: PyTree) -> jax.Array:  # for a rule with a line search
             return pieces.evaluate(functools.partial(loss.value, params)).value
 
-        seen = pieces.evaluate(functools.partial(loss.value_and_grad, old.params), old.params)
+        def seen_at(params: PyTree) -> Evaluation:
+            return pieces.evaluate(functools.partial(loss.value_and_grad, params), params)
+
+        seen = seen_at(gradient_point(old.rule_state, old.params))
         params, rule_state = optax_rule.apply_rule(
-            self.rule, old.rule_state, old.params, seen.value, seen.grad, value_at
+            self.rule,
+            old.rule_state,
+            old.params,
+            seen.value,
+            seen.grad,
+            value_at,
+            lambda x: seen_at(x).grad,
         )
         return old._replace(params=params, rule_state=rule_state, state=seen.state), seen
