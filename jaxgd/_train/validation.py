@@ -1,8 +1,9 @@
 """Validation over a whole source, its record over a run, and the best point so far."""
 
+import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import jax
 import numpy as np
@@ -11,6 +12,8 @@ from jaxgd._core.driver import Pacer
 from jaxgd._core.result import History
 from jaxgd._core.trees import Array, PyTree
 from jaxgd._train.data.block import Block
+from jaxgd._train.data.ordered import OrderedSource
+from jaxgd._train.data.prefetch import prefetch
 from jaxgd._train.data.source import Source
 from jaxgd._train.devices.consensus import agreed
 from jaxgd._train.devices.shards import Shards
@@ -40,9 +43,27 @@ class Validator:
 
     def __call__(self, point: Point[jax.Array], interrupted: Callable[[], bool]) -> Score | None:
         """The weighted mean over all batches, or `None` if the run is interrupted first."""
+        with self._blocks(interrupted) as blocks:
+            return self._mean(point, blocks, interrupted)
+
+    @contextlib.contextmanager
+    def _blocks(self, interrupted: Callable[[], bool]) -> Iterator[Iterable[Block]]:
+        """The blocks of one pass. Rows that are slow to read are read ahead by a thread."""
+        source = self.source
+        if self._kept_blocks:
+            yield self._kept_blocks
+        elif isinstance(source, OrderedSource) and source.in_background(source.order.epoch_steps):
+            with prefetch(source.one_pass(), interrupted) as blocks:
+                yield agreed(self._lockstep, filter(None, blocks))
+        else:
+            yield agreed(self._lockstep, source.one_pass())
+
+    def _mean(
+        self, point: Point[jax.Array], blocks: Iterable[Block], interrupted: Callable[[], bool]
+    ) -> Score | None:
         scores, kept, kept_bytes, shapes = [], [], 0, set()
         largest: Block | None = None
-        for block in self._kept_blocks or agreed(self._lockstep, self.source.one_pass()):
+        for block in blocks:
             shapes.add(block.batches.shapes(1))
             if largest is None or block.count * block.size > largest.count * largest.size:
                 largest = block

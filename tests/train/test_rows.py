@@ -1,5 +1,7 @@
 """`jaxgd.rows` reads a data set as `train` reads arrays."""
 
+import threading
+
 import jax
 import numpy as np
 import optax
@@ -41,7 +43,14 @@ class Batched(Counting):
 
 class Collating(Counting):
     def __getitems__(self, numbers):
+        self.calls.append(numbers)
         return [X[numbers], Y[numbers]]
+
+
+class Mixing(Counting):
+    def __getitems__(self, numbers):
+        self.calls.append(numbers)
+        return X[numbers], Y[numbers[::-1]]
 
 
 @pytest.mark.parametrize(
@@ -82,11 +91,25 @@ def test_lists_of_numbers_are_arrays_and_other_lists_are_trees():
 
 def test_each_batch_is_read_once_and_in_one_call_where_that_can_be():
     expected = [rows.tolist() for rows in batches_of(103, 10, 13)]
-    one_by_one, batched = Counting(), Batched()
-    ends = [run(jaxgd.rows(x), steps=13).params for x in (one_by_one, batched, Collating())]
+    one_by_one, batched, collating, mixing = sets = Counting(), Batched(), Collating(), Mixing()
+    ends = [run(jaxgd.rows(x), steps=13).params for x in sets]
     assert one_by_one.calls[1:] == [number for rows in expected for number in rows]
     assert batched.calls[1:] == expected
-    assert_same_bits(ends[1:], [ends[0]] * 2)
+    # A batch that comes stacked is compared with its rows once, and is given up if it differs.
+    assert collating.calls[1:] == [expected[0], *expected[0], *expected[1:]]
+    assert mixing.calls[1:] == [expected[0], *one_by_one.calls[1:]]
+    assert_same_bits(ends[1:], [ends[0]] * 3)
+
+
+def test_rows_are_read_ahead_of_the_steps():
+    was_read = threading.Event()
+    rows = [*PAIRS[:25], lambda: was_read.set() or PAIRS[25], *PAIRS[26:]]
+
+    def wait_after_first_step(result):
+        assert result.steps > 1 or was_read.wait(60)
+
+    options = {"sampling": "sequential", "record_every": 1, "callback": wait_after_first_step}
+    assert run(jaxgd.rows(Counting(rows)), **options).steps == 22
 
 
 def test_rows_and_arrays_share_a_checkpoint_and_other_rows_are_refused(tmp_path):

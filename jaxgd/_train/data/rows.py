@@ -1,7 +1,7 @@
 """`jaxgd.rows`: a data set that gives one row at a time, and how its rows become arrays."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxgd._core.checks import MAX_COUNT
 from jaxgd._core.trees import PyTree, named_leaves
+from jaxgd._train.data import columns
 
 
 class Dataset(Protocol):
@@ -31,7 +32,8 @@ def rows(dataset: Dataset) -> Rows:
     """Mark a data set as single rows, for `train`'s `data` or `validation`.
 
     The rows are shuffled, batched, split over processes and resumed as those of arrays are, and in
-    the same order. A second thread reads them, through `__getitems__` if the data set has that.
+    the same order. A second thread reads ahead, a whole batch in one call if the data set has
+    `__getitems__` or is an array or a `TensorDataset`.
 
     Args:
         dataset: Anything with `__len__` and `__getitem__`, such as a Hugging Face, PyTorch or Grain
@@ -84,32 +86,73 @@ class RowReader:
         self.structure: Any = jax.tree.structure(row)  # JAX's stubs cannot compare these
         self.paths = [path for path, _ in named]
         self.example = [_as_array(path, 0, x) for path, x in named]
+        self._get_columns = columns.getter_of(dataset)
+        self._get_items: columns.GetBatch | None = getattr(dataset, "__getitems__", None)
+        self._items_are_columns = False
+        self._is_tuple = type(row) is tuple
 
     def read(self, numbers: Sequence[int]) -> list[np.ndarray]:
-        """For each leaf, an array of these rows."""
-        leaves = [
-            self._leaves(number, row)
-            for number, row in zip(numbers, self._get_all(numbers), strict=True)
-        ]
-        columns = zip(self.paths, self.example, zip(*leaves, strict=True), strict=True)
-        return [_stacked(path, example, numbers, values) for path, example, values in columns]
+        """For each leaf, an array of these rows. They come in one call, if the data set allows."""
+        if self._get_columns is not None:
+            if found := self._as_columns(self._in_one_call(self._get_columns, numbers), numbers):
+                return found
+            self._get_columns = None  # it has nested columns, or a row is bad and will be named
+        if self._get_items is None:
+            return self._stack(map(self._get, numbers), numbers)
+        items = self._in_one_call(self._get_items, numbers)
+        is_list = isinstance(items, list) and len(items) == len(numbers)
+        if is_list and jax.tree.structure(_as_tree(items[0])) == self.structure:
+            return self._stack(items, numbers)
+        return self._from_collated(items, numbers)
 
-    def _get_all(self, numbers: Sequence[int]) -> Iterator[PyTree] | list[PyTree]:
-        get_batch = getattr(self._dataset, "__getitems__", None)
-        if get_batch is None:
-            return map(self._get, numbers)
+    def _from_collated(self, batch: PyTree, numbers: Sequence[int]) -> list[np.ndarray]:
+        """PyTorch lets `__getitems__` return a whole batch, in any form that suits its loader.
+
+        So it is used only once it has proved equal to the single rows.
+        """
+        found = self._as_columns(batch, numbers)
+        if found and self._items_are_columns:
+            return found
+        stacked = self._stack(map(self._get, numbers), numbers)
+        if found and all(x.tobytes() == y.tobytes() for x, y in zip(found, stacked, strict=True)):
+            self._items_are_columns = True
+        else:
+            self._get_items = None
+        return stacked
+
+    def _in_one_call(self, get_batch: columns.GetBatch, numbers: Sequence[int]) -> PyTree:
         try:
-            found = get_batch(list(numbers))
+            return get_batch(list(numbers))
         except Exception as error:
             for number in numbers:
                 self._get(number)  # this names the row, if one alone fails
-            error.add_note(f"It was raised while reading the rows {list(numbers)} of {self.name}.")
+            rows = f"the rows {list(numbers)} of {self.name}"
+            if isinstance(error, StopIteration):
+                raise RuntimeError(f"reading {rows} raised StopIteration") from error
+            error.add_note(f"It was raised while reading {rows}.")
             raise
-        # PyTorch also lets this method return a whole batch, in any form that suits its loader.
-        is_rows = isinstance(found, list) and len(found) == len(numbers)
-        if is_rows and jax.tree.structure(_as_tree(found[0])) == self.structure:
-            return found
-        return map(self._get, numbers)
+
+    def _as_columns(self, batch: PyTree, numbers: Sequence[int]) -> list[np.ndarray] | None:
+        """The leaves of a batch, or `None` unless it is like these rows stacked."""
+        if isinstance(batch, Mapping):
+            batch = dict(batch)
+        elif isinstance(batch, list) and self._is_tuple:  # as PyTorch collates tuples
+            batch = tuple(batch)
+        try:
+            leaves = [np.asarray(x) for x in self.structure.flatten_up_to(batch)]
+        except (ValueError, TypeError, RuntimeError):
+            return None
+        pairs = list(zip(leaves, self.example, strict=True))
+        for x, example in pairs:
+            is_alike = x.shape == (len(numbers), *example.shape) and _holds_numbers(x)
+            if not (is_alike and (x.dtype == example.dtype or _fits(x, example.dtype))):
+                return None
+        return [x.astype(example.dtype) for x, example in pairs]
+
+    def _stack(self, rows: Iterable[PyTree], numbers: Sequence[int]) -> list[np.ndarray]:
+        leaves = [self._leaves(number, row) for number, row in zip(numbers, rows, strict=True)]
+        by_leaf = zip(self.paths, self.example, zip(*leaves, strict=True), strict=True)
+        return [_stacked(path, example, numbers, values) for path, example, values in by_leaf]
 
     def _get(self, number: int) -> PyTree:
         try:
@@ -163,12 +206,16 @@ def _as_array(path: str, number: int, leaf: object) -> np.ndarray:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(f"{path} is not an array in row {number:,}: {error}") from error
-    if not (array.dtype.kind in "biufc" or jnp.issubdtype(array.dtype, jnp.number)):
+    if not _holds_numbers(array):
         raise TypeError(
             f"{path} must hold numbers, but row {number:,} has {repr(value)[:80]}. Convert it, or "
             "remove that column from the data set."
         )
     return array
+
+
+def _holds_numbers(x: np.ndarray) -> bool:
+    return x.dtype.kind in "biufc" or jnp.issubdtype(x.dtype, jnp.number)
 
 
 def _stacked(
