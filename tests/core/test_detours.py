@@ -97,14 +97,12 @@ def test_minimize_converges_though_the_slow_weights_rest_for_long():
 @each_rule
 @pytest.mark.filterwarnings("ignore:The best of .* is at the edge")
 def test_a_study_matches_the_loop(name):
-    rates = [0.1, 0.03]
-    make = {"rate": rates}
-    study = jaxgd.sweep(
-        squared_error, np.zeros(3), RULES[name], make, data=DATA, batch_size=10, steps=8, seeds=1
-    )
-    for run in study.runs:
-        rule = RULES[name](run.settings["rate"])
-        assert_allclose(run.result.params, by_hand(name, minibatches(8), rule)[0][-1], rtol=1e-10)
+    options = {"data": DATA, "batch_size": 10, "steps": 8}
+    study = jaxgd.sweep(squared_error, np.zeros(3), RULES[name], {"rate": [0.1, 0.03]}, **options)
+    assert len(study.ranking) == 2
+    for candidate in study.ranking:
+        answers, _ = by_hand(name, minibatches(8), RULES[name](**candidate.settings))
+        assert_allclose(candidate.runs[0].result.params, answers[-1], rtol=1e-10)
 
 
 def test_opaque_sam_takes_its_gradients_in_pieces_of_which_some_are_masked():
@@ -127,11 +125,14 @@ def test_patience_waits_for_a_sync(caplog):
 
 
 def test_what_cannot_work_is_refused():
-    with pytest.raises(ValueError, match="plain parameters, not optax.LookaheadParams"):
+    with pytest.raises(ValueError, match="x0 must be the plain parameters"):
         train(lookahead(), optax.LookaheadParams.init_synced(np.zeros(3)))
     with pytest.raises((TypeError, ValueError), match="must be the outermost rule"):
         train(optax.chain(optax.add_decayed_weights(0.1), lookahead()))
     with pytest.raises(ValueError, match="schedule-free rule has an answer of its own"):
         train(optax.lookahead(optax.contrib.schedule_free_sgd(0.1), 3, 0.5))
+    with pytest.raises(ValueError, match="as lookahead and sam do"):
+        table, ids = np.zeros((1000, 2)), np.arange(100)
+        train(jaxgd.rules.lazy(lookahead()), table, ids, lambda w, ids: w[ids].sum())
     with pytest.raises(ValueError, match="bounds cannot be used"):
         jaxgd.minimize(squared_error, np.zeros(3), sam(), args=(DATA,), bounds=(-1, 1))

@@ -82,6 +82,7 @@ def test_seconds_are_thinned_with_the_history(clock):
     assert_allclose(rates, 10, rtol=1e-3)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_batches_that_keep_changing_shape_get_one_warning(monkeypatch):
     def batches(sizes):
         return ((DATA[0][:rows], DATA[1][:rows]) for rows in sizes)

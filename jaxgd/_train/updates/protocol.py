@@ -24,7 +24,8 @@ class Update(Protocol):
         An update replaces `params`, `rule_state` and `state`, each by a tree of the same structure
         and shapes. The run sees to their dtypes and to the averages, and counts one evaluation.
         The evaluation's `grad` is only measured, for the history and the log, so it may be any
-        tree of arrays, such as the rows that changed.
+        tree of arrays, such as the rows that changed. Take it at `detours.gradient_point`, which
+        is not the parameters for lookahead and SAM.
         """
         ...
 

@@ -20,6 +20,7 @@ _MIXING_STEPS = {
     "MultiStepsState": _ACCUMULATES,
     "ApplyEvery": _ACCUMULATES,
     "ScheduleFreeState": "averages every row over all steps, as schedule-free rules do",
+    "DetourState": "takes gradients at points of its own, as lookahead and sam do",
 }
 
 
