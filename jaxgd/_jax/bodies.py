@@ -93,7 +93,9 @@ def were_traced_before(bodies: Sequence[AnyJaxpr], originals: Container[int], ca
         _shared = _SharedContext()
         return True
     firsts = [_shared.sightings.setdefault(id(x), _Sighting(x, call.key)) for x in markers]
-    return any(first.marker is None or first.call_key is not call.key for first in firsts)
+    if any(x is None for x in markers):  # it could be from any call that has traced a body
+        firsts.append(next(iter(_shared.sightings.values())))
+    return any(first.call_key is not call.key for first in firsts)
 
 
 def note_failed_trace() -> None:

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 import jax
 
 from jaxgd._core.trees import PyTree
+from jaxgd._jax.callbacks import CALLBACK_PRIMITIVES
 from jaxgd._jax.jaxprs import all_equations
 from jaxgd._jax.staging import Staged
 
 # The backward rule of a `custom_vjp` is in no jaxpr until it is used, and often holds a callback.
-_MAY_CALL_PYTHON = {"pure_callback", "io_callback", "debug_callback", "custom_vjp_call"}
+_MAY_CALL_PYTHON = {*CALLBACK_PRIMITIVES, "custom_vjp_call"}
 _LOGGERS = ("jax._src.callback", "jax._src.debugging")
 
 

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import types
 from collections.abc import Hashable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,6 +11,8 @@ import numpy as np
 
 from jaxgd._core.tracers import is_tracer
 from jaxgd._core.trees import Array, host_array
+from jaxgd._jax.callbacks import CALLBACK_PRIMITIVES
+from jaxgd._jax.fixed_rules import CUSTOM_DERIVATIVES, name_of_mathematical_rule
 from jaxgd._jax.jaxprs import (
     AnyJaxpr,
     Atom,
@@ -27,15 +28,9 @@ from jaxgd._jax.jaxprs import (
 # What is assumed of the Python functions that an executable keeps, whose data cannot be measured.
 UNKNOWN_BYTES = 2**22
 
-_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
-_MATHEMATICS = tuple(
-    str(Path(jax.__file__).parent / "_src" / part)
-    for part in ("nn", "numpy", "lax/other.py", "scipy/special.py")
-)
-
 
 class Fingerprint:
-    """Everything in a jaxpr that decides its result, bar the values of its top-level constants.
+    """Everything in a jaxpr that decides its result, bar its callbacks and top-level constants.
 
     Attributes:
         embedded_bytes: The caller's data that each executable of the program would keep alive.
@@ -54,7 +49,12 @@ class Fingerprint:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Fingerprint) and self._parts == other._parts
+        if not isinstance(other, Fingerprint):
+            return False
+        if self._parts is not other._parts and self._parts != other._parts:
+            return False
+        other._parts = self._parts  # a large program is compared once, and not at every launch
+        return True
 
 
 class Reading:
@@ -63,6 +63,7 @@ class Reading:
     Attributes:
         fingerprint: The jaxpr's.
         has_custom_derivative: Whether it has a derivative rule that the fingerprint does not cover.
+        has_callbacks: Whether it has any. The fingerprint covers their places, and not their code.
         equation_count: Of the jaxpr and its bodies.
         bodies: The nested jaxprs, at any depth, each once.
         constants_of_bodies: The arrays that those captured. A function that the caller jitted keeps
@@ -70,7 +71,7 @@ class Reading:
     """
 
     def __init__(self, jaxpr: Jaxpr) -> None:
-        self.has_custom_derivative = False
+        self.has_custom_derivative = self.has_callbacks = False
         self.equation_count = 0
         self.bodies: list[AnyJaxpr] = []
         self.constants_of_bodies: list[Array] = []
@@ -111,9 +112,9 @@ class Reading:
     def _comparable_params(self, equation: JaxprEqn) -> Mapping[str, object]:
         """The parameters, without the closures that JAX makes anew on each trace."""
         name, params = equation.primitive.name, equation.params
-        if name in _CUSTOM_DERIVATIVES:
+        if name in CUSTOM_DERIVATIVES:
             # `stage` reads any other rule by differentiating.
-            fixed_rule = _name_of_fixed_rule(equation)
+            fixed_rule = name_of_mathematical_rule(equation)
             self.has_custom_derivative |= fixed_rule is None
             return {"call_jaxpr": params["call_jaxpr"], "rule": fixed_rule}
         if name == "custom_vmap_call":
@@ -124,6 +125,9 @@ class Reading:
             self._holds_python = True
         elif params.get("policy") is not None and "prevent_cse" in params:
             return {**params, "policy": _comparable_policy(params["policy"])}
+        elif name in CALLBACK_PRIMITIVES:
+            self.has_callbacks = True
+            return {**params, "callback": None}
         elif "callback" in params:
             self._holds_python = True
         return params
@@ -174,14 +178,6 @@ def bytes_of(constants: Sequence[Array]) -> int:
 
 def _literal(literal: Literal) -> Hashable:
     return literal.aval, content(literal.val)
-
-
-def _name_of_fixed_rule(equation: JaxprEqn) -> str | None:
-    """The name of a derivative rule that never changes, such as that of JAX's `logaddexp`."""
-    if "jvp_jaxpr_fun" not in equation.params:
-        return None
-    rule = equation.params["jvp_jaxpr_fun"].debug_info
-    return rule.func_name if (rule.func_filename or "").startswith(_MATHEMATICS) else None
 
 
 def _comparable_policy(value: object) -> Any:

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from jaxgd._core.trees import Array, PyTree, is_key
 from jaxgd._jax import launch, widening
 from jaxgd._jax.callback_errors import is_callback_error
+from jaxgd._jax.callbacks import callbacks_of
 from jaxgd._jax.fingerprint import Reading
 from jaxgd._jax.in_numpy import in_numpy
 from jaxgd._jax.jaxprs import (
@@ -39,7 +40,12 @@ LARGEST_FOLDED = 16  # elements of a result that is computed once, if its operan
 OUTLINED_NAME = "jaxgd_outlined"  # of the `jit` that marks an outlined call
 
 # The primitives that only call a jaxpr, and the parameter that holds it.
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vmap_call": "call"}
+_CALLS = {
+    "jit": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+}
 _HIGHER_ORDER = {"cond", "while", "scan", "in_float64", *_CALLS}
 
 Function = Callable[..., Sequence[Array]]  # from a flat list of arrays to another
@@ -192,11 +198,13 @@ def _inner_equations(equation: JaxprEqn) -> Iterator[JaxprEqn]:
 
 
 def _is_outlined(equation: JaxprEqn) -> bool:
-    return equation.primitive.name == "jit" and equation.params["name"] == OUTLINED_NAME
+    """Whether it is a marked call with no other inside it, since only the innermost count."""
+    is_marked = equation.primitive.name == "jit" and equation.params["name"] == OUTLINED_NAME
+    return is_marked and not any(map(_holds_outlined, _inner_equations(equation)))
 
 
 def _holds_outlined(equation: JaxprEqn) -> bool:
-    if _is_outlined(equation):
+    if equation.primitive.name == "jit" and equation.params["name"] == OUTLINED_NAME:
         return True
     is_higher_order = equation.primitive.name in _HIGHER_ORDER
     return is_higher_order and any(map(_holds_outlined, _inner_equations(equation)))
@@ -227,7 +235,7 @@ def _compiled(closed: ClosedJaxpr, options: XlaOptions) -> Function:
             places.append(len(types) + len(computed))
             computed.append(atom)
     code = without_constants(ClosedJaxpr(jaxpr_of(jaxpr.eqns, computed, like=jaxpr), constants))
-    program = Program(code, [0] * len(computed), Reading(code).fingerprint)
+    program = Program(code, [0] * len(computed), Reading(code).fingerprint, callbacks_of(code))
     executable = launch.compile_ahead(
         _evaluate, Staged(constants, program), types, cpu_options=options
     )

@@ -98,7 +98,7 @@ def plan_hosted(
     The pieces are compiled for the default device, so other placements are left to XLA.
     """
 
-    def build() -> Callable[..., PyTree] | None:
+    def build(args: tuple[PyTree, ...]) -> Callable[..., PyTree] | None:
         if not launch.on_default_device(args):
             return None
         leaves, inputs = jax.tree.flatten(args)

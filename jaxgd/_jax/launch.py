@@ -1,8 +1,8 @@
 """Run jaxgd's own functions through a bounded cache of executables, keyed on content.
 
 The arrays that a staged function captured are inputs of its executables, so the cache does not
-hold them. But what a jitted function or a derivative rule captured is compiled in, and a callback
-is kept with its closure. So the cache is bounded both in entries and in such embedded data.
+hold them, and its callbacks are looked up at each run. But what a jitted function or a derivative
+rule captured is compiled in. So the cache is bounded both in entries and in such embedded data.
 """
 
 import collections
@@ -11,13 +11,14 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from jaxgd._core import call, debugging, hardware, memory, precision
 from jaxgd._core.trees import Array, PyTree, Shaped
+from jaxgd._jax.callbacks import Callback, Switchboard
 from jaxgd._jax.lowering import Executable, lower
 from jaxgd._jax.staging import Staged, stage
 from jaxgd._jax.xla_options import XlaOptions
@@ -27,7 +28,7 @@ CACHE_SIZE = 256
 MAX_EMBEDDED_BYTES = 2**26
 _SHARE_OF_MEMORY_IF_RECURRING = 1 / 32
 
-Built = TypeVar("Built")
+OfLeaves: TypeAlias = Callable[..., PyTree]  # a function that takes the leaves of its arguments
 
 
 class _Entry:
@@ -36,19 +37,40 @@ class _Entry:
     Attributes:
         embedded_bytes: The caller's data that it keeps alive.
         is_recurring: Whether it was dropped for that data once, and then needed again.
+        board: Connects what has been built to the callbacks of whoever runs it.
     """
 
     def __init__(self, embedded_bytes: int, is_recurring: bool) -> None:
         self.embedded_bytes = embedded_bytes
         self.is_recurring = is_recurring
         self.building = threading.Lock()
-        self.built: Future[Any] | None = None
+        self.built: Future[OfLeaves | None] | None = None
+        self.board = Switchboard()
         self.last_user: weakref.ref[call.Call] | None = None
 
     @property
     def is_in_use(self) -> bool:
         user = None if self.last_user is None else self.last_user()
         return user is not None and not user.has_ended
+
+
+class _Found(NamedTuple):
+    """What the cache has for one call, with that call's callbacks."""
+
+    built: Future[OfLeaves | None]
+    board: Switchboard
+    callbacks: tuple[Callback, ...]
+
+    def __call__(self, *leaves: Array) -> PyTree:
+        run = self.built.result()
+        assert run is not None
+        if not self.callbacks:
+            return run(*leaves)
+        with self.board.connected(self.callbacks):
+            outputs = jax.block_until_ready(run(*leaves))
+            if not jax.tree.leaves(outputs):  # there was nothing to wait for
+                jax.effects_barrier()
+            return outputs
 
 
 # The least recently used come first.
@@ -83,9 +105,9 @@ def launch(
     if meanwhile is None or jax.config.jax_disable_jit:
         return prepare(fun, *args, donate=donate, cpu_options=cpu_options, **static)()
     compiled = _compiled(fun, args, static, donate=donate, cpu_options=cpu_options, ahead=True)
-    if not compiled.done():
+    if not compiled.built.done():
         meanwhile()
-    return _execute(compiled, *jax.tree.leaves(args))
+    return compiled(*jax.tree.leaves(args))
 
 
 def prepare(
@@ -99,7 +121,7 @@ def prepare(
     if jax.config.jax_disable_jit:
         return lambda: _as_arrays(fun(*_as_arrays(args), **static))
     compiled = _compiled(fun, args, static, donate=donate, cpu_options=cpu_options, ahead=False)
-    return functools.partial(_execute, compiled, *jax.tree.leaves(args))
+    return functools.partial(compiled, *jax.tree.leaves(args))
 
 
 def compile_ahead(
@@ -109,8 +131,7 @@ def compile_ahead(
 
     The function returned waits for that, and then takes the leaves of such arguments.
     """
-    compiled = _compiled(fun, args, static, donate=(), cpu_options=cpu_options, ahead=True)
-    return functools.partial(_execute, compiled)
+    return _compiled(fun, args, static, donate=(), cpu_options=cpu_options, ahead=True)
 
 
 def run_once(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
@@ -119,14 +140,15 @@ def run_once(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
 
 
 def cached(
-    build: Callable[[], Built],
+    build: Callable[[tuple[PyTree, ...]], OfLeaves | None],
     fun: Callable[..., PyTree],
     args: tuple[PyTree, ...],
     static: Mapping[str, Hashable],
     settings: Hashable,
-) -> Built:
-    """Return `build()`, or what it gave for an equal call of `fun` with equal `settings`."""
-    return _look_up(lambda: _finished(build()), fun, args, static, settings).result()
+) -> OfLeaves | None:
+    """Return `build(args)`, or what it gave for an equal call of `fun` with equal `settings`."""
+    found = _look_up(lambda args: _finished(build(args)), fun, args, static, settings)
+    return None if found.built.result() is None else found
 
 
 def on_default_device(tree: PyTree) -> bool:
@@ -138,8 +160,7 @@ def on_default_device(tree: PyTree) -> bool:
     )
 
 
-def _execute(compiled: Future[Executable], *leaves: Array) -> PyTree:
-    executable = compiled.result()
+def _execute(executable: Executable, *leaves: Array) -> PyTree:
     outputs = debugging.unchecked(lambda: executable.run(*leaves))
     return jax.tree.unflatten(executable.out_structure, outputs)
 
@@ -151,26 +172,31 @@ def _compiled(
     donate: tuple[int, ...],
     cpu_options: XlaOptions,
     ahead: bool,
-) -> Future[Executable]:
+) -> _Found:
     """The executable for a call. With `ahead`, another thread compiles it."""
 
-    def start() -> Future[Executable]:
+    def start(args: tuple[PyTree, ...]) -> Future[OfLeaves | None]:
         compile_ = lower(fun, args, static, donate, cpu_options)
-        return _compiler.submit(compile_) if ahead else _finished(compile_())
+
+        def build() -> OfLeaves | None:
+            return functools.partial(_execute, compile_())
+
+        return _compiler.submit(build) if ahead else _finished(build())
 
     return _look_up(start, fun, args, static, (donate, cpu_options))
 
 
 def _look_up(
-    start: Callable[[], Future[Built]],
+    start: Callable[[tuple[PyTree, ...]], Future[OfLeaves | None]],
     fun: Callable[..., PyTree],
     args: tuple[PyTree, ...],
     static: Mapping[str, Hashable],
     settings: Hashable,
-) -> Future[Built]:
-    """What the cache has for a call, or else `start()`. A build that failed is started again."""
+) -> _Found:
+    """What the cache has for a call, or else `start(args)`. A build that failed starts again."""
     nodes, structure = jax.tree.flatten(args, is_leaf=lambda x: isinstance(x, Staged))
     fingerprints = tuple(x.program.fingerprint if isinstance(x, Staged) else None for x in nodes)
+    callbacks = tuple(f for x in nodes if isinstance(x, Staged) for f in x.program.callbacks)
     device = hardware.default_device()
     key = (
         fun,
@@ -180,6 +206,7 @@ def _look_up(
         tuple(static.items()),
         (settings, device, precision.x64_enabled(), _ambient_settings()),
         debugging.active_checks() if any(fingerprints) else None,
+        threading.get_ident() if callbacks else None,  # a switchboard serves one run at a time
     )
     this = call.current()
     with _lock:
@@ -191,8 +218,10 @@ def _look_up(
             entry.last_user = weakref.ref(this)
     with entry.building:
         if entry.built is None or (entry.built.done() and entry.built.exception()):
-            entry.built = start()
-        return entry.built
+            entry.board = board = Switchboard()
+            own = [x.with_stand_ins(board) if isinstance(x, Staged) else x for x in nodes]
+            entry.built = start(jax.tree.unflatten(structure, own) if callbacks else args)
+        return _Found(entry.built, entry.board, callbacks)
 
 
 def _add_entry(key: Hashable, embedded_bytes: int) -> _Entry:
@@ -222,8 +251,8 @@ def _drop_beyond(limit_bytes: float, entries: dict[Hashable, _Entry]) -> None:
         _hashes_of_dropped.append(hash(key))
 
 
-def _finished(built: Built) -> Future[Built]:
-    future: Future[Built] = Future()
+def _finished(built: OfLeaves | None) -> Future[OfLeaves | None]:
+    future: Future[OfLeaves | None] = Future()
     future.set_result(built)
     return future
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxgd._core.trees import PyTree
-from jaxgd._jax.jaxprs import JaxprEqn
-from jaxgd._jax.rewriting import Rewriter
+from jaxgd._core.trees import Array, PyTree
+from jaxgd._jax.jaxprs import ClosedJaxpr, JaxprEqn, all_equations
+from jaxgd._jax.rewriting import Rewriter, through_jaxpr
 
 # Inputs beyond which a function is within about 3e-7 of its limit.
 _UNSATURATED = {
@@ -26,7 +26,14 @@ def without_saturation(compute: Callable[[], PyTree]) -> PyTree:
 
     Take any derivative inside `compute`, since the clipping has none.
     """
-    return _Unsaturated()(compute)
+
+    def evaluate(closed: ClosedJaxpr) -> Sequence[Array]:
+        names = {x.primitive.name for x in all_equations(closed.jaxpr)}
+        if names.isdisjoint({*_UNSATURATED, "call_hi_primitive"}):  # so its executables serve
+            return jax.core.eval_jaxpr(closed.jaxpr, closed.consts)
+        return _Unsaturated().evaluate(closed)
+
+    return through_jaxpr(compute, evaluate)
 
 
 class _Unsaturated(Rewriter):

@@ -11,6 +11,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxgd._core import call, debugging, precision, rounding
 from jaxgd._core.trees import Array, PyTree, Shaped, static
+from jaxgd._jax.callbacks import Callback, Switchboard, callbacks_of, identity_of
 from jaxgd._jax.fingerprint import UNKNOWN_BYTES, Fingerprint, bytes_of, content
 from jaxgd._jax.jaxprs import Jaxpr
 from jaxgd._jax.tracing import Trace, trace
@@ -26,6 +27,7 @@ class Program:
         jaxpr: Its constants are those of the `Staged` that holds the program.
         out_shape: The shapes and dtypes of its result.
         fingerprint: Equal for programs that may share an executable.
+        callbacks: Those of `jaxpr`, in which programs with one fingerprint may differ.
         in_structure: The structure of its arguments, as a tuple.
         is_objective: Whether its gradient is taken, and so can go wrong as well as its value.
         python: The function itself, kept only under `jax.disable_jit`.
@@ -34,6 +36,7 @@ class Program:
     jaxpr: Jaxpr
     out_shape: PyTree
     fingerprint: Fingerprint
+    callbacks: tuple[Callback, ...] = ()
     in_structure: PyTreeDef | None = None
     is_objective: bool = False
     python: Callable[..., PyTree] | None = None
@@ -60,6 +63,14 @@ class Staged:
     def out_shape(self) -> PyTree:
         return self.program.out_shape
 
+    def with_stand_ins(self, board: Switchboard) -> "Staged":
+        """The same function, whose callbacks are whichever `board` is connected to."""
+        if not self.program.callbacks:
+            return self
+        jaxpr = board.with_stand_ins(self.program.jaxpr)
+        program = dataclasses.replace(self.program, jaxpr=jaxpr, callbacks=callbacks_of(jaxpr))
+        return Staged(self.constants, program)
+
     def __call__(self, *args: PyTree) -> PyTree:
         outputs = self._evaluate(*args)
         this = call.current()
@@ -83,11 +94,16 @@ class Staged:
         debugging.report(self.program.fingerprint, args, outputs)
 
 
-def stage(fun: Callable[..., PyTree], *examples: PyTree, derivatives: int = 0) -> Staged:
+def stage(
+    fun: Callable[..., PyTree],
+    *examples: PyTree,
+    derivatives: int | Callable[[Jaxpr], int] = 0,
+) -> Staged:
     """Trace `fun` for arguments like `examples` (arrays or `jax.ShapeDtypeStruct`s).
 
     `derivatives` is how many times compiled code will differentiate the result with respect to
-    its first argument, so that custom derivative rules count in its fingerprint.
+    its first argument, so that custom derivative rules count in its fingerprint. It may be a
+    function of the jaxpr.
     """
     with call.begin(join=True) as this:
         if jax.config.jax_disable_jit and not precision.under_transformation():
@@ -101,9 +117,14 @@ def stage(fun: Callable[..., PyTree], *examples: PyTree, derivatives: int = 0) -
 
 
 def _stage(
-    fun: Callable[..., PyTree], examples: tuple[PyTree, ...], derivatives: int, this: call.Call
+    fun: Callable[..., PyTree],
+    examples: tuple[PyTree, ...],
+    derivatives: int | Callable[[Jaxpr], int],
+    this: call.Call,
 ) -> Staged:
     traced = trace(fun, examples, this)
+    if callable(derivatives):
+        derivatives = derivatives(traced.jaxpr)
     if not precision.x64_enabled():
         _check_captured(traced, fun, examples)
     in_structure, out_structure = jax.tree.structure(examples), jax.tree.structure(traced.out_shape)
@@ -111,6 +132,7 @@ def _stage(
         jaxpr=traced.jaxpr,
         out_shape=traced.out_shape,
         fingerprint=traced.reading.fingerprint.extended(in_structure, out_structure),
+        callbacks=callbacks_of(traced.jaxpr) if traced.reading.has_callbacks else (),
         in_structure=in_structure,
         is_objective=derivatives > 0 and jax.tree.leaves(traced.out_shape)[0].shape == (),
     )
@@ -138,7 +160,10 @@ def _on_device(constant: Array, traced: Trace, this: call.Call) -> Array:
 
 
 def _stage_uncompiled(
-    fun: Callable[..., PyTree], examples: tuple[PyTree, ...], derivatives: int, this: call.Call
+    fun: Callable[..., PyTree],
+    examples: tuple[PyTree, ...],
+    derivatives: int | Callable[[Jaxpr], int],
+    this: call.Call,
 ) -> Staged:
     """Stage for `jax.disable_jit`, where the function itself runs and sees concrete values."""
     try:
@@ -201,27 +226,43 @@ def _fingerprint_with_derivatives(
         return jax.grad(lambda *args: total(fun(*args)), argnums=1)
 
     def evaluate(constants: tuple[Array, ...], *args: PyTree) -> PyTree:
-        return Staged(constants, staged.program)._evaluate(*args)
+        return Staged(constants, program)._evaluate(*args)
 
-    fingerprint = staged.program.fingerprint
-    is_scalar = [x.shape for x in jax.tree.leaves(staged.out_shape)] == [()]
+    def push_forward(constants: tuple[Array, ...], x: PyTree, *rest: PyTree) -> PyTree:
+        """The Jacobian times a vector, as `least_squares` takes it: by reverse mode twice."""
+        output, pull = jax.vjp(lambda x: jax.tree.leaves(evaluate(constants, x, *rest))[0], x)
+        return jax.vjp(pull, output)[1]((x,))
+
+    def read(derivative: Callable[..., PyTree]) -> Trace | None:
+        try:
+            return trace(derivative, (staged.constants, *examples), this)
+        except (ValueError, TypeError, NotImplementedError):
+            return None
+
+    # Stand-ins tell the program's own callbacks from those that a rule makes.
+    program = staged.with_stand_ins(Switchboard()).program
+    fingerprint = program.fingerprint
+    is_scalar = jax.tree.leaves(staged.out_shape)[0].shape == ()
     derivative: Callable[..., PyTree] = evaluate
     parts: list[Hashable] = []
     embedded_bytes = 0
     for _ in range(order):
         derivative = differentiate(derivative)
-        try:
-            traced = trace(derivative, (staged.constants, *examples), this)
-        except (ValueError, TypeError, NotImplementedError):
-            # A gradient with no derivative, such as a callback's, is all that compiled code uses.
-            if parts and is_scalar:
-                break
+        traced = read(derivative)
+        if traced is None and not parts:
             # Some rule has no reverse mode here. When in doubt, compile.
             return fingerprint.extended(object(), embedded_bytes=UNKNOWN_BYTES)
+        if traced is None and not is_scalar:
+            traced = read(push_forward)
+        if traced is None:
+            break  # a gradient with no derivative, such as a callback's, is all that can be used
         this.traces_afresh |= traced.afresh
         parts += [traced.reading.fingerprint, *map(content, traced.constants)]
         # What a rule captures is compiled in.
         in_derivative = traced.reading.fingerprint.embedded_bytes + bytes_of(traced.constants)
+        if traced.reading.has_callbacks:
+            parts += map(identity_of, callbacks_of(traced.jaxpr))
+            in_derivative += UNKNOWN_BYTES
         embedded_bytes = max(embedded_bytes, in_derivative - fingerprint.embedded_bytes)
         if not traced.reading.has_custom_derivative:
             break

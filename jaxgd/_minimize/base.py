@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxgd._core.trees import PyTree, is_key_dtype, static
 from jaxgd._jax.hosting import outlined
 from jaxgd._jax.staging import Staged
+from jaxgd._jax.two_programs import TwoPrograms
 from jaxgd._jax.zero_products import may_have_nan_slope, with_zero_products
 from jaxgd._minimize.flow import Flow
 
@@ -88,7 +89,12 @@ class CompositeProblem:
 
     def guarded(self, derivative: Callable[..., PyTree]) -> Callable[..., PyTree]:
         """A derivative of the objective, with 0 where JAX's 0 * inf would make it NaN."""
-        return with_zero_products(derivative) if may_have_nan_slope(self.objective) else derivative
+        # The pullback of two programs was guarded when it was staged.
+        functions = jax.tree.leaves(
+            self.objective, is_leaf=lambda x: isinstance(x, Staged | TwoPrograms)
+        )
+        in_doubt = may_have_nan_slope([x for x in functions if isinstance(x, Staged)])
+        return with_zero_products(derivative) if in_doubt else derivative
 
     def with_penalty(self, value: jax.Array, params: PyTree) -> jax.Array:
         """The smooth part's `value`, plus the penalty at `params`."""

@@ -13,11 +13,13 @@ from jaxgd._core.driver import Driver, asks_to_stop
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause, Status
 from jaxgd._core.trees import PyTree, in_half_precision, total_bytes
+from jaxgd._jax.two_programs import has_two_programs
 from jaxgd._jax.xla_options import QUICK_TO_COMPILE
 from jaxgd._minimize.base import EXAMINE, LOOK_CLOSELY, NEXT_ROUND, Goal
 from jaxgd._minimize.chunks import Chunks, has_tiny_steps, without_shared_arrays
 from jaxgd._minimize.history_log import HistoryLog
 from jaxgd._minimize.host import Host
+from jaxgd._minimize.hosted_steps import HostedSteps
 from jaxgd._minimize.solver import Solver
 from jaxgd._minimize.tester import Tester
 
@@ -59,13 +61,17 @@ class EagerRun:
         self.start = self._carry.point
         self._log = HistoryLog(jax.tree.map(np.array, solver.record(self._carry)), record_every)
         calls_at_each_record = callback is not None and record_every is not None
-        self._chunks = Chunks(
-            self.host,
-            self._log,
-            device,
-            records=1 if calls_at_each_record else self._log.chunk_rows,
-            in_use=(solver, params, rule_state, self.start),
-        )
+        self._chunks: Chunks | HostedSteps
+        if has_two_programs(solver):
+            self._chunks = HostedSteps(self.host, self._log)
+        else:
+            self._chunks = Chunks(
+                self.host,
+                self._log,
+                device,
+                records=1 if calls_at_each_record else self._log.chunk_rows,
+                in_use=(solver, params, rule_state, self.start),
+            )
 
     @property
     def cause(self) -> int:

@@ -25,8 +25,8 @@ def refuses_reverse_mode(staged: Staged, params: PyTree) -> bool:
     return False
 
 
-def by_forward_mode(staged: Staged, params: PyTree) -> tuple[jax.Array, PyTree]:
-    """`staged(params)`, in a form that both modes can differentiate.
+def by_forward_mode(staged: Callable[[PyTree], PyTree], params: PyTree) -> tuple[jax.Array, PyTree]:
+    """`staged(params)`, in a form that both modes can differentiate. `staged` is a pytree.
 
     A derivative costs one evaluation for each entry of the inputs.
     """

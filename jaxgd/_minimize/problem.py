@@ -9,12 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgd import penalties
-from jaxgd._core import checks
+from jaxgd._core import checks, debugging
 from jaxgd._core.layout import Layout
+from jaxgd._core.tracers import under_transformation
 from jaxgd._core.trees import PyTree
+from jaxgd._jax.jaxprs import Jaxpr
 from jaxgd._jax.staging import Staged, stage
+from jaxgd._jax.two_programs import TwoPrograms, as_two_programs, is_costly
 from jaxgd._minimize.base import CompositeProblem, StagedPenalty
 from jaxgd._minimize.bounds import spread_bounds
+from jaxgd._minimize.flat import DENSE_LIMIT
 from jaxgd._minimize.forward_mode import by_forward_mode, refuses_reverse_mode
 
 Penalty: TypeAlias = penalties.ElasticNet | penalties.GroupL1 | penalties.Custom
@@ -52,14 +56,43 @@ def stage_problem(
             "gives a wrong point. Write one prox for both, with jaxgd.penalties.custom."
         )
     staged = None if penalty is None or ridge else _stage_penalty(penalty, layout, params)
-    return CompositeProblem(stage_differentiable(objective, params, derivatives), sides, staged)
+    return CompositeProblem(stage_objective(objective, params, derivatives), sides, staged)
 
 
 def stage_differentiable(
     fun: Callable[[PyTree], PyTree], params: PyTree, derivatives: int
 ) -> Staged:
     """Trace `fun`, which gives an array and `aux`, in a form that reverse mode can pass."""
-    staged = stage(fun, params, derivatives=derivatives)
+    return _reversible(stage(fun, params, derivatives=derivatives), params, derivatives)
+
+
+def stage_objective(
+    fun: Callable[[PyTree], PyTree], params: PyTree, derivatives: int
+) -> Staged | TwoPrograms:
+    """`stage_differentiable`, or two programs if `fun` is costly and the host can run the method.
+
+    The curvature then comes from differences of gradients.
+    """
+    may_split = (
+        sum(x.size for x in jax.tree.leaves(params)) <= DENSE_LIMIT
+        and not (under_transformation() or jax.config.jax_disable_jit)
+        and not any(debugging.active_checks())
+    )
+
+    def splits(jaxpr: Jaxpr) -> bool:
+        return may_split and is_costly(jaxpr)
+
+    staged = stage(fun, params, derivatives=lambda jaxpr: 0 if splits(jaxpr) else derivatives)
+    if not splits(staged.program.jaxpr):
+        return _reversible(staged, params, derivatives)
+    return as_two_programs(fun, staged, params, _in_forward_mode)
+
+
+def _in_forward_mode(fun: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
+    return functools.partial(by_forward_mode, jax.tree_util.Partial(fun))
+
+
+def _reversible(staged: Staged, params: PyTree, derivatives: int) -> Staged:
     if not refuses_reverse_mode(staged, params):
         return staged
     return stage(functools.partial(by_forward_mode, staged), params, derivatives=derivatives)

@@ -12,8 +12,9 @@ from jaxgd._core.layout import Layout
 from jaxgd._core.trees import PyTree, is_inexact, named_leaves, static, unsharded
 from jaxgd._jax.hosting import outlined
 from jaxgd._jax.staging import Staged
+from jaxgd._jax.two_programs import TwoPrograms
 from jaxgd._minimize.flat import Flat, Operator, Vector, or_one
-from jaxgd._minimize.problem import stage_differentiable
+from jaxgd._minimize.problem import stage_objective
 
 LOSSES = ("squared", "huber", "cauchy")
 JACOBIAN_BATCH = 16  # columns computed together; each holds a copy of the residuals' workspace
@@ -28,7 +29,7 @@ class SumOfSquares:
     A robust loss departs from the square at `scale`.
     """
 
-    residuals: Staged
+    residuals: Staged | TwoPrograms
     scale: jax.Array
     loss: str = static()
 
@@ -63,7 +64,7 @@ class SumOfSquares:
 
 def stage_residuals(
     fun: Callable[[PyTree], PyTree], layout: Layout, params: PyTree, has_aux: bool
-) -> Staged:
+) -> Staged | TwoPrograms:
     """Check and trace the caller's residuals into a function that gives a real vector and `aux`."""
 
     def as_vector(params: PyTree) -> tuple[Vector, PyTree]:
@@ -80,7 +81,7 @@ def stage_residuals(
             raise ValueError("residuals(x0) is empty, so there is nothing to fit")
         return jnp.concatenate(list(map(unsharded, parts))), aux
 
-    return stage_differentiable(as_vector, params, derivatives=2)
+    return stage_objective(as_vector, params, derivatives=2)
 
 
 class Linearised:
