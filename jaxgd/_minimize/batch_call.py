@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core import checks, debugging, precision
+from jaxgd._core import checks, debugging, in_study, precision
 from jaxgd._core.arguments import prepare_args
 from jaxgd._core.layout import Layout, layout_of
 from jaxgd._core.optax_rule import adopt_state
@@ -90,6 +90,7 @@ def solve(
             tol=jnp.asarray(options.tol, float) if goal is Goal.GRADIENT else None,
             stop=_stage_stop(options.stop, method.problem, params),
             record_params=bool(options.record_params),
+            record_hyperparameters=traced and in_study.is_active(),
         )
         if traced:
             return _solve_traced(solver, start, rule_state, options)

@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxgd._core import lanes
 from jaxgd._core.trees import PyTree, select
-from jaxgd._minimize import lanes
 
 _State = TypeVar("_State")
 

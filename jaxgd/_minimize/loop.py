@@ -8,13 +8,13 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxgd._core.hardware import Hardware
+from jaxgd._core.lanes import any_lane
 from jaxgd._core.result import History
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, select
 from jaxgd._jax import cost
 from jaxgd._jax.kernel import as_one_step
 from jaxgd._minimize.flow import Flow, StraightFlow
-from jaxgd._minimize.lanes import any_lane
 from jaxgd._minimize.solver import Solver, SolverState
 
 

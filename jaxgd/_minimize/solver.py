@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core import in_study
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, all_finite, max_abs, select, static
@@ -80,6 +81,7 @@ class Solver:
     tol: jax.Array | None  # for the norm of the gradient
     stop: Staged | None
     record_params: bool = static()
+    record_hyperparameters: bool = static()
 
     @property
     def functions(self) -> list[Staged]:
@@ -127,14 +129,17 @@ class Solver:
 
     def record(self, carry: SolverState) -> History:
         """What the history keeps of this step."""
-        now = carry.iterate
+        now, metrics = carry.iterate, carry.iterate.metrics
+        if self.record_hyperparameters:
+            injected = in_study.injected_values(self.method.rule_state(now))
+            metrics = in_study.with_injected(metrics, injected)
         return History(
             step=carry.step,
             value=now.value,
             grad_norm=now.grad_norm,
             params=now.params if self.record_params else None,
             evaluations=now.evaluations,
-            metrics=now.metrics,
+            metrics=metrics,
         )
 
     def conclude(

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxgd._core import hardware
+from jaxgd._core.lanes import any_lane, when
 from jaxgd._core.optax_rule import line_searches
 from jaxgd._core.result import History, Result
 from jaxgd._core.status import Cause
@@ -20,7 +21,6 @@ from jaxgd._core.trees import PyTree, select
 from jaxgd._minimize.base import EXAMINE, LOOK_CLOSELY, NEXT_ROUND, Goal
 from jaxgd._minimize.flow import Flow
 from jaxgd._minimize.implicit import with_implicit_derivatives
-from jaxgd._minimize.lanes import any_lane, when
 from jaxgd._minimize.loop import Span, take_steps
 from jaxgd._minimize.methods.augmented_lagrangian import AugmentedLagrangian
 from jaxgd._minimize.methods.rule_method import RuleMethod

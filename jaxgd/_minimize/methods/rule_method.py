@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxgd._core.detours import gradient_point, has_iterate, steps_since_sync
+from jaxgd._core.lanes import when
 from jaxgd._core.optax_rule import (
     evaluation_point,
     iterate_from,
@@ -28,7 +29,6 @@ from jaxgd._minimize.base import (
 )
 from jaxgd._minimize.flat import Flat
 from jaxgd._minimize.flow import Flow
-from jaxgd._minimize.lanes import when
 from jaxgd._minimize.methods import rule_termination
 from jaxgd._minimize.methods.staged_rule import StagedRule
 from jaxgd._minimize.optimality.probes import looks_settled

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxgd._core.lanes import when
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import max_abs
 from jaxgd._minimize.base import EXAMINE, LOOK_CLOSELY, Goal, Iterate, first_that_holds
 from jaxgd._minimize.flat import DENSE_LIMIT, Flat, Vector
-from jaxgd._minimize.lanes import when
 from jaxgd._minimize.optimality import probes, verdict
 from jaxgd._minimize.optimality.newton import SMALL_FALL, NewtonStep, Standard, TestedPoint
 

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgd._core.lanes import when
 from jaxgd._core.trees import max_abs
 from jaxgd._minimize.constraints import Constraints
 from jaxgd._minimize.flat import Flat, Vector
-from jaxgd._minimize.lanes import when
 from jaxgd._minimize.optimality.curvature import fixed_noise
 
 FAR = 1e3  # times a parameter's start

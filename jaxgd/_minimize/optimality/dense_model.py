@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgd._core.lanes import when
 from jaxgd._core.trees import all_finite, max_abs
 from jaxgd._jax.products import dot
 from jaxgd._minimize.flat import Operator, Vector, diagonal, inner
-from jaxgd._minimize.lanes import when
 from jaxgd._minimize.optimality.curvature import (
     QuadraticModel,
     Solution,

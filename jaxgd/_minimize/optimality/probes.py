@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgd._core.lanes import when
 from jaxgd._core.trees import max_abs, select
 from jaxgd._jax.hosting import outlined_map
 from jaxgd._jax.products import dot
 from jaxgd._jax.saturation import without_saturation
 from jaxgd._minimize.flat import Flat, Vector, or_one
-from jaxgd._minimize.lanes import when
 from jaxgd._minimize.optimality.curvature import ValleyFloor, Weakest, fixed_noise
 from jaxgd._minimize.optimality.newton import NewtonStep, TestedPoint
 

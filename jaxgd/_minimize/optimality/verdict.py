@@ -27,12 +27,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgd._core.lanes import when
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import max_abs, select
 from jaxgd._jax.widening import in_float64
 from jaxgd._minimize.base import first_that_holds
 from jaxgd._minimize.flat import Flat, Vector, inner, or_one
-from jaxgd._minimize.lanes import when
 from jaxgd._minimize.optimality import probes
 from jaxgd._minimize.optimality.newton import NewtonStep, Standard, TestedPoint
 
