@@ -11,17 +11,18 @@ import jaxgd
 from benchmarks import training_problems as problems
 
 X, Y = problems.logistic_data(2000, 8)
+START = np.zeros(8, np.float32)
 
 
 def _train(data=(X, Y), **options):
     rule = optax.adam(0.02)
-    return jaxgd.train(problems.logistic_loss, jnp.zeros(8), data, rule, **options).params
+    return jaxgd.train(problems.logistic_loss, START, data, rule, **options).params
 
 
 def _sweep():
     rates, options = {"learning_rate": [0.01, 0.03]}, {"data": (X, Y), "steps": 100}
     with warnings.catch_warnings(action="ignore"):  # either rate is at the grid's edge
-        study = jaxgd.sweep(problems.logistic_loss, jnp.zeros(8), optax.adam, rates, **options)
+        study = jaxgd.sweep(problems.logistic_loss, START, optax.adam, rates, **options)
     return study.table()["value"]
 
 

@@ -6,6 +6,8 @@ import signal
 import jax
 import pytest
 
+from jaxgd._core import hardware
+
 os.environ.setdefault("MPLBACKEND", "Agg")
 # A job that a shell starts in the background ignores Ctrl-C, which some tests send to themselves.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -17,6 +19,19 @@ jax.monitoring.register_event_duration_secs_listener(
     lambda event, *_, **__: event.endswith("backend_compile_duration") and _compilations.append(1)
 )
 
+_CPU = hardware.CPU
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--as-accelerator", action="store_true", help="take an accelerator's code paths on the CPU"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("as_accelerator"):
+        hardware.CPU = hardware.ACCELERATOR
+
 
 @pytest.fixture(autouse=True)
 def global_settings_are_untouched():
@@ -26,8 +41,9 @@ def global_settings_are_untouched():
 
 
 @pytest.fixture
-def on_the_cpu():
+def on_the_cpu(monkeypatch):
     """For a test of a CPU's own sizes or rounding, on a machine that may have a GPU."""
+    monkeypatch.setattr(hardware, "CPU", _CPU)
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 

@@ -2,8 +2,14 @@
 
 import json
 
-from benchmarks import hlo
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import hlo, small_runs
 from benchmarks.__main__ import main
+from benchmarks.harness import Options
+from benchmarks.workloads import gpu
 
 
 def test_the_gpu_benchmark_checks_then_races_and_writes_its_results(tmp_path):
@@ -38,3 +44,18 @@ ENTRY %main (a: s32[]) -> s32[] {
 """)
     assert (program.step().kernels, program.step().open_loops, len(program.loops)) == (3, 1, 2)
     assert program.waits() == 2
+
+
+@pytest.mark.parametrize("drift", [0, 1e-6])
+def test_the_check_of_a_card_uses_the_defaults_and_misses_a_run_that_does_not_repeat(
+    monkeypatch, drift
+):
+    precisions = []
+
+    def run():
+        precisions.append(jax.default_matmul_precision.value)
+        return np.array([1 + drift * len(precisions)])
+
+    monkeypatch.setattr(small_runs, "RUNS", {"run": run})
+    (row,) = gpu.agreement(Options())["rows"]
+    assert row["missed"] == bool(drift) and precisions == [None] * 3

@@ -20,13 +20,13 @@ from benchmarks.workloads.training_large import best_seconds, share_of_peak
 def agreement(options):
     rows = []
     for name, run in small_runs.RUNS.items():
-        with jax.default_matmul_precision("highest"):
-            first, again = np.asarray(run()), np.asarray(run())
-            with jax.default_device(jax.devices("cpu")[0]):
-                expected = np.asarray(run())
+        first, again = np.asarray(run()), np.asarray(run())
+        with jax.default_device(jax.devices("cpu")[0]):
+            expected = np.asarray(run())
         error = float(np.abs(first - expected).max() / np.abs(expected).max())
         repeats = np.array_equal(first, again)
-        rows.append({"run": name, "error": error, "repeats": repeats, "missed": not error < 1e-4})
+        is_met = error < 1e-4 and repeats
+        rows.append({"run": name, "error": error, "repeats": repeats, "missed": not is_met})
     return table(rows)
 
 

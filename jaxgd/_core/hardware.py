@@ -11,6 +11,8 @@ from jax import lax
 
 Carry = TypeVar("Carry")
 
+_UNREPORTED_BYTES = 2**32  # the memory of a device that keeps no statistics
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Hardware:
@@ -83,6 +85,12 @@ def default_device() -> jax.Device:
     """The device on which JAX makes a new array, under `jax.default_device` too."""
     chosen = jax.default_device.value
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def free_bytes(device: jax.Device) -> int:
+    """The memory that JAX could still use on an accelerator."""
+    memory = device.memory_stats() or {}
+    return memory.get("bytes_limit", _UNREPORTED_BYTES) - memory.get("bytes_in_use", 0)
 
 
 def of(device: jax.Device) -> Hardware:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxgd._core import call, debugging
+from jaxgd._core import call, debugging, transfers
 from jaxgd._core.tracers import under_transformation
 from jaxgd._core.trees import WIDE_DTYPES
 
@@ -29,6 +29,7 @@ def scope(float64: bool) -> Iterator[None]:
         call.begin(join=under_transformation()) as this,
         jax.enable_x64(float64 or x64_enabled()),
         debugging.deferred(this),
+        transfers.explicit(),
     ):
         yield
 

@@ -204,7 +204,7 @@ def _look_up(
         fingerprints,
         tuple((jax.typeof(x), _placement(x, device)) for x in jax.tree.leaves(nodes)),
         tuple(static.items()),
-        (settings, device, precision.x64_enabled(), _ambient_settings()),
+        (settings, device, hardware.of(device), precision.x64_enabled(), _ambient_settings()),
         debugging.active_checks() if any(fingerprints) else None,
         threading.get_ident() if callbacks else None,  # a switchboard serves one run at a time
     )

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import optax
 
-from jaxgd._core import checks, debugging, hardware, precision
+from jaxgd._core import checks, debugging, hardware, precision, transfers
 from jaxgd._core.arguments import prepare_args
 from jaxgd._core.layout import layout_of
 from jaxgd._core.result import Result
@@ -254,10 +254,10 @@ def _needs(needed: str, value: object, **options: object) -> None:
 def _on_callers_mesh(
     function: Callable[Arguments, Returned] | None,
 ) -> Callable[Arguments, Returned] | None:
-    """`function`, to be called under the mesh that is set now, and not under the run's."""
+    """`function`, to be called under the mesh and the transfer guard that are set now."""
     if function is None:
         return None
-    mesh = jax.sharding.get_mesh()
+    mesh, function = jax.sharding.get_mesh(), transfers.guarded_as_now(function)
 
     def on_mesh(*args: Arguments.args, **options: Arguments.kwargs) -> Returned:
         with jax.set_mesh(mesh):

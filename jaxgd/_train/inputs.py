@@ -54,6 +54,7 @@ class Inputs:
         settings: Settings,
         placement: Placement,
         params_bytes: int,
+        bytes_to_come: Callable[[Settings], int],
         is_saved: bool,
         saved: Checkpoint | None,
     ) -> tuple[Source, Settings]:
@@ -70,15 +71,17 @@ class Inputs:
             return self._row_source(reader, order, placement, self._scope), settings
         table = self._table()
         order, settings = self._ordered(table, settings)
-        use = Use(reread=settings.steps >= 2 * order.epoch_steps, params_bytes=params_bytes)
+        rereads = settings.steps >= 2 * order.epoch_steps
+        use = Use(rereads, params_bytes, functools.partial(bytes_to_come, settings))
         return ArraySource(table, order, self.seed_words, placement, self.allow_nan, use), settings
 
-    def open_validation(self, placement: Placement) -> Source:
+    def open_validation(self, placement: Placement, bytes_to_come: Callable[[], int]) -> Source:
         """The validation data's source. Call it after `open_data`, before any batch is used."""
         source: Source
         if not _runs_code(self.validation):
             table = table_of(self.validation, "validation", self.batch_size)
-            order, use = Order(table.rows, self.batch_size, "sequential"), Use(reread=True)
+            order = Order(table.rows, self.batch_size, "sequential")
+            use = Use(reread=True, bytes_to_come=bytes_to_come)
             source = ArraySource(table, order, self.seed_words, placement, self.allow_nan, use)
             source.prepare()
             return source

@@ -1,15 +1,17 @@
 """A call of `train` whose options have been checked, but whose data is not open yet."""
 
 import dataclasses
+import math
 import os
 import time
 
+import jax
 import numpy as np
 import optax
 
 from jaxgd._core import checks
 from jaxgd._core.recording import check_history_fits
-from jaxgd._core.trees import Array
+from jaxgd._core.trees import Array, shapes_of, total_bytes
 from jaxgd._train import rule_maker
 from jaxgd._train.averaging import Averaging
 from jaxgd._train.devices.consensus import check_alike
@@ -65,6 +67,14 @@ class Job:
             averaging=self.averaging,
             microbatch=self.microbatch,
         )
+
+    def bytes_to_come(self, settings: Settings) -> int:
+        """About what each device will need for the run's state and a gradient."""
+        step, params = self.step(self.steps_for_rule(settings)), jax.tree.leaves(self.start.params)
+        with self.loss.view.on_mesh():
+            state = jax.eval_shape(lambda x: step.first_state(x), shapes_of(self.start))
+        held = sum(math.prod(self.placement.sharding_of(x).shard_shape(x.shape)) for x in params)
+        return total_bytes((state, params)) * held // sum(x.size for x in params)
 
     def check_limits(self, settings: Settings) -> None:
         """Refuse a run that is too long to count or to record, or too short to average."""

@@ -1,6 +1,7 @@
 """Put a run together from its job, and carry it out: eagerly, or under a transformation."""
 
 import contextlib
+import functools
 
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
@@ -52,7 +53,12 @@ def train_eagerly(job: Job) -> tuple[Result, list[str] | None]:
             if saved := folder.newest():
                 saved = format_1.migrated(saved)
         source, settings = inputs.open_data(
-            job.settings, placement, total_bytes(start.params), job.checkpoint is not None, saved
+            job.settings,
+            placement,
+            total_bytes(start.params),
+            job.bytes_to_come,
+            job.checkpoint is not None,
+            saved,
         )
         job.check_limits(settings)
         planned_steps = job.steps_for_rule(settings)
@@ -64,7 +70,8 @@ def train_eagerly(job: Job) -> tuple[Result, list[str] | None]:
         if is_function(inputs.validation):
             validator = FunctionValidator(stepper, inputs.validation, inputs.function_scope())
         elif inputs.validation is not None:
-            sources["validation"] = inputs.open_validation(placement)
+            to_come = functools.partial(job.bytes_to_come, settings)
+            sources["validation"] = inputs.open_validation(placement, to_come)
             validator = Validator(stepper, sources["validation"], inputs.validation_loss)
         if job.checkpoint is not None:
             identity = identify(settings, stepper, source, validator, start, inputs.seed_words)

@@ -145,7 +145,7 @@ class Stepper:
             if id(x) not in self._placed:
                 # The axes of an explicit mesh are part of the type that the trace has seen.
                 moves = isinstance(x, jax.Array) and not jax.typeof(x).sharding.mesh.explicit_axes
-                self._placed[id(x)] = x, self.placement.put(x) if moves else x
+                self._placed[id(x)] = x, self.placement.put_fixed(x) if moves else x
         constants = tuple(self._placed[id(x)][1] for x in staged.constants)
         return dataclasses.replace(staged, constants=constants)
 

@@ -6,14 +6,19 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
+import jaxgd
 from jaxgd import boosting
-from jaxgd._core import hardware, trees
+from jaxgd._core import driver, hardware, trees
 from jaxgd._core.trees import max_abs
 from jaxgd._jax import launch
 from jaxgd._jax.products import in_full_precision, sum_by_cell
+from jaxgd._models.additive import device
+from jaxgd._models.design.matrix import Dense, Sparse
 
 
 @pytest.fixture(autouse=True)
@@ -75,3 +80,38 @@ def test_full_precision_is_asked_for_only_where_products_lack_it(monkeypatch):
     monkeypatch.undo()
     with jax.default_device(jax.devices("cpu")[0]):
         assert precision_inside() is None
+
+
+@pytest.mark.parametrize("size, steps_in_chunk", [(2, 16), (400, 1)])
+def test_a_slow_chunk_is_a_whole_group_unless_the_step_factorises(
+    monkeypatch, size, steps_in_chunk
+):
+    def largest_eigenvalue(x):
+        return jnp.linalg.eigvalsh(jnp.diag(x))[-1] ** 2
+
+    monkeypatch.setattr(driver, "CHUNK_SECONDS", 0)  # so the pacer asks for one step at a time
+    ends, start, steps = [], jnp.linspace(1, 2, size), 3 * steps_in_chunk
+    options = {"tol": 0, "max_steps": steps, "callback": lambda x: ends.append(int(x.steps))}
+    jaxgd.minimize(largest_eigenvalue, start, optax.sgd(1e-3), **options)
+    assert ends == [steps_in_chunk, 2 * steps_in_chunk, steps]
+
+
+@pytest.mark.parametrize("kind", [Dense, lambda x: Sparse(scipy.sparse.csr_array(x))])
+@jax.enable_x64(True)
+def test_a_design_matrix_stays_on_the_host_if_it_does_not_fit(monkeypatch, kind):
+    x = np.random.default_rng(0).normal(size=(1000, 8))
+    matrix = kind(x)
+    monkeypatch.setattr(device, "SMALLEST_TO_MOVE", 0)
+    assert isinstance(device.placed(matrix), device.OnDevice)
+    monkeypatch.setattr(hardware, "free_bytes", lambda _: x.nbytes)
+    assert device.placed(matrix) is matrix
+
+
+@jax.enable_x64(True)
+def test_a_gram_product_makes_no_wide_copy_of_the_matrix():
+    rng = np.random.default_rng(0)
+    x, weights = rng.standard_normal((4000, 30), np.float32), rng.random(4000)
+    assert_allclose(device.OnDevice(Dense(x)).gram(weights), x.T * weights @ x, rtol=1e-10)
+    shapes = jax.ShapeDtypeStruct((2**20, 32), np.float32), jax.ShapeDtypeStruct((2**20,), float)
+    needed = jax.jit(device._gram).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
+    assert needed < trees.total_bytes(shapes[0]) / 4

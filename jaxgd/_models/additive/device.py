@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from jax import lax
 
-from jaxgd._core.hardware import on_cpu
+from jaxgd._core import hardware
 from jaxgd._core.trees import static
 from jaxgd._jax.launch import launch
 from jaxgd._jax.products import dot, sum_by_cell
@@ -15,6 +16,9 @@ from jaxgd._models.additive.padding import coarse, pad
 from jaxgd._models.design.matrix import Chosen, Dense, Matrix, Sparse, in_single, joined
 
 SMALLEST_TO_MOVE = 2**22  # entries; the host multiplies fewer in the time of a round trip
+_GRAM_BLOCKS = 32  # which divides any padded number of rows
+_PADDED_ROOM = 1.5  # for each byte of a dense matrix, with a block of it in float64
+_BYTES_PER_SPARSE_ENTRY = 128  # its place and value, and the digits that `sum_by_cell` makes of it
 
 
 @jax.tree_util.register_dataclass
@@ -52,12 +56,23 @@ class Entries:
 
 
 def placed(matrix: Matrix) -> Matrix:
-    """`matrix` where its products are quickest. On a CPU that is BLAS, which needs no compiling."""
-    if matrix.entries < SMALLEST_TO_MOVE or on_cpu():
+    """`matrix` where its products are quickest, if it fits there.
+
+    On a CPU that is BLAS, which needs no compiling.
+    """
+    if matrix.entries < SMALLEST_TO_MOVE or hardware.on_cpu():
         return matrix
     if len(matrix.parts) > 1:
         return joined(*map(placed, matrix.parts))
-    return OnDevice(matrix)
+    if isinstance(matrix, Dense):
+        needed = _PADDED_ROOM * matrix.values.nbytes
+    else:
+        needed = _BYTES_PER_SPARSE_ENTRY * matrix.entries
+    return OnDevice(matrix) if _has_room(needed) else matrix
+
+
+def _has_room(size: float) -> bool:
+    return size <= hardware.free_bytes(hardware.default_device())
 
 
 class OnDevice(Matrix):
@@ -88,7 +103,7 @@ class OnDevice(Matrix):
         return self._product(values, 0)
 
     def gram(self, weights: np.ndarray) -> np.ndarray:
-        if not self._is_dense:
+        if not (self._is_dense and _has_room(3 * weights.itemsize * self._padded[1] ** 2)):
             return self._host.gram(weights)
         padded, width = launch(_gram, self._stored, pad(weights, self._padded[0])), self.shape[1]
         return np.array(padded)[:width, :width]
@@ -134,5 +149,13 @@ def _products(stored: jax.Array | Entries, vectors: jax.Array, axis: int) -> jax
 
 
 def _gram(stored: jax.Array, weights: jax.Array) -> jax.Array:
-    weighted = stored * jnp.sqrt(weights)[:, None]
-    return dot(weighted.T, weighted)
+    """The Gram matrix, summed over blocks of rows, so that only one is ever in float64."""
+    rows, width = len(stored) // _GRAM_BLOCKS, stored.shape[1]
+
+    def add_block(number: jax.Array, total: jax.Array) -> jax.Array:
+        block, share = (lax.dynamic_slice_in_dim(x, number * rows, rows) for x in (stored, weights))
+        weighted = block * jnp.sqrt(share)[:, None]
+        return total + dot(weighted.T, weighted)
+
+    zeros = jnp.zeros((width, width), jnp.result_type(stored, weights))
+    return lax.fori_loop(0, _GRAM_BLOCKS, add_block, zeros)

@@ -17,7 +17,7 @@ from jaxgd._train.data.loader_state import (
 )
 from jaxgd._train.data.position import Bookmark
 from jaxgd._train.data.scope import Scope
-from jaxgd._train.data.stacking import ready_to_stack
+from jaxgd._train.data.stacking import check_before_stacking, ready_to_stack
 from jaxgd._train.data.table import Schema, Table, table_of
 from jaxgd._train.devices.placement import Placement
 
@@ -158,6 +158,10 @@ class Loader:
             self.scope.call(self._begin, number)
             yield from self._tables(number)
 
+    @property
+    def allow_nan(self) -> bool:
+        return self._options.allow_nan
+
     def _tables(self, number: int) -> Iterator[Table]:
         iterator = self._iterator
         for index in itertools.count():
@@ -183,5 +187,5 @@ class Loader:
                 f"batch {index} of {self.name} has the structure {table.schema.structure}, "
                 f"but the first had {self._schema.structure}"
             )
-        table.check_values(self._options.allow_nan)
+        check_before_stacking(table, self._placement, self.allow_nan)
         return table

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxgd._core import precision
+from jaxgd._core import precision, transfers
 from jaxgd._train.data.block import Block
 from jaxgd._train.devices.placement import Placement
 
@@ -86,11 +86,11 @@ def in_parts(copy: Callable[[slice], object], rows: int, size: int, placement: P
 
 
 def _in_this_scope(work: Callable[..., object]) -> Callable[..., None]:
-    """`work` with this thread's precision and default device, for another thread to call."""
-    x64, device = precision.x64_enabled(), jax.default_device.value
+    """`work` with this thread's precision, default device and transfer guard, for another."""
+    x64, device, guard = precision.x64_enabled(), jax.default_device.value, transfers.levels()
 
     def scoped(*args: object) -> None:
-        with jax.enable_x64(x64), jax.default_device(device):
+        with jax.enable_x64(x64), jax.default_device(device), transfers.at_levels(guard):
             work(*args)
 
     return scoped

@@ -1,10 +1,12 @@
 """Whether the device holds a whole table, so that each step can gather its own batch."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from jaxgd._core import hardware
 from jaxgd._core.trees import total_bytes
 from jaxgd._train.data import block as blocks
 from jaxgd._train.data.table import Table
@@ -16,14 +18,20 @@ MAPPED_BYTES = 2**30  # a larger file may be out of the page cache, and is bette
 _COPIED_BYTES = 2**28
 _CACHE_LINE_BYTES = 64
 _LARGE_MODEL_ROWS = 64
-_UNREPORTED_BYTES = 2**32  # the free memory of a device that keeps no statistics
 
 
 class Use(NamedTuple):
-    """What a run does with a table: whether it reads it twice, and the size of what it trains."""
+    """What a run does with a table, and what else it needs room for.
+
+    Attributes:
+        reread: Whether it reads the table at least twice.
+        params_bytes: The size of what it trains.
+        bytes_to_come: Gives what each device will hold of the run that it does not hold yet.
+    """
 
     reread: bool
     params_bytes: int = 0
+    bytes_to_come: Callable[[], int] = int
 
     def hides_reading(self, table: Table) -> bool:
         """Whether a CPU's step outlasts a second thread's gathering of its rows."""
@@ -45,9 +53,8 @@ def can_be_resident(table: Table, batch_size: int, placement: Placement, use: Us
             table, batch_size, placement, use
         )
     there = [x for x in off_host if _is_on(x, placement) and placement.mesh is None]
-    memory = placement.device.memory_stats() or {}
-    free = memory.get("bytes_limit", _UNREPORTED_BYTES) - memory.get("bytes_in_use", 0)
-    return total_bytes(table.leaves) - total_bytes(there) <= free / 4
+    free = hardware.free_bytes(placement.device) - use.bytes_to_come()
+    return total_bytes(table.leaves) - total_bytes(there) <= max(0, free) / 4
 
 
 def _pays_on_cpu(table: Table, batch_size: int, placement: Placement, use: Use) -> bool:

@@ -1,5 +1,6 @@
 """The surroundings in which the caller's loaders and data sets run, on whichever thread."""
 
+import operator
 import threading
 from collections.abc import Callable
 from typing import Protocol, TypeVar
@@ -7,6 +8,7 @@ from typing import Protocol, TypeVar
 import jax
 from jax.sharding import Mesh
 
+from jaxgd._core import transfers
 from jaxgd._core.tracers import under_transformation
 from jaxgd._train.data.loader_parts import Generators
 
@@ -26,11 +28,12 @@ class Scope(Protocol):
 
 
 class CallersScope:
-    """Runs code under the mesh that was set when this was made, one call at a time."""
+    """Runs code under the mesh and the transfer guard of its making, one call at a time."""
 
     def __init__(self) -> None:
         mesh = None if under_transformation() else jax.sharding.get_mesh()
         self._mesh: Mesh | None = None if mesh is None or mesh.empty else mesh
+        self._call = transfers.guarded_as_now(operator.call)
         self.turn = threading.Lock()
 
     def call(self, function: Callable[..., T], *args: object) -> T:
@@ -39,9 +42,9 @@ class CallersScope:
 
     def call_out_of_turn(self, function: Callable[..., T], *args: object) -> T:
         if self._mesh is None:
-            return function(*args)
+            return self._call(function, *args)
         with jax.set_mesh(self._mesh):
-            return function(*args)
+            return self._call(function, *args)
 
     def begin_pass(self) -> None:
         """Nothing to do: random generators run on from pass to pass."""

@@ -1,25 +1,23 @@
 """Join a stream's batches of equal shape into a block, on the host or where they already are."""
 
+import dataclasses
 import itertools
 import time
 from collections.abc import Iterator
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._jax.launch import launch
 from jaxgd._train.data import block as blocks
 from jaxgd._train.data.block import Batches, Block
+from jaxgd._train.data.device_stack import DeviceStack
 from jaxgd._train.data.prefetch import in_parts
 from jaxgd._train.data.sparse import SparseRows
 from jaxgd._train.data.table import Table
-from jaxgd._train.data.values import Leaf, run_dtype
+from jaxgd._train.data.values import Leaf, check_values
 from jaxgd._train.devices.checksums import Checksum
 from jaxgd._train.devices.placement import Placement
 from jaxgd._train.devices.shards import empty_aligned
-
-_STEPS_ON_DEVICE = 16  # batches that are stacked there are each an input of a program
 
 
 def ready_to_stack(x: Leaf, placement: Placement) -> np.ndarray | jax.Array:
@@ -30,7 +28,15 @@ def ready_to_stack(x: Leaf, placement: Placement) -> np.ndarray | jax.Array:
     return x if blocks.is_off_host(x, placement) else np.asarray(x)
 
 
-def stacked(tables: Iterator[Table], step: int, placement: Placement) -> Iterator[Block]:
+def check_before_stacking(table: Table, placement: Placement, allow_nan: bool) -> None:
+    """Check a batch's values, but leave it to `stacked` to look for NaN on the devices."""
+    for path, x in zip(table.paths, table.leaves, strict=True):
+        check_values(path, x, allow_nan or blocks.is_off_host(x, placement))
+
+
+def stacked(
+    tables: Iterator[Table], step: int, placement: Placement, allow_nan: bool
+) -> Iterator[Block]:
     """Blocks of the batches of the steps from `step` on. Those before an error still count."""
     errors = []
 
@@ -42,18 +48,30 @@ def stacked(tables: Iterator[Table], step: int, placement: Placement) -> Iterato
 
     for _, alike in itertools.groupby(until_error(), _kinds):
         while (head := next(alike, None)) is not None:
-            block = _block(head, alike, step, placement)  # noqa: B031
+            is_on_device = any(isinstance(x, jax.Array) for x in head.leaves)
+            stack = DeviceStack(head, placement) if is_on_device else _HostStack(head, placement)
+            block = _block(stack, head, alike, step, placement)  # noqa: B031
+            if isinstance(stack, DeviceStack) and not allow_nan:
+                count = stack.count_before_nan()
+                if count < block.count:
+                    if count:
+                        yield _shortened(block, count)
+                    stack.table(count).check_values(allow_nan)
             step = block.end
             yield block
     if errors:
         raise errors.pop()
 
 
-def _block(head: Table, rest: Iterator[Table], first: int, placement: Placement) -> Block:
+def _block(
+    stack: "DeviceStack | _HostStack",
+    head: Table,
+    rest: Iterator[Table],
+    first: int,
+    placement: Placement,
+) -> Block:
     """A block of `head`, and as much of the `rest` as there is room and time for."""
     deadline = time.perf_counter() + (np.inf if placement.spans_processes else blocks.FILL_SECONDS)
-    is_on_device = any(isinstance(x, jax.Array) for x in head.leaves)
-    stack = _DeviceStack(head, placement) if is_on_device else _HostStack(head, placement)
     positions, checksums = [], []
     for table in itertools.chain([head], rest):
         stack.add(table)
@@ -66,6 +84,11 @@ def _block(head: Table, rest: Iterator[Table], first: int, placement: Placement)
     return Block(
         stack.send(), first, stack.count, head.rows, checksums=checksums, positions=positions
     )
+
+
+def _shortened(block: Block, count: int) -> Block:
+    checksums, positions = block.checksums[:count], block.positions[:count]
+    return dataclasses.replace(block, count=count, checksums=checksums, positions=positions)
 
 
 class _HostStack:
@@ -95,32 +118,6 @@ class _HostStack:
             out[len(x) :] = x[-1]
 
 
-class _DeviceStack:
-    """Batches like `head`, of which some leaves are on the devices already."""
-
-    def __init__(self, head: Table, placement: Placement) -> None:
-        self.count = 0
-        room = blocks.streamed_block_steps(head.rows * head.row_bytes, placement)
-        self.capacity = min(room, _STEPS_ON_DEVICE)
-        self._placement = placement
-        self._leaves: list[list[jax.Array]] = [[] for _ in head.leaves]
-
-    def add(self, table: Table) -> None:
-        for stack, x in zip(self._leaves, table.leaves, strict=True):
-            own = x if isinstance(x, jax.Array) else np.array(x, run_dtype(x))
-            stack.append(self._placement.put(own))
-        self.count += 1
-
-    def send(self) -> Batches:
-        # Repeating the last batch gives every block one compilation.
-        filled = [x + x[-1:] * (self.capacity - self.count) for x in self._leaves]
-        return Batches(launch(_stack_each, filled))
-
-
 def _kinds(table: Table) -> list[object]:
     """What batches must share to be stacked."""
     return [(x.shape, x.dtype, getattr(x, "sharding", None)) for x in table.leaves]
-
-
-def _stack_each(leaves: list[list[jax.Array]]) -> list[jax.Array]:
-    return list(map(jnp.stack, leaves))

@@ -111,7 +111,7 @@ class StreamSource:
 
     def blocks(self, step: int, stop: int, epoch: int = 0, epoch_start: int = 0) -> Iterator[Block]:
         while step < stop and (self._epochs is None or epoch < self._epochs):
-            for block in stacked(self._checked(stop - step), step, self._placement):
+            for block in self._stacked(stop - step, step):
                 step = block.end
                 yield block
             if step in (stop, epoch_start):
@@ -124,7 +124,7 @@ class StreamSource:
 
     def one_pass(self) -> Iterator[Block]:
         self._rewind()
-        return stacked(self._checked(MAX_COUNT), 0, self._placement)
+        return self._stacked(MAX_COUNT, 0)
 
     def in_background(self, steps: int) -> bool:
         return True
@@ -148,6 +148,9 @@ class StreamSource:
         if self._has_been_read:
             self._cursor.open_next()
         self._has_been_read = True
+
+    def _stacked(self, count: int, step: int) -> Iterator[Block]:
+        return stacked(self._checked(count), step, self._placement, self._loader.allow_nan)
 
     def _checked(self, count: int) -> Iterator[Table]:
         """At most `count` batches, whose columns must keep their spread in the run's precision."""

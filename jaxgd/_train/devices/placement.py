@@ -92,6 +92,13 @@ class Placement:
         """Arrays on the run's devices. Of one that is not split, each process has the same."""
         return jax.tree.map(lambda x: self._put(x, self.sharding_of(x)), tree)
 
+    def put_fixed(self, x: Array) -> jax.Array:
+        """`put` for an array that the loss only reads. One in the host's memory stays there."""
+        sharding = self.sharding_of(x)
+        if isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host:
+            sharding = sharding.with_memory_kind(x.sharding.memory_kind)
+        return self._put(x, sharding)
+
     def _put(self, x: Array, sharding: Sharding) -> jax.Array:
         if isinstance(x, jax.Array) and x.sharding.is_equivalent_to(sharding, x.ndim):
             return _relabelled(x, sharding)
@@ -99,7 +106,10 @@ class Placement:
             x = x.addressable_data(0)
         if not self.spans_processes:
             return jax.device_put(x, sharding)
-        copies = [jax.device_put(x, device) for device in sharding.addressable_devices]
+        copies = [
+            jax.device_put(x, make_single_device_sharding(at, memory_kind=sharding.memory_kind))
+            for at in sharding.addressable_devices
+        ]
         return jax.make_array_from_single_device_arrays(copies[0].shape, sharding, copies)
 
     def export(self, x: jax.Array, sharding: Sharding) -> jax.Array:

@@ -45,7 +45,7 @@ class CallersView:
 
         def moved(x: PyTree) -> PyTree:
             is_on_mesh = isinstance(x, jax.Array) and isinstance(x.sharding, NamedSharding)
-            return placement.put(x) if is_on_mesh else x
+            return placement.put_fixed(x) if is_on_mesh else x
 
         return cls(placement, *(trees if under_transformation() else jax.tree.map(moved, trees)))
 
