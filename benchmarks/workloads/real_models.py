@@ -121,6 +121,14 @@ def first_step(options):
     return _race_of_first_calls(options, "checkpoint", "transformer", 2, 0, 0.75)
 
 
+def _from_first_step(loss, x0, data):
+    stamps = []
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"checkpoint": folder, "log": lambda *_: stamps.append(time.perf_counter())}
+        params = jaxgd.train(loss, x0, data, RULE, **options).params
+        return Timed(params, time.perf_counter() - stamps[0])
+
+
 @workload(
     "17", "train: a transformer of 4 layers of width 128, with checkpoint and log", by_default=False
 )
@@ -130,11 +138,7 @@ def transformer(options):
     x0, data = model.start(), model.text(32 * steps)
 
     def ours():
-        stamps = []
-        with tempfile.TemporaryDirectory() as folder:
-            options = {"checkpoint": folder, "log": lambda *_: stamps.append(time.perf_counter())}
-            params = jaxgd.train(model.loss, x0, data, RULE, **options).params
-            return Timed(params, time.perf_counter() - stamps[0])
+        return _from_first_step(model.loss, x0, data)
 
     def loop():
         params, first = _loop(model.loss, jax.tree.map(jnp.copy, x0), _batches(data, 32))
@@ -142,6 +146,30 @@ def transformer(options):
 
     agree = problems.equally_good(model.loss, x0, [data[0][:64]], 0.1)
     return race(options, ours, [Peer("optax loop", loop, 0.97)], agree)
+
+
+@workload("17-rows", "train: the same through jaxgd.rows, beside arrays", by_default=False)
+def transformer_by_rows(options):
+    """The rows are those of a Hugging Face data set. Each run is timed from its first step."""
+    import datasets
+
+    model, steps = Transformer(), max(2, round(150 * (options.size or 1)))
+    x0, (text,) = model.start(), model.text(32 * steps)
+    rows = jaxgd.rows(datasets.Dataset.from_dict({"text": text}))
+
+    def loss(params, batch):
+        return model.loss(params, (batch["text"],))
+
+    def fed(data):
+        return _from_first_step(loss, x0, data)
+
+    arrays = Peer("arrays", lambda: fed({"text": text}), 0.91)
+    return race(
+        options,
+        lambda: fed(rows),
+        [arrays],
+        problems.equally_good(model.loss, x0, [text[:64]], 0.1),
+    )
 
 
 @workload("18", "train: the first call for a model of 300 leaves", by_default=False)
