@@ -1,4 +1,4 @@
-"""Ways to keep or hand out a CPU's large arrays without a second copy in memory."""
+"""Keep a large array's values without a second copy in memory."""
 
 import dataclasses
 import tempfile
@@ -37,25 +37,3 @@ class _Spilled:
 
     def read(self) -> np.ndarray:
         return np.asarray(np.memmap(self._file, self._dtype, "r", shape=self._shape))
-
-
-def viewed(x: jax.Array) -> np.ndarray:
-    """A read-only view. While it lives, a launch copies `x` where it would have overwritten it."""
-    return Shards.of(x).parts[0].read()
-
-
-def lent(x: jax.Array) -> jax.Array:
-    """An array that shares the memory of `x`, and like `viewed(x)` keeps its present values."""
-    return jax.device_put(viewed(x), x.sharding if x.committed else None)
-
-
-def given_away(x: jax.Array) -> np.ndarray:
-    """The memory of an array that nothing will read again, as a writable NumPy array."""
-    return np.asarray(_Writable(viewed(x))).view(x.dtype).reshape(x.shape)
-
-
-class _Writable:
-    def __init__(self, view: np.ndarray) -> None:
-        self._bytes = view.reshape(-1).view(np.uint8)
-        interface = self._bytes.__array_interface__
-        self.__array_interface__ = interface | {"data": (interface["data"][0], False)}

@@ -15,11 +15,12 @@ from jaxgd._core import checks
 from jaxgd._core.recording import default_stride
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree, is_key
+from jaxgd._core.trees import PyTree
 from jaxgd._jax.launch import launch
 from jaxgd._train import keeping, safeguard
 from jaxgd._train.data.block import Block, batch_sizes
 from jaxgd._train.devices.shards import Shards
+from jaxgd._train.exporting import Exporter
 from jaxgd._train.history import Records
 from jaxgd._train.loop import BlockReport
 from jaxgd._train.progress import Progress
@@ -74,6 +75,7 @@ class Run:
         self.block: Block | None = None
         self.reread: Callable[[int, int], Iterator[Block]] | None = None
         self._retakes_until = time.monotonic() + _RETAKEN_SECONDS if progress.step == 0 else -np.inf
+        self._exporter = Exporter(stepper)
         self._largest_block: Block | None = None
         self._pending: collections.deque[_Launch] = collections.deque()
         self._rise = safeguard.Rise(worsened=progress.worsened, blown_up=False)
@@ -315,13 +317,7 @@ class Run:
         layout, is_running = stepper.step.loss.layout, cause == Cause.RUNNING
 
         def exported(arrays: PyTree, shardings: PyTree) -> PyTree:
-            if is_running and not stepper.replays:
-                arrays = jax.tree.map(self._outlasting_steps, arrays)
-            arrays = jax.tree.map(stepper.placement.export, arrays, shardings)
-            if layout.returns_numpy and stepper.tables and stepper.is_on_one_cpu and not earlier:
-                in_place = keeping.viewed if is_running else keeping.given_away
-                arrays = jax.tree.map(lambda x: in_place(x) if keeping.is_large(x) else x, arrays)
-            return layout.export(arrays)
+            return self._exporter.exported(arrays, shardings, is_running, is_own=not earlier)
 
         if is_running:
             records = jax.tree.map(np.array, records)
@@ -351,13 +347,6 @@ class Run:
             worsened=progress.worsened and not earlier,
         )
         return dataclasses.replace(result, evaluations=int(result.evaluations))
-
-    def _outlasting_steps(self, x: jax.Array) -> jax.Array:
-        """An array of the state, safe from the next steps, which reuse its buffer."""
-        if self.stepper.step.loss.layout.returns_numpy and not is_key(x):
-            return x  # NumPy gets a copy, or a view that protects it
-        can_lend = self.stepper.is_on_one_cpu and keeping.is_large(x)
-        return keeping.lent(x) if can_lend else jnp.copy(x)
 
 
 def _are_finite(tables: list[jax.Array]) -> jax.Array:

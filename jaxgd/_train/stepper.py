@@ -106,7 +106,7 @@ class Stepper:
             if isinstance(given[i], np.ndarray) and given[i].dtype == leaves[i].dtype
         ]
         for i in chosen:
-            leaves[i].delete()
+            leaves[i].block_until_ready().delete()  # or it would outlast the next allocation
             leaves[i] = np.asarray(given[i])
         self._start = self._start._replace(params=jax.tree.unflatten(structure, leaves))
         return chosen

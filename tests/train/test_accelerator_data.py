@@ -13,7 +13,8 @@ from numpy.testing import assert_allclose
 
 import jaxgd
 from jaxgd._core import hardware
-from jaxgd._jax import launch
+from jaxgd._jax.launch import launch
+from jaxgd._train import stepper
 from jaxgd._train.data import arrays, block, device_stack, values
 from tests.train.problems import plain_sgd, regression, squared_error
 
@@ -81,12 +82,12 @@ def test_an_array_in_pinned_memory_stays_there(monkeypatch, place):
     def scaled(w, batch, scale):
         return squared_error(w * jax.device_put(scale, jax.memory.Space.Device), batch)
 
-    def note_inputs(compiled, *leaves):
-        kinds.extend(x.sharding.memory_kind for x in leaves if x.shape == (1,))
-        return execute(compiled, *leaves)
+    def note_inputs(function, *args, **options):
+        kinds.extend(x.sharding.memory_kind for x in jax.tree.leaves(args) if x.shape == (1,))
+        return launch(function, *args, **options)
 
-    kinds, execute = [], launch._execute
-    monkeypatch.setattr(launch, "_execute", note_inputs)
+    kinds = []
+    monkeypatch.setattr(stepper, "launch", note_inputs)
     one = jnp.ones(1)
     one = jax.device_put(one, one.sharding.with_memory_kind("pinned_host"))
     options = {"batch_size": 10, "sampling": "sequential"}

@@ -12,7 +12,10 @@ from jaxgd._train import keeping, stepper
 from jaxgd._train.devices.placement import Placement
 from jaxgd._train.magnitude import largest_entry
 
-pytestmark = pytest.mark.usefixtures("on_the_cpu")
+pytestmark = [
+    pytest.mark.usefixtures("on_the_cpu"),
+    pytest.mark.filterwarnings("ignore:Each step updates all of"),
+]
 
 ROWS = 140_003  # of 8 numbers, so over 4 MB and not a multiple of the folds
 IDS = np.random.default_rng(0).integers(ROWS, size=(20, 16)).astype(np.int32)
