@@ -4,6 +4,7 @@ import dataclasses
 import re
 
 _KERNELS = ("fusion", "custom-call", "copy", "sort")
+_IN_PLACE = ("parameter", "get-tuple-element", "bitcast", "scatter", "fusion", "call", "while")
 _OPERATION = re.compile(r" = .*?[\])}] ([a-z][a-z-]*)\(")
 _CALLED = re.compile(r"(?:calls|to_apply|body|(?:true|false)_computation)=(%[\w.-]+)")
 
@@ -44,6 +45,12 @@ class Program:
         return sum(
             _is_open(line) + x.open_loops + x.branches for line, x in loops if x.has_gradient
         )
+
+    def passes_over(self, rows):
+        """The operations that make an array of so many rows, other than by writing a few."""
+        lines = (line for lines in self._lines.values() for line in lines)
+        tall = (x for x in lines if re.search(rf" = \w+\[(\d+,)*{rows}[],]", x))
+        return [name for name in map(_operation, tall) if name not in _IN_PLACE]
 
     def _body(self, name):
         parts = []
