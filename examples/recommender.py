@@ -8,7 +8,7 @@ import optax
 
 import jaxgd
 
-USERS, ITEMS, WIDTH, RATINGS = 1_000_000, 10_000, 8, 4_000_000
+USERS, ITEMS, WIDTH, RATINGS = 1_000_000, 10_000, 8, 1_500_000
 rng = np.random.default_rng(0)
 
 
