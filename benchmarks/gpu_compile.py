@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 import jaxgd
-from benchmarks import h100, small_runs
+from benchmarks import gpu_tables, h100, small_runs
 from benchmarks import training_problems as problems
 from benchmarks.by_hand import epoch_function, step_function
 from benchmarks.harness import print_table
@@ -201,6 +201,7 @@ def main():
         "19: train, compiled for one H100": lambda: [*workload_19(), *a_sweep()],
         "20: train, compiled for eight H100s": workload_20,
         "Other steps: minimize and least_squares, compiled for one H100": batch_methods,
+        "Other steps: rules.lazy, compiled for one H100": gpu_tables.lazy_steps,
         "Other calls, compiled for one H100": other_runs,
         "Other calls: boosting, compiled for one H100": boosting_steps,
     }

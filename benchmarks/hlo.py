@@ -46,11 +46,25 @@ class Program:
             _is_open(line) + x.open_loops + x.branches for line, x in loops if x.has_gradient
         )
 
-    def passes_over(self, rows):
-        """The operations that make an array of so many rows, other than by writing a few."""
-        lines = (line for lines in self._lines.values() for line in lines)
+    def passes_over(self, rows, in_steps=False):
+        """The operations that make an array of so many rows, other than by writing a few.
+
+        With `in_steps`, only those in loops that take a gradient count.
+        """
+        names = list(self._lines)
+        if in_steps:
+            bodies = (self._reached(_CALLED.search(line)[1]) for line in self.loops)
+            names = {x for body in bodies if any(map(self._has_gradient, body)) for x in body}
+        lines = (line for name in names for line in self._lines[name])
         tall = (x for x in lines if re.search(rf" = \w+\[(\d+,)*{rows}[],]", x))
         return [name for name in map(_operation, tall) if name not in _IN_PLACE]
+
+    def _reached(self, name):
+        called = {x for line in self._lines[name] for x in re.findall(r"%[\w.-]+", line)}
+        return {name}.union(*map(self._reached, called & self._lines.keys()))
+
+    def _has_gradient(self, name):
+        return any("transpose(jvp" in line for line in self._lines[name])
 
     def _body(self, name):
         parts = []

@@ -13,7 +13,7 @@ from jax import lax
 from jaxgd._core.recording import default_stride
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import Array, all_finite, select
+from jaxgd._core.trees import Array, PyTree, all_finite, select, total_bytes
 from jaxgd._train import loop, safeguard
 from jaxgd._train.data.block import Batches, batch_sizes, take_rows
 from jaxgd._train.data.order import Order
@@ -31,6 +31,7 @@ from jaxgd._train.validation import with_validations
 # Small, since `vmap` multiplies a block by the number of runs.
 _BLOCK_BYTES = 2**17
 _BLOCK_STEPS = 1024
+_COPIED_TABLE_BYTES = 2**20  # with more, a lazy run falls back on its start
 
 
 Validate = Callable[[Point], Score]
@@ -67,6 +68,8 @@ class TracedRun:
         self._stretch, self._length = _lengths(total, self._period, self._fitting)
         has_gaps = self._period % self._length or total % self._period
         reached = order.tail if total > order.epoch_steps - len(order.tail) else ()
+        tables = [stepper.point_shapes.params[index] for index in stepper.tables]
+        self._renews_fallback = total_bytes(tables) <= _COPIED_TABLE_BYTES
         self._plan = dataclasses.replace(
             stepper.plan,
             tail=reached,
@@ -153,17 +156,21 @@ class TracedRun:
             stride=jnp.int32(self._stride),
         )
         steps = stepper.steps(batches, plan)
-        state, report = loop.take_steps(carry.state, steps, batches, span, carry.aux, plan=plan)
+        inputs = carry.state, steps, batches, span, carry.aux
+        take = _steps_in_place if stepper.tables else _steps
+        state, report = take(plan, inputs)
 
         sizes = batch_sizes(order, first, self._stretch, jnp)
         is_taken = jnp.arange(self._stretch) < taken
         weights = (sizes if report.weights is None else report.weights) * is_taken
         epoch_start = (self._total - 1) // order.epoch_steps * order.epoch_steps
         records = carry.records.add(first, taken, weights, report, self._stride, epoch_start)
-        loss = lax.stop_gradient(records.recent_loss(self._stretch))
-        is_fair = (taken == self._stretch) & (carry.failed_at > self._total) & jnp.isfinite(loss)
-        offered, held = (stepper.point(carry.state), loss), (carry.fallback, carry.fallback_loss)
-        fallback, loss = select(is_fair & (loss < carry.fallback_loss), offered, held)
+        fallback, loss = held = carry.fallback, carry.fallback_loss
+        if self._renews_fallback:
+            loss = lax.stop_gradient(records.recent_loss(self._stretch))
+            is_whole = (taken == self._stretch) & (carry.failed_at > self._total)
+            is_better = is_whole & jnp.isfinite(loss) & (loss < carry.fallback_loss)
+            fallback, loss = select(is_better, (stepper.point(carry.state), loss), held)
         failed_at = jnp.where(
             report.failed_at < taken, first + report.failed_at + 1, carry.failed_at
         )
@@ -200,6 +207,24 @@ class TracedRun:
 
     def _indices(self, first: jax.Array | int, count: int) -> jax.Array:
         return jnp.asarray(self._order.indices(jnp.asarray(self._words), first, count))
+
+
+def _steps(plan: loop.Plan, inputs: PyTree) -> tuple[FlatState, loop.BlockReport]:
+    return loop.take_steps(*inputs, plan=plan)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _steps_in_place(plan: loop.Plan, inputs: PyTree) -> tuple[FlatState, loop.BlockReport]:
+    """The same steps in loops with no branch, since XLA copies a table that passes through one.
+
+    Such loops have no reverse mode, so a derivative is that of the scan.
+    """
+    return _steps(dataclasses.replace(plan, schedule=Schedule.BETWEEN_LIMITS), inputs)
+
+
+@_steps_in_place.defjvp
+def _scanned_jvp(plan: loop.Plan, primals: PyTree, tangents: PyTree) -> PyTree:
+    return jax.jvp(functools.partial(_steps, plan), primals, tangents)
 
 
 def validation_of(scorer: Scorer, table: Table, batch_size: int) -> Validate:

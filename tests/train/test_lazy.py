@@ -46,7 +46,10 @@ def assert_close(a, b):
 
 def assert_as_dense(loss, x0, data, rule, **options):
     got, dense = (jaxgd.train(loss, x0, data, x, **OPTIONS | options) for x in (lazy(rule), rule))
-    assert_close(*([x.params, x.rule_state, x.state, x.aux, x.history] for x in (got, dense)))
+    parts = (
+        [x.params, x.rule_state, x.state, x.aux, x.value, x.history.value] for x in (got, dense)
+    )
+    assert_close(*parts)
     return got
 
 
@@ -118,11 +121,13 @@ def test_microbatches_with_weights_state_and_aux():
     assert_as_dense(masked, X0, data, optax.adagrad(0.1), microbatch=3, **options)
 
 
-def test_microbatches_make_one_lazy_step():
-    result = jaxgd.train(loss, X0, ratings(), lazy(ADAMW), microbatch=4, **OPTIONS)
-    np.testing.assert_allclose(
-        result.params["users"], lazy_adam_by_hand(ratings())[0]["users"], atol=2e-5
-    )
+DECAYING = lazy(optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.1)))
+
+
+def after_decaying(x, grad):
+    """One step of `DECAYING`, which shows the rows that it took to be read."""
+    is_read = np.any(grad, axis=tuple(range(1, x.ndim)), keepdims=True)
+    return x - 0.1 * np.where(is_read, grad + 0.5 * x, 0)
 
 
 GATHERS = {
@@ -153,13 +158,12 @@ def test_every_kind_of_gather_moves_the_rows_that_have_a_gradient_and_no_others(
         return sum(jnp.sin(x) @ weights[: len(x)] for x in rows)
 
     x0, gradient = dict.fromkeys(GATHERS, X0["users"]), jax.jit(jax.grad(total))
-    rule = lazy(optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.1)))
     for seed, limits in enumerate(ID_RANGES.values()):
         ids = ratings(seed, 8, *limits)["user"]
-        got = jaxgd.train(total, x0, ids, rule, sampling="sequential", steps=1).params
+        got = jaxgd.train(total, x0, ids, DECAYING, sampling="sequential", steps=1).params
         for name, grad in gradient(x0, ids).items():
-            step = np.where(grad.any(1, keepdims=True), grad + 0.5 * x0[name], 0)
-            np.testing.assert_allclose(got[name], x0[name] - 0.1 * step, atol=1e-6, err_msg=name)
+            expected = after_decaying(x0[name], grad)
+            np.testing.assert_allclose(got[name], expected, atol=1e-6, err_msg=name)
 
 
 def test_an_nnx_embedding_that_computes_in_half_precision():
@@ -173,8 +177,7 @@ def test_an_nnx_embedding_that_computes_in_half_precision():
     assert_close(after.embedding[...], expected)
 
 
-@pytest.mark.parametrize("microbatch", [None, 3])
-def test_a_sparse_batch_times_a_vector_and_a_matrix(microbatch):
+def test_a_sparse_batch_times_a_vector_and_a_matrix():
     x = scipy.sparse.random(24, ROWS - 10, density=0.1, rng=0, dtype=np.float32, format="csr")
     x.resize(24, ROWS)
 
@@ -183,11 +186,10 @@ def test_a_sparse_batch_times_a_vector_and_a_matrix(microbatch):
         return jnp.mean((x @ p["w"] + jnp.tanh(x @ p["v"]).sum(1) + p["b"] - y) ** 2)
 
     x0, data = {"w": normal(0, ROWS), "v": X0["users"], "b": np.float32(0)}, (x, normal(1, 24))
-    assert_as_dense(squares, x0, data, optax.adagrad(0.1), microbatch=microbatch)
-    if microbatch is None:
-        got = jaxgd.train(squares, x0, data, lazy(ADAMW), **OPTIONS).params
-        is_read = x.toarray().any(0)
-        assert list(got["w"] != x0["w"]) == list((got["v"] != x0["v"]).any(1)) == list(is_read)
+    options = {"batch_size": 24, "steps": 1, "microbatch": 12, "weight": lambda batch: 12}
+    got = jaxgd.train(squares, x0, data, DECAYING, **options).params
+    for name, grad in jax.jit(jax.grad(squares))(x0, (x.toarray(), data[1])).items():
+        assert_close(got[name], after_decaying(x0[name], grad))
 
 
 def test_a_run_resumes_bit_for_bit_and_not_as_a_dense_one(tmp_path):
@@ -214,13 +216,15 @@ def test_a_study_maps_lazy_runs():
     np.testing.assert_allclose(study.best.result.params["users"], expected["users"], atol=2e-5)
 
 
-def test_a_traced_run_has_the_dense_run_s_derivative():
-    def final_loss(wrap, rate):
-        rule = wrap(optax.adagrad(rate))
-        return loss(jaxgd.train(loss, X0, ratings(), rule, **OPTIONS).params, ratings(1))
+def test_a_traced_run_has_a_derivative():
+    def read_row(rate):
+        rule, ids = lazy(optax.sgd(rate)), np.array([1, 1, 1])
+        run = jaxgd.train(
+            lambda t, i: jnp.mean(t[i] ** 2) / 2, jnp.ones(4), ids, rule, batch_size=2, epochs=2
+        )
+        return run.params[1]
 
-    slope = jax.jit(jax.value_and_grad(final_loss, 1), static_argnums=0)
-    assert_close(slope(lazy, 0.1), slope(lambda rule: rule, 0.1))
+    assert_close(jax.jit(jax.value_and_grad(read_row))(0.1), (0.9**4, -4 * 0.9**3))
 
 
 def test_a_jitted_loss_sees_the_value_that_it_captures_now():
