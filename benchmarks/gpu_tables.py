@@ -10,7 +10,6 @@ def lazy_steps():
         passes = loop.program.passes_over(ROWS)
         yield {
             "lazy run": name,
-            "kernels a step": loop.program.step().kernels,
             "copies of a table, or passes over one": len(passes),
             "seconds to compile": loop.seconds,
             "missed": bool(passes),

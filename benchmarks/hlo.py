@@ -49,12 +49,13 @@ class Program:
     def passes_over(self, rows, in_steps=False):
         """The operations that make an array of so many rows, other than by writing a few.
 
-        With `in_steps`, only those in loops that take a gradient count.
+        With `in_steps`, only those in loops that scatter count, of which there must be some.
         """
         names = list(self._lines)
         if in_steps:
             bodies = (self._reached(_CALLED.search(line)[1]) for line in self.loops)
-            names = {x for body in bodies if any(map(self._has_gradient, body)) for x in body}
+            names = {x for body in bodies if any(map(self._scatters, body)) for x in body}
+            assert names
         lines = (line for name in names for line in self._lines[name])
         tall = (x for x in lines if re.search(rf" = \w+\[(\d+,)*{rows}[],]", x))
         return [name for name in map(_operation, tall) if name not in _IN_PLACE]
@@ -63,8 +64,8 @@ class Program:
         called = {x for line in self._lines[name] for x in re.findall(r"%[\w.-]+", line)}
         return {name}.union(*map(self._reached, called & self._lines.keys()))
 
-    def _has_gradient(self, name):
-        return any("transpose(jvp" in line for line in self._lines[name])
+    def _scatters(self, name):
+        return "scatter" in map(_operation, self._lines[name])
 
     def _body(self, name):
         parts = []

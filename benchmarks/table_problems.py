@@ -57,7 +57,7 @@ def _sparse_run():
 LAZY_RUNS = {
     "clipped Adam, with a last batch of one row": _run,
     "reads that no write needs": lambda: _run(_awkward_loss, optax.sgd(0.01), has_aux=True),
-    "microbatches": lambda: _run(microbatch=24, drop_last=True),
+    "microbatches": lambda: _run(microbatch=24, drop_last=True, weight=lambda batch: len(batch[0])),
     "bfloat16 tables": lambda: _run(dtype=jnp.bfloat16, drop_last=True),
     "a sparse batch": _sparse_run,
 }

@@ -37,7 +37,6 @@ def test_nor_do_mapped_runs_with_a_short_batch_and_an_uneven_length():
 
     lowered = jax.jit(jax.vmap(run, (None, 0))).lower(table_problems.start(ROWS, 8), jnp.ones(2))
     program = hlo.Program(lowered.compile().as_text())
-    assert program.step().has_gradient
     assert program.passes_over(ROWS, in_steps=True) == []
 
 
