@@ -35,8 +35,11 @@ def lazy(rule: optax.GradientTransformation) -> optax.GradientTransformationExtr
             table's rows, such as LAMB, or that accumulates its gradients over several steps.
 
     Example:
-        rule = lazy(optax.chain(optax.clip_by_global_norm(1.0), optax.adagrad(0.1)))
-        result = jaxgd.train(loss, x0, data, rule)
+        >>> import numpy as np, optax
+        >>> rule, ids = jaxgd.rules.lazy(optax.adamw(0.5, weight_decay=0.5)), np.array([2, 0, 2])
+        >>> result = jaxgd.train(lambda table, i: table[i].mean(), np.ones(4), ids, rule)
+        >>> print(result.params.round(3))
+        [0.25 1.   0.25 1.  ]
     """
     checks.rule(rule)
     if isinstance(rule, Lazy):

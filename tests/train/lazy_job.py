@@ -1,11 +1,11 @@
 """Lazy runs on four simulated devices. Prints what they gave as JSON."""
 
 import json
+from unittest import mock
 
 import jax
 import numpy as np
 import optax
-import pytest
 from jax.sharding import NamedSharding
 
 import jaxgd
@@ -24,11 +24,19 @@ def fit(x0, **options):
 
 def compiled_loops(run):
     """What `run()` returns, and each loop of steps that it launches."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch, "_executables", found := type(launch._executables)())
+    texts, compile_ = [], jax.stages.Lowered.compile
+
+    def keeping_text(*args, **options):
+        compiled = compile_(*args, **options)
+        texts.append(compiled.as_text())
+        return compiled
+
+    with (
+        mock.patch.dict(launch._executables, clear=True),
+        mock.patch.object(jax.stages.Lowered, "compile", keeping_text),
+    ):
         result = run()
-    loops = (x for key, x in found.items() if key[0].__name__ == "take_steps")
-    return result, [hlo.Program(x.built.result().run.as_text()) for x in loops]
+    return result, [hlo.Program(x) for x in texts if x.startswith("HloModule jit_take_steps")]
 
 
 def changes(result):

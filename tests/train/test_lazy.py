@@ -104,7 +104,7 @@ def test_clipping_schedules_partitions_validation_and_a_short_batch():
     rules = {"table": optax.adagrad(optax.linear_schedule(0.3, 0.01, 5)), "rest": optax.lamb(0.1)}
     rule = optax.chain(optax.clip_by_global_norm(0.5), optax.partition(rules, labels))
     logs = []
-    options = {"validation": ratings(1), "log": lambda step, scalars: logs.append(scalars)}
+    options = {"validation": ratings(1), "log": lambda _, x: logs.append(x.get("grad_l2"))}
     assert_as_dense(loss, X0, ratings(count=17), rule, **options)
     assert_close(logs[: len(logs) // 2], logs[len(logs) // 2 :])
 
