@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgd._core import in_study
 from jaxgd._core.recording import default_stride
 from jaxgd._core.result import Result
+from jaxgd._core.scalars import hyperparameters
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import Array, PyTree, all_finite, select, total_bytes
 from jaxgd._train import loop, safeguard
@@ -70,8 +72,10 @@ class TracedRun:
         reached = order.tail if total > order.epoch_steps - len(order.tail) else ()
         tables = [stepper.point_shapes.params[index] for index in stepper.tables]
         self._renews_fallback = total_bytes(tables) <= _COPIED_TABLE_BYTES
+        self._injected = hyperparameters(stepper.shapes.rule_state) if in_study.is_active() else {}
         self._plan = dataclasses.replace(
             stepper.plan,
+            hyperparameters=tuple(self._injected.values()) or None,
             tail=reached,
             max_records=records_touched(self._stretch, self._stride),
             schedule=Schedule.WHOLE_BLOCK_WITH_GAPS if has_gaps else Schedule.WHOLE_BLOCK,
@@ -79,26 +83,40 @@ class TracedRun:
 
     def execute(self, validate: Validate | None) -> Result:
         """Take all of the run's steps."""
+        first, take_period = self._first_carry(), functools.partial(self._take_period, validate)
+        firsts = jnp.arange(0, self._total, self._period, dtype=jnp.int32)
+        carry, scores = lax.scan(take_period, first, firsts)
+        return self._result(first.state, carry, validate, scores)
+
+    def _first_carry(self) -> _Scanned:
         stepper, total, records = self._stepper, self._total, -(-self._total // self._stride) + 1
         start, origin, scalars = stepper.first_state(), stepper.origin(), stepper.outcome.scalars
+        room = records + self._plan.max_records
         kept = stepper.point_shapes.params if stepper.plan.max_records else []
-        carry = _Scanned(
+        return _Scanned(
             start,
             loop.zeros(jax.tree.leaves(stepper.outcome.aux)),
-            Records.blank(jnp, records + self._plan.max_records, scalars, 1, kept),
+            Records.blank(jnp, room, scalars, self._plan.diagnostics_count, kept),
             origin,
             jnp.array(jnp.inf, scalars.dtype),
             jnp.int32(total + 1),
         )
-        firsts = jnp.arange(0, total, self._period, dtype=jnp.int32)
-        carry, scores = lax.scan(functools.partial(self._take_period, validate), carry, firsts)
 
+    def _result(
+        self, start: FlatState, carry: _Scanned, validate: Validate | None, scores: Score | None
+    ) -> Result:
+        """The result of the steps from `start` to `carry`. `scores` are those after each period."""
+        stepper, total, records = self._stepper, self._total, -(-self._total // self._stride) + 1
+        origin, firsts = stepper.origin(), jnp.arange(0, total, self._period, dtype=jnp.int32)
         trimmed, end = carry.records.trimmed(records), stepper.point(carry.state)
         cause, worsened = self._verdict(trimmed, origin, end, carry.failed_at <= total)
         diverged = cause >= Cause.NOT_FINITE
         point = select(diverged, carry.fallback, end)
         steps = jnp.minimum(carry.failed_at, total) * (cause != Cause.BAD_START)
         history, value = trimmed.history(stepper.outcome.aux, stepper.shapes.params), None
+        injected = dict(zip(self._injected, trimmed.columns.diagnostics.T[2:], strict=True))
+        metrics = in_study.with_injected(history.metrics, injected)
+        history = dataclasses.replace(history, metrics=metrics)
         if validate:
             ends = lax.map(validate, _stacked(origin, point))
             at, value = jnp.append(firsts, total), ends.value[1]
@@ -163,7 +181,7 @@ class TracedRun:
         sizes = batch_sizes(order, first, self._stretch, jnp)
         is_taken = jnp.arange(self._stretch) < taken
         weights = (sizes if report.weights is None else report.weights) * is_taken
-        epoch_start = (self._total - 1) // order.epoch_steps * order.epoch_steps
+        epoch_start = (first + taken - 1) // order.epoch_steps * order.epoch_steps
         records = carry.records.add(first, taken, weights, report, self._stride, epoch_start)
         fallback, loss = held = carry.fallback, carry.fallback_loss
         if self._renews_fallback:
