@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import optax
 
-from jaxgd._core import checks, debugging, hardware, precision, transfers
+from jaxgd._core import checks, debugging, hardware, in_study, precision, transfers
 from jaxgd._core.arguments import prepare_args
 from jaxgd._core.layout import layout_of
 from jaxgd._core.result import Result
@@ -155,7 +155,8 @@ def train(
         _needs("data", data, microbatch=microbatch, weight=weight)
         _check_validation(validation, validation_loss, keyed, has_state=state is not None)
         if traced:
-            checks.host_only(patience=patience, checkpoint=checkpoint, devices=devices)
+            checks.host_only(patience=None if in_study.is_active() else patience)
+            checks.host_only(checkpoint=checkpoint, devices=devices)
             checks.host_only(log=log, callback=callback, progress=progress)
         else:
             log, callback = _on_callers_mesh(log), _on_callers_mesh(callback)

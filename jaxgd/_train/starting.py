@@ -15,6 +15,7 @@ from jaxgd._train.checkpoint.saving import Saver
 from jaxgd._train.data.prefetch import alongside
 from jaxgd._train.driving import TrainDriver
 from jaxgd._train.job import Job
+from jaxgd._train.patient_run import PatientRun
 from jaxgd._train.progress import Progress
 from jaxgd._train.run import Run
 from jaxgd._train.scoring import Scorer
@@ -36,7 +37,8 @@ def train_traced(job: Job) -> Result:
     if held_out := inputs.traced_validation():
         scorer = Scorer(stepper, held_out.schema, inputs.validation_loss)
         validate = validation_of(scorer, held_out, inputs.batch_size)
-    return TracedRun(stepper, table, order, inputs.seed_words, settings).execute(validate)
+    kind = PatientRun if settings.patience else TracedRun
+    return kind(stepper, table, order, inputs.seed_words, settings).execute(validate)
 
 
 def train_eagerly(job: Job) -> tuple[Result, list[str] | None]:
