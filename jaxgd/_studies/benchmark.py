@@ -13,12 +13,12 @@ from jaxgd._core.status import Interrupted
 from jaxgd._studies.checkpoint import StudyCheckpoint, folder_name, locked
 from jaxgd._studies.plan import StudyPlan, plan_of
 from jaxgd._studies.problem import problem_of
-from jaxgd._studies.program import plain_program
+from jaxgd._studies.program import plain_problem
 from jaxgd._studies.report import Report
+from jaxgd._studies.running import run_study
 from jaxgd._studies.search import DEFAULT_TRIALS, GivenRule, Search, searches_of
 from jaxgd._studies.starts import TEST_SEEDS, seeds_of
 from jaxgd._studies.study import Study
-from jaxgd._studies.tuning import run_study
 from jaxgd.problems import Problem, suite
 
 
@@ -35,8 +35,9 @@ def benchmark(
     """Tune each rule on each problem with one budget, and score it by its time to the targets.
 
     Each problem is a `compare(..., target=)`. A rule's cost there is the median, over the test
-    seeds, of the gradient evaluations that its best setting needs. A rule that raises or diverges
-    on a problem fails there, and the rest goes on.
+    seeds, of the gradient evaluations that its best setting needs. A rule that is made from `steps`
+    also tries its best settings with fewer, so that a long budget does not slow its schedule. A
+    rule that raises or diverges on a problem fails there, and the rest goes on.
 
     Args:
         rules: As for `compare`. `jaxgd.problems.baselines()` gives optax's, to race against.
@@ -44,13 +45,13 @@ def benchmark(
         trials: The settings that each rule may try on each problem.
         seeds: A count, or the seeds themselves, on which the settings are tried.
         test_seeds: How many other seeds score the best setting.
-        checkpoint: A folder. Repeating the call resumes from it, and runs only the rules and the
-            problems that are new. One that has changed is refused.
+        checkpoint: A folder. Repeating the call resumes from it, and runs only the rules, trials
+            and problems that are new. One that has changed is refused.
         progress: Show a bar; `None` shows one after two seconds in a terminal or a notebook.
 
     Returns:
-        A `Report`, with `.scores`, `.table()`, `.failures` and `.studies`. It prints as a table,
-        and `jaxgd.plot.profile` draws it.
+        A `Report`, with `.scores`, `.summary()`, `.table()`, `.failures` and `.studies`. It prints
+        as a table, and `jaxgd.plot.profile` draws it.
 
     Raises:
         Interrupted: On Ctrl-C, once the current group ends. Its `result` is the report of the
@@ -80,14 +81,20 @@ class _Prepared(NamedTuple):
 def _plan(problem: Problem, searches: list[Search], seeds: list[int], test_seeds: int) -> StudyPlan:
     checked = problem_of(problem.objective, problem.budget, problem.data, problem.options)
     return plan_of(
-        checked, problem.start, searches, seeds=seeds, test_seeds=test_seeds, target=problem.target
+        checked,
+        problem.start,
+        searches,
+        seeds=seeds,
+        test_seeds=test_seeds,
+        target=problem.target,
+        tunes_lengths=True,
     )
 
 
 def _prepare(plan: StudyPlan, folder: Path | None) -> _Prepared:
     """Open a problem's folder. One that cannot run is refused now, and not blamed on every rule."""
     with plan.scope():
-        plain = plain_program(plan.problem, plan.starts[0])
+        plain = plain_problem(plan)
         return _Prepared(plan, None if folder is None else StudyCheckpoint(folder, plan, plain))
 
 

@@ -9,18 +9,18 @@ from jaxgd._core.trees import PyTree
 from jaxgd._studies.checkpoint import StudyCheckpoint, locked
 from jaxgd._studies.plan import StudyPlan, plan_of
 from jaxgd._studies.problem import Objective, problem_of
-from jaxgd._studies.program import plain_program
-from jaxgd._studies.search import GivenRule, MakeRule, Search, name_of, searches_of
+from jaxgd._studies.program import plain_problem
+from jaxgd._studies.running import run_study
+from jaxgd._studies.search import GivenRule, MakeRule, Rule, Search, name_of, searches_of
 from jaxgd._studies.spaces import GivenSettings
 from jaxgd._studies.starts import TEST_SEEDS, seeds_of
 from jaxgd._studies.study import Study
-from jaxgd._studies.tuning import run_study
 
 
 def sweep(
     fun: Objective,
     x0: PyTree,
-    rule: MakeRule,
+    rule: MakeRule | Rule,
     settings: GivenSettings,
     *,
     steps: int | None = None,
@@ -39,9 +39,12 @@ def sweep(
     By default it has test seeds only with `trials` or a distribution.
 
     Args:
-        rule: A function that makes an optax rule, such as `optax.adam`.
-        settings: For each of its arguments, the values to try or a frozen `scipy.stats`
-            distribution, as in `{"learning_rate": rates}`; or a list of such dicts.
+        rule: A function that makes an optax rule, such as `optax.adam`; or a rule, if no setting
+            is its own.
+        settings: By name, the values to try or a frozen `scipy.stats` distribution, as in
+            `{"learning_rate": rates}`; or a list of such dicts. A name is that of a parameter of
+            `rule`, of a keyword-only parameter of `fun` or of `x0`, or `steps` or `batch_size`.
+            Settings of `fun` need a `validation_loss`, which scores all runs alike.
 
     Returns:
         A `Study`. `study.best.settings` holds the winning combination.
@@ -90,10 +93,9 @@ def compare(
         fun: The objective `fun(params, *args)`; with `data`, the loss `fun(params, batch, *args)`.
         x0: The start, or a function that makes one from `jax.random.key(seed)`.
         rules: By name, an optax rule, or a pair such as `(optax.adam, {"learning_rate": rates})`.
-            A setting may be a frozen `scipy.stats` distribution, and the dict a list of dicts.
-            A function with a parameter `steps` is given the budget. `None` stands for
-            `minimize`'s own method.
-        steps: The budget of each run.
+            The settings are as for `sweep`. A function with a parameter `steps` is given the
+            length of the run. `None` stands for `minimize`'s own method.
+        steps: The length of each run, unless that is among its settings.
         seeds: A count, or the seeds themselves.
         data: A pytree of arrays, which makes the runs stochastic. Their value is then the mean loss
             at the final parameters over all of `validation`, or else over all of `data`.
@@ -102,18 +104,18 @@ def compare(
         test_seeds: How many other seeds score each rule's best setting. `None` means 10 if there
             are several `seeds`, `trials` or a distribution, and else none.
         target: Rank by the gradient evaluations needed to reach this value, not by the final one.
-        checkpoint: A folder. Repeating the call resumes from it, and runs only the rules that are
-            new. A problem or a rule that has changed is refused.
+        checkpoint: A folder. Repeating the call resumes from it, and runs only the rules and the
+            trials that are new. A problem or a rule that has changed is refused.
         runs_at_once: The most runs in a group, on each device. The default suits the problem.
         progress: Show a bar; `None` shows one after two seconds in a terminal or a notebook.
-        **options: For every run: `args`, `has_aux`, `record_every` and `record_params`. For batch
-            runs: `bounds` and `penalty`. With `data`: `batch_size`, `microbatch`, `weight`,
-            `drop_last`, `epochs`, `sampling`, `keyed`, `state`, `trainable`, `average`,
-            `allow_nan`, `validation`, `validation_loss` and `validate_every`.
+        **options: For every run: `args`, `has_aux`, `record_every`, `record_params` and
+            `validation_loss`. For batch runs: `bounds` and `penalty`. With `data`: `batch_size`,
+            `microbatch`, `weight`, `drop_last`, `epochs`, `sampling`, `keyed`, `state`,
+            `trainable`, `average`, `allow_nan`, `validation`, `validate_every` and `patience`.
 
     Returns:
-        A `Study`, with `.best`, `.leaders`, `.tests`, `.ties` and `.table()`. It prints as a
-        leaderboard.
+        A `Study`, with `.best`, `.leaders`, `.tests`, `.ties`, `.summary()` and `.table()`. It
+        prints as a leaderboard.
 
     Raises:
         Interrupted: On Ctrl-C, once the current group ends. Its `result` is the study of the
@@ -146,7 +148,7 @@ def _study(
     with locked(checkpoint) as folder, plan.scope():
         saved = None
         if folder is not None:
-            saved = StudyCheckpoint(folder, plan, plain_program(plan.problem, plan.starts[0]))
+            saved = StudyCheckpoint(folder, plan, plain_problem(plan))
         with Driver(plan.runs, progress, unit="run", saves=saved is not None) as driver:
             study = run_study(plan, driver, saved)
             driver.finish(succeeded=not driver.interrupted and study.best is not None)

@@ -40,6 +40,7 @@ class _Tried:
 
     def __init__(self, points: list[Settings]) -> None:
         self._numbers = {key: list(filter(is_number, x)) for key, x in columns(points).items()}
+        self._numbers["steps"] = []  # that the longest run is the best is no news
         self._sides = {key: _sides(numbers) for key, numbers in self._numbers.items()}
 
     def edges(self, point: Settings) -> dict[str, str]:

@@ -27,12 +27,9 @@ def of_study(study: Standings) -> str:
 
 def of_report(report: Profiles) -> str:
     """Each rule's score, its cost on each problem, and its failures."""
-    studies = report.studies.values()
-    if not studies:
+    if not report.studies:
         return "A benchmark with no finished problems"
-    trials = {name: max(x.trials.get(name, 0) for x in studies) for name in report.scores}
-    # The seeds that chose a setting say nothing of its luck.
-    is_tested = all(x.tests or not x.is_random or x.best is None for x in studies)
+    trials, is_tested = report.trials, report.is_tested
     seeds = "test seeds" if is_tested else "seeds"
     lines = [
         *_score_table(report, trials, is_tested),

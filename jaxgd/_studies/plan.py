@@ -8,22 +8,30 @@ import numpy as np
 from jaxgd._core import checks, precision
 from jaxgd._core.trees import PyTree
 from jaxgd._studies.problem import StudyProblem
+from jaxgd._studies.routes import picked
 from jaxgd._studies.search import Search
-from jaxgd._studies.starts import Starts, starts_of, takes_key, unused_seeds
+from jaxgd._studies.starts import Starts, starts_by_point, takes_key, unused_seeds
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StudyPlan:
-    """Everything that decides a study's runs. `is_random` says if they depend on their seeds."""
+    """Everything that decides a study's runs.
+
+    Attributes:
+        starts: By the name of a rule, the starts of each of its points.
+        is_random: Whether the runs depend on their seeds.
+        tunes_lengths: Whether a rule that is made from `steps` also tries fewer of them.
+    """
 
     problem: StudyProblem
     searches: list[Search]
-    starts: list[Starts]
+    starts: dict[str, list[list[Starts]]]
     seeds: list[int]
     test_seeds: list[int]
     is_random: bool
     target: float | None
     runs_at_once: int | None
+    tunes_lengths: bool
 
     @property
     def distinct_seeds(self) -> list[int]:
@@ -41,7 +49,7 @@ class StudyPlan:
 
     def scope(self) -> AbstractContextManager[object]:
         """A context in which JAX has the precision of the starts."""
-        return precision.scope(self.starts[0].layout.float64)
+        return precision.scope(self.starts[self.searches[0].name][0][0].layout.float64)
 
 
 def plan_of(
@@ -53,6 +61,7 @@ def plan_of(
     test_seeds: int,
     target: float | None,
     runs_at_once: int | None = None,
+    tunes_lengths: bool = False,
 ) -> StudyPlan:
     """Check the remaining arguments of a study, draw its starts and move its data to the device."""
     if target is not None:
@@ -61,16 +70,22 @@ def plan_of(
     is_random = takes_key(x0) or bool(problem.tables)
     tested = unused_seeds(test_seeds, seeds)
     drawn = seeds + tested if is_random else seeds[:1]
-    starts = starts_of(x0, drawn, problem.options.get("trainable"))
-    with precision.scope(starts[0].layout.float64):
+    searches = [search.routed(problem.takers(x0)) for search in searches]
+    for search in searches:
+        problem.check_settings(search)
+    keywords = [picked(point, x.routes.start) for x in searches for point in x.points]
+    starts = starts_by_point(x0, drawn, problem.options.get("trainable"), keywords)
+    in_turn = iter(starts)
+    with precision.scope(starts[0][0].layout.float64):
         problem = problem.on_device()
     return StudyPlan(
         problem=problem,
-        searches=[search.for_budget(problem.budget) for search in searches],
-        starts=starts,
+        searches=searches,
+        starts={x.name: [next(in_turn) for _ in x.points] for x in searches},
         seeds=seeds,
         test_seeds=tested if is_random else [],
         is_random=is_random,
         target=target,
         runs_at_once=runs_at_once,
+        tunes_lengths=tunes_lengths,
     )

@@ -1,25 +1,29 @@
 """The problem of a study, and one run of it as a function that JAX can trace."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import jax
 
-from jaxgd._core import checks, precision
+from jaxgd._core import checks, in_study, precision
 from jaxgd._core.arguments import prepare_args
 from jaxgd._core.layout import Layout
 from jaxgd._core.result import Result
 from jaxgd._core.trees import Array, PyTree, total_bytes
 from jaxgd._minimize import minimize
-from jaxgd._studies.search import Rule
+from jaxgd._studies.routes import Routes, Takers, picked
+from jaxgd._studies.search import Rule, Search
+from jaxgd._studies.settings import Settings
+from jaxgd._studies.starts import takes_key
 from jaxgd._train import is_stream, mean_loss, table_of, train
 
-_SHARED = ("args", "has_aux", "record_every", "record_params")
+_SHARED = ("args", "has_aux", "record_every", "record_params", "validation_loss")
 _BATCH = ("bounds", "penalty")
 _TRAINING = ("batch_size", "epochs", "sampling", "keyed", "state", "trainable", "average")
-_VALIDATION = ("validation", "validation_loss", "validate_every")
+_VALIDATION = ("validation", "validate_every", "patience")
 _STOCHASTIC = (*_TRAINING, "microbatch", "weight", "drop_last", "allow_nan", *_VALIDATION)
 
 _DEFAULT_BATCH_SIZE = 32  # as in `train`
@@ -34,7 +38,7 @@ class StudyProblem:
     """What all runs of a study share. `options` go to `minimize`, or to `train` with `tables`."""
 
     fun: Objective
-    steps: int | None  # `None` if the options have `epochs`
+    steps: int | None  # `None` if the options have `epochs`, or the settings have `steps`
     options: dict[str, Any]
     tables: dict[str, PyTree]  # "data" and perhaps "validation"; empty for batch runs
     validation_loss: Objective | None
@@ -42,9 +46,9 @@ class StudyProblem:
 
     @property
     def scored_on(self) -> str | None:
-        """The name of the table that gives a run its value, if there is any."""
+        """What gives a run its value: "data" or "validation", or `None` for the objective."""
         if not self.tables:
-            return None
+            return "validation" if self.validation_loss else None
         return "validation" if "validation" in self.tables else "data"
 
     @property
@@ -53,25 +57,71 @@ class StudyProblem:
         return checks.count("batch_size", self.options.get("batch_size", _DEFAULT_BATCH_SIZE))
 
     @property
+    def has_budget(self) -> bool:
+        """Whether the length of a run is known, with no setting to give it."""
+        return self.steps is not None or self.options.get("epochs") is not None
+
+    @property
     def budget(self) -> int:
         """The steps of a run, even if they were given as epochs. Call `on_device` first."""
-        if self.steps:
-            return self.steps
+        return self.steps or checks.count("epochs", self.options["epochs"]) * self._epoch_steps
+
+    @property
+    def _epoch_steps(self) -> int:
         drops = bool(self.options.get("drop_last")) and self.options.get("sampling") != "replace"
-        epochs = checks.count("epochs", self.options["epochs"])
-        return epochs * self._batches("data", whole_only=drops)
+        return self._batches("data", whole_only=drops)
 
     @property
     def validation_stride(self) -> int | None:
         """The steps between validations, or `None` if a run is scored only at its end.
 
-        By default, a run validates no more batches than it trains on, within limits.
+        By default, a run validates no more batches than it trains on, within limits. But
+        `patience` counts epochs, as in `train`.
         """
         if self.validate_every or "validation" not in self.tables:
             return self.validate_every
+        if self.options.get("patience"):
+            return self._epoch_steps
         shortest = math.ceil(self.budget / _MOST_VALIDATIONS)
         longest = math.ceil(self.budget / _FEWEST_VALIDATIONS)
         return min(max(shortest, self._batches("validation")), longest)
+
+    def takers(self, x0: PyTree) -> Takers:
+        """What can take a setting, beside the rule."""
+        given = {"key": self.options.get("keyed"), "state": self.options.get("state") is not None}
+        return Takers(
+            objective=self.fun,
+            start=x0 if takes_key(x0) else None,
+            run=("steps", "batch_size") if self.tables else ("steps",),
+            reserved=tuple(name for name, is_given in given.items() if is_given),
+        )
+
+    def check_settings(self, search: Search) -> None:
+        """Refuse a routed search whose runs would have no length, or no common measure."""
+        if search.routes.objective and self.validation_loss is None:
+            raise ValueError(
+                f"the setting {min(search.routes.objective)!r} of {search.name!r} changes the "
+                "objective, so its values cannot be compared. Give a validation_loss, which does "
+                "not get the setting, to score all runs alike."
+            )
+        for point in search.points:
+            for key, value in picked(point, search.routes.run).items():
+                checks.count(f"the setting {key!r} of {search.name!r}", value)
+            if not (self.has_budget or "steps" in point):
+                either = "steps or epochs" if self.tables else "steps"
+                raise TypeError(f"a study needs the budget of each run; give {either}")
+
+    def at(self, point: Settings, routes: Routes) -> "StudyProblem":
+        """The problem under those of a point's settings that go to the objective or the run."""
+        keywords, own = picked(point, routes.objective), picked(point, routes.run)
+        if not (keywords or own):
+            return self
+        options = self.options | picked(own, ["batch_size"])
+        if "steps" in own:
+            options.pop("epochs", None)
+        fun = functools.partial(self.fun, **keywords) if keywords else self.fun
+        steps = own.get("steps", self.steps)
+        return dataclasses.replace(self, fun=fun, steps=steps, options=options)
 
     def on_device(self) -> "StudyProblem":
         """A copy with its arrays checked and moved, once for all runs. Call it in the scope."""
@@ -93,13 +143,37 @@ class StudyProblem:
     ) -> Result:
         """A run from `params`. Its result holds only the leaves that were optimised."""
         x0 = layout.merge(params)
-        if tables:
-            result = self._train(rule, layout, x0, seed, tables)
-        else:
-            result = minimize(self.fun, x0, rule, max_steps=self.budget, tol=0, **self.options)
+        with in_study.tracing():
+            if tables:
+                result = self._train(rule, layout, x0, seed, tables)
+            else:
+                result = self._minimize(rule, layout, x0)
         last_params = layout.split(result.last_params) if tables else None
         return dataclasses.replace(
             result, params=layout.split(result.params), last_params=last_params
+        )
+
+    def _minimize(self, rule: Rule, layout: Layout, x0: PyTree) -> Result:
+        """A batch run. A `validation_loss` scores each of its records, and its end."""
+        options: dict[str, Any] = self.options | {"max_steps": self.budget, "tol": 0}
+        if (validation_loss := self.validation_loss) is None:
+            return minimize(self.fun, x0, rule, **options)
+
+        def score(params: PyTree) -> jax.Array:
+            found = validation_loss(layout.merge(params), *options["args"])
+            return checks.validation_value(found[0] if isinstance(found, tuple) else found)
+
+        every = options.get("record_every") or math.ceil(self.budget / _MOST_VALIDATIONS)
+        options |= {"record_every": every, "record_params": True}
+        result = minimize(self.fun, x0, rule, **options)
+        history = dataclasses.replace(
+            result.history,
+            params=result.history.params if self.options.get("record_params") else None,
+            validation=jax.lax.map(score, result.history.params),
+            validation_step=result.history.step,
+        )
+        return dataclasses.replace(
+            result, value=score(layout.split(result.params)), history=history
         )
 
     def _train(
@@ -139,9 +213,6 @@ def problem_of(
     checks.host_only(**{"a study": precision.under_transformation()})
     checks.function("fun", fun)
     _check_names(options, stochastic=data is not None)
-    if steps is None and options.get("epochs") is None:
-        either = "steps or epochs" if data is not None else "steps"
-        raise TypeError(f"a study needs the budget of each run; give {either}")
     options = dict(options)
     validation_loss = options.pop("validation_loss", None)
     if validation_loss is not None:
@@ -154,6 +225,10 @@ def problem_of(
     every = checks.optional_count("validate_every", options.pop("validate_every", None))
     given = {"data": data, "validation": options.pop("validation", None)}
     tables = {name: table for name, table in given.items() if table is not None}
+    if checks.optional_count("patience", options.get("patience")) and not (
+        every or "validation" in tables
+    ):
+        raise ValueError("patience was given without validation or validate_every, which it needs")
     for name, table in tables.items():
         if is_stream(table):
             raise TypeError(

@@ -57,6 +57,20 @@ class Profiles:
         return [name for name in self.scores if least_leads[self._rules.index(name)] <= 0]
 
     @property
+    def trials(self) -> dict[str, int]:
+        """By name and best first, the most settings that each rule tried on a problem."""
+        studies = self.studies.values()
+        return {name: max(x.trials.get(name, 0) for x in studies) for name in self.scores}
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether the costs are from test seeds, wherever seeds matter.
+
+        The seeds that chose a setting say nothing of its luck.
+        """
+        return all(x.tests or not x.is_random or x.best is None for x in self.studies.values())
+
+    @property
     def failures(self) -> dict[tuple[str, str], str]:
         """By rule and problem, the cause wherever a rule raised or diverged."""
         causes = {

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from jaxgd._core import precision
 from jaxgd._core.layout import Layout
-from jaxgd._core.result import Result
-from jaxgd._core.status import CAUSES_PER_STATUS, Status
+from jaxgd._core.result import History, Result
+from jaxgd._core.status import CAUSES_PER_STATUS, Cause, Status
 
 COSTS = ("steps", "evaluations", "seconds")
 TIE_ROUNDINGS = 4  # machine epsilons of error allowed in a value, and in the parameters
@@ -98,6 +98,8 @@ class StudyRun:
         values = history.value[place]
         if history.validation is not None:
             validated, values = history.validation_step[place], history.validation[place]
+            if self.status == Status.STOPPED:
+                validated, values = (x[validated <= self.steps] for x in (validated, values))
             steps, evaluations = validated, np.interp(validated, steps, evaluations).round()
         return Curve(self._cost(against, steps, evaluations), values.astype(float))
 
@@ -134,6 +136,8 @@ class StudyRun:
     def result(self) -> Result:
         """What `minimize` or `train` returns for this run."""
         result = jax.tree.map(lambda x: x[self._place].copy(), self._results)
+        if result.cause == Cause.PATIENCE:
+            result = dataclasses.replace(result, history=_until(result.history, self.steps))
         if not self._layout.returns_numpy:
             with precision.scope(self._layout.float64):
                 result = jax.tree.map(jax.device_put, result)
@@ -141,3 +145,14 @@ class StudyRun:
         return dataclasses.replace(
             result, params=merge(result.params), last_params=None if last is None else merge(last)
         )
+
+
+def _until(history: History, end: int) -> History:
+    """The history of a run that ended early, without the rows that pad it to its group's length."""
+    records = np.searchsorted(history.step, end) + 1
+    validations = np.searchsorted(history.validation_step, end) + 1
+    fields = {}
+    for name, column in vars(history).items():
+        rows = validations if name.startswith("validation") else records
+        fields[name] = jax.tree.map(lambda x, rows=rows: x[:rows], column)
+    return History(**fields)

@@ -38,19 +38,20 @@ def shape_of(
     program: StudyProgram,
     problem: StudyProblem,
     *,
+    points: int,
     seeds: int,
     test_seeds: int,
     runs_at_once: int | None,
 ) -> GroupShape:
-    """The shape in which to run all of a program's points on `seeds`, and one on `test_seeds`."""
-    tables, points = problem.tables, len(program.points)
+    """The shape in which to run so many `points` on `seeds`, and one of them on `test_seeds`."""
+    tables = problem.tables
     if not seeds:
         points, seeds, test_seeds = 1, test_seeds, 0
     runs, kind = points * seeds, hardware.computing_on((program.run, tables))
     devices = _free_devices(program, tables)[:runs]
     padding = int(runs * _TESTING_SHARE)
 
-    most_runs = runs_at_once or _runs_at_once(program, problem, kind)
+    most_runs = runs_at_once or (_runs_at_once(program, problem, kind) if runs > 1 else 1)
     most_runs = min(most_runs, math.ceil(runs / len(devices)))
     if test_seeds and kind.is_host:  # on an accelerator, a padded group takes little longer
         most_runs = min(most_runs, max(test_seeds, padding))
@@ -58,7 +59,7 @@ def shape_of(
     most_rows = 1 if tables and "rbg" in jax.default_prng_impl.value else most_runs
 
     # The runs of a row fetch each batch only once. Without batches, one flat axis is quickest.
-    widest = most_runs // min(seeds, most_rows) if tables else 1
+    widest = most_runs // min(seeds, most_rows) if tables and program.has_one_start else 1
     if test_seeds:
         widest = min(widest, max(1, padding // test_seeds))
     width = _even_share(points, widest)
@@ -73,7 +74,7 @@ def _runs_at_once(program: StudyProgram, problem: StudyProblem, kind: Hardware) 
     mapped = len(jax.tree.leaves(program.example))
     in_memory = kind.mapped_bytes // mapping.mapped_bytes(program.run, mapped)
     # `train` scans its steps, and `minimize` may take them in a `while`.
-    steps = 1 if problem.tables else problem.budget
+    steps = 1 if problem.tables else program.steps
     time = mapping.mapped_time(program.run, mapped, steps, kind)
     if time.wasted > max(time.shared, _WASTED_SHARE * time.each):
         return 1  # alone, a run pays only for the branches that it takes

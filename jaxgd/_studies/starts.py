@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import cast
 
 import jax
@@ -12,6 +12,7 @@ from jaxgd._core import checks
 from jaxgd._core.layout import Layout, layout_of
 from jaxgd._core.trees import PyTree, is_array, is_inexact
 from jaxgd._studies.scores import FEWEST_TEST_SEEDS
+from jaxgd._studies.settings import Settings, describe, identity
 from jaxgd._studies.spaces import MAX_RUNS
 
 TEST_SEEDS = 10
@@ -60,15 +61,48 @@ def takes_key(x0: PyTree) -> bool:
     return callable(x0) and (isinstance(x0, jax.tree_util.Partial) or not holds_weights)
 
 
-def starts_of(x0: PyTree, seeds: list[int], trainable: PyTree) -> list[Starts]:
+def starts_by_point(
+    x0: PyTree, seeds: list[int], trainable: PyTree, points: list[Settings]
+) -> list[list[Starts]]:
+    """The starts for each of these keywords of `x0`. Equal keywords share theirs."""
+    found: dict[Hashable, list[Starts]] = {}
+    keys = [frozenset((key, identity(x)) for key, x in point.items()) for point in points]
+    for key, point in zip(keys, points, strict=True):
+        if key not in found:
+            found[key] = _starts_of(x0, seeds, trainable, point)
+    if len({starts[0].layout.float64 for starts in found.values()}) > 1:
+        raise ValueError(
+            "x0 is in float64 for some settings and not for others, but a study has one precision; "
+            "make a study for each"
+        )
+    return [found[key] for key in keys]
+
+
+def mapped_together(by_point: dict[int, list[Starts]]) -> list[dict[int, Starts]]:
+    """Gather the starts of the points that one program can serve, since they differ in no shape."""
+    by_seeds: dict[tuple[int, ...], list[dict[int, Starts]]] = {}
+    for point, all_starts in by_point.items():
+        for starts in all_starts:
+            kinds = by_seeds.setdefault(tuple(starts.params), [])
+            for kind in kinds:
+                if _can_be_mapped_together(next(iter(kind.values())).layout, starts.layout):
+                    kind[point] = starts
+                    break
+            else:
+                kinds.append({point: starts})
+    return [kind for kinds in by_seeds.values() for kind in kinds]
+
+
+def _starts_of(x0: PyTree, seeds: list[int], trainable: PyTree, keywords: Settings) -> list[Starts]:
     """The start of each seed, drawn as the caller would draw it for a run made alone."""
+    given = "".join(f", {key}={describe(x)}" for key, x in keywords.items())
     found: list[Starts] = []
     fixed = None if takes_key(x0) else layout_of(x0, trainable)
     for seed in seeds:
-        layout = fixed or layout_of(x0(jax.random.key(seed)), trainable)
+        layout = fixed or layout_of(x0(jax.random.key(seed), **keywords), trainable)
         pairs = zip(layout.leaves, layout.optimised, strict=True)
         params = layout.treedef.unflatten(np.asarray(x) if chosen else None for x, chosen in pairs)
-        checks.finite("x0" if fixed else f"x0(key({seed}))", params)
+        checks.finite("x0" if fixed else f"x0(key({seed}){given})", params)
         if not found or not _can_be_mapped_together(found[-1].layout, layout):
             found.append(Starts(layout, {}))
         found[-1].params[seed] = params

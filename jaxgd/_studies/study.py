@@ -6,7 +6,7 @@ import os
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._studies import files, leaderboard, table
+from jaxgd._studies import files, leaderboard, summary, table
 from jaxgd._studies.standings import Standings
 from jaxgd._studies.table import Columns
 
@@ -41,6 +41,18 @@ class Study(Standings):
         if target is not None:
             target = checks.number_between("target", target, -np.inf, np.inf)
         return table.of_study(self, target, test)
+
+    def summary(self) -> Columns:
+        """A row for each rule and best first, as columns like those of `table`.
+
+        Returns:
+            The column name; one for each setting, with the rule's best; score, score_low and
+            score_high, which are the median and its 95% interval on the test seeds, or without
+            those the median on the tuning seeds and NaN; best, which marks the rules in `ties`;
+            trials; value, failures, steps, evaluations and seconds, of the best setting's tuning
+            runs; and compile_seconds, of the whole search.
+        """
+        return summary.of_study(self)
 
     def leaderboard(self) -> str:
         """The best setting of each rule, or the ten best of a single rule; then the test scores."""

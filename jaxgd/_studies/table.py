@@ -1,6 +1,6 @@
 """The runs of studies as columns."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -71,14 +71,21 @@ def _rows(study: Standings, target: float | None, test: bool) -> list[_Row]:
 
 def _columns(rows: list[_Row], with_costs: bool) -> Columns:
     columns = {"name": np.array([row.name for row in rows], str)}
-    for key in dict.fromkeys(key for row in rows for key in row.settings):
-        name = f"setting_{key}" if key in _TAKEN else key
-        columns[name] = _setting_column([row.settings.get(key) for row in rows])
+    columns |= setting_columns([row.settings for row in rows], _TAKEN)
     for name, example in _RUN_COLUMNS.items():
         columns[name] = np.array([row.entry(name) for row in rows], type(example))
     if with_costs:
         for cost in COSTS:
             columns[f"{cost}_to_target"] = np.array([row.cost(cost) for row in rows])
+    return columns
+
+
+def setting_columns(points: list[Settings], taken: Collection[str]) -> Columns:
+    """A column for each setting. One whose name is `taken` gets the prefix "setting_"."""
+    columns = {}
+    for key in dict.fromkeys(key for point in points for key in point):
+        name = f"setting_{key}" if key in taken else key
+        columns[name] = _setting_column([point.get(key) for point in points])
     return columns
 
 
