@@ -36,7 +36,8 @@ def study(
 
     Args:
         study: What `sweep` or `compare` returned.
-        against: "steps", "evaluations", "seconds", or the name of a setting.
+        against: "steps", "evaluations", "seconds", or the name of a setting. The setting `steps`
+            is "setting_steps", as in the study's table.
         minimum: The objective's lowest value, if it is known. The gap to it is drawn.
         band: The two quantiles.
         ax: Where to draw. The default is a new figure.
@@ -45,7 +46,8 @@ def study(
         raise TypeError(f"study must be a jaxgd.Study, got {type(study).__name__}")
     if not study.candidates:
         raise ValueError("study holds no finished runs")
-    keys = dict.fromkeys(key for candidate in study.candidates for key in candidate.settings)
+    settings = (key for candidate in study.candidates for key in candidate.settings)
+    keys = {f"setting_{key}" if key in COSTS else key: key for key in settings}
     checks.choice("against", against, (*COSTS, *keys))
     if np.shape(band) != (2,) or not 0 <= band[0] <= 0.5 <= band[1] <= 1:
         raise ValueError(f"band must be two quantiles around 0.5, such as (0.1, 0.9); got {band!r}")
@@ -57,8 +59,8 @@ def study(
         _draw_curves(canvas, study, against)
         across, up = COST_LABELS[against], study.curve_name
     else:
-        draw_scores(canvas, study, against)
-        across, up = against, study.score_name
+        draw_scores(canvas, study, keys[against])
+        across, up = keys[against], study.score_name
     label_axes(canvas.ax, across, f"{up} − minimum" if is_gap else up)
     text_lines = sum(1 + name.count("\n") for name in canvas.names)
     if ax is None and text_lines > MOST_LEGEND_LINES:
