@@ -9,7 +9,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxgd._core import call, hardware
 from jaxgd._core.trees import Array, PyTree, Shaped, is_key
-from jaxgd._jax import tracing
+from jaxgd._jax import convolutions, tracing
 from jaxgd._jax.xla_options import XlaOptions
 
 
@@ -52,7 +52,12 @@ def lower(
     arg_of_leaf = [i for i, arg in enumerate(args) for _ in jax.tree.leaves(arg)]
     donated = [i for i, arg in enumerate(arg_of_leaf) if arg in donate and i not in packed_dtypes]
     with tracing.isolated(call.current()):  # the caller's derivative rules are traced here
-        lowered = jax.jit(flat, donate_argnums=donated).lower(*unpacked(leaves))
+        inputs = unpacked(leaves)
+        traced = jax.jit(flat, donate_argnums=donated).trace(*inputs)
+        if hardware.on_cpu(leaves) and convolutions.has_slow_convolution(traced.jaxpr):
+            faster = convolutions.as_fast_function(traced.jaxpr)
+            traced = jax.jit(faster, donate_argnums=donated).trace(*inputs)
+        lowered = traced.lower()
     del structures["in"]
     options = dict(cpu_options) if cpu_options and hardware.on_cpu(leaves) else None
 
