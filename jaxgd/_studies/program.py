@@ -29,9 +29,9 @@ _LARGEST_WHOLE = 2**24  # float32 holds every whole number up to here
 class RunInputs(NamedTuple):
     """What differs between the runs of one program. `numbers` are the settings that it traced."""
 
+    numbers: dict[str, jax.Array | np.ndarray]
     params: PyTree
     seed: Array
-    numbers: dict[str, jax.Array | np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,8 +184,7 @@ class Tracer:
         example = _example(starts, numbers)
         traced = functools.partial(self._run, chosen[0], compared, starts.layout)
         run = stage(traced, example, self.problem.tables)
-        inputs = len(jax.tree.leaves(example))  # of which the numbers come last
-        if not depends_on_each(run, slice(inputs - len(keys), inputs)):
+        if not depends_on_each(run, slice(len(keys))):  # the numbers come first
             # As after `isinstance(decay, float)`. The plain number may well be used.
             raise TypeError(f"the run passes over a traced value among {keys}")
         steps = self.problem.at(chosen[0], self.search.routes).budget
@@ -224,7 +223,7 @@ class Tracer:
 
 
 def _example(starts: Starts, numbers: dict[str, np.ndarray]) -> RunInputs:
-    return RunInputs(starts.first, np.uint32(0), {key: x[0] for key, x in numbers.items()})
+    return RunInputs({key: x[0] for key, x in numbers.items()}, starts.first, np.uint32(0))
 
 
 def _can_be_mapped(values: list[object]) -> bool:

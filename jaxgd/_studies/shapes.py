@@ -11,6 +11,7 @@ from jaxgd._core import hardware
 from jaxgd._core.hardware import Hardware
 from jaxgd._core.trees import PyTree
 from jaxgd._jax import mapping
+from jaxgd._jax.convolutions import convolves
 from jaxgd._studies.problem import StudyProblem
 from jaxgd._studies.program import StudyProgram
 
@@ -23,6 +24,8 @@ _GROUP_SECONDS = 20.0
 # If one run takes longer, a group may take this many times as long, to keep some gain of `vmap`.
 _GROUP_RUNS = 1.5
 _WASTED_SHARE = 1 / 4  # of a run's time, on branches that it need not take
+# From this time on, a step's own arithmetic fills a CPU, and mapping it only spoils the caches.
+_COSTLY_STEP_SECONDS = 2.5e-4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,12 +75,19 @@ def shape_of(
 def _runs_at_once(program: StudyProgram, problem: StudyProblem, kind: Hardware) -> int:
     """How many runs one device should make together, for its memory and for the time they take."""
     mapped = len(jax.tree.leaves(program.example))
-    in_memory = kind.mapped_bytes // mapping.mapped_bytes(program.run, mapped)
     # `train` scans its steps, and `minimize` may take them in a `while`.
     steps = 1 if problem.tables else program.steps
     time = mapping.mapped_time(program.run, mapped, steps, kind)
     if time.wasted > max(time.shared, _WASTED_SHARE * time.each):
         return 1  # alone, a run pays only for the branches that it takes
+    if kind.is_host and convolves(program.run.program.jaxpr):
+        return 1  # mapped kernels make a grouped convolution, which a CPU is slow at
+    if kind.is_host and time.each > _COSTLY_STEP_SECONDS * program.steps:
+        # The runs of one seed may yet share most of the work, as with a frozen part of a model.
+        of_one_seed = mapping.mapped_time(program.run, mapped - 1, steps, kind)
+        if of_one_seed.each > of_one_seed.shared:
+            return 1
+    in_memory = kind.mapped_bytes // mapping.mapped_bytes(program.run, mapped)
     seconds = max(_GROUP_SECONDS, _GROUP_RUNS * time.of(1))
     in_time = int((seconds - time.shared) / time.each)
     return max(1, min(in_memory, in_time))

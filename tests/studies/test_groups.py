@@ -27,9 +27,9 @@ def runs_in_a_group(monkeypatch, on_the_cpu):
     def stop(program, tables, shape, *_):
         raise LookupError(shape.rows * shape.width)
 
-    def size(rule=optax.sgd, **options):
+    def size(rule=optax.sgd, fun=quadratic, **options):
         with pytest.raises(LookupError) as raised:
-            jaxgd.sweep(quadratic, jnp.ones(100), rule, rates(*np.arange(1, 61) / 1e3), **options)
+            jaxgd.sweep(fun, jnp.ones(100), rule, rates(*np.arange(1, 61) / 1e3), **options)
         return raised.value.args[0]
 
     monkeypatch.setattr(tuning, "run_groups", stop)
@@ -101,3 +101,19 @@ def test_only_a_branch_that_is_costly_and_mapped_takes_the_runs_apart(runs_in_a_
     assert runs_in_a_group(every_so_often(jnp.sqrt), steps=100) == 60
     # In `train` the runs share their count of steps, so they skip the branch together.
     assert runs_in_a_group(every_so_often(by_eigenvalues), steps=100, data=MATRIX) == 60
+
+
+def test_a_cpu_maps_no_convolution_and_no_costly_step_unless_its_work_is_shared(runs_in_a_group):
+    def with_own_products(x, batch):
+        return jnp.mean(jnp.tanh(jnp.tile(batch, (30, 1)) * x @ MATRIX))
+
+    def on_frozen_features(x, batch):
+        return quadratic(x, jnp.tanh(jnp.tile(batch, (30, 1)) @ MATRIX @ MATRIX)[:10])
+
+    def convolved(x, batch):
+        return jnp.mean(jnp.convolve(batch[0], x[:3]) ** 2)
+
+    options = {"steps": 10, "data": MATRIX, "batch_size": 100}
+    assert runs_in_a_group(fun=with_own_products, **options) == 1
+    assert runs_in_a_group(fun=on_frozen_features, **options) > 1
+    assert runs_in_a_group(fun=convolved, **options) == 1
