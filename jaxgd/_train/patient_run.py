@@ -1,7 +1,6 @@
 """A transformed run with `patience`, as a study makes it. It ends as an eager run does."""
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgd._core.lanes import any_lane
-from jaxgd._core.optax_rule import states_named
+from jaxgd._core.optax_rule import steps_since_update
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import Array, PyTree, select
@@ -90,7 +89,7 @@ class PatientRun(TracedRun):
         step, is_sound = watch.step + steps, carry.failed_at > self._total
         is_best = is_sound & (value < jnp.fmin(watch.best.value, jnp.inf))
         here = _Best(value, step, stepper.point(carry.state), carry.state.rule_state)
-        has_updated = _steps_since_update(stepper.rule_state_of(carry.state.rule_state)) < steps
+        has_updated = steps_since_update(stepper.rule_state_of(carry.state.rule_state)) < steps
         # The validation that closes a run between two that are due cannot end it.
         counts = is_sound & has_updated & (step % self._validate_every == 0)
         checks = jnp.where(is_best, 0, watch.checks_since_best + counts)
@@ -127,10 +126,3 @@ class PatientRun(TracedRun):
 
 def _finite_or_nan(value: jax.Array) -> jax.Array:
     return jnp.where(value < jnp.inf, value, jnp.nan)
-
-
-def _steps_since_update(rule_state: PyTree) -> jax.Array | int:
-    """`safeguard.steps_since_update`, for a traced state."""
-    counts = [x.mini_step for x in states_named(rule_state, "MultiStepsState")]
-    counts += [x.count for x in states_named(rule_state, "ApplyEvery")]
-    return functools.reduce(jnp.minimum, counts) if counts else 0
