@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,6 +53,7 @@ def fixed(rate):
 
 
 def assert_same_run(ours, alone, rtol=1e-9):
+    alone = dataclasses.replace(alone, history=dataclasses.replace(alone.history, seconds=None))
     assert jax.tree.structure(ours) == jax.tree.structure(alone)
     assert type(jax.tree.leaves(ours.params)[0]) is type(jax.tree.leaves(alone.params)[0])
     for found, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(alone), strict=True):
