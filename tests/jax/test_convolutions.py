@@ -42,7 +42,8 @@ def test_a_mapped_gradient_in_a_loop_is_unchanged_and_in_order(order, images, ke
     faster = jax.jit(convolutions.as_fast_function(closed)).lower(x, kernels).compile()
     for found, expected in zip(faster(x, kernels), jax.jit(looped)(x, kernels), strict=True):
         assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
-    if jax.default_backend() == "cpu":
+    # XLA expands a grouped kernel's gradient into a convolution of its own.
+    if jax.default_backend() == "cpu" and "feature_group_count" not in options:
         labels = set(re.findall(r"dim_labels=([\w>-]+)", faster.as_text()))
         assert labels <= {"b01f_01io->b01f", "b0f_0io->b0f"}
 

@@ -47,7 +47,7 @@ def report(race):
     return race()
 
 
-def test_the_cost_is_near_the_least_of_any_length(report):
+def test_the_cost_is_that_of_about_the_shortest_length_that_is_enough(report):
     starts = [random_start(jax.random.key(seed)) for seed in range(3, 13)]
 
     def median(rate, steps):
@@ -56,7 +56,9 @@ def test_the_cost_is_near_the_least_of_any_length(report):
     study, costs = report.studies["bowl"], report.costs()
     settings = study.leaders["tuned"].settings
     assert costs["tuned"]["bowl"] == median(*settings.values())
-    assert costs["tuned"]["bowl"] <= 1.25 * min(median(1.5, x) for x in range(20, 601))
+    tuning_starts = [random_start(jax.random.key(seed)) for seed in range(3)]
+    enough = (x for x in range(20, 601) if max(cost(x0, 1.5, x) for x0 in tuning_starts) < np.inf)
+    assert 1 <= settings["steps"] / next(enough) <= 1.25
     assert costs["tuned"]["bowl"] < median(1.5, 600) / 3
     assert costs["pinned"]["bowl"] == median(1, 600)
     assert study.trials == {"tuned": 3, "pinned": 1}

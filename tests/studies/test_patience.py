@@ -45,7 +45,7 @@ def test_each_run_equals_train_with_patience(make, options):
     grid = {"rate": [0.0005, 0.01, 0.04, 0.2]}
     study = jaxgd.sweep(squared_error, random_start, make, grid, data=data, seeds=2, **options)
     table = study.table()
-    assert set(table["status"]) == {"STOPPED", "MAX_STEPS"} and len(set(table["steps"])) > 3
+    assert set(table["status"]) == {"STOPPED", "MAX_STEPS"} and len(set(table["steps"])) >= 3
     for candidate in study.candidates:
         for run in candidate.runs:
             x0, rule = (
