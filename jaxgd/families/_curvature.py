@@ -1,7 +1,6 @@
 """The first two derivatives of a risk with respect to the fit `f`, on the host."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +15,8 @@ class Curvature:
     """A Hessian. `diagonal` has the shape of `f`; where rows interact, it is an upper bound."""
 
     diagonal: np.ndarray
+    #: What each of `gram`'s products counts as, in judging whether to make one at every step.
+    gram_cost = 1
 
     def times(self, moves: np.ndarray) -> np.ndarray:
         """The product with a change of `f`, or with each of a stack of them."""
@@ -67,31 +68,6 @@ class Diagonal(Curvature):
 
     def gram(self, matrix: Matrix, samples: int | None = None) -> np.ndarray:
         return sampled_gram(matrix, self.diagonal, samples)
-
-
-class Softmax(Curvature):
-    """The multinomial Hessian: each row's share of diag(p) - p·pᵀ. `rest` is 1 - p, exactly."""
-
-    def __init__(
-        self, share: np.ndarray, p: np.ndarray, rest: np.ndarray, is_top: np.ndarray
-    ) -> None:
-        self._p, self._weighted, self._is_top = p, share * p, is_top
-        self.diagonal = self._weighted * rest
-
-    def times(self, moves: np.ndarray) -> np.ndarray:
-        # From the likeliest class, so that a small curvature is no difference of large ones.
-        moves = moves - np.sum(self._is_top * moves, axis=-2, keepdims=True)
-        return self._weighted * (moves - np.sum(self._p * moves, axis=-2, keepdims=True))
-
-    def gram(self, matrix: Matrix, samples: int | None = None) -> np.ndarray:
-        classes, width = len(self._p), matrix.shape[1]
-        blocks = np.zeros((classes, width, classes, width))
-        for j, k in itertools.combinations(range(classes), 2):
-            pair = sampled_gram(matrix, self._weighted[j] * self._p[k], samples)
-            blocks[j, :, k] = blocks[k, :, j] = -pair
-            blocks[j, :, j] += pair
-            blocks[k, :, k] += pair
-        return blocks.reshape(classes * width, -1)
 
 
 class Profiled(Curvature):

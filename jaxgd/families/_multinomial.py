@@ -8,9 +8,10 @@ from scipy import special
 from jaxgd._models.design.inputs import Target
 from jaxgd.families._base import Classes, Label, Nuisance, Reader, settings_only
 from jaxgd.families._classes import class_indicators
-from jaxgd.families._curvature import Derivatives, Softmax
+from jaxgd.families._curvature import Derivatives
 from jaxgd.families._joint import Joint
 from jaxgd.families._sample import Sample, mean
+from jaxgd.families._softmax import Softmax
 
 ABSENT = 1e-12  # the probability of a class that has no row with weight
 
@@ -48,14 +49,8 @@ class Multinomial(Joint):
         return jax.nn.logsumexp(f, axis=0) - jnp.sum(y * f, axis=0)
 
     def derivatives(self, sample: Sample, f: np.ndarray, nuisance: Nuisance) -> Derivatives:
-        # In terms of the classes other than the likeliest, whose odds keep their digits.
-        gap, is_top = f - f.max(axis=0), np.arange(len(f))[:, None] == f.argmax(axis=0)
-        odds = np.exp(gap) * ~is_top
-        others = odds.sum(axis=0)
-        p, rest = (odds + is_top) / (1 + others), (others - odds + ~is_top) / (1 + others)
-        risk = sample.share @ (np.log1p(others) - np.einsum("ki,ki->i", sample.y, gap))
-        slope = sample.share * ((1 - sample.y) * p - sample.y * rest)
-        return Derivatives(float(risk), slope, Softmax(sample.share, p, rest, is_top), nuisance)
+        found = Softmax(sample.y, sample.share, f)
+        return Derivatives(found.risk, found.slope, found, nuisance)
 
     def inverse_link(self, f: np.ndarray) -> np.ndarray:
         return special.softmax(f.T, axis=1)

@@ -15,6 +15,7 @@ from jaxgd.families._curvature import Curvature, column_blocks
 from jaxgd.families._risk_sets import Survival
 
 LEAST_TOTAL = 1e-140  # of a risk set's hazard in one unit for all, so that its square is a float
+CACHED = 2**15  # numbers that stay in the cache through the passes of a sum
 
 
 def at_risk(y: Survival, share: jax.Array, f: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -68,6 +69,8 @@ class RiskSets(Curvature):
     Attributes:
         log_total: For each of `y.events`, the log of the hazard at risk.
     """
+
+    gram_cost = 128
 
     def __init__(self, y: Survival, f: np.ndarray) -> None:
         self._y, self._events = y, y.events
@@ -141,7 +144,11 @@ class RiskSets(Curvature):
     def gram(self, matrix: Matrix, samples: int | None = None) -> np.ndarray:
         if matrix.is_sparse:
             return super().gram(matrix)
-        means = np.vstack([self._means(block) for block in column_blocks(matrix)])
+        means, first = np.empty((matrix.shape[1], len(self._total))), 0
+        for block in column_blocks(matrix):
+            for columns in np.array_split(block, min(len(block), 1 + block.size // CACHED)):
+                means[first : first + len(columns)] = self._means(columns)
+                first += len(columns)
         means *= np.sqrt(self._events.mass)
         return matrix.gram(self.diagonal) - means @ means.T
 

@@ -71,7 +71,8 @@ class ReusedHessian:
         """Compute the Hessian afresh. If `sampled`, some rows may stand for all of a tall X."""
         matrix = self._set.matrix
         samples = max(SAMPLED_ROWS, ROWS_PER_COLUMN * matrix.shape[1])
-        self._is_cheap = matrix.shape[0] * len(gradient) ** 2 <= CHEAP
+        products = matrix.shape[0] * len(gradient) ** 2
+        self._is_cheap = point.rows.curvature.gram_cost * products <= CHEAP
         if self._is_cheap or matrix.is_sparse or 2 * samples >= matrix.shape[0]:
             sampled = False
         self._hessian = hessian_of(
