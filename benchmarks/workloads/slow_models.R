@@ -19,7 +19,7 @@ if (task == "multinomial") {
   answer <- as.vector(coef(fit, s = "lambda.min"))
 } else {
   frame <- data.frame(age = drop(X), y = drop(y))
-  seconds <- system.time(fit <- gam(list(y ~ s(age, k = 20), ~ s(age, k = 20)), gaulss(), frame))
+  seconds <- system.time(fit <- gam(list(y ~ s(age, k = 40), ~ s(age, k = 20)), gaulss(), frame))
   fitted <- predict(fit, data.frame(age = drop(read("new"))), type = "response")
   answer <- c(fitted[, 1], 1 / fitted[, 2])
 }

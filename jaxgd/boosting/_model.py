@@ -118,6 +118,7 @@ class BoostedModel(Model):
     ) -> "BoostedModel":
         if "terms" not in description:
             description, arrays = _old_files.upgraded(description, arrays)
+        arrays.setdefault("strides", np.ones(len(arrays["winners"])))  # before format 4
         candidates = Candidates(
             shared["design"].completed(description["competing_first_levels"]),
             {number: term.restore(own) for number, own in description["terms"]},

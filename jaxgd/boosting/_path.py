@@ -12,7 +12,7 @@ from jaxgd._models.additive.term import Curve
 from jaxgd._models.design.table import FeatureTable
 from jaxgd.boosting._engine.candidates import Candidates, Columns
 
-_FOR_EACH_STEP = ("winners", "predictors", "centres", "spreads", "rates", "falls")
+_FOR_EACH_STEP = ("winners", "predictors", "centres", "spreads", "rates", "strides", "falls")
 _FROM_STEP_ZERO = ("risk", "nuisance", "mandatory")
 ARRAYS = ("start", "increments", "mandatory_spreads", *_FOR_EACH_STEP, *_FROM_STEP_ZERO)
 
@@ -29,6 +29,9 @@ class BoostingPath:
     is a scalar if there is just one. `mandatory` holds, as steps by predictors, the whole intercept
     and slopes of the mandatory columns. Their standard deviations are `mandatory_spreads`.
     `mandatory`, `risk` and `nuisance` begin at step 0.
+
+    `strides` are what each winner's penalty was divided by. Above 1, a random effect's
+    centre is the part of its increment that the model gives to the intercept or the line of `by`.
     """
 
     candidates: Candidates
@@ -40,6 +43,7 @@ class BoostingPath:
     centres: np.ndarray
     spreads: np.ndarray
     rates: np.ndarray
+    strides: np.ndarray
     falls: np.ndarray
     risk: np.ndarray
     nuisance: np.ndarray
@@ -95,6 +99,10 @@ class BoostingPath:
         places = firsts + offsets
         return self.increments[places]
 
+    def _means(self, steps: np.ndarray) -> np.ndarray:
+        """What each of a block's steps gave to a line or to the intercept."""
+        return np.where(self.strides[steps] > 1, self.centres[steps], 0)
+
     def last_predictors(self) -> tuple[Predictor, ...]:
         """The predictors of the model at the end of the path."""
         return tuple(map(self._last_predictor, range(self.start.size)))
@@ -107,7 +115,8 @@ class BoostingPath:
         for number, term in self.candidates.blocks.items():
             if not term.as_slopes:
                 steps = np.flatnonzero((self.winners == number) & (self.predictors == place))
-                curves.append(Curve(term, self._increments(number, steps).sum(axis=0)))
+                total = self._increments(number, steps).sum(axis=0)
+                curves.append(Curve(term, total - self._means(steps).sum()))
         return Predictor(
             *self.candidates.design.contrasts(float(intercept[0]), slopes), tuple(curves)
         )
@@ -127,9 +136,15 @@ class BoostingPath:
             intercept += ones
             slopes |= zip(candidates.terms_of(candidates.mandatory).tolist(), others, strict=True)
         for number, own, increments in self.by_learner(place, 0, len(self)):
-            if (block := candidates.blocks.get(number)) and not block.as_slopes:
-                continue
             wins = np.searchsorted(own, steps)
+            if (block := candidates.blocks.get(number)) and not block.as_slopes:
+                if (means := self._means(own)).any():
+                    given = np.append(0, np.cumsum(means))[wins]
+                    if block.by is None:
+                        intercept += given
+                    else:
+                        add(design.span(block.by).start, given[None])
+                continue
             sums = np.where(wins > 0, increments.cumsum(axis=0)[wins - 1].T, 0)
             if not number:
                 intercept += sums[0]

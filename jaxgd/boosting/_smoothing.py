@@ -81,6 +81,17 @@ def level_ridge(term: Term, sizes: np.ndarray) -> LevelRidge:
     return at(brentq(excess, weakest, 200, xtol=1e-14) if excess(weakest) > 0 else weakest)
 
 
+def shrink_at_stride(shrink: np.ndarray, stride: np.ndarray | float) -> np.ndarray:
+    """The share of each direction's fit that is kept once the penalty is divided by `stride`."""
+    return np.minimum(stride * shrink / (1 + (stride - 1) * shrink), 1)
+
+
+def pooling(shrink: np.ndarray) -> np.ndarray:
+    """The c for which diag(`shrink`) + c·cᵀ shrinks a factor's levels to their mean, not to 0."""
+    total = shrink.sum(axis=-1, keepdims=True)
+    return np.sqrt(shrink * (1 - shrink) / np.where(total > 0, total, 1))
+
+
 def _level_shrink(term: Term, sizes: np.ndarray) -> np.ndarray:
     """The hat matrix's eigenvalue for each level of a diagonal term."""
     seen, shrink = sizes > 0, np.zeros(len(sizes))

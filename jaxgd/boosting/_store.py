@@ -41,7 +41,7 @@ class Store:
     That `shift` keeps a column such as 2e12 + i exact, whatever the weights later centre it on.
     The lines of large factors and of a sparse X are stacks instead.
     `numbers` are the candidates' numbers of the learners, in the order that compiled code counts.
-    `cpu_options` are for the programs that read this table.
+    `cpu_options` are for the programs that read this table, and `size` is about its bytes.
     """
 
     def __init__(self, table: FeatureTable, candidates: Candidates) -> None:
@@ -54,6 +54,7 @@ class Store:
         size = self.rows * lines * table.dtype.itemsize
         size += sum(stack_bytes(block, self.rows) for block in candidates.blocks.values())
         size += 40 * self.rows * len(candidates.mandatory)
+        self.size = size
         is_tiny = self.rows == ROUND_ROWS and size <= TINY_BYTES
         self.cpu_options = LIGHTLY_OPTIMISED if is_tiny else ()
         checks.fits_in_memory(

@@ -58,6 +58,10 @@ class Joint(Family):
         """
         return [k for k, link in enumerate(self.links.values()) if k == 0 or link == "identity"]
 
+    def loss_with(self, y: jax.Array, fits: jax.Array, place: jax.Array, f: jax.Array) -> jax.Array:
+        """`loss`, with `f` for the predictor at `place` and `fits` for the others."""
+        return self.loss(y, jnp.where(jnp.arange(len(fits))[:, None] == place, f, fits), 1.0)
+
     def working_weights(self, sample: Sample, f: np.ndarray, place: int) -> np.ndarray:
         """Each row's information about the predictor at `place`, up to a common factor."""
         return np.asarray(sample.launch(_observed_information, self, sample, f, np.int64(place)))

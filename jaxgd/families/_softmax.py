@@ -63,7 +63,9 @@ class Softmax(Curvature):
         if is_narrow and (samples is None or rows <= 8 * samples):
             grams = iter(self._grams_of_all_pairs(matrix))
         else:
-            grams = (sampled_gram(matrix, self._weighted[j] * self._p[k], samples) for j, k in pairs)
+            grams = (
+                sampled_gram(matrix, self._weighted[j] * self._p[k], samples) for j, k in pairs
+            )
         blocks = np.zeros((classes, width, classes, width))
         for (j, k), pair in zip(pairs, grams, strict=True):
             blocks[j, :, k] = blocks[k, :, j] = -pair

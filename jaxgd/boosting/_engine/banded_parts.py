@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxgd._core.trees import static
 from jaxgd._jax.products import dot, sum_by_cell
-from jaxgd.boosting._engine.parts import Part, Smoothed
+from jaxgd.boosting._engine.parts import Part, Smoothed, Spectrum
 
 MAX_EXCHANGES, PATIENCE = 500, 3
 
@@ -116,6 +116,11 @@ class Factors(Part):
 
     def in_units_of_x(self, j: int, coefficients: np.ndarray) -> np.ndarray:
         return coefficients
+
+    def spectrum(self) -> Spectrum:
+        sizes = np.asarray(self.sizes)
+        shrink = np.minimum(np.asarray(self.own) * sizes, 1)
+        return Spectrum(shrink, unit=np.where(sizes > 0, sizes, np.inf) ** -0.5)
 
 
 @jax.tree_util.register_dataclass

@@ -10,10 +10,12 @@ from jaxgd.boosting._engine.gradient_loop import GradientLoop, Problem
 from jaxgd.boosting._engine.kinked_steps import ScaledGradientLength, SearchedLength, is_straight
 from jaxgd.boosting._engine.log import Log, buffer_length
 from jaxgd.boosting._engine.mandatory import read_mandatory_columns
+from jaxgd.boosting._engine.parts import Parts
 from jaxgd.boosting._engine.recording import Recorder, Start
 from jaxgd.boosting._engine.residuals import outlier_threshold
 from jaxgd.boosting._engine.scoring import ScoringWeights, next_renewal
 from jaxgd.boosting._engine.step_length import GradientLength, NewtonLength, StepLength
+from jaxgd.boosting._engine.strides import PartStrides, Remainder, Strides
 from jaxgd.boosting._path import BoostingPath
 from jaxgd.boosting._specification import Specification
 from jaxgd.families._base import Family
@@ -27,9 +29,13 @@ class Loop(Protocol):
     first_risk: float
     first_nuisance: np.ndarray
     first_mandatory: np.ndarray
+    strides: PartStrides | None
 
     def advance(self, count: int) -> Log:
         """Take up to `count` more steps, and perhaps none."""
+
+    def remainder(self, place: int) -> Remainder:
+        """What the predictor at `place` has left to fit."""
 
 
 def boost(
@@ -79,6 +85,10 @@ class _Fit:
             self._scoring = ScoringWeights(
                 family, sample, spec.store.parts, self._parts, spec.predictor_count
             )
+        self._next_renewal = np.inf if self._scoring is None else next_renewal(0)
+        self._strides = None
+        if spec.step_length == "newton" and spec.candidates.blocks:
+            self._strides = Strides(spec, sample.share)
         self._loop = loop = self._choose_loop(np.array(constant, float), offset)
         self._start = Start(
             np.array(constant, float), loop.first_risk, loop.first_nuisance, loop.first_mandatory
@@ -106,18 +116,36 @@ class _Fit:
         )
         return GradientLoop(problem, parts, f, self._scoring, options)
 
+    @property
+    def _parts_by_predictor(self) -> list[Parts]:
+        if self._scoring is None:
+            return [self._parts] * self._spec.predictor_count
+        return self._scoring.parts
+
     def run(self, steps: int) -> BoostingPath:
         recorder = Recorder(self._spec, self._sample, self._parts, self._start)
-        if self._scoring is None:
-            recorder.add(self._advance_to(steps), [self._parts] * self._spec.predictor_count)
-        else:
-            while self._goes_on(steps):
-                logs = self._advance_to(min(steps, next_renewal(self._step)))
-                recorder.add(logs, self._scoring.parts)
-                if self._goes_on(steps):
-                    assert isinstance(self._loop, GradientLoop)
-                    self._scoring.renew(self._loop.f)
+        strides = self._strides
+        while self._goes_on(steps):
+            # Several predictors soon need strides, so one program is compiled, with them.
+            if strides and (len(strides.values) > 1 or strides.values.max() > 1):
+                self._loop.strides = strides.on_device(self._parts_by_predictor)
+            review = strides.next_review if strides else np.inf
+            logs = self._advance_to(int(min(steps, self._next_renewal, review)))
+            recorder.add(logs, self._parts_by_predictor, strides)
+            if self._goes_on(steps):
+                self._adapt(logs)
         return recorder.path(self._family.constant(self._sample), self._to_slopes)
+
+    def _adapt(self, logs: list[Log]) -> None:
+        """Review the strides and renew Fisher's weights, if these steps have made that due."""
+        if self._strides:
+            self._strides.count_wins(logs)
+            if self._step == self._strides.next_review:
+                self._strides.review(self._parts_by_predictor, self._loop.remainder)
+        if self._step == self._next_renewal:
+            assert self._scoring and isinstance(self._loop, GradientLoop)
+            self._scoring.renew(self._loop.f)
+            self._next_renewal = next_renewal(self._step)
 
     def _goes_on(self, last_step: int) -> bool:
         has_enough = self._distinct is not None and len(self._winners) >= self._distinct

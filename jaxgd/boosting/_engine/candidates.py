@@ -107,6 +107,22 @@ class Candidates:
             x for x in self.without_slopes & set(self.design.levels) if x not in used_as_by
         )
 
+    @functools.cached_property
+    def lines_of_means(self) -> np.ndarray:
+        """For each random effect's number, that of the line which can hold its mean; else -1.
+
+        It is 0 if that line need not compete, as the intercept and a mandatory column need not.
+        """
+        lines = np.full(len(self.widths), -1)
+        for number, block in self.blocks.items():
+            if not block.is_diagonal or block.as_slopes or block.by_levels:
+                continue
+            if block.by is None or block.by in self.mandatory:
+                lines[number] = 0
+            elif block.by not in self.without_lines:
+                lines[number] = 1 + self.design.span(block.by).start
+        return lines
+
     def columns(self, number: int, table: FeatureTable, centre: float) -> Columns:
         """A learner's columns on these rows. A line is centred on `centre`."""
         if number in self.blocks:

@@ -21,7 +21,9 @@ from jaxgd.boosting._engine.shortlist import Bound, Shortlist
 from jaxgd.boosting._engine.state import Search, State
 from jaxgd.boosting._engine.step import best_fit, joint_step, step_along
 from jaxgd.boosting._engine.step_length import StepLength
+from jaxgd.boosting._engine.strides import PartStrides, Remainder, strides_of_predictor
 from jaxgd.families._base import Family
+from jaxgd.families._joint import Joint
 from jaxgd.families._sample import Sample
 
 SHORTLIST = 32
@@ -61,6 +63,8 @@ class Carry(NamedTuple):
 
 class GradientLoop:
     """Launches the compiled steps, and renews, lengthens or drops the shortlist between them."""
+
+    strides: PartStrides | None = None
 
     def __init__(
         self,
@@ -109,10 +113,16 @@ class GradientLoop:
             self._retire_shortlist()
         return log
 
+    def remainder(self, place: int) -> Remainder:
+        """What the predictor at `place` has left to fit."""
+        parts = self._parts if self._scoring is None else self._scoring.parts[place]
+        given = parts, self._problem.sample.share, self._state.descent, np.int64(place)
+        return launch(_remainder, *given, cpu_options=self._cpu_options)
+
     def _launch_steps(self, parts: Parts, bound: Bound | None, count: int) -> Log:
         is_fresh = np.bool_(self._step == self._listed_at)
         fields = None if self._scoring is None else self._scoring.fields
-        learners = Learners(parts, fields, bound, is_fresh)
+        learners = Learners(parts, fields, self.strides, bound, is_fresh)
         end = launch(
             _steps,
             *(self._problem, learners, self._state, self._mandatory, np.int64(count)),
@@ -139,14 +149,21 @@ class Learners(NamedTuple):
 
     Attributes:
         fields: What each predictor changes in `parts`, if they have weights of their own.
+        strides: The longer steps of penalised learners, once there are any.
         bound: If the lines are a shortlist, the bound on those that it leaves out.
         is_fresh: Whether that list was made at this step, and so is known to hold the winner.
     """
 
     parts: Parts
     fields: WeightedFields | None
+    strides: PartStrides | None
     bound: Bound | None
     is_fresh: np.bool_
+
+
+def _remainder(parts: Parts, share: jax.Array, descent: jax.Array, place: jax.Array) -> Remainder:
+    own = jnp.atleast_2d(descent)[place]
+    return Remainder([part.correlate(share * own) for part in parts], jnp.sum(share * own**2))
 
 
 def _gains_by_shortlist(parts: Parts, f: np.ndarray) -> bool:
@@ -190,12 +207,22 @@ def _turn(problem: Problem, learners: Learners, carry: Carry) -> Carry:
     family, sample, rule = problem.family, problem.sample, problem.rule
     rate = jnp.asarray(problem.rate)
     state, mandatory, is_certain = carry.state, carry.mandatory, jnp.array(True)
-    if state.f.ndim > 1:
+    if isinstance(family, Joint):
         step = joint_step(
-            family, sample, learners.parts, state, rule, rate, problem.barred, learners.fields
+            family,
+            sample,
+            learners.parts,
+            state,
+            rule,
+            rate,
+            problem.barred,
+            learners.fields,
+            learners.strides,
         )
     else:
-        fit = best_fit(learners.parts, sample, state.descent)
+        fit = best_fit(
+            learners.parts, sample, state.descent, strides_of_predictor(learners.strides, 0)
+        )
         if learners.bound is not None:
             left_out = learners.bound.highest_left_out(state.descent, sample.share * state.descent)
             is_certain = (fit.score > left_out) | (learners.is_fresh & (carry.taken == 0))

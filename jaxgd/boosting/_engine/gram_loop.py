@@ -22,6 +22,12 @@ from jaxgd._jax.xla_options import PASS_OPTIONS, XlaOptions
 from jaxgd.boosting._engine import gram_rows
 from jaxgd.boosting._engine.log import Log, Summary, empty_buffer, write_row
 from jaxgd.boosting._engine.parts import Parts, lines_of
+from jaxgd.boosting._engine.strides import (
+    PartStrides,
+    Remainder,
+    step_coefficients,
+    strides_of_predictor,
+)
 from jaxgd.boosting._engine.winner import choose, widened, with_winner
 
 BATCH = 48  # lines whose rows of the matrix are computed in one pass
@@ -66,6 +72,7 @@ class GramLoop:
 
     first_nuisance = np.ones(())
     first_mandatory = np.zeros(0)
+    strides: PartStrides | None = None
 
     def __init__(
         self,
@@ -98,7 +105,7 @@ class GramLoop:
         end = self._launch(
             _steps,
             *(self._parts, self._share, self._state, self._gram, self._known.copy()),
-            *(self._floor, self._rate, np.int64(count)),
+            *(self.strides, self._floor, self._rate, np.int64(count)),
             cpu_options=self._step_options,
         )
         self._state, taken = end.state, int(end.taken)
@@ -109,6 +116,10 @@ class GramLoop:
         elif taken < count:
             self._fill(int(Log.read(end.log, taken + 1, self._parts).winners[-1]))
         return log
+
+    def remainder(self, place: int) -> Remainder:
+        """What is left to fit."""
+        return Remainder(_split(self._parts, jax.device_get(self._state.z)), self._state.risk)
 
     def _fill(self, winner: int) -> None:
         """Compute the rows of the matrix that this winner lacks."""
@@ -157,12 +168,13 @@ def _steps(
     state: GramState,
     gram: jax.Array,
     known: jax.Array,
+    strides: PartStrides | None,
     floor: jax.Array,
     rate: jax.Array,
     count: jax.Array,
 ) -> Carry:
     """Take `count` steps. Stop below the `floor` of risk, or log a winner that has no rows."""
-    bounds = gram_rows.bounds(parts)
+    bounds, strides = gram_rows.bounds(parts), strides_of_predictor(strides, 0)
 
     def step(carry: Carry) -> Carry:
         state = carry.state
@@ -172,7 +184,8 @@ def _steps(
         def move(k: int, j: jax.Array) -> tuple[GramState, jax.Array, jax.Array]:
             part = parts[k]
             first = bounds[k] + j * part.width
-            change = jnp.where(known[first], rate, 0) * part.shrunk(j, z[k][j])
+            whole = step_coefficients(parts, strides, k, j, z[k][j])
+            change = jnp.where(known[first], rate, 0) * whole
             if k < gram_rows.parts_with_rows(parts):
                 rows = lax.dynamic_slice_in_dim(gram, first, part.width)
                 explained = dot(change, rows) if k else change * rows[0]

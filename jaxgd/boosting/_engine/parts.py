@@ -6,7 +6,7 @@ square of its score. A new kind of part implements `Part`.
 """
 
 import dataclasses
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,13 @@ from jaxgd._models.additive.device import Entries
 from jaxgd._models.design.splines import pieces
 
 _SMALL_STACK = 2**16
+
+
+class Spectrum(NamedTuple):
+    """Learners by directions: the share of each one's fit that is kept, and its inverse length."""
+
+    shrink: np.ndarray
+    unit: np.ndarray
 
 
 class Part:
@@ -81,6 +88,10 @@ class Part:
         """Rows of a block's coefficients, as those of its term. This is for the host."""
         raise NotImplementedError
 
+    def spectrum(self) -> Spectrum | None:
+        """On the host, what a penalty does to the learners, if it only shrinks each direction."""
+        return None
+
 
 #: All learners of a fit. The first part is always the `Lines`, which hold the intercept.
 Parts = tuple[Part, ...]
@@ -119,6 +130,9 @@ class Smoothed(Part):
 
     def in_units_of_x(self, j: int, coefficients: np.ndarray) -> np.ndarray:
         return coefficients @ np.asarray(self.rotation)[j].T
+
+    def spectrum(self) -> Spectrum:
+        return Spectrum(np.asarray(self.shrink), unit=np.ones(self.shape))
 
 
 @jax.tree_util.register_dataclass
@@ -260,6 +274,8 @@ class Splines(Smoothed):
         plain = dot(self.rotation[j], coefficients)
         windows = jnp.stack([plain[b : b + self.cells] for b in range(self.degree + 1)])
         value = jnp.zeros(())
-        for by_cell in dot(jnp.asarray(pieces(self.degree)), windows)[::-1]:
+        # Without the barrier, XLA would work each cell's polynomial out again for every row.
+        polynomials = lax.optimization_barrier(dot(jnp.asarray(pieces(self.degree)), windows))
+        for by_cell in polynomials[::-1]:
             value = value * self.along[j] + by_cell.at[self.cell[j]].get(mode="promise_in_bounds")
         return value

@@ -9,6 +9,7 @@ import scipy.sparse
 from jaxgd._models.design.matrix import as_sparse
 from jaxgd.boosting._engine.log import Log
 from jaxgd.boosting._engine.parts import Parts, Standardised
+from jaxgd.boosting._engine.strides import Strides
 from jaxgd.boosting._path import BoostingPath
 from jaxgd.boosting._specification import Specification
 from jaxgd.families._sample import Sample
@@ -34,15 +35,21 @@ class Recorder:
     def __init__(self, spec: Specification, sample: Sample, parts: Parts, start: Start) -> None:
         self._spec, self._sample, self._parts, self._start = spec, sample, parts, start
         self._logs: list[Log] = []
-        self._centres = [np.zeros(0)]
+        self._centres, self._strides = [np.zeros(0)], [np.zeros(0)]
 
-    def add(self, logs: Sequence[Log], parts_by_predictor: Sequence[Parts]) -> None:
-        """Record steps that were all taken with these parts."""
+    def add(
+        self, logs: Sequence[Log], parts_by_predictor: Sequence[Parts], strides: Strides | None
+    ) -> None:
+        """Record steps that were all taken with these parts, and these `strides` if any."""
         log = self._joined(logs)
         centres = np.zeros(len(log))
         for place, parts in enumerate(parts_by_predictor):
             winners = np.where(log.predictors == place, log.winners, -1).astype(int)
             _to_units_of_x(parts, winners, log.changes, centres)
+        own = log.predictors.astype(int), log.winners.astype(int)
+        self._strides.append(np.ones(len(log)) if strides is None else strides.values[own])
+        if strides is not None and (is_pooled := strides.pools[own]).any():
+            log.changes[is_pooled], centres[is_pooled] = _with_means(log.changes[is_pooled])
         self._logs.append(log)
         self._centres.append(centres)
 
@@ -70,6 +77,7 @@ class Recorder:
             centres=np.concatenate(self._centres) + spec.store.shift[places],
             spreads=1 / _scales(self._parts, places),
             rates=log.rates.copy(),
+            strides=np.concatenate(self._strides),
             falls=log.falls.copy(),
             risk=np.append(start.risk, log.risk) + constant_risk,
             nuisance=nuisance.reshape(len(carried), *start.nuisance.shape).copy(),
@@ -112,6 +120,13 @@ def _to_units_of_x(
         for j in np.unique(own).tolist():
             won = steps[own == j], slice(part.width)
             changes[won] = part.in_units_of_x(j, changes[won])
+
+
+def _with_means(changes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Steps of random effects, with each one's mean for the levels that have no rows; the means."""
+    is_seen = changes != 0
+    means = changes.sum(axis=1) / np.maximum(is_seen.sum(axis=1), 1)
+    return np.where(is_seen, changes, means[:, None]), means
 
 
 def _scales(parts: Parts, winners: np.ndarray) -> np.ndarray:

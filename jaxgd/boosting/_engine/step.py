@@ -13,8 +13,10 @@ from jaxgd.boosting._engine.parts import Parts
 from jaxgd.boosting._engine.scoring import WeightedFields, parts_of_predictor
 from jaxgd.boosting._engine.state import Along, State, state_at
 from jaxgd.boosting._engine.step_length import StepLength
+from jaxgd.boosting._engine.strides import PartStrides, step_coefficients, strides_of_predictor
 from jaxgd.boosting._engine.winner import choose, widened, with_winner
 from jaxgd.families._base import Family, Nuisance
+from jaxgd.families._joint import Joint
 from jaxgd.families._sample import Sample
 
 
@@ -38,7 +40,11 @@ class Step(NamedTuple):
 
 
 def best_fit(
-    parts: Parts, sample: Sample, descent: jax.Array, barred: jax.Array | None = None
+    parts: Parts,
+    sample: Sample,
+    descent: jax.Array,
+    strides: PartStrides | None,
+    barred: jax.Array | None = None,
 ) -> Fit:
     """Fit every learner that is not `barred` to `descent`, and return the best."""
     z = [part.correlate(sample.share * descent) for part in parts]
@@ -46,7 +52,7 @@ def best_fit(
 
     def fit(k: int, j: jax.Array) -> tuple[jax.Array, ...]:
         part = parts[k]
-        own = part.shrunk(j, z[k][j])
+        own = step_coefficients(parts, strides, k, j, z[k][j])
         return widened(parts, own), part.curve(j, own), part.square(j, own), dot(own, z[k][j])
 
     coefficients, curve, square, slope = with_winner(parts, winner, fit)
@@ -65,7 +71,7 @@ def step_along(
 
 
 def joint_step(
-    family: Family,
+    family: Joint,
     sample: Sample,
     parts: Parts,
     state: State,
@@ -73,6 +79,7 @@ def joint_step(
     rate: jax.Array,
     barred: ArrayLike | None,
     fields: WeightedFields | None,
+    strides: PartStrides | None,
 ) -> Step:
     """Try each predictor's winner, and keep the step that lowers the risk most.
 
@@ -85,7 +92,9 @@ def joint_step(
         own = state._replace(f=state.f[place], descent=state.descent[place], search=search)
         own_parts = parts if fields is None else parts_of_predictor(parts, fields, place)
         own_barred = None if barred is None else jnp.asarray(barred)[place]
-        fit = best_fit(own_parts, sample, own.descent, own_barred)
+        fit = best_fit(
+            own_parts, sample, own.descent, strides_of_predictor(strides, place), own_barred
+        )
         move = rule.move(OnePredictor(family, state.f, place), sample, own, fit.along, rate)
         # A fall too small for the risk to show is judged by the slope.
         fall, predicted = state.risk - move.state.risk, move.length * fit.along.slope
@@ -103,13 +112,12 @@ def joint_step(
 class OnePredictor(Family):
     """A joint family as a function of the predictor at `place`, with the others held at `fits`."""
 
-    joint: Family
+    joint: Joint
     fits: jax.Array
     place: jax.Array
 
     def loss(self, y: jax.Array, f: jax.Array, nuisance: Nuisance) -> jax.Array:
-        own = jnp.arange(len(self.fits))[:, None] == self.place
-        return self.joint.loss(y, jnp.where(own, f, self.fits), nuisance)
+        return self.joint.loss_with(y, self.fits, self.place, f)
 
     def curvature(
         self, sample: Sample, f: jax.Array, nuisance: Nuisance, descent: jax.Array, h: jax.Array

@@ -17,6 +17,7 @@ from jaxgd._models.design.inputs import Features, PerRow, Target
 from jaxgd.boosting._engine.boost import boost
 from jaxgd.boosting._path import BoostingPath
 from jaxgd.boosting._selection.optimum import first_minimum, warn_if_last
+from jaxgd.boosting._selection.side_by_side import in_order
 from jaxgd.boosting._specification import Specification, read_specification
 from jaxgd.families._base import Family
 from jaxgd.families._sample import Sample
@@ -93,17 +94,17 @@ def run(spec: Specification, folds: Folds, steps: int, progress: bool | None) ->
             "the cox loss compares held-out rows with one another, but each fold holds out only "
             "one; cross-validate with fewer folds"
         )
-    risks: list[np.ndarray] = []
+
+    def score(k: int, driver: Driver) -> np.ndarray | None:
+        weights = spec.observations.weights * folds.uses(k)
+        with naming(f"fold {k + 1} of {folds.number}"):
+            path = boost(spec, weights, steps, driver, steps_before=k * steps)
+        return None if driver.interrupted else _held_out_risk(spec, path, folds.held_out(k))
+
     with Driver(folds.number * steps, progress) as driver:
-        for k in range(folds.number):
-            uses = folds.uses(k)
-            with naming(f"fold {k + 1} of {folds.number}"):
-                path = boost(
-                    spec, spec.observations.weights * uses, steps, driver, steps_before=k * steps
-                )
-            if driver.interrupted:
-                raise Interrupted(CrossValidation(np.array(risks)) if risks else None)
-            risks.append(_held_out_risk(spec, path, folds.held_out(k)))
+        risks = list(in_order(score, folds.number, spec, steps, driver))
+    if len(risks) < folds.number:
+        raise Interrupted(CrossValidation(np.array(risks)) if risks else None)
     return CrossValidation(np.array(risks))
 
 

@@ -6,6 +6,7 @@ are tracked. Each coefficient has a probe of its own, which makes the trace exac
 large factor. Its levels share probes, with random signs, as in Hutchinson's estimator.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,11 +16,19 @@ import scipy.sparse.linalg
 
 from jaxgd._core import checks
 from jaxgd._models.additive.observations import Observations
+from jaxgd._models.additive.term import Term
 from jaxgd._models.design.table import FeatureTable
 from jaxgd._models.threads import threads_for, yield_busy_cores
 from jaxgd.boosting._engine.mandatory import read_mandatory_columns
 from jaxgd.boosting._path import BoostingPath
-from jaxgd.boosting._smoothing import gram_of, level_ridge, smoother
+from jaxgd.boosting._smoothing import (
+    LevelRidge,
+    gram_of,
+    level_ridge,
+    pooling,
+    shrink_at_stride,
+    smoother,
+)
 from jaxgd.families import Family
 
 MANDATORY = -1  # the number that the mandatory columns have here
@@ -32,17 +41,18 @@ Solver = Callable[[np.ndarray], np.ndarray]
 class Directions:
     """The winners' columns: dense for the lines, then sparse for the blocks and mandatory columns.
 
-    `solvers` multiply by each learner's (XᵀWX + λK)⁻¹. Coefficient j has the entry `scale[j]` in
-    the probe `probe[j]`, and is 0 in the others.
+    `solvers` multiply by (XᵀWX)⁻¹ for the lines and the mandatory columns. Coefficient j has the
+    entry `scale[j]` in the probe `probe[j]`, and is 0 in the others.
     """
 
     def __init__(self, path: BoostingPath, table: FeatureTable, share: np.ndarray) -> None:
-        candidates = path.candidates
+        self._path, candidates = path, path.candidates
         centres = dict(zip(path.winners.tolist(), path.centres.tolist(), strict=True))
         lines = [number for number in centres if number not in candidates.blocks]
         self._dense = np.empty((len(lines), len(table)))
         self.columns: dict[int, Any] = {}
         self.solvers: dict[int, Solver] = {}
+        self._of_blocks: dict[int, Callable[[float, bool], Solver]] = {}
         for own, number in zip(self._dense, lines, strict=True):
             own[:] = candidates.columns(number, table, centres[number])[:, 0]
             self.columns[number] = own[:, None]
@@ -51,11 +61,7 @@ class Directions:
         for number in sorted(centres.keys() - lines):
             term, columns = candidates.blocks[number], candidates.columns(number, table, 0)
             self.columns[number], gram = columns, gram_of(columns, share)
-            if term.is_diagonal:
-                self.solvers[number] = level_ridge(term, gram.diagonal()).solve
-            else:
-                rotation, shrink, _ = smoother(term, gram)
-                self.solvers[number] = ((rotation * shrink) @ rotation.T).dot
+            self._of_blocks[number] = _block_solvers(term, gram)
             is_level.append(np.full(term.width, term.is_diagonal))
         if candidates.mandatory:
             mandatory, _ = read_mandatory_columns(table, candidates.mandatory, share)
@@ -69,6 +75,13 @@ class Directions:
         self._sparse = scipy.sparse.hstack(blocks, "csr") if blocks else none
         self._transposed = self._sparse.T.tocsr() if blocks else none.T
         self._choose_probes(is_level, share)
+
+    def solver(self, step: int) -> Solver:
+        """What multiplies by (XᵀWX + λK)⁻¹ for the winner of a step, under that step's penalty."""
+        path = self._path
+        if (number := int(path.winners[step])) in self.solvers:
+            return self.solvers[number]
+        return self._of_blocks[number](float(path.strides[step]), bool(path.centres[step]))
 
     def _choose_probes(self, is_level: list[np.ndarray], share: np.ndarray) -> None:
         """Set `probe` and `scale`. `is_level` marks each learner's coefficients that may share."""
@@ -130,6 +143,25 @@ class Directions:
         return total
 
 
+def _block_solvers(term: Term, gram: scipy.sparse.sparray) -> Callable[[float, bool], Solver]:
+    """A block's solver for a stride, and for whether it pools its levels. It remembers the last."""
+    if not term.is_diagonal:
+        rotation, shrink, _ = smoother(term, gram)
+        return functools.lru_cache(1)(
+            lambda stride, _: ((rotation * shrink_at_stride(shrink, stride)) @ rotation.T).dot
+        )
+    sizes = gram.diagonal()
+    plain, divisors = level_ridge(term, sizes), np.where(sizes > 0, sizes, 1)
+
+    def at(stride: float, pools: bool) -> Solver:
+        if stride == 1:
+            return plain.solve
+        kept = shrink_at_stride(plain.own * sizes, stride)
+        return LevelRidge(kept / divisors, pools * pooling(kept) / np.sqrt(divisors)).solve
+
+    return functools.lru_cache(1)(at)
+
+
 def _inverse(gram: scipy.sparse.sparray) -> Solver:
     """A solver for `gram`, whose columns may depend on one another.
 
@@ -169,23 +201,24 @@ def _linear_traces(
     """
     left, duals = directions.probes(1), directions.probes(-1)
     learners = {
-        k: (directions.solvers[k], directions.products(k, share), left[span], duals[span])
+        k: (directions.products(k, share), left[span], duals[span])
         for k, span in directions.spans.items()
     }
 
-    def take(number: int, rate: float) -> float:
-        if number not in learners:
-            return 0.0
-        solve, products, own, own_duals = learners[number]
+    def take(number: int, solve: Solver, rate: float) -> float:
+        products, own, own_duals = learners[number]
         change = solve(products.dot(left))
         change *= rate
         own -= change
         return np.vdot(own_duals, change)
 
-    trace = take(MANDATORY, 1)
-    for number, rate in zip(path.winners.tolist(), path.rates.tolist(), strict=True):
+    def refit() -> float:
+        return take(MANDATORY, directions.solvers[MANDATORY], 1) if MANDATORY in learners else 0.0
+
+    trace = refit()
+    for step, (number, rate) in enumerate(zip(path.winners.tolist(), path.rates, strict=True)):
         yield_busy_cores()
-        trace += take(number, rate) + take(MANDATORY, 1)
+        trace += take(number, directions.solver(step), rate) + refit()
         yield trace
 
 
@@ -213,7 +246,7 @@ def _curved_traces(
     refit(curvature)
     for step, number in enumerate(path.winners.tolist()):
         yield_busy_cores()
-        change = path.rates[step] * directions.solvers[number](unexplained(number, curvature))
+        change = path.rates[step] * directions.solver(step)(unexplained(number, curvature))
         if path.step_length == "newton":
             # The step is t = size / along_h times as long, and both of those move with y too.
             columns = directions.columns[number]

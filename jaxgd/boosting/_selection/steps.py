@@ -123,7 +123,10 @@ def _cross_validate(
         tried.append(cross_validation.run(spec, folds, length, progress))
         return tried[-1].best_steps
 
-    return _search(best_within), tried[-1]
+    # The curves of several predictors take turns, and are seldom done on the shortest path.
+    is_slow = spec.predictor_count > 1 and bool(spec.candidates.blocks)
+    first, *later = SEARCHED_STEPS
+    return _search(best_within, (2 * first if is_slow else first, *later)), tried[-1]
 
 
 def _fit_by_aic(spec: Specification, progress: bool | None) -> BoostedModel:
@@ -135,7 +138,7 @@ def _fit_by_aic(spec: Specification, progress: bool | None) -> BoostedModel:
         aic.refuse_if_interpolating(model.at(best), spec.observations)
         return best
 
-    found = _search(best_within)
+    found = _search(best_within, SEARCHED_STEPS)
     if not found.is_settled:
         warn_short(_at_cap(found, "AIC"), stacklevel=_CALLER)
     best = tried[-1].at(found.best)
@@ -143,9 +146,9 @@ def _fit_by_aic(spec: Specification, progress: bool | None) -> BoostedModel:
     return best
 
 
-def _search(best_within: Callable[[int], int]) -> Search:
+def _search(best_within: Callable[[int], int], lengths: tuple[int, ...]) -> Search:
     """Try longer and longer paths, until the best step is well before the end or at the cap."""
-    for length in SEARCHED_STEPS:
+    for length in lengths:
         if (found := Search(best_within(length), length)).is_settled:
             break
     return found
