@@ -11,6 +11,7 @@ The other files are of y = 1, 2, 6 in the towns Braga, Faro and Porto. The boost
 version 3 took one Poisson step at rate 1, and the GLM of version 2 has no intercept. The boosted
 model of version 2 with a ridged factor took three Gaussian steps with df 2. The GLM with errors is
 of y = 1, 3 in Braga and 6, 8 in Porto.
+The GLM of version 3 is of those four rows, in the groups a, b, a, b.
 
 The structured model of version 3 took 300 steps of the normal family on the rows that
 `structured_rows` gives, with a learner of each kind and `dose` mandatory.
@@ -74,6 +75,14 @@ def test_the_errors_of_a_glm_of_version_2():
     model = jaxgd.load(FOLDER.with_name("format-2") / "errors.safetensors")
     assert_allclose([model.deviance, *model.covariance.ravel()], [4, 1, -1, -1, 2])
     assert_allclose(np.ravel(model.interval({"town": ["Porto"]})), stats.t.interval(0.95, 2, 7))
+
+
+def test_the_cluster_robust_errors_of_a_glm_of_version_3():
+    model = jaxgd.load(FOLDER.with_name("format-3") / "glm.safetensors")
+    assert_allclose(model.predict({"town": ["Braga", "Porto"]}), [2, 7])
+    # Each group moves both means by ½, and the factor for a small sample is 2 · 3/2.
+    assert_allclose(model.covariance, [[1.5, 0], [0, 0]], atol=1e-12)
+    assert "from 2 groups" in model.summary()
 
 
 def test_a_boosted_model_of_version_3():

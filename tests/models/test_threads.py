@@ -8,7 +8,7 @@ from threadpoolctl import ThreadpoolController, threadpool_limits
 
 from jaxgd import glm
 from jaxgd._models import threads
-from jaxgd.families._curvature import Softmax
+from jaxgd.families._softmax import Softmax
 from tests.glm.problems import classes
 
 LIBRARIES = ThreadpoolController().select(user_api="blas")

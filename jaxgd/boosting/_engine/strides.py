@@ -31,6 +31,7 @@ PLAIN_STEPS, PLAIN_JOINT_STEPS = 1000, 100
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 20, 640
 #: A win is worth as many doublings as the rate, up to the first of these; a review, the second.
 FASTEST_GROWTH, MOST_DOUBLINGS = 0.1, 2.0
+LONGEST_STRIDE = 2.0**24  # an exact fit never gets down to any noise
 
 
 class Stride(NamedTuple):
@@ -94,10 +95,11 @@ class Strides:
                 doublings[place] *= self._evidence(own, remainder(place))
             else:
                 doublings[place] = 0
-        self.values, self._wins = self.values * 2**doublings, 0 * self._wins
+        before, self._wins = self.values, 0 * self._wins
+        self.values = np.minimum(before * 2**doublings, LONGEST_STRIDE)
         self.pools = (self.values > 1) & (self._lines >= 0) & self._is_selected[:, self._lines]
         self._interval = min(2 * self._interval, LONGEST_INTERVAL)
-        if doublings.any():
+        if (self.values > before).any():
             self._interval = SHORTEST_INTERVAL
         self.next_review += self._interval
 
