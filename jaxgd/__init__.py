@@ -9,6 +9,8 @@ from jaxgd._load import load
 from jaxgd._minimize.call import minimize
 from jaxgd._minimize.constraints import Constraint
 from jaxgd._minimize.least_squares_call import least_squares
+from jaxgd._minimize.multistart.call import Multistart, multistart
+from jaxgd._minimize.uncertainty.call import Uncertainty, uncertainty
 from jaxgd._studies.benchmark import benchmark
 from jaxgd._studies.compare import compare, sweep
 from jaxgd._studies.report import Report
@@ -25,20 +27,24 @@ __all__ = [
     "ConvergenceWarning",
     "History",
     "Interrupted",
+    "Multistart",
     "Report",
     "Result",
     "Status",
     "Study",
+    "Uncertainty",
     "benchmark",
     "compare",
     "least_squares",
     "load",
     "minimize",
+    "multistart",
     "restore",
     "rows",
     "shard",
     "sweep",
     "train",
+    "uncertainty",
 ]
 
 # Imported on first use, so that `import jaxgd` costs little more than JAX and optax.

@@ -47,3 +47,12 @@ def with_injected(metrics: PyTree, injected: dict[str, jax.Array]) -> PyTree:
     if not (isinstance(metrics, dict) and all(isinstance(name, str) for name in metrics)):
         metrics = {"aux": metrics}
     return metrics | {f"rule/{k}" if k in metrics else k: x for k, x in injected.items()}
+
+
+def without_injected(recorded: PyTree, metrics: PyTree) -> PyTree:
+    """The inverse of `with_injected`, for a history of metrics with the structure of `metrics`."""
+    if jax.tree.structure(recorded) == jax.tree.structure(metrics):
+        return recorded
+    if isinstance(metrics, dict) and all(isinstance(name, str) for name in metrics):
+        return {name: recorded[name] for name in metrics}
+    return None if metrics is None else recorded["aux"]

@@ -89,6 +89,12 @@ def layout_of(x0: PyTree, trainable: PyTree = None) -> Layout:
     )
 
 
+def takes_key(x0: PyTree) -> bool:
+    """Whether `x0` makes a start. A model can be called too, but it holds its weights."""
+    holds_weights = any(map(is_inexact, jax.tree.leaves(x0)))
+    return callable(x0) and (isinstance(x0, jax.tree_util.Partial) or not holds_weights)
+
+
 @dataclasses.dataclass
 class _Numbers:
     """A Python number, or a flat list of them, that waits for its dtype."""

@@ -8,10 +8,15 @@ import jax
 import numpy as np
 
 from jaxgd._core import result_file
+from jaxgd._core.deferred import deferrable
+from jaxgd._core.entries import entries_of, entry_names
+from jaxgd._core.estimates import Estimate, estimates_table, quantile
+from jaxgd._core.printing import Text
 from jaxgd._core.status import CAUSES_PER_STATUS, Cause, Status, Violation, explain
 from jaxgd._core.tracers import is_tracer
-from jaxgd._core.trees import Array, PyTree
+from jaxgd._core.trees import Array, PyTree, is_inexact
 
+FEW_PARAMETERS = 12  # a printed result shows so many
 _NOT_SAVED = ("rule_state", "aux", "last_params")
 _WORSENED = (
     "The loss ended well above its value at the start. Unless it is meant to rise, as in a min-max "
@@ -67,11 +72,12 @@ class Result:
     recent_loss: Any = None
     last_params: PyTree = None
     worsened: Any = None
-    covariance: Any = None
-    standard_errors: PyTree = None
+    covariance: Any = deferrable()
+    standard_errors: PyTree = deferrable()
     violation: Any = None
     multipliers: Any = None
     worst_constraint: Any = None  # its place in the list, and the flat index of its worst entry
+    degrees_of_freedom: Any = deferrable()  # of the standard errors; infinite for `absolute_sigma`
 
     @property
     def status(self) -> Any:
@@ -97,6 +103,28 @@ class Result:
             self.cause, self.steps, is_float64, self.worsened, self.violation, *worst
         ).tolist()
 
+    def summary(self, level: float = 0.95) -> str:
+        """For `least_squares`, a table of each estimate, its standard error and its interval."""
+        if not _is_plain_scalar(self.cause):
+            raise ValueError("summary() takes one finished result, not a batch or a traced one")
+        if self.standard_errors is None:
+            raise ValueError(
+                "this result has no standard errors, which only least_squares gives, for up to "
+                "2,048 parameters. For a likelihood, use jaxgd.uncertainty(nll, result).summary()."
+            )
+        values = dict(zip(entry_names(self.params), entries_of(self.params), strict=True))
+        names, errors = entry_names(self.standard_errors), entries_of(self.standard_errors)
+        freedom, rows = float(self.degrees_of_freedom), []
+        reach = quantile(level, freedom)
+        for name, error in zip(names, errors, strict=True):
+            value, margin = values[name], reach * error if error else 0
+            mark = "undetermined" if np.isinf(error) else ""
+            rows.append(Estimate(name, value, error, value - margin, value + margin, mark))
+        headline = f"Least squares: value {float(self.value):.6g}; "
+        headline += "absolute sigma" if np.isinf(freedom) else f"{freedom:,.0f} degrees of freedom"
+        note = "" if self.converged else f"The fit has not converged. {self.message}"
+        return Text.of(headline, *estimates_table(rows, level), note=note)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, which `jaxgd.load` opens, and so does safetensors alone.
 
@@ -121,12 +149,27 @@ class Result:
         numbers = {name: getattr(self, name) for name in names}
         parts = [self.status.name if self.status else "RUNNING", f"steps={int(self.steps)}"]
         parts += [f"{name}={float(x):.6g}" for name, x in numbers.items() if _is_plain_scalar(x)]
-        return f"Result({', '.join(parts)})\n  {self.message}"
+        return "\n  ".join([f"Result({', '.join(parts)})", self.message, *_few(self.params)])
 
 
 def saved_fields(owner: type[Result] | type[History]) -> list[str]:
     """The fields that a file holds as trees of their own."""
     return [x.name for x in dataclasses.fields(owner) if x.name not in (*_NOT_SAVED, "history")]
+
+
+def _few(params: PyTree) -> list[str]:
+    """A line for each parameter, if there are few and this process can read them."""
+    leaves = list(filter(is_inexact, jax.tree.leaves(params)))
+    if sum(x.size for x in leaves) > FEW_PARAMETERS or not all(map(_is_readable, leaves)):
+        return []
+    pairs = zip(entry_names(params), entries_of(params), strict=True)
+    return [f"{name} = {value:.7g}" for name, value in pairs]
+
+
+def _is_readable(x: Array) -> bool:
+    if is_tracer(x) or not isinstance(x, jax.Array):
+        return not is_tracer(x)
+    return not x.is_deleted() and (x.is_fully_addressable or x.is_fully_replicated)
 
 
 def _is_plain_scalar(x: Array | None) -> bool:

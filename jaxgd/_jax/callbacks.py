@@ -16,7 +16,7 @@ import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeAlias
 
-from jaxgd._jax.jaxprs import ClosedJaxpr, Jaxpr, JaxprEqn, opened
+from jaxgd._jax.jaxprs import Jaxpr, JaxprEqn, rebuilt
 
 Callback: TypeAlias = Callable[..., object]
 
@@ -33,6 +33,12 @@ def callbacks_of(jaxpr: Jaxpr) -> tuple[Callback, ...]:
 
     _replace_callbacks(jaxpr, note)
     return tuple(found)
+
+
+def only_raises(callback: Callback) -> bool:
+    """Whether it is one of `equinox.error_if`'s, which compute nothing."""
+    function = getattr(callback, "callback_func", None)
+    return getattr(function, "__module__", None) == "equinox._errors"
 
 
 class Switchboard:
@@ -124,27 +130,13 @@ def _variables_of(function: types.FunctionType) -> Hashable:
 
 
 def _replace_callbacks(jaxpr: Jaxpr, replace: Callable[[Callback], Callback]) -> Jaxpr:
-    """`jaxpr` with `replace` applied to each callback in turn. What has none stays as it is."""
-
-    def of_param(value: object) -> object:
-        if isinstance(value, Jaxpr | ClosedJaxpr):
-            new = _replace_callbacks(opened(value), replace)
-            if new is opened(value):
-                return value
-            return ClosedJaxpr(new, value.consts) if isinstance(value, ClosedJaxpr) else new
-        if isinstance(value, tuple | list):
-            items = list(map(of_param, value))
-            if any(new is not old for new, old in zip(items, value, strict=True)):
-                return getattr(value, "_make", type(value))(items)
-        return value
-
     def of_equation(equation: JaxprEqn) -> JaxprEqn:
-        params = {name: of_param(value) for name, value in equation.params.items()}
-        if equation.primitive.name in CALLBACK_PRIMITIVES:
-            params["callback"] = replace(params["callback"])
-        is_same = all(params[name] is value for name, value in equation.params.items())
-        return equation if is_same else equation.replace(params=params)
+        if equation.primitive.name not in CALLBACK_PRIMITIVES:
+            return equation
+        old = equation.params["callback"]
+        new = replace(old)
+        return (
+            equation if new is old else equation.replace(params=equation.params | {"callback": new})
+        )
 
-    equations = list(map(of_equation, jaxpr.eqns))
-    is_same = all(new is old for new, old in zip(equations, jaxpr.eqns, strict=True))
-    return jaxpr if is_same else jaxpr.replace(eqns=equations)
+    return rebuilt(jaxpr, of_equation=of_equation)

@@ -4,7 +4,7 @@ Code outside `_jax` may import these names for its annotations. In newer release
 and `Jaxpr` are one class.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from jax.core import AbstractValue, ShapedArray
@@ -27,6 +27,7 @@ __all__ = [
     "bodies_of",
     "constants_of",
     "opened",
+    "rebuilt",
     "without_constants",
 ]
 
@@ -60,6 +61,41 @@ def all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
         yield equation
         for body in bodies_of(equation):
             yield from all_equations(body)
+
+
+def rebuilt(
+    jaxpr: Jaxpr,
+    of_equation: Callable[[JaxprEqn], JaxprEqn] = lambda x: x,
+    of_constant: Callable[[Array], Array] = lambda x: x,
+) -> Jaxpr:
+    """`jaxpr`, with a function applied to each equation and to each body's constants, in order.
+
+    Neither may change a type. A body in which nothing changes stays the same object.
+    """
+
+    def are_same(new: Sequence[object], old: Sequence[object]) -> bool:
+        return all(a is b for a, b in zip(new, old, strict=True))
+
+    def of_param(value: object) -> object:
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            body = rebuilt(opened(value), of_equation, of_constant)
+            constants = list(map(of_constant, constants_of(value)))
+            if body is opened(value) and are_same(constants, constants_of(value)):
+                return value
+            return ClosedJaxpr(body, constants) if isinstance(value, ClosedJaxpr) else body
+        if isinstance(value, tuple | list) and not are_same(
+            items := [*map(of_param, value)], value
+        ):
+            return getattr(value, "_make", type(value))(items)  # a named tuple keeps its type
+        return value
+
+    def with_bodies(equation: JaxprEqn) -> JaxprEqn:
+        params = {name: of_param(value) for name, value in equation.params.items()}
+        is_same = are_same([*params.values()], [*equation.params.values()])
+        return of_equation(equation if is_same else equation.replace(params=params))
+
+    equations = list(map(with_bodies, jaxpr.eqns))
+    return jaxpr if are_same(equations, jaxpr.eqns) else jaxpr.replace(eqns=equations)
 
 
 def array_type(atom: Atom) -> ShapedArray:

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgd._core import call, debugging, hardware, memory, precision
 from jaxgd._core.trees import Array, PyTree, Shaped
@@ -197,14 +198,14 @@ def _look_up(
     nodes, structure = jax.tree.flatten(args, is_leaf=lambda x: isinstance(x, Staged))
     fingerprints = tuple(x.program.fingerprint if isinstance(x, Staged) else None for x in nodes)
     callbacks = tuple(f for x in nodes if isinstance(x, Staged) for f in x.program.callbacks)
-    device = hardware.default_device()
+    device, x64 = hardware.default_device(), precision.x64_enabled()
     key = (
         fun,
         structure,
         fingerprints,
-        tuple((jax.typeof(x), _placement(x, device)) for x in jax.tree.leaves(nodes)),
+        tuple(_type_and_placement(x, device, x64) for x in jax.tree.leaves(nodes)),
         tuple(static.items()),
-        (settings, device, hardware.of(device), precision.x64_enabled(), _ambient_settings()),
+        (settings, device, hardware.of(device), x64, _ambient_settings()),
         debugging.active_checks() if any(fingerprints) else None,
         threading.get_ident() if callbacks else None,  # a switchboard serves one run at a time
     )
@@ -263,6 +264,18 @@ def _call(staged: Staged, leaves: list[jax.Array]) -> PyTree:
 
 def _as_arrays(tree: PyTree) -> PyTree:
     return jax.tree.map(jnp.asarray, tree)
+
+
+def _type_and_placement(x: Shaped, default_device: jax.Device, x64: bool) -> Hashable:
+    if type(x) is np.ndarray or isinstance(x, np.generic):
+        return _type_on_host(x.shape, x.dtype, x64), None
+    return jax.typeof(x), _placement(x, default_device)
+
+
+@functools.lru_cache(1024)
+def _type_on_host(shape: tuple[int, ...], dtype: np.dtype, x64: bool) -> Hashable:
+    """`jax.typeof` of such an array. A hosted run passes dozens at each launch."""
+    return jax.typeof(np.broadcast_to(np.zeros((), dtype), shape))
 
 
 def _placement(x: Shaped, default_device: jax.Device) -> jax.sharding.Sharding | None:

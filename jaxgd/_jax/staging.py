@@ -30,6 +30,7 @@ class Program:
         callbacks: Those of `jaxpr`, in which programs with one fingerprint may differ.
         in_structure: The structure of its arguments, as a tuple.
         is_objective: Whether its gradient is taken, and so can go wrong as well as its value.
+        uses_rules: Whether that will run custom derivative rules, which are Python code.
         python: The function itself, kept only under `jax.disable_jit`.
     """
 
@@ -39,6 +40,7 @@ class Program:
     callbacks: tuple[Callback, ...] = ()
     in_structure: PyTreeDef | None = None
     is_objective: bool = False
+    uses_rules: bool = False
     python: Callable[..., PyTree] | None = None
 
     def arguments(self, leaves: list[Array]) -> tuple[PyTree, ...]:
@@ -135,11 +137,12 @@ def _stage(
         callbacks=callbacks_of(traced.jaxpr) if traced.reading.has_callbacks else (),
         in_structure=in_structure,
         is_objective=derivatives > 0 and jax.tree.leaves(traced.out_shape)[0].shape == (),
+        uses_rules=derivatives > 0 and traced.reading.has_custom_derivative,
     )
     if precision.under_transformation():
         return Staged(traced.constants, program)
     staged = Staged(tuple(_on_device(x, traced, this) for x in traced.constants), program)
-    if not (derivatives and traced.reading.has_custom_derivative):
+    if not program.uses_rules:
         return staged
     was_afresh = this.traces_afresh
     fingerprint = _fingerprint_with_derivatives(staged, examples, derivatives, this)

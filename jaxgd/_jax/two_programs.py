@@ -19,6 +19,7 @@ from jaxgd._jax.callbacks import identity_of
 from jaxgd._jax.fixed_rules import names_of_fixed_rules
 from jaxgd._jax.hosting import always_outlined
 from jaxgd._jax.jaxprs import Jaxpr, JaxprEqn, all_equations, bodies_of
+from jaxgd._jax.snapshot import snapshot
 from jaxgd._jax.staging import Staged, stage
 from jaxgd._jax.zero_products import may_have_nan_slope, with_zero_products
 
@@ -79,6 +80,7 @@ def as_two_programs(
             pullback = trace_pullback(lambda function: function)
         except ValueError:  # as for a `while_loop`; any other fault is raised again
             pullback = trace_pullback(reversible)
+        pullback = snapshot(pullback)
     if rules is not None and program.fingerprint.embedded_bytes <= LARGEST_KEPT_BYTES:
         with _lock:
             _pullbacks[key] = pullback

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import numbers
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._core import checks, debugging, in_study, precision
+from jaxgd._core import checks, debugging, in_study, precision, transfers
 from jaxgd._core.arguments import prepare_args
 from jaxgd._core.layout import Layout, layout_of
 from jaxgd._core.optax_rule import adopt_state
@@ -20,14 +20,17 @@ from jaxgd._core.status import Cause, Interrupted, Status, warn_short
 from jaxgd._core.tracers import is_tracer, under_transformation
 from jaxgd._core.trees import PyTree, unsharded
 from jaxgd._jax import callback_errors
-from jaxgd._jax.launch import run_once
+from jaxgd._jax.launch import on_default_device, run_once
 from jaxgd._jax.products import in_full_precision
 from jaxgd._jax.staging import Staged, stage
 from jaxgd._minimize.base import CompositeProblem, Goal, Method
 from jaxgd._minimize.eager import EagerRun, fell_short
+from jaxgd._minimize.logging import Log
 from jaxgd._minimize.solver import Solver, ValuedPoint
 from jaxgd._minimize.traced import run_traced
 from jaxgd.stop import Snapshot, Stop
+
+FieldsAt: TypeAlias = Callable[[PyTree], dict[str, PyTree]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,12 +41,13 @@ class Options:
     max_steps: int
     tol: float | None
     stop: Stop | None
-    adjoint: str
+    adjoint: str = "implicit"
     rule_state: PyTree
     record_every: int | None
     record_params: bool
     progress: bool | None
     callback: Callable[[Result], object] | None
+    log: Log | None
 
 
 class Start(NamedTuple):
@@ -55,46 +59,91 @@ class Start(NamedTuple):
     goal: Goal
 
 
-def solve(
-    x0: PyTree,
-    method_for: Callable[[Start], Method],
-    options: Options,
-    suspects: dict[str, Callable[..., PyTree]],
-    has_rule: bool = False,
-) -> Result:
-    """Check the options, run the method that `method_for` makes, and warn if it falls short.
+class Task(NamedTuple):
+    """A call of `minimize` or `least_squares`, but for its `x0`.
 
-    `suspects` are the caller's functions by name. If the start is not finite, the error names the
-    first of them that is not.
+    Attributes:
+        options: They have been `checked`.
+        suspects: The caller's functions by name. If the start is not finite, the error names the
+            first of them that is not.
+        further_fields: For an ordinary call, makes the function that gives further fields of a
+            result from its params.
     """
-    options = _checked(options)
-    goal, traced = _goal_of(options.tol), under_transformation()
-    if traced:
-        checks.host_only(callback=options.callback, progress=options.progress)
-    layout = layout_of(x0)
-    with precision.scope(layout.float64), in_full_precision():
+
+    method_for: Callable[[Start], Method]
+    options: Options
+    suspects: dict[str, Callable[..., PyTree]]
+    has_rule: bool = False
+    further_fields: Callable[[CompositeProblem, Layout], FieldsAt] | None = None
+
+
+class Prepared:
+    """A task whose functions have been traced. Make and use it in the precision scope."""
+
+    def __init__(self, layout: Layout, task: Task) -> None:
+        self._options = options = task.options
+        goal, traced = _goal_of(options.tol), under_transformation()
         params, args = layout.start(), prepare_args(options.args)
-        if goal is Goal.PRECISION or not has_rule:  # jaxgd's own linear algebra will run
+        if goal is Goal.PRECISION or not task.has_rule:  # jaxgd's own linear algebra will run
             params = jax.tree.map(unsharded, params)
-        if not traced:
-            checks.finite("x0", params)
         recorded = params if options.record_params else None
         check_history_fits(options.max_steps, options.record_every, recorded)
-        start = Start(layout, params, args, goal)
-        method, rule_state = method_for(start), options.rule_state
-        if rule_state is not None:
-            rule_state = adopt_state(rule_state, jax.eval_shape(method.first_rule_state, params))
-        solver = Solver(
+        self.start = Start(layout, params, args, goal)
+        method, self.rule_state = task.method_for(self.start), options.rule_state
+        if self.rule_state is not None:
+            pattern = jax.eval_shape(method.first_rule_state, params)
+            self.rule_state = adopt_state(self.rule_state, pattern)
+        logs_rule = task.has_rule and options.log is not None
+        self.solver = Solver(
             method,
             max_steps=np.int32(options.max_steps),
             tol=jnp.asarray(options.tol, float) if goal is Goal.GRADIENT else None,
             stop=_stage_stop(options.stop, method.problem, params),
             record_params=bool(options.record_params),
-            record_hyperparameters=traced and in_study.is_active(),
+            record_hyperparameters=in_study.is_active() if traced else logs_rule,
         )
+        self._fields_at: FieldsAt | None = None
+        if task.further_fields is not None and not traced:
+            self._fields_at = task.further_fields(method.problem, layout)
+
+    def run_from(self, params: PyTree) -> EagerRun:
+        """An ordinary run, which has evaluated its start. `params` are like those of `x0`."""
+        if params is not self.start.params and not self._is_on_default_device:
+            params = jax.device_put(params, jax.tree.map(lambda x: x.sharding, self.start.params))
+        return EagerRun(
+            self.solver,
+            params,
+            self.rule_state,
+            record_every=self._options.record_every,
+            callback=self._options.callback,
+            log=self._options.log,
+            export=self.export,
+        )
+
+    def export(self, result: Result, history: History) -> Result:
+        """An ordinary call's result, as the caller gets it."""
+        layout = self.start.layout
+        further = {} if self._fields_at is None else self._fields_at(result.params)
+        result = _with_own_numpy_arrays(result) if layout.returns_numpy else _on_device(result)
+        result = _like_x0(layout, dataclasses.replace(result, history=history))
+        return dataclasses.replace(result, **further) if further else result
+
+    @functools.cached_property
+    def _is_on_default_device(self) -> bool:
+        return on_default_device(self.start.params)
+
+
+def solve(x0: PyTree, task: Task) -> Result:
+    """Run a task from `x0`, and warn if it falls short."""
+    options, traced = task.options, under_transformation()
+    if traced:
+        checks.host_only(callback=options.callback, log=options.log, progress=options.progress)
+    layout = layout_of(x0)
+    with precision.scope(layout.float64), in_full_precision():
         if traced:
-            return _solve_traced(solver, start, rule_state, options)
-        result, message = _solve_eagerly(solver, start, rule_state, options, suspects)
+            return _solve_traced(Prepared(layout, task), options)
+        checks.finite("x0", layout.split(layout.treedef.unflatten(layout.leaves)))
+        result, message = _solve_eagerly(Prepared(layout, task), task)
     if result.cause == Cause.CTRL_C:
         raise Interrupted(result)
     if fell_short(result):
@@ -102,26 +151,31 @@ def solve(
     return result
 
 
-def _checked(options: Options) -> Options:
+def checked(options: Options) -> Options:
     """`options` with plain integers for its counts. A bad option raises an error that names it."""
     checks.choice("adjoint", options.adjoint, ("auto", "implicit", "unrolled"))
     if options.callback is not None:
         checks.function("callback", options.callback)
+    if options.log is not None:
+        checks.function("log", options.log)
+        checks.takes("log", options.log, "step", "scalars")
     if not isinstance(stop := options.stop, Stop | None):
         raise TypeError(f"stop must come from jaxgd.stop, as in value_change(1e-6); got {stop!r}")
     return dataclasses.replace(
         options,
         max_steps=checks.count("max_steps", options.max_steps, minimum=0),
         record_every=checks.optional_count("record_every", options.record_every),
+        callback=None if options.callback is None else transfers.guarded_as_now(options.callback),
+        log=None if options.log is None else transfers.guarded_as_now(options.log),
     )
 
 
-def _solve_traced(solver: Solver, start: Start, rule_state: PyTree, options: Options) -> Result:
-    adjoint = options.adjoint
+def _solve_traced(prepared: Prepared, options: Options) -> Result:
+    adjoint, start = options.adjoint, prepared.start
     result = run_traced(
-        solver,
+        prepared.solver,
         start.params,
-        rule_state,
+        prepared.rule_state,
         steps=options.max_steps,
         stride=options.record_every or default_stride(options.max_steps),
         unrolled=adjoint == "unrolled" or (adjoint == "auto" and start.goal is Goal.BUDGET),
@@ -129,28 +183,16 @@ def _solve_traced(solver: Solver, start: Start, rule_state: PyTree, options: Opt
     return _like_x0(start.layout, result)
 
 
-def _solve_eagerly(
-    solver: Solver,
-    start: Start,
-    rule_state: PyTree,
-    options: Options,
-    suspects: dict[str, Callable[..., PyTree]],
-) -> tuple[Result, str]:
+def _solve_eagerly(prepared: Prepared, task: Task) -> tuple[Result, str]:
     """The result of an ordinary call, and the message for it if it has fallen short."""
+    start = prepared.start
     with callback_errors.unlogged():
-        run = EagerRun(
-            solver,
-            start.params,
-            rule_state,
-            record_every=options.record_every,
-            callback=options.callback,
-            export=functools.partial(_export, start.layout),
-        )
+        run = prepared.run_from(start.params)
         if run.cause == Cause.BAD_START:
-            for name, fun in suspects.items():
+            for name, fun in task.suspects.items():
                 checks.finite(name, _evaluate(fun, start, run.start.params))
             _refuse(run.start)
-        result = run.run(options.progress)
+        result = run.run(task.options.progress)
     if result.status in (Status.STALLED, Status.DIVERGED):
         debugging.raise_at_source()
     message = f"{result.message} {run.host.describe_errors()}" if fell_short(result) else ""
@@ -195,12 +237,6 @@ def _stage_stop(stop: Stop | None, problem: CompositeProblem, params: PyTree) ->
     if getattr(test.out_shape, "shape", None) != () or test.out_shape.dtype != bool:
         raise TypeError(f"the test of stop must return one boolean, got {test.out_shape}")
     return test
-
-
-def _export(layout: Layout, result: Result, history: History) -> Result:
-    """An ordinary call's result, as the caller gets it."""
-    result = _with_own_numpy_arrays(result) if layout.returns_numpy else _on_device(result)
-    return _like_x0(layout, dataclasses.replace(result, history=history))
 
 
 def _with_own_numpy_arrays(result: Result) -> Result:

@@ -8,7 +8,7 @@ from jaxgd._core import checks
 from jaxgd._core.result import Result
 from jaxgd._core.trees import PyTree
 from jaxgd._minimize.base import CompositeProblem, Goal, Method
-from jaxgd._minimize.batch_call import Options, Start, solve
+from jaxgd._minimize.batch_call import Options, Start, Task, checked, solve
 from jaxgd._minimize.constraints import Constraint, as_list, stage_constraints
 from jaxgd._minimize.flat import Flat
 from jaxgd._minimize.host import for_line_search
@@ -41,6 +41,7 @@ def minimize(
     record_params: bool = False,
     progress: bool | None = None,
     callback: Callable[[Result], object] | None = None,
+    log: Callable[[int, dict[str, float]], object] | None = None,
 ) -> Result:
     """Find a minimum of `fun`, starting from `x0`. Works under `jit`, `vmap` and `grad`.
 
@@ -68,6 +69,7 @@ def minimize(
         progress: Show a bar; `None` shows one after two seconds in a terminal or a notebook.
         callback: Gets the `Result` so far after each chunk of steps, or at each record if
             `record_every` is given. Returning `True` stops the run.
+        log: `log(step, scalars)` gets a flat dict of floats for each record after the start.
 
     Returns:
         A `Result`. An ordinary call that falls short also gives a `ConvergenceWarning`.
@@ -76,6 +78,42 @@ def minimize(
         Interrupted: On Ctrl-C. Its `result` holds the run so far, as does that of any other
             exception that ends a run. An error of `fun` at a trial point only counts as NaN.
     """
+    options = Options(
+        args=args,
+        max_steps=max_steps,
+        tol=tol,
+        stop=stop,
+        adjoint=adjoint,
+        rule_state=rule_state,
+        record_every=record_every,
+        record_params=record_params,
+        progress=progress,
+        callback=callback,
+        log=log,
+    )
+    task = minimize_task(
+        fun,
+        rule,
+        checked(options),
+        bounds=bounds,
+        constraints=constraints,
+        penalty=penalty,
+        has_aux=has_aux,
+    )
+    return solve(x0, task)
+
+
+def minimize_task(
+    fun: Callable[..., PyTree],
+    rule: optax.GradientTransformation | None,
+    options: Options,
+    *,
+    bounds: tuple[PyTree, PyTree] | None,
+    constraints: Constraint | Sequence[Constraint] | None,
+    penalty: ElasticNet | GroupL1 | Custom | None,
+    has_aux: bool,
+) -> Task:
+    """Check the arguments of `minimize`, and say how to make its method."""
     checks.function("fun", fun)
     if rule is not None:
         checks.rule(rule)
@@ -103,20 +141,8 @@ def minimize(
         staged = stage_constraints(all_constraints, given, layout, params, dtype)
         return AugmentedLagrangian(problem, staged, goal)
 
-    options = Options(
-        args=args,
-        max_steps=max_steps,
-        tol=tol,
-        stop=stop,
-        adjoint=adjoint,
-        rule_state=rule_state,
-        record_every=record_every,
-        record_params=record_params,
-        progress=progress,
-        callback=callback,
-    )
     suspects = {f"constraints[{i}] at x0": each.g for i, each in enumerate(all_constraints)}
-    return solve(x0, method_for, options, suspects, has_rule=rule is not None)
+    return Task(method_for, options, suspects, has_rule=rule is not None)
 
 
 def _method_for(

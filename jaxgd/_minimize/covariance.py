@@ -1,18 +1,31 @@
 """The covariance and the standard errors of a least-squares fit."""
 
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgd._jax.hosting import outlined
+from jaxgd._core import debugging, precision
+from jaxgd._core.deferred import Deferred
+from jaxgd._core.layout import Layout
+from jaxgd._core.tracers import outside_transformations
+from jaxgd._core.trees import PyTree, to_numpy
+from jaxgd._jax import callback_errors
+from jaxgd._jax.hosting import launch_hosted, outlined
 from jaxgd._jax.products import dot
+from jaxgd._jax.snapshot import runs_callers_python, snapshot
+from jaxgd._jax.two_programs import has_two_programs
 from jaxgd._jax.widening import in_float64
+from jaxgd._minimize.base import CompositeProblem
 from jaxgd._minimize.flat import Flat, Vector, or_one
 from jaxgd._minimize.residuals import JACOBIAN_LIMIT, Linearised, SumOfSquares
 
 COVARIANCE_LIMIT = 2048  # parameters
+MOST_PULLED_ROWS = 1024  # of a costly Jacobian, beyond which it comes from differences
 
 
 class Errors(NamedTuple):
@@ -20,6 +33,7 @@ class Errors(NamedTuple):
 
     covariance: jax.Array
     standard_errors: Vector
+    degrees_of_freedom: jax.Array
 
 
 class _Inverse(NamedTuple):
@@ -30,21 +44,69 @@ class _Inverse(NamedTuple):
     undetermined: jax.Array  # which parameters have a part in the other directions
 
 
-def errors_at(flat: Flat, x: Vector, absolute_sigma: jax.typing.ArrayLike) -> Errors | None:
-    """s² (JᵀJ)⁻¹ and the roots of its diagonal, or `None` if J is too large to store.
+def error_fields(
+    problem: CompositeProblem, params: PyTree, absolute_sigma: jax.typing.ArrayLike
+) -> dict[str, PyTree]:
+    """The fields of a `Result` that `Errors` names; none if J is too large to store."""
+    flat = Flat(problem, params)
+    if not _can_store_jacobian(flat):
+        return {}
+    errors = _errors_at(flat, flat.ravel(params), absolute_sigma)
+    return errors._replace(standard_errors=flat.unravel(errors.standard_errors))._asdict()
+
+
+def deferred_errors(
+    problem: CompositeProblem, layout: Layout, absolute_sigma: bool
+) -> Callable[[PyTree], dict[str, PyTree]]:
+    """The function that gives those fields for an ordinary call's params, to compute when read.
+
+    They are computed at once if that runs the caller's Python, whose variables may change.
+    """
+    may_wait = not (runs_callers_python(problem) or any(debugging.active_checks()))
+    problem, float64 = snapshot(problem), precision.x64_enabled()
+    device, matmul_precision = jax.default_device.value, jax.default_matmul_precision.value
+
+    def compute(params: PyTree) -> dict[str, PyTree]:
+        with (
+            outside_transformations(),
+            precision.scope(float64),
+            jax.default_device(device),
+            jax.default_matmul_precision(matmul_precision),
+            callback_errors.unlogged(),
+        ):
+            known = np.bool_(absolute_sigma)  # an input, so both values share one program
+            fields = launch_hosted(error_fields, problem, params, known, on_error=lambda _: None)
+            return to_numpy(fields) if layout.returns_numpy else jax.device_put(fields)
+
+    def fields_at(params: PyTree) -> dict[str, PyTree]:
+        if not _can_store_jacobian(Flat(dataclasses.replace(problem, bounds=None), params)):
+            return {}
+        if not may_wait:
+            return compute(params)
+        return dict.fromkeys(Errors._fields, Deferred(functools.partial(compute, params)))
+
+    return fields_at
+
+
+def _can_store_jacobian(flat: Flat) -> bool:
+    objective = flat.problem.objective
+    assert isinstance(objective, SumOfSquares)
+    return flat.size <= COVARIANCE_LIMIT and flat.size * objective.rows <= JACOBIAN_LIMIT
+
+
+def _errors_at(flat: Flat, x: Vector, absolute_sigma: jax.typing.ArrayLike) -> Errors:
+    """s² (JᵀJ)⁻¹ and the roots of its diagonal.
 
     With `absolute_sigma`, s² is 1. Otherwise it is the value over the degrees of freedom, in which
     a residual that is 0 and that no parameter moves does not count. A parameter that the residuals
     do not determine gets infinity, and one that its bounds fix gets 0.
     """
-    objective = flat.problem.objective
-    assert isinstance(objective, SumOfSquares)
-    if flat.size > COVARIANCE_LIMIT or flat.size * objective.rows > JACOBIAN_LIMIT:
-        return None
 
     @outlined
     def linearise(x: Vector) -> tuple[Vector, jax.Array, bool]:
         linear = Linearised(flat, x)
+        if has_two_programs(flat.problem) and linear.residuals.size <= MOST_PULLED_ROWS:
+            return linear.residuals, linear.columns_by_rows(), True
         return linear.residuals, linear.columns(), linear.is_exact
 
     def compute() -> Errors:
@@ -65,7 +127,13 @@ def errors_at(flat: Flat, x: Vector, absolute_sigma: jax.typing.ArrayLike) -> Er
         covariance = dot(inverse.root.T, inverse.root) * (units[:, None] * units)
         covariance = jnp.where(unknown[:, None] | unknown, jnp.inf, covariance)
         errors = jnp.where(unknown, jnp.inf, jnp.linalg.norm(inverse.root, axis=0) * units)
-        return Errors(jnp.where(fixed[:, None] | fixed, 0, covariance), jnp.where(fixed, 0, errors))
+        return Errors(
+            covariance=jnp.where(fixed[:, None] | fixed, 0, covariance),
+            standard_errors=jnp.where(fixed, 0, errors),
+            degrees_of_freedom=jnp.where(
+                absolute_sigma, jnp.inf, degrees_of_freedom.astype(errors.dtype)
+            ),
+        )
 
     return in_float64(compute) if flat.is_narrow else compute()
 

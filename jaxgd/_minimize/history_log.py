@@ -19,11 +19,13 @@ class HistoryLog:
         step: The last step that has been added.
         stride: The steps from one record to the next.
         chunk_rows: The most records that one chunk may make.
+        newest: The records that the last `add` has made, if any.
     """
 
     def __init__(self, first: History, record_every: int | None) -> None:
         self.step, self.stride = 0, record_every or 1
         self.chunk_rows = max(1, min(CHUNK_RECORDS, CHUNK_RECORD_BYTES // total_bytes(first)))
+        self.newest: History | None = None
         self._thins = record_every is None
         self._tables = [as_table(first)]
 
@@ -34,8 +36,10 @@ class HistoryLog:
 
     def add(self, table: History, step: int) -> None:
         """Go on to `step`. `table` begins with the records that have fallen due up to there."""
+        self.newest = None
         if count := step // self.stride - self.step // self.stride:
-            self._tables.append(jax.tree.map(lambda x: np.asarray(x)[:count].copy(), table))
+            self.newest = jax.tree.map(lambda x: np.asarray(x)[:count].copy(), table)
+            self._tables.append(self.newest)
         if self._thins and (factor := default_stride(step) // self.stride) > 1:
             self._tables = [jax.tree.map(lambda x: x[::factor].copy(), _joined(self._tables))]
             self.stride *= factor

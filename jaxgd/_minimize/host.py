@@ -51,7 +51,7 @@ class Host:
         plan_hosted(transition, self.solver, carry, cpu_options=self.cpu_options)
 
     def conclude(self, carry: SolverState, start: ValuedPoint, may_be_frozen: bool) -> Result:
-        """The result so far. A part that cannot be computed, such as the covariance, is NaN."""
+        """The result so far. A part that cannot be computed, such as `aux`, is NaN."""
         return launch_hosted(
             Solver.conclude,
             self.solver,
@@ -62,13 +62,18 @@ class Host:
             may_be_frozen=may_be_frozen,
         )
 
+    @property
+    def last_message(self) -> str:
+        """That of the last error that counted as a bad point; empty if there was none."""
+        return callback_errors.original_message(self._last_error) if self._last_error else ""
+
     def describe_errors(self) -> str:
         """A sentence on the errors that counted as bad points; empty if there were none."""
         if self._last_error is None:
             return ""
         return (
             f"The objective raised an error in {self.errors:,} evaluations, which counted as NaN. "
-            f"The last was {callback_errors.original_message(self._last_error)}"
+            f"The last was {self.last_message}"
         )
 
     def _run(

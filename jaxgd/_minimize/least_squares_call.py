@@ -1,6 +1,7 @@
 """`jaxgd.least_squares`: fit a model by its residuals."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -9,13 +10,12 @@ import numpy as np
 
 from jaxgd._core import checks
 from jaxgd._core.result import Result
-from jaxgd._core.tracers import is_tracer
+from jaxgd._core.tracers import is_tracer, under_transformation
 from jaxgd._core.trees import Array, PyTree
 from jaxgd._minimize.base import CompositeProblem, Iterate, Method
-from jaxgd._minimize.batch_call import Options, Start, solve
+from jaxgd._minimize.batch_call import Options, Start, Task, checked, solve
 from jaxgd._minimize.bounds import in_dtype, spread_bounds
-from jaxgd._minimize.covariance import errors_at
-from jaxgd._minimize.flat import Flat
+from jaxgd._minimize.covariance import deferred_errors, error_fields
 from jaxgd._minimize.methods.levenberg_marquardt import LevenbergMarquardt
 from jaxgd._minimize.residuals import LOSSES, SumOfSquares, stage_residuals
 from jaxgd.stop import Stop
@@ -24,17 +24,12 @@ from jaxgd.stop import Stop
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _FitWithErrors(LevenbergMarquardt):
-    """Levenberg-Marquardt, whose result has a covariance and standard errors."""
+    """Levenberg-Marquardt with errors in its result, which `jit` drops unless they are used."""
 
     absolute_sigma: jax.typing.ArrayLike = False  # an input, so both values share one program
 
     def findings(self, iterate: Iterate, params: PyTree) -> dict[str, PyTree]:
-        flat = Flat(self.problem, params)
-        errors = errors_at(flat, flat.ravel(params), self.absolute_sigma)
-        if errors is None:
-            return {}
-        standard_errors = flat.unravel(errors.standard_errors)
-        return {"covariance": errors.covariance, "standard_errors": standard_errors}
+        return error_fields(self.problem, params, self.absolute_sigma)
 
 
 def least_squares(
@@ -55,6 +50,7 @@ def least_squares(
     record_params: bool = False,
     progress: bool | None = None,
     callback: Callable[[Result], object] | None = None,
+    log: Callable[[int, dict[str, float]], object] | None = None,
 ) -> Result:
     """Minimise a sum of squares by Levenberg-Marquardt. Works under `jit`, `vmap` and `grad`.
 
@@ -70,8 +66,44 @@ def least_squares(
     The other arguments are those of `minimize`.
 
     Returns:
-        A `Result`, with the parameters' `covariance` and `standard_errors`.
+        A `Result`, with the parameters' `covariance` and `standard_errors`, which are computed
+        when they are first read, and a `summary()`.
     """
+    options = Options(
+        args=args,
+        max_steps=max_steps,
+        tol=tol,
+        stop=stop,
+        rule_state=rule_state,
+        record_every=record_every,
+        record_params=record_params,
+        progress=progress,
+        callback=callback,
+        log=log,
+    )
+    task = least_squares_task(
+        residuals,
+        checked(options),
+        bounds=bounds,
+        loss=loss,
+        scale=scale,
+        absolute_sigma=absolute_sigma,
+        has_aux=has_aux,
+    )
+    return solve(x0, task)
+
+
+def least_squares_task(
+    residuals: Callable[..., PyTree],
+    options: Options,
+    *,
+    bounds: tuple[PyTree, PyTree] | None,
+    loss: str,
+    scale: float,
+    absolute_sigma: bool,
+    has_aux: bool,
+) -> Task:
+    """Check the arguments of `least_squares`, and say how to make its method."""
     checks.function("residuals", residuals)
     checks.choice("loss", loss, LOSSES)
     if not isinstance(absolute_sigma, bool | np.bool_):
@@ -89,21 +121,12 @@ def least_squares(
         staged = stage_residuals(lambda tree: residuals(tree, *given), layout, params, has_aux)
         objective = SumOfSquares(staged, in_dtype(scalar_scale, staged.out_shape[0].dtype), loss)
         problem = CompositeProblem(objective, spread_bounds(bounds, params), None)
-        return _FitWithErrors(problem, goal, np.bool_(absolute_sigma))
+        if under_transformation():
+            return _FitWithErrors(problem, goal, np.bool_(absolute_sigma))
+        return LevenbergMarquardt(problem, goal)
 
     def without_aux(*inputs: PyTree) -> PyTree:
         return residuals(*inputs)[0] if has_aux else residuals(*inputs)
 
-    options = Options(
-        args=args,
-        max_steps=max_steps,
-        tol=tol,
-        stop=stop,
-        adjoint="implicit",
-        rule_state=rule_state,
-        record_every=record_every,
-        record_params=record_params,
-        progress=progress,
-        callback=callback,
-    )
-    return solve(x0, method_for, options, {"residuals(x0)": without_aux})
+    errors = functools.partial(deferred_errors, absolute_sigma=bool(absolute_sigma))
+    return Task(method_for, options, {"residuals(x0)": without_aux}, further_fields=errors)

@@ -126,3 +126,8 @@ class Linearised:
         if self.flat.size <= JACOBIAN_BATCH:
             return jax.vmap(self.times)(axes)
         return lax.map(self.times, axes, batch_size=JACOBIAN_BATCH)
+
+    def columns_by_rows(self) -> jax.Array:
+        """`columns`, from one pullback for each residual. It is exact even if `times` is not."""
+        rows = self.residuals.size
+        return lax.map(self.transposed_times, jnp.eye(rows, dtype=self.flat.dtype)).T

@@ -12,6 +12,7 @@ import functools
 from jaxgd._core.driver import Driver
 from jaxgd._jax import callback_errors, cost
 from jaxgd._jax.launch import launch
+from jaxgd._jax.two_programs import has_two_programs
 from jaxgd._minimize.base import EXAMINE, LOOK_CLOSELY, Goal
 from jaxgd._minimize.host import Host, Transition
 from jaxgd._minimize.solver import Solver, SolverState
@@ -62,5 +63,11 @@ class Tester:
 
     @functools.cached_property
     def _may_compile_whole(self) -> bool:
-        elements = sum(cost.count_elements(x.program.jaxpr) for x in self._solver.functions)
-        return elements <= CHEAP_ELEMENTS and not callback_errors.may_raise(self._solver)
+        return may_compile_whole(self._solver)
+
+
+def may_compile_whole(solver: Solver) -> bool:
+    """Whether the caller's code is so cheap and safe that its tests can do without the host."""
+    elements = sum(cost.count_elements(x.program.jaxpr) for x in solver.functions)
+    is_safe = not (callback_errors.may_raise(solver) or has_two_programs(solver))
+    return elements <= CHEAP_ELEMENTS and is_safe

@@ -43,13 +43,13 @@ def run_traced(
         solver, params, rule_state = inputs = jax.tree.unflatten(structure, leaves)
         if not unrolled:
             fixed, params, rule_state = lax.stop_gradient(inputs)
-            result = _by_while(fixed, params, rule_state, steps, stride)
+            result = run_by_while(fixed, params, rule_state, steps, stride)
             return with_implicit_derivatives(result, solver.method)
         method = solver.method
         if isinstance(method, RuleMethod) and not line_searches(method.rule.init.out_shape):
             return _by_scan(solver, params, rule_state, steps, stride)
         solver, params, rule_state = jax.tree.unflatten(structure, _not_differentiable(leaves))
-        return _by_while(solver, params, rule_state, steps, stride)
+        return run_by_while(solver, params, rule_state, steps, stride)
 
     return minimize(leaves)
 
@@ -104,7 +104,7 @@ def _by_scan(solver: Solver, params: PyTree, rule_state: PyTree, steps: int, str
     return dataclasses.replace(solver.conclude(carry, first.point), history=table)
 
 
-def _by_while(
+def run_by_while(
     solver: Solver, params: PyTree, rule_state: PyTree, steps: int, stride: int
 ) -> Result:
     """Run as `while_loop`s that end with the run. Under `vmap`, lanes share each test."""

@@ -4,6 +4,7 @@ Each function draws on `ax=` or on a new figure, returns the axes or the animati
 `show`.
 """
 
+from jaxgd.plot._curve import curve
 from jaxgd.plot._curves import history, params
 from jaxgd.plot._effects import effects
 from jaxgd.plot._fits import fits
@@ -17,6 +18,7 @@ __all__ = [
     "animate",
     "coef_path",
     "contour",
+    "curve",
     "effects",
     "fits",
     "history",

@@ -43,7 +43,7 @@ def fits(
     """
     path = trajectory_of(result)
     checks.function("predict", predict)
-    across, up = _column("x", x), _column("y", y)
+    across, up = column("x", x), column("y", y)
     if len(across) != len(up):
         raise ValueError(f"x has {len(across):,} rows and y has {len(up):,}; expected equal counts")
     across, up = thin_cloud(across, up)
@@ -80,7 +80,7 @@ def fits(
     return ax
 
 
-def _column(name: str, values: ArrayLike) -> np.ndarray:
+def column(name: str, values: ArrayLike) -> np.ndarray:
     """The argument `name` as a vector of floats."""
     array = np.asarray(values)
     if array.ndim == 0 or array.size != len(array):

@@ -10,6 +10,7 @@ import scipy.optimize
 from numpy.testing import assert_allclose
 
 from jaxgd import ConvergenceWarning, Status, least_squares, minimize
+from jaxgd._jax import launch, two_programs
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -87,7 +88,7 @@ def test_a_gradient_that_is_slightly_off_converges_and_one_far_off_says_why():
     assert result.status == Status.STALLED and "float64" not in result.message
 
 
-def test_a_fit_through_an_adaptive_solver_converges_unless_the_solver_is_loose():
+def test_a_fit_through_an_adaptive_solver_converges_unless_the_solver_is_loose(monkeypatch):
     diffrax = pytest.importorskip("diffrax")
     # The Hudson's Bay Company's pelts of hares and lynxes, in thousands, from 1900 to 1920.
     hares = [30, 47.2, 70.2, 77.4, 36.3, 20.6, 18.1, 21.4, 22, 25.4, 27.1]
@@ -122,6 +123,12 @@ def test_a_fit_through_an_adaptive_solver_converges_unless_the_solver_is_loose()
     # The optimality test tries a negative population, at which diffrax raises.
     result = least_squares(residuals, start, args=(np.float64(1e-6), True))
     assert result.converged
-    assert_allclose(result.params, scipy.optimize.least_squares(by_scipy, start).x, 1e-3)
+    theirs = scipy.optimize.least_squares(by_scipy, start, "3-point", diff_step=1e-4)
+    variances = np.diag(np.linalg.inv(theirs.jac.T @ theirs.jac)) * 2 * theirs.cost / (42 - 6)
+    assert_allclose([result.params, result.standard_errors], [theirs.x, variances**0.5], 1e-3)
+    with monkeypatch.context() as patch:  # a repeat neither compiles nor traces a derivative
+        patch.setattr(launch, "lower", None)
+        patch.setattr(two_programs, "stage", None)
+        assert least_squares(residuals, start, args=(np.float64(1e-8), True)).converged
     with pytest.warns(ConvergenceWarning, match="tolerance.*tol="):
         least_squares(residuals, start, args=(np.float64(1e-3), False))

@@ -15,7 +15,7 @@ from jaxgd._minimize.residuals import Linearised
 
 FADING = 0.5  # of D at each step, lest a column that was once huge hold its parameter back
 FEW_PARAMETERS = 6
-LENGTH_SAMPLES = 4
+LENGTH_SAMPLES = 12  # the scatter of fewer costs conjugate gradients more products than it saves
 MAX_ITERATIONS = 500  # of conjugate gradients, in one trial
 
 

@@ -1,0 +1,1 @@
+"""`jaxgd.multistart`: a search from many starts."""

@@ -1,0 +1,1 @@
+"""`jaxgd.uncertainty`: errors and profile intervals for any likelihood."""
