@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core import checks
@@ -16,8 +15,8 @@ from jaxgd._core.recording import default_stride
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree
-from jaxgd._jax.launch import launch
 from jaxgd._train import keeping, safeguard
+from jaxgd._train.bad_start import check_start
 from jaxgd._train.data.block import Block, batch_sizes
 from jaxgd._train.devices.shards import Shards
 from jaxgd._train.exporting import Exporter
@@ -98,9 +97,7 @@ class Run:
         Tables may fill most of a CPU's memory, so the large arrays of their run go to files.
         """
         spills = self.stepper.tables and self.stepper.placement.hardware.is_host
-        return jax.tree.map(
-            lambda x: keeping.in_a_file(x) if spills and keeping.is_large(x) else on_host(x), arrays
-        )
+        return jax.tree.map(keeping.in_a_file if spills else keeping.in_memory, arrays)
 
     @property
     def retakes_steps(self) -> bool:
@@ -215,7 +212,7 @@ class Run:
 
         regain: Callable[[int], Point[jax.Array]] | None = point_after if stepper.replays else None
         if regain is None and self.reread is not None and self.retakes_steps:
-            regain = functools.partial(_point_from_scratch, stepper, self.reread, start)
+            regain = functools.partial(keeping.point_from_scratch, stepper, self.reread, start)
         losses = np.asarray(report.table[:, 0])
         finite_losses = losses[:-1] if self.failed else losses
         self.fallback.judge(start, finite_losses, regain)
@@ -247,7 +244,7 @@ class Run:
                 weights, f"the batch of step {launch.start + np.isnan(weights).argmax():,}"
             )
         if launch.start == 0:
-            self._check_start(report)
+            check_start(self.stepper, report, self.state.params)
         if not self.failed:
             return report
         is_loss_finite = np.isfinite(report.table[-1, 0])
@@ -258,25 +255,6 @@ class Run:
             for x in report.params:
                 x[(stop - 1) // stride - launch.start // stride + 1] = np.nan
         return report
-
-    def _check_start(self, report: BlockReport) -> None:
-        """Refuse a start that is not finite. The first launch is one step, so has diagnostics."""
-        loss, grad_norm = report.table[0, [0, self.stepper.outcome.scalars.size]].tolist()
-        is_sound = report.failed_at > 0 and np.isfinite(loss) and np.isfinite(grad_norm)
-        if is_sound and self._has_finite_tables():
-            return
-        checks.finite("x0", self.stepper.trees_of(self.stepper.origin())[0])
-        for name, number in (("loss", loss), ("gradient of the loss", grad_norm)):
-            if not (self.stepper.plan.skips_bad_steps or np.isfinite(number)):
-                message = f"the {name} at x0 is not finite on the first batch: got {number}"
-                if self.stepper.step.microbatch and self.stepper.step.loss.weight is None:
-                    message += ". If a piece of a batch can be wholly masked, pass weight=."
-                raise ValueError(message)
-
-    def _has_finite_tables(self) -> bool:
-        """Look at the whole tables, of which the loop sees only the rows that it writes."""
-        tables = [self.state.params[i] for i in sorted(self.stepper.tables)]
-        return not tables or bool(launch(_are_finite, tables))
 
     def fallback_point(self) -> Point[jax.Array]:
         """The point to return from a run that has diverged. A failed run's state is given up."""
@@ -347,27 +325,3 @@ class Run:
             worsened=progress.worsened and not earlier,
         )
         return dataclasses.replace(result, evaluations=int(result.evaluations))
-
-
-def _are_finite(tables: list[jax.Array]) -> jax.Array:
-    # XLA sums without a copy, and quickly. Should a sum overflow, a closer look follows.
-    return jnp.isfinite(sum(x.sum(dtype=jnp.promote_types(x.dtype, jnp.float32)) for x in tables))
-
-
-def _point_from_scratch(
-    stepper: Stepper, reread: Callable[[int, int], Iterator[Block]], start: int, more: int
-) -> Point[jax.Array]:
-    """The point after `start + more` steps, by taking them all again."""
-    state, stop = stepper.first_state(), start + more
-    for block in reread(0, stop):
-        step = block.first
-        while step < block.end:
-            first, step = step, stepper.reach(block, step, block.end)
-            state, report = stepper.advance(state, block, first, step, stop)
-            report.failed_at.block_until_ready()  # or blocks would pile up
-    return stepper.point(state)
-
-
-def on_host(arrays: PyTree) -> PyTree:
-    """Copies of this process's shards of each array, which outlive its buffers."""
-    return jax.tree.map(lambda x: Shards.of(x).on_host(), arrays)

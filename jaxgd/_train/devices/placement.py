@@ -93,10 +93,10 @@ class Placement:
         return jax.tree.map(lambda x: self._put(x, self.sharding_of(x)), tree)
 
     def put_fixed(self, x: Array) -> jax.Array:
-        """`put` for an array that the loss only reads. One in the host's memory stays there."""
+        """`put` for an array that the loss only reads. One in pinned memory stays there."""
         sharding = self.sharding_of(x)
-        if isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host:
-            sharding = sharding.with_memory_kind(x.sharding.memory_kind)
+        if isinstance(x, jax.Array) and x.sharding.memory_kind == "pinned_host":
+            sharding = sharding.with_memory_kind("pinned_host")
         return self._put(x, sharding)
 
     def _put(self, x: Array, sharding: Sharding) -> jax.Array:
