@@ -108,6 +108,8 @@ class Solver:
         stopped = None
         if self.stop is not None:
             stopped = self.stop(Snapshot(old.params, old.value), Snapshot(new.params, new.value))
+            if isinstance(self.method, RuleMethod):
+                stopped &= self.method.has_updated(new)
         new = self._with_ending(new, if_not_finite=Cause.NOT_FINITE, stopped=stopped)
         improved = (new.value < carry.best.value) & (new.cause != Cause.NOT_FINITE)
         best = select(improved, ValuedPoint.of(new), carry.best)

@@ -94,6 +94,19 @@ def test_minimize_converges_though_the_slow_weights_rest_for_long():
     assert_allclose(result.params, np.linalg.lstsq(*DATA)[0], rtol=1e-7)
 
 
+def test_under_vmap_a_stop_rule_looks_only_at_syncs():
+    def fit(rate):
+        stop = jaxgd.stop.param_change(0.02)
+        return jaxgd.minimize(squared_error, jnp.zeros(3), lookahead(rate), args=(DATA,), stop=stop)
+
+    results = jax.vmap(fit)(jnp.array([0.1, 0.2]))
+    for rate, steps, params in zip([0.1, 0.2], results.steps, results.params, strict=True):
+        answers = by_hand("lookahead", [DATA] * 60, lookahead(rate))[0][::3]
+        syncs = 1 + (np.abs(np.diff(answers, axis=0)).max(1) < 0.02).argmax()
+        assert steps == 3 * syncs
+        assert_allclose(params, answers[syncs], rtol=1e-5)
+
+
 @each_rule
 @pytest.mark.filterwarnings("ignore:The best of .* is at the edge")
 def test_a_study_matches_the_loop(name):

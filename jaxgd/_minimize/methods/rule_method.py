@@ -14,6 +14,7 @@ from jaxgd._core.optax_rule import (
     line_searches,
     search_trials,
     states_named,
+    steps_since_update,
 )
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, cast_like, in_half_precision, max_abs, select, static
@@ -178,6 +179,10 @@ class RuleMethod:
                 gradient_point(state.rule, params), gradient_point(rule_state, moved)
             )
         return when(still, lambda: ~self._looks_settled(params, value, state.grad), still)
+
+    def has_updated(self, iterate: Iterate) -> jax.Array | bool:
+        """Whether the last step could move the answer. Some rules do so only every few steps."""
+        return steps_since_update(iterate.state.rule) == 0
 
     def rule_state(self, iterate: Iterate) -> PyTree:
         return iterate.state.rule
