@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 
 import jax
@@ -9,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd._core.driver import Pacer
-from tests.train.problems import batches_of, plain_sgd, regression, squared_error
+from tests.train.problems import batches_of, plain_sgd, regression, squared_error, untimed
 
 DATA, HELD_OUT = regression(), regression(47, seed=1)
 
@@ -102,6 +103,7 @@ def test_validation_under_vmap_is_the_eager_one_until_a_lane_diverges(steps, eve
         )
 
     lanes, eager = jax.jit(jax.vmap(fit))(jnp.array([0.05, 1e9])), fit(0.05)
+    eager = dataclasses.replace(eager, history=untimed(eager.history))
     healthy, diverged = (jax.tree.map(lambda x, i=i: x[i], lanes) for i in (0, 1))
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-3, atol=1e-5), healthy, eager)
     assert np.isnan(diverged.history.validation[1:]).all()
