@@ -6,7 +6,7 @@ that is ten or twenty times as slow. So the transposes are put into the jaxpr.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -102,5 +102,5 @@ def _convolve_in_order(equation: JaxprEqn, images: jax.Array, kernel: jax.Array)
     return _moved(result, new.out_spec, old.out_spec)
 
 
-def _moved(x: jax.Array, sources: tuple[int, ...], destinations: tuple[int, ...]) -> jax.Array:
+def _moved(x: jax.Array, sources: Sequence[int], destinations: Sequence[int]) -> jax.Array:
     return lax.transpose(x, np.array(sources)[np.argsort(destinations)].tolist())

@@ -6,11 +6,12 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from jaxgd._core import checks, precision
+from jaxgd._core.layout import takes_key
 from jaxgd._core.trees import PyTree
 from jaxgd._studies.problem import StudyProblem
 from jaxgd._studies.routes import picked
 from jaxgd._studies.search import Search
-from jaxgd._studies.starts import Starts, starts_by_point, takes_key, unused_seeds
+from jaxgd._studies.starts import Starts, starts_by_point, unused_seeds
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,14 +10,13 @@ import jax
 
 from jaxgd._core import checks, in_study, precision
 from jaxgd._core.arguments import prepare_args
-from jaxgd._core.layout import Layout
+from jaxgd._core.layout import Layout, takes_key
 from jaxgd._core.result import Result
 from jaxgd._core.trees import Array, PyTree, total_bytes
 from jaxgd._minimize import minimize
 from jaxgd._studies.routes import Routes, Takers, picked
 from jaxgd._studies.search import Rule, Search
 from jaxgd._studies.settings import Settings
-from jaxgd._studies.starts import takes_key
 from jaxgd._train import is_stream, mean_loss, table_of, train
 
 _SHARED = ("args", "has_aux", "record_every", "record_params", "validation_loss")

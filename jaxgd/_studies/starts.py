@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jaxgd._core import checks
-from jaxgd._core.layout import Layout, layout_of
-from jaxgd._core.trees import PyTree, is_array, is_inexact
+from jaxgd._core.layout import Layout, layout_of, takes_key
+from jaxgd._core.trees import PyTree, is_array
 from jaxgd._studies.scores import FEWEST_TEST_SEEDS
 from jaxgd._studies.settings import Settings, describe, identity
 from jaxgd._studies.spaces import MAX_RUNS
@@ -53,12 +53,6 @@ def unused_seeds(count: int, seeds: list[int]) -> list[int]:
         )
     used = set(seeds)
     return list(itertools.islice((x for x in itertools.count() if x not in used), count))
-
-
-def takes_key(x0: PyTree) -> bool:
-    """Whether `x0` makes a start. A model can be called too, but it holds its weights."""
-    holds_weights = any(map(is_inexact, jax.tree.leaves(x0)))
-    return callable(x0) and (isinstance(x0, jax.tree_util.Partial) or not holds_weights)
 
 
 def starts_by_point(

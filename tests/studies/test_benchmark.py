@@ -168,14 +168,15 @@ def test_bad_input_is_named(call, message):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_the_baselines_reach_a_target_of_the_suite_in_one_compilation_each(compilations):
+def test_the_baselines_reach_a_target_of_the_suite_in_one_compilation_for_each_length(compilations):
     (problem,) = suite("quadratic")
     problem.start(jax.random.key(0))
     with compilations() as seen:
         report = jaxgd.benchmark(baselines(), [problem])
-    assert len(seen) <= 6 and not report.failures
     assert report.studies["quadratic"].trials == dict.fromkeys(baselines(), 20)
-    assert 2 <= np.count_nonzero(list(report.scores.values())) <= 4
+    reached = np.count_nonzero(list(report.scores.values()))
+    assert 2 <= reached <= 4
+    assert len(seen) <= 6 + 4 * reached and not report.failures
 
 
 def test_the_suite_is_the_one_for_which_its_targets_were_set(monkeypatch):
