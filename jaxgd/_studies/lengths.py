@@ -35,13 +35,23 @@ class LengthSearch:
 
     def next_length(self) -> int | None:
         """The length to try, or `None` once the shortest is known well enough."""
-        # A schedule that is much longer than the steps needed so far would arrive no sooner.
-        longest = min(self.reached, _CLOSE_ENOUGH * self.needed)
-        if longest <= _CLOSE_ENOUGH * self.missed:
+        if self.reached <= _CLOSE_ENOUGH * self.missed:
             return None
-        guess = math.sqrt(self.missed * longest) if self.missed else _FIRST_CUT * self.needed
-        length = max(self.stride * round(guess / self.stride), self.missed + self.stride)
-        return length if length < longest else None
+        # A length that is likely to be enough: a little over the steps that were needed.
+        enough = min(self.reached, _CLOSE_ENOUGH * self.needed)
+        if not self.missed:
+            guess = _FIRST_CUT * self.needed
+        elif enough < self.missed + self.stride:
+            guess = math.sqrt(self.missed * self.reached)
+        elif enough <= _CLOSE_ENOUGH * self.missed:
+            guess = enough
+        else:
+            guess = math.sqrt(self.missed * enough)
+        length = self.stride * round(guess / self.stride)
+        length = min(length, (self.reached - 1) // self.stride * self.stride)
+        length = max(length, self.missed + self.stride)
+        # A run that arrives at its first validation cannot be seen to arrive sooner.
+        return length if length < self.reached and self.needed > self.stride else None
 
     def note(self, length: int, needed: float) -> None:
         """Take in the steps that a length needed, which are infinite if it missed the target."""

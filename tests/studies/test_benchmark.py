@@ -176,7 +176,7 @@ def test_the_baselines_reach_a_target_of_the_suite_in_one_compilation_for_each_l
     assert report.studies["quadratic"].trials == dict.fromkeys(baselines(), 20)
     reached = np.count_nonzero(list(report.scores.values()))
     assert 2 <= reached <= 4
-    assert len(seen) <= 6 + 4 * reached and not report.failures
+    assert len(seen) <= 6 + 5 * reached and not report.failures
 
 
 def test_the_suite_is_the_one_for_which_its_targets_were_set(monkeypatch):

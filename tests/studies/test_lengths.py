@@ -108,11 +108,11 @@ def test_the_search_brackets_the_shortest_length_in_a_few_tries(seed):
     rng = np.random.default_rng(seed)
     for _ in range(200):
         budget, stride = int(10 ** rng.uniform(1, 5)), int(rng.choice([1, 7, 50]))
-        shortest, share = rng.integers(1, budget + 1), rng.uniform(0.8, 1)
+        shortest, share = rng.integers(1, budget + 1), rng.uniform(0.5, 1)
         search, tries = LengthSearch(stride=stride, reached=budget, needed=share * budget), 0
         while length := search.next_length():
             assert length % stride == 0 and length < budget
             search.note(length, share * length if length >= shortest else math.inf)
             tries += 1
-        assert shortest <= search.reached <= 1.25 * shortest + 2 * stride
-        assert tries <= 4 + 2 * math.log(budget / shortest)
+        assert shortest <= search.reached <= max(1.25 * shortest + stride, stride / share)
+        assert tries <= 6 + 2 * math.log(budget / shortest)
