@@ -1,5 +1,7 @@
+import json
 import runpy
 import shutil
+import string
 from pathlib import Path
 
 import jax
@@ -7,6 +9,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
 
 from jaxgd._train.data.order import Order, seed_words
 
@@ -16,6 +19,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 SHORTENED = {
     "additive_model.py": {"folds=10": "folds=3", "q=3,": "q=3, pairs=5,"},
     "batch.py": {"frames=20": "frames=2"},
+    "fine_tune.py": {"8, 32, 256, 200": "8, 32, 64, 30", '"[a-z]*.py"': '"[a-h]*.py"'},
     "growth_curves.py": {"weight, 30,": "weight, 3,"},
     "new_rule.py": {
         "jaxgd.problems.baselines()": "{'sgd': jaxgd.problems.baselines()['sgd']}",
@@ -23,6 +27,7 @@ SHORTENED = {
     },
     "transformer.py": {"= 2, 96, 4,": "= 1, 48, 2,", "rows[:512]": "rows[:64]"},
 }
+TESTED_APART = ("fine_tune", "transformer")
 
 
 def run(name, folder):
@@ -37,7 +42,7 @@ def run(name, folder):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(path.name for path in EXAMPLES.glob("*.py") if path.stem != "transformer")
+    "name", sorted(path.name for path in EXAMPLES.glob("*.py") if path.stem not in TESTED_APART)
 )
 def test_an_example_runs_and_reports(name, tmp_path, capsys):
     found = run(name, tmp_path)
@@ -72,3 +77,45 @@ def test_the_transformer_validates_as_it_does_in_a_plain_optax_loop(monkeypatch,
     expected = float(jax.jit(loss)(mean, found["held_out"])[0])
     assert found["best"].value == pytest.approx(expected, rel=0.01)
     assert found["best"].value < 0.7 * found["best"].history.validation[0]
+
+
+def tiny_bert(folder):
+    """A model of one random layer, with a token for each letter, in Hugging Face's files."""
+    config = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config | {"layer_norm_eps": 1e-12}))
+    letters = [prefix + x for prefix in ("", "##") for x in string.ascii_lowercase]
+    vocabulary = {x: i for i, x in enumerate(["[PAD]", "[UNK]", *letters])}
+    model = {"type": "WordPiece", "vocab": vocabulary, "unk_token": "[UNK]"}
+    model |= {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    spec = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "BertPreTokenizer"}}
+    (folder / "tokenizer.json").write_text(json.dumps(spec | {"model": model}))
+
+    rng, layer = np.random.default_rng(0), "encoder.layer.0"
+    rows = {"word": len(vocabulary), "position": 48, "token_type": 2}
+    weights = {f"embeddings.{x}_embeddings.weight": rng.normal(size=(rows[x], 32)) for x in rows}
+    linear = [f"attention.self.{x}" for x in ("query", "key", "value")]
+    for name in (*linear, "attention.output.dense", "intermediate.dense", "output.dense"):
+        weights[f"{layer}.{name}.weight"] = rng.normal(size=(32, 32)) / 6
+        weights[f"{layer}.{name}.bias"] = np.zeros(32)
+    for name in ("embeddings", f"{layer}.attention.output", f"{layer}.output"):
+        weights |= {f"{name}.LayerNorm.weight": np.ones(32), f"{name}.LayerNorm.bias": np.zeros(32)}
+    weights = {name: x.astype(np.float32) for name, x in weights.items()}
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+
+
+def test_fine_tuning_saves_the_adapters_that_ranked_best(monkeypatch, tmp_path):
+    pytest.importorskip("huggingface_hub")
+    pytest.importorskip("tokenizers", "1")
+    assert len((EXAMPLES / "fine_tune.py").read_text("utf-8").splitlines()) < 120
+    tiny_bert(tmp_path)
+    monkeypatch.setattr("sys.argv", ["fine_tune.py", str(tmp_path)])
+    found = run("fine_tune.py", tmp_path)
+    history = found["result"].history
+    stored = safetensors.numpy.load_file(tmp_path / "output/adapters.safetensors")
+    names = [f"encoder.layer.0.attention.self.{x}" for x in ("query", "value")]
+    adapters = {name: {x: stored[f"params.{name}.{x}"] for x in "AB"} for name in names}
+    assert found["validation"](adapters)[0] == history.validation.min() < history.validation[0]
+
+    embed, ids = jax.jit(found["embed"]), np.array([found["tokens"]("padding", 16)])
+    short, long = (embed(adapters, found["base"], np.pad(ids, [(0, 0), (0, n)])) for n in (0, 9))
+    np.testing.assert_allclose(short, long, atol=1e-3)
