@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgd._core import result_file, storage
+from jaxgd._core import result_file, storage, transfers
 from jaxgd._core.result import History, Result, saved_fields
 from jaxgd._core.trees import PyTree
 from jaxgd._studies import files
@@ -64,6 +64,7 @@ def load(path: str | os.PathLike[str], like: PyTree = None, *, state: PyTree = N
         ) from None
 
 
+@transfers.explicit()
 def _result(saved: result_file.SavedFields, like: PyTree, state: PyTree) -> Result:
     def tree(field: str) -> PyTree:
         if field == "params" and like is not None:

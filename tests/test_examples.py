@@ -25,6 +25,7 @@ SHORTENED = {
         "jaxgd.problems.baselines()": "{'sgd': jaxgd.problems.baselines()['sgd']}",
         "benchmark(rules, problems)": "benchmark(rules, problems[:1])",
     },
+    "recommender.py": {"1_000_000, 10_000, 8, 1_500_000": "100_000, 1_000, 8, 300_000"},
     "transformer.py": {"= 2, 96, 4,": "= 1, 48, 2,", "rows[:512]": "rows[:64]"},
 }
 TESTED_APART = ("fine_tune", "transformer")
@@ -52,6 +53,8 @@ def test_an_example_runs_and_reports(name, tmp_path, capsys):
         assert list(tmp_path.glob("output/*.png"))
     if name == "digits.py":
         assert found["accuracy"] >= 0.96
+    if name == "recommender.py":
+        assert found["result"].value ** 0.5 < 0.7 * found["stars"].std()
     if name == "hypergradient.py":
         assert found["error"] < 1.2 * found["squared_error"](found["truth"], *found["test"])
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgd._core import result_file
+from jaxgd._core import result_file, transfers
 from jaxgd._core.deferred import deferrable
 from jaxgd._core.entries import entries_of, entry_names
 from jaxgd._core.estimates import Estimate, estimates_table, quantile
@@ -80,6 +80,7 @@ class Result:
     degrees_of_freedom: Any = deferrable()  # of the standard errors; infinite for `absolute_sigma`
 
     @property
+    @transfers.explicit()
     def status(self) -> Any:
         """A `Status`; an integer array while traced or batched; `None` while still running."""
         code = self.cause // CAUSES_PER_STATUS
@@ -88,12 +89,14 @@ class Result:
         return Status(int(code)) if code else None
 
     @property
+    @transfers.explicit()
     def converged(self) -> Any:
         """Whether the optimality test passed."""
         passed = self.cause // CAUSES_PER_STATUS == Status.CONVERGED
         return bool(passed) if _is_plain_scalar(passed) else passed
 
     @property
+    @transfers.explicit()
     def message(self) -> Any:
         """The cause of the end and a remedy; a list of them for a batch of runs."""
         is_float64 = getattr(self.value, "dtype", None) == np.float64
@@ -103,6 +106,7 @@ class Result:
             self.cause, self.steps, is_float64, self.worsened, self.violation, *worst
         ).tolist()
 
+    @transfers.explicit()
     def summary(self, level: float = 0.95) -> str:
         """For `least_squares`, a table of each estimate, its standard error and its interval."""
         if not _is_plain_scalar(self.cause):
@@ -125,6 +129,7 @@ class Result:
         note = "" if self.converged else f"The fit has not converged. {self.message}"
         return Text.of(headline, *estimates_table(rows, level), note=note)
 
+    @transfers.explicit()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, which `jaxgd.load` opens, and so does safetensors alone.
 
@@ -142,6 +147,7 @@ class Result:
             }
         result_file.write(path, fields, summary)
 
+    @transfers.explicit()
     def __repr__(self) -> str:
         if not _is_plain_scalar(self.cause):
             return f"Result(status={self.status}, value={self.value}, steps={self.steps})"

@@ -81,6 +81,16 @@ def test_a_trained_model_comes_back_whole(trained, file):
     assert isinstance(loaded.params["layers"][0]["weight"], jax.Array)
 
 
+def test_saving_and_loading_pass_a_transfer_guard(trained, file):
+    result = dataclasses.replace(
+        trained, cause=jnp.array(300), params=[jax.random.key(0), jnp.ones(2)]
+    )
+    with jax.transfer_guard("disallow"):
+        result.save(file)
+        loaded = jaxgd.load(file, result.params)
+    assert_same_trees(loaded.params, result.params)
+
+
 def test_without_a_template_the_params_are_nested_dicts(trained, file):
     loaded = jaxgd.load(file)
     assert_same_trees(loaded.params, {"layers": {"0": trained.params["layers"][0]}, "name": "net"})
@@ -123,6 +133,7 @@ def test_a_fit_keeps_its_errors(tmp_path):
     assert fit.covariance.shape == (2, 2)
     for like in (None, x0):
         assert_same_results(jaxgd.load(tmp_path / "file", like), fit)
+        assert jaxgd.load(tmp_path / "file", like).summary() == fit.summary()
 
 
 def test_a_batch_of_runs_is_saved_but_not_while_it_is_traced(tmp_path):

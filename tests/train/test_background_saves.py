@@ -4,7 +4,9 @@ import errno
 import os
 import stat
 import threading
+import tracemalloc
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -13,7 +15,7 @@ import pytest
 import jaxgd
 from jaxgd._core import storage
 from jaxgd._train import stepper
-from jaxgd._train.checkpoint import saving
+from jaxgd._train.checkpoint import copier, saving
 from tests.train.problems import assert_same_bits, regression, squared_error
 
 DATA = regression()
@@ -55,19 +57,35 @@ def test_steps_go_on_while_the_disk_is_busy_and_do_not_reach_the_file(
         assert disk_is_free.wait(60)
 
     monkeypatch.setattr(stepper, "_REPLAYED_BYTES", 0)  # so that steps reuse the state's buffers
-    monkeypatch.setattr(saving, "_SMALL_COPY_BYTES", 0)
-    monkeypatch.setattr(saving, "_free_bytes", lambda: has_room * 2**40)
+    monkeypatch.setattr(copier, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(copier, "_free_bytes", lambda: has_room * 2**40)
     before_each_flush(monkeypatch, wait_for_the_disk)
     if has_room:  # the copy is not even read until then
         write_to = storage._write_to
         monkeypatch.setattr(storage, "_write_to", lambda *x: wait_for_the_disk() or write_to(*x))
     result = run(tmp_path, steps=30, keep_checkpoints="all", callback=watch, **EVERY_TEN)
     assert on_disk[15] == on_disk[20] == [] and saved_steps(tmp_path) == [10, 20, 30]
+    for step in (10, 20):
+        restored = jaxgd.restore(tmp_path, np.zeros(3), which=step)
+        assert_same_bits(restored.params, run(None, steps=step).params)
     for later in (20, 30):
         (tmp_path / f"step-{later:010d}.safetensors").unlink()
     resumed = run(tmp_path, steps=30, **EVERY_TEN)
     assert_same_bits((resumed.params, resumed.rule_state), (result.params, result.rule_state))
     np.testing.assert_allclose(resumed.history.value, result.history.value, rtol=1e-12)
+
+
+def test_a_lazy_run_saves_without_a_copy_of_its_table(tmp_path):
+    x0, rule = jnp.zeros((2**18, 64)), jaxgd.rules.lazy(optax.sgd(1.0))
+    options = {"steps": 2, "checkpoint_every": 1, "checkpoint": tmp_path}
+    tracemalloc.start()
+    try:
+        jaxgd.train(lambda table, ids: table[ids].sum(), x0, np.arange(64), rule, **options)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < x0.nbytes / 2 or jax.default_backend() != "cpu"
+    assert np.asarray(jaxgd.restore(tmp_path, x0, which=1).params).sum() == -32 * 64
 
 
 @pytest.mark.parametrize("failures, saved", [(1, True), (9, False)])

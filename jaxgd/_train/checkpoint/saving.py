@@ -1,15 +1,13 @@
-"""When an eager run saves itself, and whether from a copy of its state."""
+"""When an eager run saves itself."""
 
 import dataclasses
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxgd._core import memory
-from jaxgd._core.shards import Shards
 from jaxgd._core.trees import PyTree
-from jaxgd._train.checkpoint import files as checkpoint_files
 from jaxgd._train.checkpoint.contents import pack
+from jaxgd._train.checkpoint.copier import Copier
 from jaxgd._train.checkpoint.files import Checkpoint
 from jaxgd._train.checkpoint.folder import CheckpointFolder
 from jaxgd._train.checkpoint.identity import Identity
@@ -23,8 +21,7 @@ from jaxgd._train.stepper import Stepper
 
 SAVE_SECONDS = 60.0
 _SAVING_SHARE = 0.05  # of the run's time, at most
-_COPY_SHARE = 0.25  # of the free memory, at most: a host's other processes copy at the same moment
-_SMALL_COPY_BYTES = 2**24
+_NOTICE_SECONDS = 10.0  # before a save by the clock, memory is set aside for it
 
 
 class _Moment(NamedTuple):
@@ -64,6 +61,7 @@ class Saver(Observer):
         self._interval = SAVE_SECONDS
         self._saved: _Moment | None = None
         self._begun: _Moment | None = None
+        self._copier, self._is_prepared = Copier(), False
 
     def observe(self, run: Run) -> None:
         if step := run.progress.step:
@@ -74,6 +72,17 @@ class Saver(Observer):
         votes = run.stepper.placement.lockstep.vote(is_due, tag="whether to save")
         if votes[0, 0] and not run.is_at_budget:
             self._begin(run, goes_on=True)
+        elif not self._is_prepared and self._expects_a_save(run):
+            self._is_prepared = True
+            self._copier.prepare(run.stepper, pack(run.stepper, run.state, run.progress))
+
+    def _expects_a_save(self, run: Run) -> bool:
+        """Whether the run is about to be saved while it goes on."""
+        if run.is_at_budget or not run.progress.records.used:
+            return False
+        if next_save := self.next_pause(run.progress.step):
+            return next_save < run.settings.steps
+        return time.monotonic() > self._due_at - _NOTICE_SECONDS
 
     def save(self, run: Run) -> None:
         """Save the run, and wait until that is whole. Every process must call it."""
@@ -102,9 +111,8 @@ class Saver(Observer):
             last_batch=self._settings.last_batch,
             first_batch=[x.shape for x in self._sources["data"].batch_shapes],
         )
-        if is_copy := goes_on and _has_room_to_copy(run.stepper, checkpoint):
-            checkpoint = _copy_of(checkpoint, lockstep.rank)
-        self._folder.begin_save(progress.step, checkpoint, is_copy)
+        copy = self._copier.copy(run.stepper, checkpoint) if goes_on else None
+        self._folder.begin_save(progress.step, copy or checkpoint, is_copy=copy is not None)
         self._begun = _Moment.of(progress)
         self._interval = max(SAVE_SECONDS, (time.monotonic() - began) / _SAVING_SHARE)
 
@@ -121,33 +129,3 @@ class Saver(Observer):
         )
         self._saved = _Moment.of(run.progress)
         return run
-
-
-def _has_room_to_copy(stepper: Stepper, checkpoint: Checkpoint) -> bool:
-    """Whether the host should hold a second copy of what the next steps will change."""
-    size = sum(x.own_bytes for x in checkpoint.arrays.values() if not x.is_copy)
-    if size <= _SMALL_COPY_BYTES:
-        return True
-    # Row-sparse steps are chosen for tables so large that the memory may hold little else.
-    if stepper.placement.hardware.is_host and stepper.outcome.written_rows:
-        return False
-    return size <= _COPY_SHARE * _free_bytes()
-
-
-def _free_bytes() -> int:
-    """The memory that is left on this host, and within any limit on this process."""
-    import psutil
-
-    within_limit = memory.host_bytes() - psutil.Process().memory_info().rss
-    return min(psutil.virtual_memory().available, within_limit)
-
-
-def _copy_of(checkpoint: Checkpoint, rank: int) -> Checkpoint:
-    """A checkpoint whose arrays are on the host, with only the parts that this process writes."""
-
-    def copied(x: Shards) -> Shards:
-        parts = [part for part in x.parts if checkpoint_files.is_written_by(rank, part, x)]
-        return dataclasses.replace(x, parts=parts).on_host()
-
-    arrays = {name: copied(x) for name, x in checkpoint.arrays.items()}
-    return dataclasses.replace(checkpoint, arrays=arrays)

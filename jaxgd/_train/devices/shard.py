@@ -5,7 +5,7 @@ import math
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxgd._core import precision
+from jaxgd._core import precision, transfers
 from jaxgd._core.shards import Shards
 from jaxgd._core.trees import PyTree, is_inexact
 from jaxgd._train.devices.placement import Devices, mesh_of
@@ -39,7 +39,7 @@ def shard(x0: PyTree, devices: Devices) -> PyTree:
 
     # Float64 parameters ask for a float64 run, and stay so.
     wide = any(is_inexact(x) and precision.is_wide(x.dtype) for x in jax.tree.leaves(x0))
-    with jax.enable_x64(wide or precision.x64_enabled()):
+    with jax.enable_x64(wide or precision.x64_enabled()), transfers.explicit():
         return jax.tree.map(place, x0)
 
 
