@@ -20,6 +20,7 @@ SHORTENED = {
     "additive_model.py": {"folds=10": "folds=3", "q=3,": "q=3, pairs=5,"},
     "batch.py": {"frames=20": "frames=2"},
     "fine_tune.py": {"8, 32, 256, 200": "8, 32, 64, 30", '"[a-z]*.py"': '"[a-h]*.py"'},
+    "ode_fit.py": {"starts=12": "starts=6"},
     "growth_curves.py": {"weight, 30,": "weight, 3,"},
     "new_rule.py": {
         "jaxgd.problems.baselines()": "{'sgd': jaxgd.problems.baselines()['sgd']}",
@@ -46,11 +47,15 @@ def run(name, folder):
     "name", sorted(path.name for path in EXAMPLES.glob("*.py") if path.stem not in TESTED_APART)
 )
 def test_an_example_runs_and_reports(name, tmp_path, capsys):
+    if name == "ode_fit.py":
+        pytest.importorskip("diffrax")
     found = run(name, tmp_path)
     plt.close("all")
     assert capsys.readouterr().out
     if "savefig" in (EXAMPLES / name).read_text("utf-8"):
         assert list(tmp_path.glob("output/*.png"))
+    if name == "ode_fit.py":  # SciPy's least squares with odeint
+        assert found["found"].best.value == pytest.approx(594.74, rel=1e-4)
     if name == "digits.py":
         assert found["accuracy"] >= 0.96
     if name == "recommender.py":

@@ -65,7 +65,7 @@ def test_a_likelihood_and_its_profiles_take_two_programs(monkeypatch, compilatio
     "options",
     [
         {"rule": optax.lbfgs(), "tol": 1e-8},
-        {"rule": optax.sgd(0.002, 0.9), "tol": 1e-8, "record_every": 7},
+        {"rule": optax.sgd(0.0005, 0.9), "tol": 1e-8, "record_every": 7},
         {"penalty": jaxgd.penalties.l1(1e-9)},
         {"constraints": jaxgd.Constraint(jnp.sum, upper=10)},
     ],

@@ -13,11 +13,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import ConvergenceWarning, Status, multistart
+from jaxgd._jax.xla_options import QUICK_TO_COMPILE
 from jaxgd._minimize.multistart import whole_runs
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 FIVE = np.arange(1.0, 6)
+
+
+@pytest.fixture(autouse=True)
+def quick_to_compile(monkeypatch, unoptimised):
+    monkeypatch.setattr(whole_runs, "LIGHTLY_OPTIMISED", QUICK_TO_COMPILE)
 
 
 def himmelblau(p):
