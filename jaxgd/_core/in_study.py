@@ -51,7 +51,7 @@ def with_injected(metrics: PyTree, injected: dict[str, jax.Array]) -> PyTree:
 
 def without_injected(recorded: PyTree, metrics: PyTree) -> PyTree:
     """The inverse of `with_injected`, for a history of metrics with the structure of `metrics`."""
-    if jax.tree.structure(recorded) == jax.tree.structure(metrics):
+    if len(jax.tree.leaves(recorded)) == len(jax.tree.leaves(metrics)):
         return recorded
     if isinstance(metrics, dict) and all(isinstance(name, str) for name in metrics):
         return {name: recorded[name] for name in metrics}
