@@ -36,7 +36,7 @@ def in_a_file(x: jax.Array) -> Shards:
         parts = [part._replace(read=_Spilled(part.read()).read) for part in shards.parts]
     except OSError:  # a full disk must not end a run that did not ask for one
         return in_memory(x)
-    return dataclasses.replace(shards, parts=parts)
+    return dataclasses.replace(shards, parts=parts, is_copy=True)
 
 
 class _Spilled:

@@ -14,7 +14,7 @@ from jaxgd._core import checks
 from jaxgd._core.recording import default_stride
 from jaxgd._core.result import Result
 from jaxgd._core.status import Cause
-from jaxgd._core.trees import PyTree
+from jaxgd._core.trees import PyTree, total_bytes
 from jaxgd._train import keeping, safeguard
 from jaxgd._train.bad_start import check_start
 from jaxgd._train.data.block import Block, batch_sizes
@@ -32,6 +32,7 @@ from jaxgd._train.validation import check_weights
 
 _LAUNCHES_AHEAD = 2  # the device always has work, and few blocks are alive at once
 _COMPARED_BATCHES = 1024
+_SPILLED_BYTES = 2**28
 _RETAKEN_SECONDS = 30.0  # the most of a run that is done again to regain a point
 
 
@@ -94,9 +95,10 @@ class Run:
     def kept(self, arrays: PyTree) -> PyTree:
         """Copies of this process's shards of each array, which outlive its buffers.
 
-        Tables may fill most of a CPU's memory, so the large arrays of their run go to files.
+        Tables or a large state may fill most of a CPU's memory, so their copies go to files.
         """
-        spills = self.stepper.tables and self.stepper.placement.hardware.is_host
+        is_large = self.stepper.tables or total_bytes(self.state) > _SPILLED_BYTES
+        spills = is_large and self.stepper.placement.hardware.is_host
         return jax.tree.map(keeping.in_a_file if spills else keeping.in_memory, arrays)
 
     @property

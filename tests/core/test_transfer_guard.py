@@ -54,3 +54,10 @@ def test_the_callers_code_stays_guarded(place):
 def test_a_guard_against_explicit_transfers_still_holds():
     with jax.transfer_guard("disallow_explicit"), pytest.raises(Exception, match="Disallowed"):
         jaxgd.train(logistic_loss, START, DATA, RULE)
+
+
+def test_a_result_can_be_read_and_a_model_split_under_the_guard():
+    result = jax.device_put(jaxgd.minimize(lambda x: (x - 1) @ (x - 1), START))
+    with jax.transfer_guard("disallow"):
+        assert result.converged and "CONVERGED" in repr(result)
+        assert_array_equal(jaxgd.shard(START, jax.devices()), START)

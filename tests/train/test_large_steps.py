@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
-from jaxgd._train import keeping, stepper
+from jaxgd._train import keeping, run, stepper
 from jaxgd._train.devices.placement import Placement
 from jaxgd._train.magnitude import largest_entry
 
@@ -99,3 +99,14 @@ def test_an_array_in_a_file_outlives_its_buffer(dtype):
 def test_an_array_stays_in_memory_if_no_file_can_be_written(monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
     assert_array_equal(keeping.in_a_file(jnp.asarray(X0)).read(), X0)
+
+
+def test_the_best_point_of_a_large_state_is_kept_in_files(monkeypatch):
+    monkeypatch.setattr(run, "_SPILLED_BYTES", X0.nbytes - 1)
+    monkeypatch.setattr(keeping, "in_memory", None)
+    best = path_of_sgd(0.5)[4]
+    options = {"batch_size": 16, "sampling": "sequential", "validate_every": 2, "patience": 2}
+    options |= {"validation": IDS[0], "validation_loss": lambda x, _: jnp.sum((x - best) ** 2)}
+    result = jaxgd.train(pull_to_zero, jnp.asarray(X0), IDS.ravel(), optax.sgd(0.5), **options)
+    assert result.steps == 8
+    assert_allclose(result.params, best, rtol=1e-6)
