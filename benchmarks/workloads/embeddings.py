@@ -62,8 +62,8 @@ for _name in RATES:
 def growth(options):
     rows = []
     for name in RATES:
-        found = [memory.in_fresh_process(_measure, name, x, _steps(options)) for x in (10**4, ROWS)]
-        (short, _), (long, share) = found
+        short, long = _step_seconds(name, options)
+        share = memory.in_fresh_process(_peak_memory, name, _steps(options))
         rows.append(
             {
                 "rule": name,
@@ -76,18 +76,25 @@ def growth(options):
     return table(rows, "A step's time is the whole call's, divided by its steps.")
 
 
-def _measure(name, rows, steps):
-    """The seconds of a step, and the peak memory as a multiple of what a run must hold."""
-    data = table_problems.ratings(steps * BATCH, rows)
-    _train(
-        name, table_problems.start(rows), data, steps=2
-    )  # the compiler's memory is not the run's
+def _step_seconds(name, options):
+    def call(rows):
+        x0, data = table_problems.start(rows), table_problems.ratings(_steps(options) * BATCH, rows)
+        return lambda: _train(name, x0, data).params
+
+    outcome = race(options, call(10**4), [Peer("long tables", call(ROWS))], lambda *_: True)
+    return [row["seconds"] / _steps(options) for row in outcome["rows"]]
+
+
+def _peak_memory(name, steps):
+    """The memory that a run adds to its process, as a multiple of what it must hold."""
+    data = table_problems.ratings(steps * BATCH, ROWS)
+    _train(name, table_problems.start(ROWS), data, steps=2)  # to load the compiler
     idle = memory.footprint()[0]
-    x0 = jax.block_until_ready(table_problems.start(rows))
+    x0 = jax.block_until_ready(table_problems.start(ROWS))
     with memory.watching(every=0.02) as readings:
-        call = timed(lambda: jax.block_until_ready(_train(name, x0, data)))
-    needed = sum(x.nbytes for x in jax.tree.leaves((x0, x0, call.answer.rule_state)))
-    return call.seconds / steps, (max(readings) - idle) / needed
+        result = jax.block_until_ready(_train(name, x0, data))
+    needed = sum(x.nbytes for x in jax.tree.leaves((x0, x0, result.rule_state)))
+    return (max(readings) - idle) / needed
 
 
 def _sparse_scan(name, x0, data):
