@@ -169,12 +169,12 @@ class GLM(Model):
             why = inference.lack if inference else "it was saved by jaxgd 0.1"
             return Text.of(*lines, note=f"No standard errors: {why}.")
         marks = inference.covariance.marks
+        lines.append(f"  {_kind_of_errors(inference)}")
         lines += tests_table(self._names(), self._wald(), marks, level)
-        note = _kind_of_errors(inference)
         if (places := np.flatnonzero(marks == Mark.REFERENCE)).size:
             reference = level_name(self.parameters[places[0] // (1 + len(self.design.terms))])
-            note += f" Log-odds are against the class {reference!r}."
-        return Text.of(*lines, note=note)
+            return Text.of(*lines, note=f"Log-odds are against the class {reference!r}.")
+        return Text.of(*lines)
 
     def _thresholds(self) -> dict[str, float]:
         """An ordinal model's thresholds, by the names of the classes on either side."""

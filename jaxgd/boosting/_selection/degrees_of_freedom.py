@@ -76,11 +76,11 @@ class Directions:
         self._transposed = self._sparse.T.tocsr() if blocks else none.T
         self._choose_probes(is_level, share)
 
-    def solver(self, step: int) -> Solver:
+    def solver(self, number: int, step: int) -> Solver:
         """What multiplies by (XᵀWX + λK)⁻¹ for the winner of a step, under that step's penalty."""
-        path = self._path
-        if (number := int(path.winners[step])) in self.solvers:
+        if number in self.solvers:
             return self.solvers[number]
+        path = self._path
         return self._of_blocks[number](float(path.strides[step]), bool(path.centres[step]))
 
     def _choose_probes(self, is_level: list[np.ndarray], share: np.ndarray) -> None:
@@ -216,9 +216,11 @@ def _linear_traces(
         return take(MANDATORY, directions.solvers[MANDATORY], 1) if MANDATORY in learners else 0.0
 
     trace = refit()
-    for step, (number, rate) in enumerate(zip(path.winners.tolist(), path.rates, strict=True)):
+    for step, (number, rate) in enumerate(
+        zip(path.winners.tolist(), path.rates.tolist(), strict=True)
+    ):
         yield_busy_cores()
-        trace += take(number, directions.solver(step), rate) + refit()
+        trace += take(number, directions.solver(number, step), rate) + refit()
         yield trace
 
 
@@ -246,7 +248,7 @@ def _curved_traces(
     refit(curvature)
     for step, number in enumerate(path.winners.tolist()):
         yield_busy_cores()
-        change = path.rates[step] * directions.solver(step)(unexplained(number, curvature))
+        change = path.rates[step] * directions.solver(number, step)(unexplained(number, curvature))
         if path.step_length == "newton":
             # The step is t = size / along_h times as long, and both of those move with y too.
             columns = directions.columns[number]
