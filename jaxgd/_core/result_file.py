@@ -115,7 +115,8 @@ class SavedFields(NamedTuple):
         """
         root: dict[str | int, PyTree] = {}
         for name, entry in self._entries(field).items():
-            *branches, last = field, *(entry["path"] if has_lists else map(str, entry["path"]))
+            path: Path = [field, *entry["path"]]
+            *branches, last = [key if has_lists else str(key) for key in path]
             node = root
             for key in branches:
                 node = node.setdefault(key, {})
@@ -161,7 +162,7 @@ class SavedFields(NamedTuple):
             return entry["value"]
         stored = self.file.arrays[name].read()
         if "key" in entry:
-            return jax.random.wrap_key_data(stored, impl=entry["key"])
+            return jax.random.wrap_key_data(jnp.asarray(stored), impl=entry["key"])
         return encoding.decode(stored, jnp.dtype(entry["dtype"]))[()]
 
 
