@@ -38,7 +38,7 @@ def pieces(x: Array) -> Iterator[np.ndarray]:
 
 def processes_of(arrays: Iterable[Array]) -> Mesh:
     """A mesh of one device from each process that has a part of these arrays."""
-    devices = {at for x in arrays if isinstance(x, jax.Array) for at in x.sharding.device_set}
+    devices = {at for x in arrays if isinstance(x, jax.Array) for at in x.devices()}
     first = {at.process_index: at for at in sorted(devices, key=lambda at: -at.id)}
     return Mesh(np.array([first[process] for process in sorted(first)]), ("processes",))
 
