@@ -2,6 +2,7 @@
 
 from jaxgd.problems._baselines import baselines
 from jaxgd.problems._problem import Problem
+from jaxgd.problems._realistic import realistic
 from jaxgd.problems._suite import suite
 
-__all__ = ["Problem", "baselines", "suite"]
+__all__ = ["Problem", "baselines", "realistic", "suite"]
