@@ -1,9 +1,11 @@
-"""Tune AdamW, Muon and SOAP on `problems.realistic()`, and print AdamW's losses: the targets.
+"""Tune AdamW on `problems.realistic()` to set the targets, and race other rules to them.
 
-The best settings go to `tuned.json`, beside this file, from where workload 31 reads them.
+For Muon, SOAP and untuned KL-Shampoo it finds the shortest run that reaches each target. All of it
+goes to `tuned.json`, beside this file, and workload 31 times those runs.
 """
 
 import argparse
+import bisect
 import decimal
 import json
 from collections.abc import Callable
@@ -18,6 +20,7 @@ import jaxgd
 
 TUNED = Path(__file__).with_name("tuned.json")
 TEST_SEEDS = (1, 2, 3)  # settings are tried on seed 0
+SHARES = (0.3, 0.35, 0.4, 0.5, 0.6, 0.75, 1)  # of the budget: the lengths that a run may have
 OVERFITS = "diabetes"  # its runs are scored at their best validation loss, and not at their last
 
 
@@ -44,15 +47,15 @@ class Baseline(NamedTuple):
     make: Callable
     space: dict
     trials: int
-    share_of_budget: float  # the length of its trials
 
 
 _SPACE = {"learning_rate": loguniform(2e-3, 0.2), "weight_decay": loguniform(1e-3, 1)}
 _MOMENTS = {"momentum": uniform(0.8, 0.18), "forgetting": loguniform(1e-3, 0.05)}
 BASELINES = {
-    "AdamW": Baseline(adamw, _SPACE | _MOMENTS, 20, 1),
-    "Muon": Baseline(muon, _SPACE, 8, 0.5),
-    "SOAP": Baseline(soap, _SPACE, 8, 0.5),
+    "AdamW": Baseline(adamw, _SPACE | _MOMENTS, 20),
+    "Muon": Baseline(muon, _SPACE, 6),
+    "SOAP": Baseline(soap, _SPACE, 6),
+    "kl_shampoo": Baseline(jaxgd.rules.kl_shampoo, {"rate": 1.0}, 1),
 }
 
 
@@ -74,15 +77,42 @@ def sweep(problem, make, settings, steps, **options):
     ]
 
 
-def tune(problem, baseline):
-    """The best settings, and the loss that they reach on other seeds, rounded up."""
-    steps = round(baseline.share_of_budget * problem.budget)
+def best_settings(problem, baseline, steps):
+    if baseline.trials == 1:
+        return baseline.space
     tried = sweep(problem, baseline.make, baseline.space, steps, trials=baseline.trials)
     best, _ = min(tried, key=lambda pair: pair[1])
-    best = {name: float(f"{value:.3g}") for name, value in best.items()}
-    ((_, loss),) = sweep(problem, baseline.make, best, steps, seeds=TEST_SEEDS)
-    rounded = float(decimal.Context(4, decimal.ROUND_CEILING).create_decimal(loss))
-    return {"settings": best, "steps": steps, "loss": rounded}
+    return {name: float(f"{value:.3g}") for name, value in best.items()}
+
+
+def loss_on_test_seeds(problem, baseline, settings, steps):
+    """The median, rounded up to four digits."""
+    runs = sweep(problem, baseline.make, settings, steps, seeds=TEST_SEEDS)
+    loss = runs[0][1] if runs else np.inf
+    return float(decimal.Context(4, decimal.ROUND_CEILING).create_decimal(loss))
+
+
+def tune(problem, baseline):
+    """The best settings for the whole budget, and the loss that they reach on other seeds."""
+    settings = best_settings(problem, baseline, problem.budget)
+    loss = loss_on_test_seeds(problem, baseline, settings, problem.budget)
+    return {"settings": settings, "steps": problem.budget, "loss": loss}
+
+
+def shortest_run(problem, baseline):
+    """The best settings for half of the budget, and the fewest steps that reach the target."""
+    settings = best_settings(problem, baseline, problem.budget // 2)
+    losses = {}
+
+    def falls_short(share):
+        steps = round(share * problem.budget)
+        losses[steps] = loss_on_test_seeds(problem, baseline, settings, steps)
+        return losses[steps] > problem.target
+
+    # Bisection, which starts at a half. If no length is enough, it ends at the whole budget.
+    index = bisect.bisect_left(SHARES, True, key=lambda share: not falls_short(share))
+    steps = round(SHARES[min(index, len(SHARES) - 1)] * problem.budget)
+    return {"settings": settings, "steps": steps, "loss": losses[steps], "by steps": losses}
 
 
 def main():
@@ -92,7 +122,8 @@ def main():
     given = parser.parse_args()
     for problem in jaxgd.problems.realistic(*given.problems):
         for name in given.rules:
-            found = tune(problem, BASELINES[name])
+            is_raced = name != "AdamW" and problem.name != OVERFITS
+            found = (shortest_run if is_raced else tune)(problem, BASELINES[name])
             print(problem.name, name, found, flush=True)
             tuned = json.loads(TUNED.read_text())
             tuned.setdefault(problem.name, {})[name] = found

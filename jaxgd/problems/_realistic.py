@@ -19,14 +19,14 @@ class _Entry(NamedTuple):
 # The targets are what `python -m benchmarks.tuning` prints: the validation loss at which tuned
 # AdamW ends. A change to a problem or to that baseline calls for a new one.
 _REALISTIC = {
-    "char-transformer": _Entry(_language_models.transformer, 500, 25, 0),
-    "char-gru": _Entry(_language_models.gru, 600, 30, 0),
-    "digit-convnet": _Entry(_other_models.convnet, 600, 30, 0),
-    "burgers": _Entry(_other_models.burgers, 1000, 50, 0),
-    "terrain": _Entry(_other_models.completion, 240, 12, 0),
-    "diabetes": _Entry(_other_models.few_rows, 300, 3, 0),
-    "word-model": _Entry(_language_models.word_model, 800, 40, 0),
-    "photograph": _Entry(_other_models.photograph, 1000, 50, 0),
+    "char-transformer": _Entry(_language_models.transformer, 500, 25, 1.769),
+    "char-gru": _Entry(_language_models.gru, 600, 30, 1.531),
+    "digit-convnet": _Entry(_other_models.convnet, 600, 30, 0.08454),
+    "burgers": _Entry(_other_models.burgers, 1000, 50, 7.777e-05),
+    "terrain": _Entry(_other_models.completion, 240, 12, 0.007516),
+    "diabetes": _Entry(_other_models.few_rows, 300, 3, 0.5692),
+    "word-model": _Entry(_language_models.word_model, 800, 40, 4.064),
+    "photograph": _Entry(_other_models.photograph, 1000, 50, 0.04626),
 }
 
 

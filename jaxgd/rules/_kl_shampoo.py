@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxgd._core import checks
 from jaxgd._core.tracers import is_tracer
-from jaxgd._core.trees import PyTree, at_least_float32
+from jaxgd._core.trees import PyTree
 from jaxgd.rules._factors import Eigenbasis, Factor, adjoint, blend, newest_share, squared
 from jaxgd.rules._preconditioner import MAX_FACTOR, Moments, Preconditioner
 from jaxgd.rules._settings import check_decays, check_not_negative
@@ -18,7 +18,9 @@ from jaxgd.rules._vectors import require
 _MAX_ASPECT, _SHORT_SIDE = 4, 128
 _TINY = 1e-30  # keeps a zero gradient from being divided by zero
 
-_PEAK_RATE, _WARM_UP = 3.5, 0.1
+_PEAK_RATE, _WARM_UP = 3.0, 0.1
+_EXPONENT = 0.6  # does better than the paper's 0.5 on `problems.realistic()`
+_MOMENTUM_SPANS = 45  # in a run; a longer memory overshoots, and has no time to settle
 # A leaf's steps go by the geometric mean of its size and a typical trained weight's. So a leaf that
 # starts too small grows quickly, and one that is large is not thrown about.
 _TYPICAL_SIZE, _LEAST_SIZE = 0.2, 0.01
@@ -34,12 +36,13 @@ def kl_shampoo(
 ) -> optax.GradientTransformation:
     """A whole recipe for training a network from its start, with nothing to tune.
 
-    With `U` from `scale_by_kl_shampoo`, and T for `steps`, each leaf `p` changes by
+    With T for `steps`, each leaf `p` changes by
 
-        -rate * schedule * (3.5 / sqrt(T) * scale * U + 2 * weight_decay / T * p)
+        -rate * schedule * (3 / sqrt(T) * scale * U + 2 * weight_decay / T * p)
         scale = sqrt(0.2 * max(rms(p), rms(all parameters) + 0.01))
 
-    The schedule rises in a line to 1 over the first tenth of the steps, and falls to 0 at the end.
+    U is from `scale_by_kl_shampoo`, with `exponent=0.6` and `b1 = clip(1 - 45 / T, 0.5, 0.95)`. The
+    schedule rises in a line to 1 over the first tenth of the steps, and falls to 0 at the end.
 
     Args:
         steps: The length of the run; later updates are zero. `train` and studies fill it in if
@@ -63,16 +66,21 @@ def kl_shampoo(
     if not is_tracer(steps):
         steps = checks.count("steps", steps)
     check_not_negative(rate=rate, weight_decay=weight_decay)
-    return optax.chain(
-        scale_by_kl_shampoo(refresh_every=refresh_every, max_factor=max_factor),
-        _scheduled_steps(steps, rate, weight_decay),
+    b1 = 1 - _MOMENTUM_SPANS / steps
+    preconditioner = scale_by_kl_shampoo(
+        jnp.clip(b1, 0.5, 0.95) if is_tracer(b1) else min(max(b1, 0.5), 0.95),
+        exponent=_EXPONENT,
+        refresh_every=refresh_every,
+        max_factor=max_factor,
     )
+    return optax.chain(preconditioner, _scheduled_steps(steps, rate, weight_decay))
 
 
 def scale_by_kl_shampoo(
     b1: ArrayLike = 0.9,
     b2: ArrayLike = 0.9,
     damping: ArrayLike = 1e-4,
+    exponent: ArrayLike = 0.5,
     *,
     refresh_every: int = 20,
     max_factor: int = MAX_FACTOR,
@@ -87,7 +95,7 @@ def scale_by_kl_shampoo(
         L    = average_b2(G diag(1 / λ(R)) Gᴴ / n)     each with the other's last value
         R    = average_b2(Gᴴ diag(1 / λ(L)) G / m)
         M    = average_b1(G)
-        K    = λ(L) λ(R)ᵀ
+        K    = (λ(L) λ(R)ᵀ) ** (2 * exponent)
         s    = average_b2(mean(|G|² / K))
         U    = QL ((b1 M + (1 - b1) G) / sqrt(s K)) QRᴴ
 
@@ -98,14 +106,15 @@ def scale_by_kl_shampoo(
         b1: The decay of the momentum.
         b2: The decay of the second moments.
         damping: Added to each eigenvalue, as a share of their mean.
+        exponent: 0.5 whitens the gradients. More goes towards the natural gradient, at 1.
         refresh_every: The steps between refreshes. The first ones are 1, 2, 4, ... steps apart.
         max_factor: The longest side that gets a square factor; others get a diagonal. So does a
             vector, and a side over 128 that is more than four times the other.
 
     Example:
         >>> import optax
-        >>> rate = optax.linear_schedule(0.1, 0, 300)
-        >>> rule = optax.chain(jaxgd.rules.scale_by_kl_shampoo(), optax.scale_by_learning_rate(rate))
+        >>> descend = optax.scale_by_learning_rate(optax.linear_schedule(0.1, 0, 300))
+        >>> rule = optax.chain(jaxgd.rules.scale_by_kl_shampoo(), descend)
         >>> result = jaxgd.minimize(lambda x: (x - 3) ** 2, 0.0, rule, tol=0, max_steps=300)
         >>> print(round(result.params, 2))
         3.0
@@ -115,7 +124,7 @@ def scale_by_kl_shampoo(
         minimization", arXiv 2509.03378.
     """
     check_decays(b1=b1, b2=b2)
-    check_not_negative(damping=damping)
+    check_not_negative(damping=damping, exponent=exponent)
     refresh_every = checks.count("refresh_every", refresh_every)
 
     def first_moments(matrices: jax.Array) -> Moments:
@@ -124,11 +133,11 @@ def scale_by_kl_shampoo(
         return Moments(Eigenbasis.of(matrices, longest), variance)
 
     def direction(old: Moments, grads: jax.Array, count: jax.Array) -> tuple[jax.Array, Moments]:
-        def whitening(factor: Factor) -> jax.Array:
-            """The inverse root of λ, as a row. The first few samples are damped the most."""
+        def whitening(factor: Factor, power: ArrayLike = 0.5) -> jax.Array:
+            """λ to the `-power`, as a row. The first few samples are damped the most."""
             values = factor.eigenvalues
             relative = values / (values.mean(axis=1, keepdims=True) + _TINY)
-            return jax.lax.rsqrt(relative + floor)[:, None, :]
+            return (relative + floor)[:, None, :] ** -jnp.asarray(power, floor.dtype)
 
         floor = jnp.asarray(damping + count**-2, count.dtype)
         (left, right, momentum), share = old.eigenbasis, newest_share(b2, count)
@@ -137,7 +146,7 @@ def scale_by_kl_shampoo(
             right.with_rows(adjoint(grads) * whitening(left), share),
         )
         momentum = blend(momentum, grads, newest_share(b1, count))
-        scales = adjoint(whitening(left)) * whitening(right)
+        scales = adjoint(whitening(left, exponent)) * whitening(right, exponent)
         variance = blend(old.variance, squared(grads * scales).mean((1, 2), keepdims=True), share)
         ahead = blend(momentum, grads, jnp.asarray(1 - b1))  # Nesterov's
         moments = Moments(Eigenbasis(left, right, momentum), variance)
@@ -167,15 +176,18 @@ def _scheduled_steps(
         rise, fall = count / (_WARM_UP * steps), (steps - state.count) / ((1 - _WARM_UP) * steps)
         factor = -rate * jnp.clip(jnp.minimum(rise, fall), 0, 1)
         # A leaf with no gradient may be `None` among the directions alone, as in Equinox.
-        params = jax.tree.map(lambda u, x: None if u is None else x, directions, params, is_leaf=_is_none)
-        squares = jax.tree.map(lambda x: jnp.sum(squared(at_least_float32(x))), params)
+        params = jax.tree.map(
+            lambda u, x: None if u is None else x, directions, params, is_leaf=_is_none
+        )
+        params = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x, jnp.float32)), params)
+        squares = jax.tree.map(lambda x: jnp.sum(squared(x)), params)
         mean_square = optax.tree.sum(squares) / max(1, optax.tree.size(params))
         least_size = jnp.sqrt(mean_square) + _LEAST_SIZE
 
         def step(direction: jax.Array, x: jax.Array, square: jax.Array) -> jax.Array:
             size = jnp.maximum(jnp.sqrt(square / max(1, jnp.size(x))), least_size)
             scale = _PEAK_RATE * jnp.sqrt(_TYPICAL_SIZE * size / steps)
-            change = factor * (scale * direction + 2 * weight_decay / steps * at_least_float32(x))
+            change = factor * (scale * direction + 2 * weight_decay / steps * x)
             return change.astype(direction.dtype)
 
         return jax.tree.map(step, directions, params, squares), optax.ScaleByScheduleState(count)

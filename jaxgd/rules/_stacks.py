@@ -1,6 +1,6 @@
 """A tree's leaves, seen as a few stacks of matrices.
 
-Leaves of one shape share a stack, so a deep model compiles to no more products than a shallow one.
+Leaves of one shape share a stack, so a deep model needs no more products than a shallow one.
 """
 
 import dataclasses
@@ -42,10 +42,10 @@ def matrix_shape(shape: tuple[int, ...], longest_side: int) -> MatrixShape:
 
 
 class _Kind(NamedTuple):
-    """What the matrices of one stack have in common."""
+    """What the matrices of one stack have in common. A wide matrix is stacked as its transpose."""
 
-    rows: int
-    columns: int
+    long_side: int
+    short_side: int
     dtype: np.dtype
 
 
@@ -54,34 +54,41 @@ class Stacking:
     """Takes trees of one structure to stacks of matrices, in 32 bits or more, and back."""
 
     like: PyTree
-    members: dict[_Kind, list[int]]  # the indices of each stack's leaves
+    members: dict[_Kind, dict[int, MatrixShape]]  # each stack's leaves, by their indices
 
     @classmethod
     def of(cls, tree: PyTree, longest_side: int) -> "Stacking":
-        members: dict[_Kind, list[int]] = {}
+        members: dict[_Kind, dict[int, MatrixShape]] = {}
         for index, leaf in enumerate(jax.tree.leaves(tree)):
             if jnp.size(leaf):
-                _, rows, columns = matrix_shape(jnp.shape(leaf), longest_side)
-                kind = _Kind(rows, columns, jnp.result_type(leaf, jnp.float32))
-                members.setdefault(kind, []).append(index)
+                shape = matrix_shape(jnp.shape(leaf), longest_side)
+                sides = shape.rows, shape.columns
+                kind = _Kind(max(sides), min(sides), jnp.result_type(leaf, jnp.float32))
+                members.setdefault(kind, {})[index] = shape
         return cls(tree, members)
 
     def stack(self, tree: PyTree) -> list[jax.Array]:
-        """An array of shape (matrices, rows, columns) for each stack."""
+        """An array of shape (matrices, long side, short side) for each stack."""
         leaves = jax.tree.leaves(tree)
         return [
             jnp.concatenate(
-                [jnp.reshape(leaves[i], (-1, kind.rows, kind.columns)) for i in indices],
+                [_turned(jnp.reshape(leaves[i], shape), shape) for i, shape in shapes.items()],
                 dtype=kind.dtype,
             )
-            for kind, indices in self.members.items()
+            for kind, shapes in self.members.items()
         ]
 
     def unstack(self, stacks: list[jax.Array]) -> PyTree:
         """The inverse of `stack`."""
         leaves, structure = jax.tree.flatten(self.like)
-        for stack, (kind, indices) in zip(stacks, self.members.items(), strict=True):
-            ends = np.cumsum([jnp.size(leaves[i]) // (kind.rows * kind.columns) for i in indices])
-            for i, part in zip(indices, jnp.split(stack, ends[:-1]), strict=True):
-                leaves[i] = part.reshape(jnp.shape(leaves[i])).astype(jnp.result_type(leaves[i]))
+        for stack, shapes in zip(stacks, self.members.values(), strict=True):
+            ends = np.cumsum([shape.count for shape in shapes.values()])
+            for (i, shape), part in zip(shapes.items(), jnp.split(stack, ends[:-1]), strict=True):
+                leaf = _turned(part, shape).reshape(jnp.shape(leaves[i]))
+                leaves[i] = leaf.astype(jnp.result_type(leaves[i]))
         return jax.tree.unflatten(structure, leaves)
+
+
+def _turned(matrices: jax.Array, shape: MatrixShape) -> jax.Array:
+    """Transpose the matrices of a wide leaf, on their way into a stack or out of it."""
+    return matrices.swapaxes(1, 2) if shape.rows < shape.columns else matrices
