@@ -97,10 +97,25 @@ def workload_20():
     state = x0, (optax.ScaleByAdamState(count, x0, x0), optax.EmptyState())
     theirs = h100.compiled(by_hand, (state, (text,)), donated=0)
 
+    ours, _ = _split_loop(model, x0, text, placement, RULE)
+    parameters = sum(x.size for x in jax.tree.leaves(x0))
+    yield {
+        "Adam on": f"{parameters / 1e9:.1f} billion parameters",
+        "GB on each card": ours.memory / 1e9,
+        "by hand": theirs.memory / 1e9,
+        "ratio": ours.memory / theirs.memory,
+        "the caller's x0, GB": 4 * parameters / mesh.size / 1e9,
+        "missed": ours.memory > MEMORY_RATIO * theirs.memory,
+    }
+
+
+def _split_loop(model, x0, text, placement, rule):
+    """The compiled loop of a split model, and the shapes and shardings of its rule's state."""
+    rows = text.shape[0]
     leaves, structure = jax.tree.flatten(x0)
     layout = Layout(structure, tuple(leaves), (True,) * len(leaves), False, False)
     view = CallersView(placement, layout.leaves, (), None)
-    step = TrainStep(loss=Loss(function=model.loss, layout=layout, view=view), rule=RULE)
+    step = TrainStep(loss=Loss(function=model.loss, layout=layout, view=view), rule=rule)
     schema, settings = table_of(model.text(rows), "data").schema, Settings(steps=1000)
     stepper = Stepper(step, schema, (text,), Start(x0, None, None), settings)
     carry = jax.tree.map(
@@ -113,15 +128,32 @@ def workload_20():
         rows,
     )
     (ours,) = h100.programs_of(lambda: stepper.advance(carry, block, 0, 1000, 1), until=bool)
-    parameters = sum(x.size for x in leaves)
-    yield {
-        "Adam on": f"{parameters / 1e9:.1f} billion parameters",
-        "GB on each card": ours.memory / 1e9,
-        "by hand": theirs.memory / 1e9,
-        "ratio": ours.memory / theirs.memory,
-        "the caller's x0, GB": 4 * parameters / mesh.size / 1e9,
-        "missed": ours.memory > MEMORY_RATIO * theirs.memory,
-    }
+    return ours, carry.rule_state
+
+
+def preconditioned_steps():
+    """All that makes the host wait must lie in the one branch that refreshes the bases."""
+    model = Transformer()
+    mesh = jax.sharding.Mesh(np.array(h100.cards()), ("rows",))
+    placement = Placement(h100.cards()[0], mesh, ("rows",), mesh)
+    x0 = jax.tree.map(lambda x: _split(x, placement), model.shapes())
+    text = _placed((16, model.length + 1), np.int32, placement.sharding("rows"))
+    rules = {"kl_shampoo": jaxgd.rules.kl_shampoo(1000), "soap": jaxgd.rules.soap(1e-3)}
+    for name, rule in rules.items():
+        loop, state = _split_loop(model, x0, text, placement, rule)
+        step = loop.program.step(branch=min)
+        on_one_card = sum(np.prod(x.sharding.shard_shape(x.shape)) for x in state)
+        share = float(on_one_card / sum(x.size for x in state))
+        yield {
+            "rule": name,
+            "kernels between refreshes": step.kernels,
+            "open-ended loops among them": step.open_loops,
+            "solver calls among them": step.solvers,
+            "branches": step.branches,
+            "share of the state on a card": share,
+            "seconds to compile": loop.seconds,
+            "missed": step.open_loops or step.solvers or step.branches > 1 or share > 0.13,
+        }
 
 
 def _split(x, placement):
@@ -202,6 +234,7 @@ def main():
         "20: train, compiled for eight H100s": workload_20,
         "Other steps: minimize and least_squares, compiled for one H100": batch_methods,
         "Other steps: rules.lazy, compiled for one H100": gpu_tables.lazy_steps,
+        "Other steps: preconditioners, compiled for eight H100s": preconditioned_steps,
         "Other calls, compiled for one H100": other_runs,
         "Other calls: boosting, compiled for one H100": boosting_steps,
     }

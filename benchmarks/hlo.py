@@ -17,6 +17,7 @@ class Body:
     open_loops: int = 0  # those inside it for which the host waits at each turn
     has_gradient: bool = False
     branches: int = 0  # for which the host waits too
+    solvers: int = 0  # calls of cuSOLVER, which may wait for the host inside
 
 
 class Program:
@@ -27,11 +28,15 @@ class Program:
         self.open_loops = sum(map(_is_open, self.loops))
         self.conditionals = sum(_operation(line) == "conditional" for line in text.splitlines())
 
-    def step(self):
-        """The largest loop body that takes a gradient, and all open-ended loops in such bodies."""
-        bodies = [self._body(_CALLED.search(line)[1]) for line in self.loops]
+    def step(self, branch=max):
+        """The largest loop body that takes a gradient, and all open-ended loops in such bodies.
+
+        Of a conditional, the longest branch counts, or with `branch=min` the shortest.
+        """
+        bodies = [self._body(_CALLED.search(line)[1], branch) for line in self.loops]
         steps = [body for body in bodies if body.has_gradient]
-        return Body(max(x.kernels for x in steps), sum(x.open_loops for x in steps), True)
+        largest = max(steps, key=lambda body: body.kernels)
+        return dataclasses.replace(largest, open_loops=sum(x.open_loops for x in steps))
 
     def group(self, turns):
         """A turn of the largest loop that is known to take so many, or `None`."""
@@ -67,23 +72,24 @@ class Program:
     def _scatters(self, name):
         return "scatter" in map(_operation, self._lines[name])
 
-    def _body(self, name):
+    def _body(self, name, branch=max):
         parts = []
         for line in self._lines[name]:
             operation, called = _operation(line), _CALLED.findall(line)
             if operation in _KERNELS:
-                parts.append(Body(1, 0, "transpose(jvp" in line))
+                parts.append(Body(1, 0, "transpose(jvp" in line, solvers="cusolver" in line))
             elif operation == "while":
-                inside = self._body(called[0]).open_loops
+                inside = self._body(called[0], branch).open_loops
                 parts.append(Body(0, _is_open(line) + inside))
             elif operation == "conditional":
                 branches = called or re.search(r"branch_computations=\{(.*?)\}", line)[1].split(
                     ", "
                 )
-                parts.append(max(map(self._body, branches), key=lambda body: body.kernels))
+                bodies = (self._body(x, branch) for x in branches)
+                parts.append(branch(bodies, key=lambda body: body.kernels))
                 parts.append(Body(branches=1))
             elif operation in ("call", "async-start", "fusion-start"):
-                parts.append(self._body(called[0]))
+                parts.append(self._body(called[0], branch))
         totals = (sum(getattr(x, field.name) for x in parts) for field in dataclasses.fields(Body))
         return Body(*totals)
 

@@ -15,7 +15,7 @@ import optax
 
 import jaxgd
 
-STEPS = int(sys.argv[1]) if sys.argv[1:] and sys.argv[1].isdigit() else 1500
+STEPS = int(sys.argv[1]) if sys.argv[1:] and sys.argv[1].isdigit() else 500
 LAYERS, WIDTH, HEADS, LENGTH, TOKENS = 2, 96, 4, 64, 128
 
 files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
@@ -77,13 +77,11 @@ def sample(params, prompt, count):
 x0 = start(np.random.default_rng(0))
 if jax.device_count() > 1:
     x0 = jaxgd.shard(x0, jax.devices())
-rate = optax.warmup_cosine_decay_schedule(0, 1e-2, STEPS // 10, STEPS)
-rule = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate, weight_decay=0.1))
 
 folder = Path(__file__).parents[1] / "output" / f"transformer-{STEPS}"
 jaxgd.train(
-    loss, x0, data, rule, steps=STEPS, batch_size=32, microbatch=16, drop_last=True,
-    keyed=True, has_aux=True, average=0.98, checkpoint=folder, log=show,
+    loss, x0, data, jaxgd.rules.kl_shampoo, steps=STEPS, batch_size=32, microbatch=16,
+    drop_last=True, keyed=True, has_aux=True, average=0.98, checkpoint=folder, log=show,
     validation=held_out, validation_loss=loss, validate_every=STEPS // 5,
 )  # fmt: skip
 best = jaxgd.restore(folder, x0, which="best")

@@ -67,7 +67,8 @@ def test_an_example_runs_and_reports(name, tmp_path, capsys):
 def test_the_transformer_validates_as_it_does_in_a_plain_optax_loop(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr("sys.argv", ["transformer.py", "30"])
     found = run("transformer.py", tmp_path)
-    loss, rule, params, data = (found[name] for name in ("loss", "rule", "x0", "data"))
+    loss, params, data = (found[name] for name in ("loss", "x0", "data"))
+    rule = found["jaxgd"].rules.kl_shampoo(30)
     assert "def __init__(self" in capsys.readouterr().out
 
     @jax.jit

@@ -14,7 +14,17 @@ from tests.rules.own_loop import descend, jit
 
 UNTUNED = [rules.adaptive_descent, rules.barzilai_borwein, rules.conjugate_gradient]
 ALL = [make() for make in UNTUNED] + [rules.restarted_nesterov(0.1)]
-every_rule = pytest.mark.parametrize("rule", ALL, ids=["adaptive", "bb", "cg", "nesterov"])
+DECAY = optax.cosine_decay_schedule(0.2, 300)
+PRECONDITIONED = {
+    "kl_shampoo": rules.kl_shampoo(300, weight_decay=0),
+    "scale_by": optax.chain(rules.scale_by_kl_shampoo(), optax.scale_by_learning_rate(DECAY)),
+    "soap": rules.soap(DECAY, b1=0.8, weight_decay=0),
+}
+every_rule = pytest.mark.parametrize(
+    "rule",
+    [*ALL, *PRECONDITIONED.values()],
+    ids=["adaptive", "bb", "cg", "nesterov", *PRECONDITIONED],
+)
 
 
 @every_rule

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable
 
 import jax
@@ -15,9 +16,11 @@ from jaxgd._train.devices.placement import Placement
 def following(placement: Placement, params: PyTree, tree: PyTree) -> list[Sharding]:
     """Shardings for a rule's state or an average, in which a copy of a parameter is split alike.
 
-    A leaf is a copy, or a stack of copies, if its path and its shape end in the parameter's.
+    A leaf is a copy, or a stack of copies, if its path and its shape end in the parameter's. Other
+    matrices, such as a preconditioner's factors, are split over the axes that the model uses.
     """
     by_path = dict(jax.tree.leaves_with_path(params)) if placement.mesh else {}
+    model_axes = _axes_in_use(placement, list(by_path.values()))
 
     def sharding(path: tuple[object, ...], leaf: Shaped) -> Sharding:
         for start in range(len(path) + 1):
@@ -25,9 +28,28 @@ def following(placement: Placement, params: PyTree, tree: PyTree) -> list[Shardi
             if x is not None and x.ndim and leaf.shape[-x.ndim :] == x.shape:
                 stacked = (None,) * (leaf.ndim - x.ndim)
                 return placement.sharding(*stacked, *placement.spec_of(x))
-        return placement.sharding()
+        return _split_evenly(placement, leaf.shape, model_axes)
 
     return [sharding(*named) for named in jax.tree.leaves_with_path(tree)]
+
+
+def _axes_in_use(placement: Placement, arrays: list[Shaped]) -> dict[str, int]:
+    """The mesh's axes along which any of these arrays is split, with their lengths."""
+    used = jax.tree.leaves([tuple(placement.spec_of(x)) for x in arrays])
+    lengths = placement.mesh.shape if placement.mesh else {}
+    return {axis: length for axis, length in lengths.items() if axis in used}
+
+
+def _split_evenly(placement: Placement, shape: tuple[int, ...], axes: dict[str, int]) -> Sharding:
+    """Split matrices along their first axis that the devices divide. Anything else stays whole.
+
+    In a stack of matrices that is the stack's own if possible, so each device has whole ones.
+    """
+    parts = math.prod(axes.values())
+    even = [i for i, length in enumerate(shape) if length and length % parts == 0]
+    if parts == 1 or len(shape) < 2 or not even:
+        return placement.sharding()
+    return placement.sharding(*[None] * even[0], tuple(axes))
 
 
 @dataclasses.dataclass(frozen=True)
