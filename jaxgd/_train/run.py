@@ -93,13 +93,15 @@ class Run:
         return self.kept(self.point)
 
     def kept(self, arrays: PyTree) -> PyTree:
-        """Copies of this process's shards of each array, which outlive its buffers.
+        """Copies of this process's shards of each array, which outlive its buffers."""
+        keep = keeping.in_a_file if self.keeps_copies_in_files else keeping.in_memory
+        return jax.tree.map(keep, arrays)
 
-        Tables or a large state may fill most of a CPU's memory, so their copies go to files.
-        """
-        is_large = self.stepper.tables or total_bytes(self.state) > _SPILLED_BYTES
-        spills = is_large and self.stepper.placement.hardware.is_host
-        return jax.tree.map(keeping.in_a_file if spills else keeping.in_memory, arrays)
+    @property
+    def keeps_copies_in_files(self) -> bool:
+        """Whether it has tables or a large state on a CPU, which may fill most of the memory."""
+        is_large = bool(self.stepper.tables) or total_bytes(self.state) > _SPILLED_BYTES
+        return is_large and self.stepper.placement.hardware.is_host
 
     @property
     def retakes_steps(self) -> bool:

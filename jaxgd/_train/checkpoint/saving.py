@@ -74,7 +74,12 @@ class Saver(Observer):
             self._begin(run, goes_on=True)
         elif not self._is_prepared and self._expects_a_save(run):
             self._is_prepared = True
-            self._copier.prepare(run.stepper, pack(run.stepper, run.state, run.progress))
+            if self._may_copy(run):
+                self._copier.prepare(run.stepper, pack(run.stepper, run.state, run.progress))
+
+    def _may_copy(self, run: Run) -> bool:
+        """A run that spares the memory of its best state would lose that gain to a copy."""
+        return not (run.settings.patience and run.keeps_copies_in_files)
 
     def _expects_a_save(self, run: Run) -> bool:
         """Whether the run is about to be saved while it goes on."""
@@ -111,7 +116,9 @@ class Saver(Observer):
             last_batch=self._settings.last_batch,
             first_batch=[x.shape for x in self._sources["data"].batch_shapes],
         )
-        copy = self._copier.copy(run.stepper, checkpoint) if goes_on else None
+        copy = (
+            self._copier.copy(run.stepper, checkpoint) if goes_on and self._may_copy(run) else None
+        )
         self._folder.begin_save(progress.step, copy or checkpoint, is_copy=copy is not None)
         self._begun = _Moment.of(progress)
         self._interval = max(SAVE_SECONDS, (time.monotonic() - began) / _SAVING_SHARE)
