@@ -9,6 +9,7 @@ import jax
 
 from jaxgd._core.driver import Driver
 from jaxgd._core.result import Result
+from jaxgd._core.shards import Shards
 from jaxgd._core.status import Cause
 from jaxgd._train import safeguard
 from jaxgd._train.batch_watch import warning_of_many_shapes
@@ -18,7 +19,6 @@ from jaxgd._train.data.block import Block
 from jaxgd._train.data.prefetch import prefetch
 from jaxgd._train.data.source import Source
 from jaxgd._train.devices.consensus import agreed
-from jaxgd._train.devices.shards import Shards
 from jaxgd._train.logging import Logger
 from jaxgd._train.observers import (
     Callback,

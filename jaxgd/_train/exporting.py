@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgd._core.shards import Shards
 from jaxgd._core.trees import PyTree, is_key
-from jaxgd._train.devices.shards import Shards
 from jaxgd._train.keeping import is_large
 from jaxgd._train.stepper import Stepper
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 
+from jaxgd._core.shards import Shards
 from jaxgd._core.trees import is_key
 from jaxgd._train.data.block import Block
-from jaxgd._train.devices.shards import Shards
 from jaxgd._train.state import Point
 from jaxgd._train.stepper import Stepper
 

@@ -13,12 +13,12 @@ import numpy as np
 from jaxgd._core import checks
 from jaxgd._core.recording import default_stride
 from jaxgd._core.result import Result
+from jaxgd._core.shards import Shards
 from jaxgd._core.status import Cause
 from jaxgd._core.trees import PyTree, total_bytes
 from jaxgd._train import keeping, safeguard
 from jaxgd._train.bad_start import check_start
 from jaxgd._train.data.block import Block, batch_sizes
-from jaxgd._train.devices.shards import Shards
 from jaxgd._train.exporting import Exporter
 from jaxgd._train.history import Records
 from jaxgd._train.loop import BlockReport

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxgd._core.scalars import hyperparameters
+from jaxgd._core.shards import Shards
 from jaxgd._core.tracers import under_transformation
 from jaxgd._core.trees import Array, PyTree, cast_like, shapes_of, total_bytes
 from jaxgd._jax import cost
@@ -23,7 +24,6 @@ from jaxgd._train import loop, safeguard
 from jaxgd._train.data.block import LARGE_BATCH_BYTES, Batches, Block, batch_sizes
 from jaxgd._train.data.table import Schema
 from jaxgd._train.devices import sharding
-from jaxgd._train.devices.shards import Shards
 from jaxgd._train.loss import Batch
 from jaxgd._train.settings import Settings
 from jaxgd._train.state import FlatState, Point, TrainState

@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxgd._core.driver import Pacer
 from jaxgd._core.result import History
+from jaxgd._core.shards import Shards
 from jaxgd._core.trees import Array, PyTree
 from jaxgd._train.data.block import Block
 from jaxgd._train.data.ordered import OrderedSource
 from jaxgd._train.data.prefetch import prefetch
 from jaxgd._train.data.source import Source
 from jaxgd._train.devices.consensus import agreed
-from jaxgd._train.devices.shards import Shards
 from jaxgd._train.mean_check import VALIDATION_WARNING, CountCheck
 from jaxgd._train.scoring import Score, Scorer, means
 from jaxgd._train.state import Point

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import expit
 
-from jaxgd._train.devices.shards import empty_aligned
+from jaxgd._core.shards import empty_aligned
 
 ROW_GRADIENTS = {
     "gaussian": lambda y, f: f - y,

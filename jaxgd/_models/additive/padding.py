@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxgd._train.devices.shards import empty_aligned
+from jaxgd._core.shards import empty_aligned
 
 
 def round_up(size: int, unit: int) -> int:

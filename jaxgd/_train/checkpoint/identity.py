@@ -13,13 +13,13 @@ import optax
 from jax.sharding import Mesh
 
 from jaxgd._core import optax_rule
+from jaxgd._core.shards import Shards, is_split_among_processes
 from jaxgd._core.trees import Array, PyTree, Shaped, is_array, is_inexact, named_leaves
 from jaxgd._jax.digest import Digest
 from jaxgd._train.data.permutation import Words
 from jaxgd._train.data.source import Comparison, Source
 from jaxgd._train.devices.checksums import Checksum
 from jaxgd._train.devices.lockstep import Lockstep
-from jaxgd._train.devices.shards import Shards, is_split_among_processes
 from jaxgd._train.settings import Settings
 from jaxgd._train.step import Start
 from jaxgd._train.stepper import Stepper

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgd._core.shards import empty_aligned
 from jaxgd._core.trees import total_bytes
 from jaxgd._jax.launch import launch
 from jaxgd._train.data import block as blocks
@@ -22,7 +23,6 @@ from jaxgd._train.data.values import check_values, run_dtype
 from jaxgd._train.devices import checksums
 from jaxgd._train.devices.checksums import Checksum
 from jaxgd._train.devices.placement import Placement
-from jaxgd._train.devices.shards import empty_aligned
 
 CHECKED_FIRST_BYTES = 2**30  # larger host data is checked as it is read, to spare a whole pass
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
+from jaxgd._core.shards import is_split_among_processes
 from jaxgd._train.data.loader_parts import RandomStates
 from jaxgd._train.data.loader_state import Json, decoded, encoded
 from jaxgd._train.data.values import run_dtype
 from jaxgd._train.devices.checksums import Checksum
 from jaxgd._train.devices.lockstep import Lockstep
-from jaxgd._train.devices.shards import is_split_among_processes
 
 _FINGERPRINT_BYTES = 2**16
 

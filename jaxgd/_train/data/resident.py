@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from jaxgd._core import hardware
+from jaxgd._core.shards import empty_aligned, is_aligned
 from jaxgd._core.trees import total_bytes
 from jaxgd._train.data import block as blocks
 from jaxgd._train.data.table import Table
 from jaxgd._train.data.values import Leaf, run_dtype
 from jaxgd._train.devices.placement import Placement
-from jaxgd._train.devices.shards import empty_aligned, is_aligned
 
 MAPPED_BYTES = 2**30  # a larger file may be out of the page cache, and is better read ahead
 _COPIED_BYTES = 2**28

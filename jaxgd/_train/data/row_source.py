@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxgd._core import rounding
+from jaxgd._core.shards import empty_aligned
 from jaxgd._core.trees import total_bytes
 from jaxgd._train.data import block as blocks
 from jaxgd._train.data.block import Block
@@ -20,7 +21,6 @@ from jaxgd._train.data.table import Schema, Table
 from jaxgd._train.data.values import check_values
 from jaxgd._train.devices.checksums import Checksum
 from jaxgd._train.devices.placement import Placement
-from jaxgd._train.devices.shards import empty_aligned
 
 COMPARED_ROWS = 1024  # a row may take long to make, as when an image is decoded
 _COMPARED_BYTES = 2**26

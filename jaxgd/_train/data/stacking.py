@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
+from jaxgd._core.shards import empty_aligned
 from jaxgd._train.data import block as blocks
 from jaxgd._train.data.block import Batches, Block
 from jaxgd._train.data.device_stack import DeviceStack
@@ -17,7 +18,6 @@ from jaxgd._train.data.table import Table
 from jaxgd._train.data.values import Leaf, check_values
 from jaxgd._train.devices.checksums import Checksum
 from jaxgd._train.devices.placement import Placement
-from jaxgd._train.devices.shards import empty_aligned
 
 
 def ready_to_stack(x: Leaf, placement: Placement) -> np.ndarray | jax.Array:

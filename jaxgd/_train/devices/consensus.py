@@ -8,11 +8,11 @@ from zlib import crc32
 
 import jax
 
+from jaxgd._core.shards import is_split_among_processes
 from jaxgd._core.trees import PyTree, is_inexact
 from jaxgd._train.data.block import Block
 from jaxgd._train.devices.checksums import Checksum
 from jaxgd._train.devices.lockstep import Ballot, Lockstep
-from jaxgd._train.devices.shards import is_split_among_processes
 
 MaybeBlock = TypeVar("MaybeBlock", bound=Block | None)
 
