@@ -6,12 +6,13 @@ rule captured is compiled in. So the cache is bounded both in entries and in suc
 """
 
 import collections
+import dataclasses
 import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +56,8 @@ class _Entry:
         return user is not None and not user.has_ended
 
 
-class _Found(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Found:
     """What the cache has for one call, with that call's callbacks."""
 
     built: Future[OfLeaves | None]

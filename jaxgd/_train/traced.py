@@ -174,9 +174,8 @@ class TracedRun:
             stride=jnp.int32(self._stride),
         )
         steps = stepper.steps(batches, plan)
-        inputs = carry.state, steps, batches, span, carry.aux
         take = _steps_in_place if stepper.tables else _steps
-        state, report = take(plan, inputs)
+        state, report = take(plan, (carry.state, steps, batches, span, carry.aux))
 
         sizes = batch_sizes(order, first, self._stretch, jnp)
         is_taken = jnp.arange(self._stretch) < taken

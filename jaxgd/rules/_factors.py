@@ -29,7 +29,31 @@ def blend(average: jax.Array, sample: jax.Array, share: jax.Array) -> jax.Array:
 
 def newest_share(decay: ArrayLike, count: jax.Array) -> jax.Array:
     """The share of sample number `count` in a moving average that is corrected for its bias."""
-    return (1 - decay) / (1 - decay**count)
+    return jnp.asarray((1 - decay) / (1 - decay**count))
+
+
+def _eigenpairs(matrices: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The eigenvalues, from the lowest up, and the eigenvectors of each Hermitian matrix."""
+    # On a CPU, a call for several matrices holds one of XLA's threads until others have done the
+    # work. As many such calls as there are threads would wait for each other for ever.
+    return jax.lax.platform_dependent(matrices, cpu=_eigh_in_turn, default=_eigh)
+
+
+def _eigh(matrices: jax.Array) -> tuple[jax.Array, jax.Array]:
+    values, vectors = jnp.linalg.eigh(matrices)
+    return values, vectors
+
+
+@jax.custom_batching.custom_vmap
+def _eigh_in_turn(matrices: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jax.lax.map(_eigh, matrices)
+
+
+@_eigh_in_turn.def_vmap
+def _lanes_in_turn(
+    lanes: int, is_mapped: list[bool], matrices: jax.Array
+) -> tuple[tuple[jax.Array, jax.Array], tuple[bool, bool]]:
+    return jax.lax.map(_eigh_in_turn, matrices), (True, True)
 
 
 class Factor(NamedTuple):
@@ -70,7 +94,7 @@ class Factor(NamedTuple):
         """The factor in its exact eigenbasis, and matrices whose rows are moved to that basis."""
         if self.basis is None:
             return self, rows
-        values, rotation = jnp.linalg.eigh(self.moments)
+        values, rotation = _eigenpairs(self.moments)
         # Products of 10 bits, a GPU's default, would let the basis drift from being orthonormal.
         basis = jnp.matmul(self.basis, rotation, precision="highest")
         moments = values[:, :, None] * jnp.eye(values.shape[1], dtype=basis.dtype)

@@ -174,7 +174,7 @@ def _scheduled_steps(
         require("kl_shampoo", params=params)
         count = optax.safe_increment(state.count)
         rise, fall = count / (_WARM_UP * steps), (steps - state.count) / ((1 - _WARM_UP) * steps)
-        factor = -rate * jnp.clip(jnp.minimum(rise, fall), 0, 1)
+        factor = -jnp.clip(jnp.minimum(rise, fall), 0, 1) * rate
         # A leaf with no gradient may be `None` among the directions alone, as in Equinox.
         params = jax.tree.map(
             lambda u, x: None if u is None else x, directions, params, is_leaf=_is_none

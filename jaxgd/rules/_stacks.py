@@ -15,9 +15,9 @@ from jaxgd._core.trees import PyTree
 
 
 class MatrixShape(NamedTuple):
-    """How a leaf is read: as `count` matrices, each of `rows` × `columns`."""
+    """How a leaf is read: as some `matrices`, each of `rows` × `columns`."""
 
-    count: int
+    matrices: int
     rows: int
     columns: int
 
@@ -37,7 +37,7 @@ def matrix_shape(shape: tuple[int, ...], longest_side: int) -> MatrixShape:
     is_stack = len(shape) == 3 and shape[0] == min(shape)
     if is_stack or (len(shape) > 2 and max(rows, columns) > longest_side):
         inner = matrix_shape(shape[1:], longest_side)
-        return inner._replace(count=shape[0] * inner.count)
+        return inner._replace(matrices=shape[0] * inner.matrices)
     return MatrixShape(1, rows, columns)
 
 
@@ -82,7 +82,7 @@ class Stacking:
         """The inverse of `stack`."""
         leaves, structure = jax.tree.flatten(self.like)
         for stack, shapes in zip(stacks, self.members.values(), strict=True):
-            ends = np.cumsum([shape.count for shape in shapes.values()])
+            ends = np.cumsum([shape.matrices for shape in shapes.values()])
             for (i, shape), part in zip(shapes.items(), jnp.split(stack, ends[:-1]), strict=True):
                 leaf = _turned(part, shape).reshape(jnp.shape(leaves[i]))
                 leaves[i] = leaf.astype(jnp.result_type(leaves[i]))

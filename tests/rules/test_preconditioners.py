@@ -231,12 +231,15 @@ def test_untuned_from_zero_it_beats_adam_at_any_rate_in_half_the_steps():
 
 
 @both_rules
-def test_a_stopped_run_resumes_to_the_same_bits(rule, tmp_path):
+def test_a_stopped_run_resumes_to_the_same_bits_and_compiles_once(rule, tmp_path, compilations):
     options = {"steps": STEPS, "record_every": 1}
     stopped = fit(rule, checkpoint=tmp_path, callback=lambda x: x.steps >= 13, **options)
     assert stopped.steps == 13
     resumed, unbroken = fit(rule, checkpoint=tmp_path, **options), fit(rule, **options)
     np.testing.assert_array_equal(resumed.params, unbroken.params)
+    with compilations() as seen:
+        fit(rule, **options)
+    assert not seen
 
 
 def test_lanes_of_a_vmap_equal_separate_runs():
@@ -245,6 +248,19 @@ def test_lanes_of_a_vmap_equal_separate_runs():
 
     rates = np.float32([0.01, 0.1])
     np.testing.assert_allclose(jax.vmap(run)(rates), [run(x) for x in rates], atol=2e-3)
+
+
+def test_many_mapped_factors_are_refreshed_without_a_deadlock():
+    rule, rng = rules.scale_by_kl_shampoo(), np.random.default_rng(0)
+    grads = [np.float32(rng.normal(size=(3, 2, side, side))) for side in (64, 65, 66)]
+
+    def second_update(grads):
+        return rule.update(grads, rule.update(grads, rule.init(grads))[1])[0]
+
+    # A repeated gradient is diagonal in its own basis, so its update has its singular vectors.
+    for g, update in zip(grads, jit(jax.vmap(second_update))(grads), strict=True):
+        product = g.swapaxes(-1, -2) @ np.asarray(update)
+        assert abs(product - product.swapaxes(-1, -2)).max() < 0.01 * abs(product).max()
 
 
 def test_an_equinox_loop_may_pass_its_whole_model_as_the_parameters():

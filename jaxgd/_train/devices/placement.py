@@ -119,7 +119,7 @@ class Placement:
         assert isinstance(sharding, NamedSharding)
         return _relabelled(x, NamedSharding(self.given, sharding.spec))
 
-    def block(self, width: int, read: Callable[[slice], Sequence[np.ndarray]]) -> list[jax.Array]:
+    def block(self, width: int, read: Callable[[slice], Sequence[Array]]) -> list[jax.Array]:
         """Arrays of (step, row, ...) from `read(rows)`, which is asked only for this process's."""
         if self.mesh is None:
             return jax.device_put(list(read(slice(0, width))), self.device)
