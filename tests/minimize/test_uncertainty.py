@@ -187,3 +187,16 @@ def test_a_likelihood_with_no_second_derivative_has_the_same_errors():
     opaque.defvjp(lambda p: (normal(p, y), p), backward)
     errors = uncertainty(opaque, minimize(normal, {"mean": 300.0, "sd": 0.1}, args=(y,)))
     assert_allclose(list(errors.standard_errors.values()), y.std() / np.sqrt([6, 12]), 1e-5)
+
+
+def test_a_function_of_a_parameter_on_a_bound_is_not_called_exact():
+    def nll(p):
+        return jnp.sum((p + 1) ** 2) / 2
+
+    bounds = np.array([0, -np.inf, 3]), np.array([np.inf, np.inf, 3])
+    fit = minimize(nll, np.array([1.0, 1.0, 3.0]), bounds=bounds)
+    errors = uncertainty(nll, fit, bounds=bounds)
+    _, found = errors.of(lambda p: jnp.append(2 * p, p[0] + p[1]))
+    assert_allclose(found, [np.nan, 2, 0, 1])
+    with pytest.raises(ValueError, match=r"nll must return a scalar.*not the mean"):
+        uncertainty(lambda p: p + 1, fit)

@@ -1,7 +1,8 @@
 """Tell which converged runs have reached the same minimum, whatever the parameters' units.
 
-Two have if they agree to within rounding, or if no ridge lies between them. So a flat minimum
-counts once, however far apart its runs end, and two minima count twice, however close they are.
+Two have if they agree to within rounding, or if the straight line between them crosses no ridge. So
+a flat minimum counts once, however far apart its runs end, and two minima count twice, however
+close they are. Two points on the floor of a curved valley count twice too.
 """
 
 from collections.abc import Callable

@@ -80,7 +80,7 @@ class Uncertainty:
         covariance = curvature.root @ curvature.root.T
         for marked, entry in ((unknown, np.inf), (held, np.nan), (fixed, 0)):
             covariance[marked] = covariance[:, marked] = entry
-        self._errors = np.where(held, np.nan, errors)
+        self._held, self._errors = held, np.where(held, np.nan, errors)
         self.params = likelihood.layout.merge(likelihood.tree(point.x))
         self.value, self.covariance = point.value, covariance
         self.standard_errors = likelihood.tree(self._errors)
@@ -97,7 +97,8 @@ class Uncertainty:
     def of(self, g: Callable[[PyTree], PyTree]) -> tuple[PyTree, PyTree]:
         """The value of `g(params)` and its standard error, by the delta method.
 
-        `g` may return any tree of floating arrays, and both are then such trees.
+        `g` may return any tree of floating arrays, and both are then such trees. The error is NaN
+        if only parameters on bounds move the value.
         """
         checks.function("g", g)
         likelihood, (point, curvature) = self._likelihood, self._minimum
@@ -113,7 +114,9 @@ class Uncertainty:
             params = likelihood.tree(point.x)
             staged = stage_differentiable(as_vector, params, derivatives=1)
             jacobian, value = launch(_jacobian_and_value, staged, params)
-            errors = curvature.errors_of(np.array(jacobian))
+            slopes = np.array(jacobian)
+            errors = curvature.errors_of(slopes)
+            errors[(errors == 0) & slopes[:, self._held].any(axis=1)] = np.nan
             return with_entries(value, entries_of(value)), with_entries(value, errors)
 
     def summary(self, level: float = 0.95) -> str:

@@ -79,7 +79,13 @@ class Likelihood:
 
         def value(params: PyTree) -> PyTree:
             out = nll(params, *given)
-            return out[0] if has_aux and isinstance(out, tuple) else out
+            out = out[0] if has_aux and isinstance(out, tuple) else out
+            if shape := getattr(out, "shape", ()):
+                raise ValueError(
+                    f"nll must return a scalar, got an array of shape {shape}. Return the sum over "
+                    "the data, not the mean; for residuals, half the sum of (residual / sigma)**2."
+                )
+            return out
 
         problem = stage_problem(
             value, layout, layout.start(), has_aux=False, bounds=None, penalty=None, derivatives=2
