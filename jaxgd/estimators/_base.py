@@ -50,6 +50,9 @@ class Estimator(BaseEstimator):
         """Fit `model_`. The `options` replace parameters of the same names."""
         options = self.get_params(deep=False) | options
         weights, offset, groups = map(_by_position, (weights, offset, groups))
+        if groups is not None:  # a splitter would see them first, and not say what is missing
+            labels = columns.read_column("groups", columns.dates_as_labels("groups", groups))
+            columns.refuse_missing("groups", labels)
         if hasattr(splitter := options.get("folds"), "get_n_splits"):
             options["folds"] = cast(BaseCrossValidator, splitter).split(X, y, groups)
         self.model_ = self._fit_model(

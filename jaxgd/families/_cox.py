@@ -52,8 +52,7 @@ class Cox(LogLink):
                 f"{type(y).__name__}"
             )
         names = ("time",) if len(y) == 2 else ("start", "stop")
-        labels = (f"{name} in y" for name in names)
-        times = [columns.as_numbers(x, read(x, own)) for x, own in zip(labels, y, strict=False)]
+        times = [_read_times(f"{name} in y", x, read) for name, x in zip(names, y, strict=False)]
         event = numbers("event in y", y[-1], read)
         if (odd := (event != 0) & (event != 1)).any():
             raise ValueError(
@@ -115,6 +114,16 @@ class Cox(LogLink):
 
 def _risk(sample: Sample, sets: RiskSets, fit_of_events: float) -> float:
     return float(sample.y.events.mass @ (sets.log_total + np.log(sample.total)) - fit_of_events)
+
+
+def _read_times(label: str, values: object, read: Reader) -> np.ndarray:
+    try:
+        return columns.as_numbers(label, read(label, values))
+    except TypeError as error:
+        raise TypeError(
+            f"{label} must hold numbers. Turn dates or durations into time since an origin, as in "
+            "(date - enrolled) / np.timedelta64(1, 'D')."
+        ) from error
 
 
 def _read_intervals(start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -100,7 +100,8 @@ def naming(rows: str) -> Iterator[None]:
 
 def _from_labels(data: Dataset, given: PerRow) -> Folds:
     """Folds that each hold out the rows of one label."""
-    codes = columns.as_factor(read_per_row("folds", given, data.whole)).codes
+    column = read_per_row("folds", columns.dates_as_labels("folds", given), data.whole)
+    codes = columns.as_factor(column).codes
     values, labels = np.unique(codes[data.kept], return_inverse=True)
     if len(values) < 2:
         raise ValueError("folds must hold at least two different labels, got one")

@@ -91,7 +91,7 @@ def read_observations(
             warn_of_case(label, column.levels)
         return column
 
-    def read_labels(label: str, values: PerRow) -> columns.Factor:
+    def read_labels(label: str, values: object) -> columns.Factor:
         if isinstance(values, str):
             raise TypeError(
                 f"{label} must be a label for each row, got {values!r}; pass that column itself"
@@ -99,8 +99,10 @@ def read_observations(
         return columns.as_factor(read(label, values))
 
     response, classes = family.read(y, read, classes)
-    group_codes = None if groups is None else read_labels("groups", groups).codes
-    stratum_names = None
+    group_codes = stratum_names = None
+    if groups is not None:
+        index = shared_index({"groups": groups}, index, len(table))
+        group_codes = read_labels("groups", columns.dates_as_labels("groups", groups)).codes
     if strata is not None:
         factor = read_labels("strata", strata)
         response, stratum_names = np.column_stack([response, factor.codes]), factor.levels

@@ -1,6 +1,7 @@
 """One column as people store it, read as numbers or as a factor."""
 
 import dataclasses
+import datetime
 import decimal
 import numbers
 import re
@@ -154,6 +155,19 @@ def _factor(
     code = {x: place[level_name(value)] for x, value in tidied.items()}
     codes = np.fromiter((code.get(x, -1) for x in items), np.int32, len(items))
     return Factor(codes, tuple(first_spelling.values()), declared=declared, has_order=has_order)
+
+
+def dates_as_labels(label: str, values: object) -> object:
+    """Numbers or text in place of dates or periods, to group rows by. Others are unchanged."""
+    array = as_array(label, values)
+    if array.dtype.kind == "M":
+        ranks = np.unique(array, return_inverse=True)[1].reshape(array.shape)
+        return np.where(np.isnat(array), np.nan, ranks)
+    types = set(map(type, array.flat)) if array.dtype == object else set()
+    if any(issubclass(x, datetime.date) or x.__name__ == "Period" for x in types):
+        text = [None if _is_missing(x) else str(x) for x in array.flat]
+        return np.array(text, object).reshape(array.shape)
+    return values
 
 
 def as_factor(column: Column) -> Factor:
