@@ -1,6 +1,7 @@
 """Races over several problems, against descent on a bowl in closed form, and the suite."""
 
 import dataclasses
+import functools
 import signal
 
 import jax
@@ -15,7 +16,7 @@ from numpy.testing import assert_allclose
 import jaxgd
 from jaxgd import plot
 from jaxgd._studies import tuning
-from jaxgd.problems import Problem, _networks, baselines, suite
+from jaxgd.problems import Problem, _layers, baselines, suite
 from tests.plot.looking import assert_nothing_is_clipped, legend_of
 from tests.studies.problems import bowl, descended, random_start, rates
 
@@ -171,12 +172,23 @@ def test_bad_input_is_named(call, message):
 def test_the_baselines_reach_a_target_of_the_suite_in_one_compilation_for_each_length(compilations):
     (problem,) = suite("quadratic")
     problem.start(jax.random.key(0))
+    lengths = set()
+
+    def noting(make):
+        @functools.wraps(make)
+        def made(*, steps, **settings):
+            lengths.add((make, steps))
+            return make(steps=steps, **settings)
+
+        return made
+
+    rules = {name: (noting(make), space) for name, (make, space) in baselines().items()}
     with compilations() as seen:
-        report = jaxgd.benchmark(baselines(), [problem])
+        report = jaxgd.benchmark(rules, [problem])
     assert report.studies["quadratic"].trials == dict.fromkeys(baselines(), 20)
     reached = np.count_nonzero(list(report.scores.values()))
     assert 2 <= reached <= 4
-    assert len(seen) <= 6 + 5 * reached and not report.failures
+    assert 6 + reached <= len(seen) <= len(lengths) and not report.failures
 
 
 def test_the_suite_is_the_one_for_which_its_targets_were_set(monkeypatch):
@@ -205,6 +217,6 @@ def test_the_suite_is_the_one_for_which_its_targets_were_set(monkeypatch):
 def test_the_suites_convolution_is_scipys():
     images, kernel = (np.random.default_rng(0).normal(size=x) for x in ((1, 6, 6, 2), (3, 3, 2)))
     layer = {"weights": kernel.reshape(18, 1), "bias": 0}
-    found = jax.jit(_networks._convolve, static_argnums=2)(layer, jnp.asarray(images), 3)
+    found = jax.jit(_layers.convolve, static_argnums=2)(layer, jnp.asarray(images), 3)
     expected = scipy.signal.correlate(images[0], kernel, "valid")[::3, ::3]
     assert_allclose(found[0], expected, atol=1e-5)
