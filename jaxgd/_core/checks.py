@@ -78,8 +78,19 @@ def is_rule(value: object) -> bool:
 def rule(value: object) -> None:
     """Refuse what is not an optax `GradientTransformation`."""
     if not is_rule(value):
-        hint = "; call it first, as in optax.adam(0.01)" if callable(value) else ""
+        hint = f"; call it first, as in {_example_call(value)}" if callable(value) else ""
         raise TypeError(f"rule must be an optax GradientTransformation, got {value!r}{hint}")
+
+
+def _example_call(make: Callable[..., object]) -> str:
+    """How to get a rule from a function that makes one."""
+    with contextlib.suppress(ValueError):  # some built-in functions have no signature
+        if "steps" in inspect.signature(make).parameters:
+            return (
+                "make(steps=1000). To have train or a study supply the steps of a lazy rule, "
+                "pass lambda steps: lazy(make(steps=steps))"
+            )
+    return "optax.adam(0.01)"
 
 
 def real_scalar(name: str, value: object) -> jax.Array:

@@ -223,6 +223,12 @@ def problem_of(
         )
     every = checks.optional_count("validate_every", options.pop("validate_every", None))
     given = {"data": data, "validation": options.pop("validation", None)}
+    if callable(given["validation"]):
+        raise TypeError(
+            "a study's validation must be held-out arrays; only train takes a function. Give a "
+            "function of a batch as validation_loss, or call yours afterwards on the "
+            "result.params of each of the study's candidates."
+        )
     tables = {name: table for name, table in given.items() if table is not None}
     if checks.optional_count("patience", options.get("patience")) and not (
         every or "validation" in tables

@@ -151,6 +151,7 @@ def test_a_keyword_that_is_bound_gives_way():
         (bowl, {"steps": 3}, {"steps": None}, "needs the budget of each run"),
         (bowl, {}, {"patience": 2}, "patience was given without data"),
         (bowl, {}, {"patience": 2, "data": X}, "patience was given without validation"),
+        (bowl, {}, {"validation": bowl, "data": X}, "only train takes a function"),
     ],
 )
 def test_a_bad_setting_is_refused_before_any_run(monkeypatch, fun, settings, options, message):

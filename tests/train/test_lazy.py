@@ -201,7 +201,7 @@ def test_a_run_resumes_bit_for_bit_and_not_as_a_dense_one(tmp_path):
     resumed = run(lazy(ADAMW), 11, checkpoint=tmp_path)
     pair = ([x.params, x.rule_state, x.history.value] for x in (whole, resumed))
     jax.tree.map(np.testing.assert_array_equal, *pair)
-    with pytest.raises(ValueError, match="the kind of update"):
+    with pytest.raises(ValueError, match="the kind of update is 'dense', but was 'lazy'"):
         run(ADAMW, 12, checkpoint=tmp_path)
 
 

@@ -111,6 +111,8 @@ def test_misplaced_lazy_and_an_average_are_refused(trace):
         trace(lazy(SGD), average=True)
     with pytest.raises(TypeError, match="call it first"):
         lazy(optax.adam)
+    with pytest.raises(TypeError, match=r"lambda steps: lazy\(make\(steps=steps\)\)"):
+        lazy(jaxgd.rules.kl_shampoo)
 
 
 READS = {

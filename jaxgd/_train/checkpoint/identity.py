@@ -30,6 +30,7 @@ from jaxgd._train.validation_function import FunctionValidator
 LAYOUT = "the parameters' layout"
 PATIENCE = "patience's use"
 METRICS = "the metrics' count"
+_UPDATE = "the kind of update"
 FUNCTIONS = {
     "loss": "the loss",
     "rule": "the rule or its learning rate",
@@ -115,6 +116,8 @@ def differing_facts(mine: Mapping[str, object], theirs: Mapping[str, object]) ->
         text = repr(fact)
         return text if len(text) <= 120 else text[:117] + "..."
 
+    if _UPDATE in mine or _UPDATE in theirs:  # a dense run does not record its kind
+        mine, theirs = ({_UPDATE: DenseUpdate.kind, **facts} for facts in (mine, theirs))
     return {
         name: f"{name} is {shortened(mine.get(name))}, but was {shortened(theirs.get(name))}"
         for name in {**mine, **theirs}
@@ -201,7 +204,7 @@ def _facts(
     if step.loss.weight is not None:
         facts["the use of weight"] = True
     if step.update.kind != DenseUpdate.kind:
-        facts["the kind of update"] = step.update.kind
+        facts[_UPDATE] = step.update.kind
     if step.root_key is not None:
         data, kind = step.root_key
         facts["the key"] = [str(kind), np.asarray(data).tolist(), jax.threefry_partitionable.value]
