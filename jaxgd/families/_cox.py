@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxgd._core import checks
 from jaxgd._models.design import columns
-from jaxgd._models.design.inputs import Target
+from jaxgd._models.design.inputs import PerRow, Target
 from jaxgd.families._base import Classes, Nuisance, Reader, numbers, settings_only
 from jaxgd.families._curvature import Derivatives
 from jaxgd.families._log_link import LogLink
@@ -116,7 +116,7 @@ def _risk(sample: Sample, sets: RiskSets, fit_of_events: float) -> float:
     return float(sample.y.events.mass @ (sets.log_total + np.log(sample.total)) - fit_of_events)
 
 
-def _read_times(label: str, values: object, read: Reader) -> np.ndarray:
+def _read_times(label: str, values: PerRow, read: Reader) -> np.ndarray:
     try:
         return columns.as_numbers(label, read(label, values))
     except TypeError as error:
