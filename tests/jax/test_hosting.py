@@ -74,7 +74,8 @@ def test_loops_and_branches_share_one_compiled_call_and_keep_no_array(compilatio
     staged, alive = stage(lambda x, factor=factor: factor * x, x), weakref.ref(factor)
     with compilations() as seen:
         ours = launch_hosted(with_control_flow, staged, x, observer=lambda: calls.append(1))
-    assert (len(seen), len(calls)) == (3, 4 + 3 + 1 + 1)  # NumPy has no rule for cumsum or sort
+    # NumPy has no rule for cumsum or sort, which an earlier test may have compiled.
+    assert len(seen) <= 3 and len(calls) == 4 + 3 + 1 + 1
     jax.tree.map(assert_allclose, ours, launch(with_control_flow, staged, x))
     del factor, staged
     gc.collect()

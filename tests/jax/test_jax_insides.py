@@ -14,7 +14,17 @@ from jax import lax
 from jax.extend.core import Primitive
 
 import jaxgd
-from jaxgd._jax import bodies, conversions, cost, digest, fingerprint, kernel, rewriting, widening
+from jaxgd._jax import (
+    bodies,
+    conversions,
+    cost,
+    digest,
+    fingerprint,
+    fixed_rules,
+    kernel,
+    rewriting,
+    widening,
+)
 from jaxgd._jax import xla_options as options
 from jaxgd._jax.jaxprs import ClosedJaxpr, Jaxpr, all_equations
 
@@ -74,7 +84,8 @@ def test_each_primitive_that_is_named_exists():
         *digest._HOST_CALLS,
         *digest._ON_A_MESH,
         *digest._WRAPPERS,
-        *fingerprint._CUSTOM_DERIVATIVES,
+        *fingerprint.CALLBACK_PRIMITIVES,
+        *fixed_rules.CUSTOM_DERIVATIVES,
         *kernel._INLINE,
         *rewriting._BODY_PARAMS,
         *rewriting._OPAQUE,
@@ -123,7 +134,7 @@ def test_widening_knows_every_parameter_that_holds_a_floating_dtype():
 
 
 def test_jaxs_mathematics_is_where_fingerprints_look_for_it():
-    assert all(Path(x).exists() for x in fingerprint._MATHEMATICS)
+    assert all(Path(x).exists() for x in fixed_rules._MATHEMATICS)
     for fun, is_custom in ((lambda x: jnp.logaddexp(x, 0), False), (with_custom_vjp, True)):
         reading = fingerprint.Reading(jax.make_jaxpr(fun)(1.0).jaxpr)
         assert reading.has_custom_derivative == is_custom
@@ -137,9 +148,9 @@ def test_jaxs_mathematics_is_where_fingerprints_look_for_it():
         lambda x: jax.debug.callback(print, x),
     ],
 )
-def test_a_callback_is_known_to_hold_python(call):
+def test_each_kind_of_callback_is_recognised(call):
     reading = fingerprint.Reading(jax.make_jaxpr(call)(jnp.ones(2)).jaxpr)
-    assert reading.fingerprint.embedded_bytes == fingerprint.UNKNOWN_BYTES
+    assert reading.has_callbacks
 
 
 def test_a_digest_tells_a_print_from_a_write():

@@ -1,5 +1,7 @@
 """Microbatches, the moving average, `drop_last`, `data=None` and the log, against plain loops."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd._train import stepper
-from tests.train.problems import assert_same_bits, batches_of, plain_sgd, regression, squared_error
+from tests.train.problems import (
+    assert_same_bits,
+    batches_of,
+    plain_sgd,
+    regression,
+    squared_error,
+    untimed,
+)
 
 X, Y = DATA = regression()
 
@@ -33,6 +42,7 @@ def test_microbatches_equal_the_whole_batch(size, tmp_path):
 
     options = {"loss": loss, "has_aux": True, "steps": 21}
     pieces, whole = resumed(tmp_path, microbatch=size, **options), run(**options)
+    pieces, whole = (dataclasses.replace(x, history=untimed(x.history)) for x in (pieces, whole))
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-11), pieces, whole)
 
 
