@@ -15,7 +15,7 @@ import optax
 
 import jaxgd
 
-STEPS = int(sys.argv[1]) if sys.argv[1:] and sys.argv[1].isdigit() else 500
+STEPS = int(sys.argv[1]) if sys.argv[1:] and sys.argv[1].isdigit() else 600
 LAYERS, WIDTH, HEADS, LENGTH, TOKENS = 2, 96, 4, 64, 128
 
 files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))

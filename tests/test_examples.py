@@ -73,16 +73,21 @@ def test_the_transformer_validates_as_it_does_in_a_plain_optax_loop(monkeypatch,
 
     @jax.jit
     def step(params, state, batch, key):
-        grad, _ = jax.grad(loss, has_aux=True)(params, batch, key)
+        def half(first):  # with the dropout masks of that microbatch
+            rows = jax.lax.dynamic_slice_in_dim(batch, first, 16)
+            return jax.grad(loss, has_aux=True)(params, rows, jax.random.fold_in(key, first))[0]
+
+        grad = jax.tree.map(lambda x: x.mean(0), jax.lax.map(half, np.int32([0, 16])))
         updates, state = rule.update(grad, state, params)
         return optax.apply_updates(params, updates), state
 
     state, path = jax.jit(rule.init)(params), []
     for rows in Order(len(data), 32, "shuffle", last_batch="drop").indices(seed_words(0), 0, 30):
-        params, state = step(params, state, data[rows], jax.random.key(len(path)))
+        key = jax.random.fold_in(jax.random.key(0), len(path))
+        params, state = step(params, state, data[rows], key)
         path.append(params)
     mean = jax.tree.map(lambda *x: np.average(x, 0, 0.98 ** np.arange(30)[::-1]), *path)
-    # The dropout masks differ, and bfloat16 has three digits.
+    # bfloat16 has three digits.
     expected = float(jax.jit(loss)(mean, found["held_out"])[0])
     assert found["best"].value == pytest.approx(expected, rel=0.01)
     assert found["best"].value < 0.7 * found["best"].history.validation[0]

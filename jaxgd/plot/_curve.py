@@ -75,12 +75,10 @@ def curve(
     fitted, errors = drawable(values(in_float64(fit.params))), _errors(fit, values)
     ax = axes_or_new(ax, size=(7.0, 5.5))
     beneath = _axes_beneath(ax)
-    crowded = len(across) > CROWD
     handles: list[Handle] = []
     for k, observed in enumerate(up.T):
         colour, line = f"C{k}", fitted[on_grid, k]
-        dots = {"color": colour, "ms": 2 if crowded else 4, "mew": 0, "rasterized": crowded}
-        handles += ax.plot(*thin_cloud(across, observed), "o", alpha=0.6, **dots)
+        handles += _draw_dots(ax, across, observed, colour)
         handles += ax.plot(grid, line, color=colour)
         if errors is not None:
             margin = drawable(reach * errors[on_grid, k])
@@ -88,7 +86,7 @@ def curve(
                 grid, line - margin, line + margin, color=colour, alpha=0.25, lw=0
             )
             handles.append(band)
-        beneath.plot(*thin_cloud(across, observed - fitted[on_data, k]), "o", alpha=0.6, **dots)
+        _draw_dots(beneath, across, observed - fitted[on_data, k], colour)
     beneath.axhline(0, color="0.4", lw=0.8)
     label_axes(beneath, getattr(x, "name", None) or "x", "residual")
     ax.set_ylabel(str(getattr(y, "name", None) or "y"), **VERBATIM)
@@ -123,6 +121,16 @@ def _errors(fit: Result | Uncertainty, values: Callable[[PyTree], np.ndarray]) -
         ahead, behind = (values(with_entries(params, centre + x)) for x in (move, -move))
         total = np.hypot(total, (ahead - behind) / (2 * STEP))
     return total
+
+
+def _draw_dots(ax: Axes, x: np.ndarray, y: np.ndarray, colour: str) -> list[Handle]:
+    crowded = len(x) > CROWD
+    size = 2 if crowded else 4
+    return [
+        *ax.plot(
+            *thin_cloud(x, y), "o", alpha=0.6, color=colour, ms=size, mew=0, rasterized=crowded
+        )
+    ]
 
 
 def _axes_beneath(ax: Axes) -> Axes:

@@ -19,6 +19,7 @@ _MAX_ASPECT, _SHORT_SIDE = 4, 128
 _TINY = 1e-30  # keeps a zero gradient from being divided by zero
 
 _PEAK_RATE, _WARM_UP = 3.0, 0.1
+_SHORT_RUN = 100  # steps; a shorter run gets no higher rate, which would throw it off
 _EXPONENT = 0.6  # does better than the paper's 0.5 on `problems.realistic()`
 _MOMENTUM_SPANS = 45  # in a run; a longer memory overshoots, and has no time to settle
 # A leaf's steps go by the geometric mean of its size and a typical trained weight's. So a leaf that
@@ -38,7 +39,7 @@ def kl_shampoo(
 
     With T for `steps`, each leaf `p` changes by
 
-        -rate * schedule * (3 / sqrt(T) * scale * U + 2 * weight_decay / T * p)
+        -rate * schedule * (3 / sqrt(max(T, 100)) * scale * U + 2 * weight_decay / T * p)
         scale = sqrt(0.2 * max(rms(p), rms(all parameters) + 0.01))
 
     U is from `scale_by_kl_shampoo`, with `exponent=0.6` and `b1 = clip(1 - 45 / T, 0.5, 0.95)`. The
@@ -186,7 +187,7 @@ def _scheduled_steps(
 
         def step(direction: jax.Array, x: jax.Array, square: jax.Array) -> jax.Array:
             size = jnp.maximum(jnp.sqrt(square / max(1, jnp.size(x))), least_size)
-            scale = _PEAK_RATE * jnp.sqrt(_TYPICAL_SIZE * size / steps)
+            scale = _PEAK_RATE * jnp.sqrt(_TYPICAL_SIZE * size / jnp.maximum(steps, _SHORT_RUN))
             change = factor * (scale * direction + 2 * weight_decay / steps * x)
             return change.astype(direction.dtype)
 

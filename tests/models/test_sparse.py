@@ -234,7 +234,7 @@ def test_the_passes_can_run_on_a_device(form, monkeypatch, compilations):
     X, y = form(np.delete(X, 3, axis=1)), y_of("multinomial", f)
     expected = glm.fit(X, y, family="multinomial", l1=1e-3)
     monkeypatch.setattr("jaxgd._models.additive.device.SMALLEST_TO_MOVE", 5000)
-    monkeypatch.setattr("jaxgd._models.additive.device.on_cpu", lambda: False)
+    monkeypatch.setattr("jaxgd._core.hardware.on_cpu", lambda *_: False)
     with compilations() as seen:
         model = glm.fit(X, y, family="multinomial", l1=1e-3)
     assert seen

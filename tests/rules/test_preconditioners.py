@@ -131,7 +131,9 @@ def test_kl_shampoo_follows_its_formulas_and_stops_at_the_end():
         overall = np.sqrt(np.mean(abs(np.concatenate(list(params.values()), axis=None)) ** 2))
         for name, p in params.items():
             scale = np.sqrt(0.2 * max(np.sqrt(np.mean(abs(p) ** 2)), overall + 0.01))
-            step = 3 / steps**0.5 * scale * next(directions[name]) + 2 * decay / steps * p
+            step = (
+                3 / max(steps, 100) ** 0.5 * scale * next(directions[name]) + 2 * decay / steps * p
+            )
             np.testing.assert_allclose(updates[name][t], -rate * schedule * step, atol=1e-8)
             params[name] = p - rate * schedule * step
     assert not updates["real"][steps:].any()

@@ -137,7 +137,8 @@ def _task_of(solver: object, fun: Callable[..., PyTree], options: dict[str, PyTr
     try:
         bound = inspect.signature(solver).bind(fun, None, **options)
     except TypeError as error:
-        raise TypeError(f"multistart passes its options to {solver.__name__}: {error}") from None
+        name = getattr(solver, "__name__", solver)
+        raise TypeError(f"multistart passes its options to {name}: {error}") from None
     bound.apply_defaults()
     shared = {field.name for field in dataclasses.fields(Options)}
     given = {name: value for name, value in bound.arguments.items() if name != "x0"}

@@ -49,7 +49,8 @@ def curvature_at(likelihood: Likelihood, point: Point) -> Curvature:
     products = likelihood.hessian_times(x, embed.T)
     is_exact = products is not None
     if products is None:
-        products = np.array([_difference(likelihood, point, i) for i in np.flatnonzero(free)])
+        rows = [_difference(likelihood, point, int(i)) for i in np.flatnonzero(free)]
+        products = np.array(rows)
     hessian = products.reshape(-1, len(x))[:, free]
     if not np.isfinite(hessian).all():
         raise ValueError(
