@@ -49,7 +49,7 @@ def _run(loss=rating_loss, rule=None, dtype=np.float32, **options):
 
 
 def _sparse_run():
-    x = scipy.sparse.random(128, ROWS, density=1e-4, rng=0, dtype=np.float32)
+    x = scipy.sparse.random(128, ROWS, density=1e-4, random_state=0, dtype=np.float32)
     data, rule = (x, np.ones(128, np.float32)), jaxgd.rules.lazy(optax.adagrad(0.1))
     return jaxgd.train(_sparse_loss, jnp.zeros((ROWS, 8)), data, rule, batch_size=64)
 

@@ -178,7 +178,9 @@ def test_an_nnx_embedding_that_computes_in_half_precision():
 
 
 def test_a_sparse_batch_times_a_vector_and_a_matrix():
-    x = scipy.sparse.random(24, ROWS - 10, density=0.1, rng=0, dtype=np.float32, format="csr")
+    x = scipy.sparse.random(
+        24, ROWS - 10, density=0.1, random_state=0, dtype=np.float32, format="csr"
+    )
     x.resize(24, ROWS)
 
     def squares(p, batch):
