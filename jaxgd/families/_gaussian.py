@@ -37,6 +37,14 @@ class Gaussian(Dispersed):
     def saturated_log_density(self, y: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
         return -np.log(2 * np.pi * dispersion) / 2
 
+    def log_likelihood_with_precisions(
+        self, y: np.ndarray, weights: np.ndarray, deviance: float, dispersion: float
+    ) -> float:
+        # A path asks at every penalty, so only the weights that need one get a logarithm.
+        counted = weights > 0
+        rows, uneven = np.count_nonzero(counted), weights[counted & (weights != 1)]
+        return float(np.log(uneven).sum() - rows * (np.log(2 * np.pi * deviance / rows) + 1)) / 2
+
     def best_constant(self, sample: Sample, offset: np.ndarray) -> float:
         residual = sample.y - offset
         rough = mean(sample, residual)
