@@ -6,13 +6,11 @@ import functools
 import jax
 import optax
 
-from jaxgd._core import optax_rule
-from jaxgd._core.detours import gradient_point
 from jaxgd._core.trees import PyTree
 from jaxgd._train.loss import Batch, Evaluation, Loss
 from jaxgd._train.pieces import Pieces
 from jaxgd._train.state import TrainState
-from jaxgd._train.updates.dense import DenseUpdate
+from jaxgd._train.updates.dense import DenseUpdate, step_all_leaves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +34,4 @@ class MicrobatchUpdate:
         def seen_at(params: PyTree) -> Evaluation:
             return pieces.evaluate(functools.partial(loss.value_and_grad, params), params)
 
-        seen = seen_at(gradient_point(old.rule_state, old.params))
-        params, rule_state = optax_rule.apply_rule(
-            self.rule,
-            old.rule_state,
-            old.params,
-            seen.value,
-            seen.grad,
-            value_at,
-            lambda x: seen_at(x).grad,
-        )
-        return old._replace(params=params, rule_state=rule_state, state=seen.state), seen
+        return step_all_leaves(self.rule, old, value_at, seen_at)
