@@ -35,16 +35,29 @@ def benchmark(
     """Tune each rule on each problem with one budget, and score it by its time to the targets.
 
     Each problem is a `compare(..., target=)`. A rule's cost there is the median, over the test
-    seeds, of the gradient evaluations that its best setting needs. A rule that is made from `steps`
-    also tries its best settings with fewer, so that a long budget does not slow its schedule. A
-    rule that raises or diverges on a problem fails there, and the rest goes on.
+    seeds, of the gradient evaluations that its best setting needs. It is infinite if half of them
+    never reach the target.
+
+    A rule that is made from `steps` also tries shorter runs, so that a long budget does not slow
+    its schedule. The best quarter of its settings, and at least five, run again at three or four
+    lengths, which find the shortest to within 25% or one interval between validations. Each length
+    compiles, and none counts as a trial. A length is dropped if a tuning seed misses the target, if
+    half of the test seeds do, or if the rule's function raises for it. Each setting is reported
+    once, with its best length as `settings["steps"]`. To choose the lengths yourself, put `steps`
+    among the settings. To keep one schedule, bind `steps` with `functools.partial`.
+
+    A rule that raises or diverges on a problem fails there, and the rest goes on. One that raises
+    gives a `RuntimeWarning`, and has one row in the table, with the status `ERROR`. A problem that
+    cannot be traced, or a setting that nothing takes, is an error before any run.
 
     Args:
-        rules: As for `compare`. `jaxgd.problems.baselines()` gives optax's, to race against.
+        rules: As for `compare`. A function that needs only `steps` races untuned.
+            `jaxgd.problems.baselines()` gives optax's rules, to race against.
         problems: `Problem`s, in a list or by name. The default is `jaxgd.problems.suite()`.
         trials: The settings that each rule may try on each problem.
         seeds: A count, or the seeds themselves, on which the settings are tried.
-        test_seeds: How many other seeds score the best setting.
+        test_seeds: How many other seeds score the best setting. With 0 the tuning seeds do, and
+            the printed report gives no interval or verdict.
         checkpoint: A folder. Repeating the call resumes from it, and runs only the rules, trials
             and problems that are new. One that has changed is refused.
         progress: Show a bar; `None` shows one after two seconds in a terminal or a notebook.

@@ -49,7 +49,7 @@ class Profiles:
 
     @property
     def ties(self) -> list[str]:
-        """The best rule, then those that it does not beat by more than noise."""
+        """The best rule, then each whose gap to it has a 95% interval that holds zero."""
         if not self.scores:
             return []
         first = self._rules.index(next(iter(self.scores)))

@@ -13,6 +13,17 @@ def baselines() -> dict[str, tuple[Any, dict[str, Any]]]:
     They are SGD with momentum, AdamW, Lion, Muon, schedule-free AdamW and Prodigy. Each warms up
     over the first 5% of the steps, and all but schedule-free AdamW then decay along a cosine.
     Each is a function of its settings and of `steps`, which a study fills in.
+
+    The momentum is drawn from 0.8 to 0.98, and for all but SGD a weight decay from 1e-4 to 0.1.
+    By name, the peak rate is drawn on a log scale from:
+
+    - "sgd": 0.003 to 3.
+    - "adamw", "muon" and "schedule-free": 0.001 to 1.
+    - "lion": 0.0001 to 0.1.
+    - "prodigy": 0.1 to 10 times its own estimate.
+
+    Muon's updates have AdamW's size. Leaves that are not matrices get its AdamW, so on a problem
+    with no matrix it is AdamW with Nesterov's momentum.
     """
     from scipy.stats import loguniform, uniform  # slow to import
 
