@@ -67,7 +67,10 @@ class BoostedModel(Model):
         return self.path.risk
 
     def at(self, steps: int) -> "BoostedModel":
-        """The model as it was after this many steps."""
+        """The model as it was after this many steps.
+
+        An earlier Cox model has no `survival`, since its baseline hazard needs the training rows.
+        """
         if (steps := checks.count("steps", steps, 0)) > self.steps:
             raise ValueError(
                 f"steps must be at most the {self.steps:,} that were fitted, got {steps:,}"

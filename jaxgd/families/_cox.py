@@ -29,8 +29,13 @@ class Cox(LogLink):
     `start`, up to and including `stop`.
 
     `ties` is "breslow" or "efron". Efron's rule is the closer one where many times are equal; as
-    in R's survival package, it gives tied events their mean weight. Times that differ only by
-    rounding are equal.
+    in R's survival package, it gives tied events their mean weight, so an event of weight 3 is not
+    three tied events. Times that differ only by rounding are equal. In float32 that holds if the
+    real gaps are all over 50 times the rounding, as they are for days in a lifetime.
+
+    A GLM predicts the hazard relative to the mean row, or with `intercept=False` to a row of zeros
+    and first levels.
+
     Rows have no loss of their own, so only `risk` and `mean_deviance` are defined.
     """
 

@@ -28,6 +28,10 @@ class Distribution(Joint):
     Its mean is not known, so `predict` needs `parameter=` if there are several. A saved model
     predicts without `nll`, which is code and so is not in the file.
 
+    The fit begins at the constants with the highest likelihood. A shape that has no finite best
+    value begins where it still has a gradient. The derivatives of `jax.scipy.special.betaln`, which
+    JAX's t and beta densities call, are far slower to compile than those of `gammaln`.
+
     Args:
         nll: `nll(y, **parameters)` is a JAX function that gives one row's negative log-likelihood.
         links: "identity", "log" or "logit" for each parameter, by name.

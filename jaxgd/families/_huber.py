@@ -20,7 +20,9 @@ class Huber(Family):
     """Half the squared error up to `delta`, and linear beyond it.
 
     With `delta=None` the threshold follows the fit: it is the median absolute residual. If
-    most of y is one value, that median is over the other rows.
+    most of y is one value, that median is over the other rows. With few rows for each
+    column, a GLM's threshold can shrink to 0, which gives the fit of least absolute error; a
+    `delta` prevents that.
     """
 
     delta: float | None = None

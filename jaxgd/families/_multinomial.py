@@ -20,7 +20,8 @@ ABSENT = 1e-12  # the probability of a class that has no row with weight
 class Multinomial(Joint):
     """Log loss with a predictor for every class, whose softmax gives the probabilities.
 
-    No class is a reference, so their order does not matter.
+    In boosting and in a penalised GLM no class is a reference, so their order does not matter; that
+    GLM's intercepts sum to 0. A GLM with no penalty measures every class against the first.
     """
 
     name = "multinomial"

@@ -47,7 +47,19 @@ def fit(
 
     Scaling and preconditioning are internal: the coefficients are on the original scale of X. The
     intercept is never penalised. A penalty acts on every level of a factor, so the order of the
-    levels does not matter.
+    levels does not matter. With an intercept, a factor of two levels has only one indicator. A
+    level whose rows all have weight 0 gets the median effect of the others.
+
+    A fit has converged when Newton's step would change it by a negligible share of a typical
+    residual, so the test does not depend on the units. For `"batch"` that share is at most 1e-10,
+    or 1e-6 for a float32 X; for `"stochastic"` it is 1e-6, or 1e-5. Once rounding stops all
+    progress, 1e-7 or 1e-4 is accepted. A large fit uses the cores that other processes leave free,
+    so on a busy machine its last digits can vary.
+
+    Sparse columns stay sparse, unless they have entries in an eighth of the rows or the table is
+    small. For accuracy, up to 64 columns that are nearly but not exactly collinear are also made
+    dense; any more of those count as collinear. A Cox fit learns nothing from rows that are at risk
+    at no event, so only the other rows decide whether a column is constant or collinear.
 
     Args:
         X: A 2-D array, a SciPy sparse matrix, or a pandas, polars or Arrow frame. Text and
@@ -71,7 +83,8 @@ def fit(
         offset: A known term for each row, on the link scale, such as log exposure.
         strata: For `"cox"`, a label for each row. Each stratum has its own baseline hazard.
         groups: A label for each row, such as its patient. The standard errors are then
-            cluster-robust: they hold however the rows of a group depend on one another.
+            cluster-robust: they hold however the rows of a group depend on one another. With
+            `frequencies`, their small-sample factor takes the sum of the weights for the rows.
         method: `"batch"`, or `"stochastic"`, which makes no copy of an array or a memory map.
             Columns that stay sparse need no such copy, so with any of those it is `"batch"`.
         seed: Fixes the order of the rows for `"stochastic"`.

@@ -71,23 +71,30 @@ class GLM(Model):
 
     @property
     def null_deviance(self) -> float:
-        """The deviance of the best constant."""
+        """The deviance of the best constant, beside any offset."""
         why = f"its deviance depends on the estimated {self.family.nuisance_name}"
         return float(self._figure("null_deviance", "null deviance", why))
 
     @property
     def dispersion(self) -> float:
-        """Pearson's estimate for the Gaussian, gamma and Tweedie families, and otherwise 1."""
+        """Pearson's estimate for the Gaussian, gamma and Tweedie families, and otherwise 1.
+
+        It is that of a row of weight 1. Separated rows still count in its degrees of freedom.
+        """
         return float(self._figure("dispersion", "dispersion"))
 
     @property
     def log_likelihood(self) -> float:
-        """The log-likelihood of the training rows."""
+        """The log-likelihood of the training rows; for gamma and Tweedie, at `dispersion`."""
         return self._likelihood_figure("log_likelihood")
 
     @property
     def aic(self) -> float:
-        """Akaike's criterion. As in statsmodels, a dispersion is no parameter; R's is 2 higher."""
+        """Akaike's criterion, which counts the coefficients, thresholds and any estimated size.
+
+        As in statsmodels, a dispersion is not counted, so R's Gaussian AIC is 2 higher. A lasso
+        counts the slopes that are not 0.
+        """
         return self._likelihood_figure("aic")
 
     def _likelihood_figure(self, name: str) -> float:
@@ -101,14 +108,23 @@ class GLM(Model):
 
     @property
     def covariance(self) -> np.ndarray:
-        """The covariance of the estimates, in the order of `standard_errors`."""
+        """The covariance of the estimates, in the order of `standard_errors`, class by class."""
         return self._covariance.matrix()
 
     @property
     def standard_errors(self) -> dict[Any, Any]:
         """The standard errors, in a dict like `coef` that begins with any "(intercept)".
 
-        A term that was left out has NaN, and a separated one infinity. Thresholds come last.
+        A term that was left out has NaN, and a separated one infinity. Thresholds come last,
+        named as "low|mid". A multinomial fit's are keyed by class first, and the first class's
+        are 0.
+
+        A fit has none if it has a penalty, falls short of convergence, or leaves no residual
+        degrees of freedom for its dispersion. Nor has it any with just one group, or with over
+        about 5,800 groups and as many coefficients. A sparse or multinomial fit of over 4,096
+        coefficients has none, unless its dense columns have the rows for them. The largest factor
+        does not count towards that limit, except in a Cox, multinomial, ordinal, Huber, expectile
+        or custom fit.
         """
         return self._labelled(self._covariance.standard_errors().tolist())
 
@@ -133,12 +149,14 @@ class GLM(Model):
     ) -> tuple[np.ndarray, np.ndarray]:
         """The lower and the upper ends of an interval for each number that `predict` gives.
 
-        It is symmetric on the link scale; for the probability of a class, in the log-odds.
+        It is symmetric on the link scale; for the probability of a class, in the log-odds. A Cox
+        model's is for the hazard relative to the mean row.
 
         Args:
             X, offset, scale: As for `predict`.
             level: The confidence, between 0 and 1.
-            of: "mean", or for the Gaussian family "observation", which adds a new row's noise.
+            of: "mean", or for the Gaussian family "observation", which adds the noise of a new
+                row of weight 1.
         """
         checks.choice("scale", scale, ("response", "link"))
         checks.choice("of", of, ("mean", "observation"))

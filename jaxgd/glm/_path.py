@@ -77,7 +77,8 @@ class Path:
     def at(self, penalty: float) -> GLM:
         """The fit for a penalty. One that is not among `penalties` is fitted now, not interpolated.
 
-        For that the path refers to X. A copy or a pickle of it does not, and has only `penalties`.
+        For that the path refers to X, and raises a `ValueError` if X has changed. A copy or a
+        pickle of the path holds no rows, and has only `penalties`.
         """
         penalty = not_negative("penalty", penalty)
         nearest = int(np.argmin(abs(self.penalties - penalty)))
@@ -146,11 +147,14 @@ def path(
         X, y, family: As for `fit`.
         l1_ratio: From 0 for the ridge to 1 for the lasso.
         penalties: The values, which are put in falling order; or how many. Those then run evenly
-            on a log scale, from the least that leaves every penalised slope at 0.
+            on a log scale, from the least that leaves every penalised slope at 0. A ridge starts
+            where a column's standard deviation moves the fit by about 0.001 standard deviations
+            of y, or by 0.001 on a log or logit scale. The values may include 0.
         min_ratio: With a count of penalties, the last over the first. The default is 1e-4, or 0.01
             if there are fewer rows than terms.
         standardize: Whether the penalty acts on each slope times its column's standard deviation.
-            The slopes come back on the original scale either way.
+            That is weighted, has the divisor n, and applies to indicators too. The slopes come
+            back on the original scale either way.
         penalty_factor, intercept, weights, offset, strata, max_rounds: As for `fit`.
         progress: Whether to show a bar. `None` shows one after two seconds in a terminal.
 

@@ -26,7 +26,11 @@ FEWEST_IDENTIFIERS = 10  # fewer texts with one row each are rare levels, unless
 
 
 def refuse_false_factor(label: str, factor: Factor) -> None:
-    """Refuse text that holds numbers, dates or identifiers, unless its dtype is categorical."""
+    """Refuse text that holds numbers, dates or identifiers, unless its dtype is categorical.
+
+    Each would make a factor of very many levels. With identifiers, a saved model would also give
+    away the y of every row that has a level to itself.
+    """
     if not factor.declared:
         _refuse_dates(label, factor)
         _refuse_numbers(label, factor)

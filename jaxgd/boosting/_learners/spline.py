@@ -32,7 +32,9 @@ def spline(
         center: Leave out the straight line, so that the curve can compete with `linear()`.
         cyclic: Two values that mean the same, such as (0, 24) for hours. The curve joins there
             smoothly, and repeats beyond them.
-        monotone: "increasing" or "decreasing".
+        monotone: "increasing" or "decreasing", which holds beyond the data too. Every step is
+            monotone, so later steps cannot undo a rise that was too steep. It cannot be combined
+            with `by`, `center` or `cyclic`.
     """
     knots, degree = checks.count("knots", knots), checks.count("degree", degree)
     if degree > MAX_DEGREE:

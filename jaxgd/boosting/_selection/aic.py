@@ -59,6 +59,18 @@ def aic(
 ) -> Criterion:
     """An information criterion at each step of a model. It warns if the last step is the best.
 
+    The degrees of freedom are the trace of the derivative of the fitted means with respect to y.
+    For the gamma, negative binomial, Cox and custom families they are those of a Gaussian fit with
+    the same learners and rate. For a `random`, `categorical` or mandatory factor of over 1,000
+    levels, the trace is estimated from 64 fixed random vectors; with one such factor it is within
+    about 0.3. Two large mandatory factors need a square matrix of the smaller one's levels.
+
+    Weights count as repeated rows, trials or exposures. In the Gaussian and gamma families their
+    scale is ignored, unless they are all whole numbers.
+
+    It also warns if the best fit separates the classes or nearly interpolates y, or if the
+    classical AIC's has fewer than two rows for each learner. Use cross-validation then.
+
     Args:
         model: What `fit` returned.
         X, y, weights, offset, strata: Those that the model was fitted on.

@@ -73,6 +73,7 @@ def bands(
     """Refit on bootstrap samples of the rows, for pointwise percentile bands of the effects.
 
     The bands show how the fit varies. They do not undo the shrinkage of stopping early.
+    A row is drawn whole, whatever its weight.
 
     Args:
         X, y: As for `fit`.

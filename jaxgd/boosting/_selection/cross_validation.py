@@ -58,7 +58,10 @@ def cross_validate(
 ) -> CrossValidation:
     """Fit on each fold's training rows and score every step on its held-out rows.
 
-    It warns if the last step is the best. Random folds keep the balance of classes or events.
+    It warns if the best step is among the last 2%. Random folds keep the balance of classes or
+    events. A Cox model's rows are compared within a fold, so leaving out one row at a time is
+    refused. An estimated Huber threshold is held at its starting value for scoring, so that the
+    steps can be compared.
 
     Args:
         X, y: As for `fit`.

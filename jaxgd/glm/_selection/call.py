@@ -32,10 +32,14 @@ def cross_validate(
 
     Each fold is standardised by its own training rows. Random folds keep the balance of classes or
     events. A Cox fold's score is what its rows add to the deviance of the training rows.
+    An estimated negative binomial size or Huber threshold is held at the first penalty's for
+    scoring, so that all fits are judged by one loss.
 
     Unless you give the values of the `penalties` or a `min_ratio`, the choice does not depend on
     the units of y. The grid then goes on while the risk is still falling at its edge, and an
     elastic net's ridge part is divided by the spread of y, as in glmnet: see `Path.y_scale`.
+    If some columns are penalised over ten times as heavily as others, through `penalty_factor` or
+    their scales, the grid is longer by that ratio. So it may have more than `penalties` values.
 
     Args:
         X, y: As for `path`.
