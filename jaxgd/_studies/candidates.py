@@ -12,7 +12,11 @@ from jaxgd._studies.settings import Settings
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Candidate:
-    """A rule with one choice of settings, and its run for each seed."""
+    """A rule with one choice of settings, and its run for each seed.
+
+    Each of `runs` has a `seed` and a `result`. For a rule made with `optax.inject_hyperparams`,
+    `result.history.metrics` has each hyperparameter at each record.
+    """
 
     name: str
     settings: Settings

@@ -36,7 +36,11 @@ class Study(Standings):
 
         Returns:
             The columns name, one for each setting, seed, value, status, steps, evaluations,
-            seconds and compile_seconds. A setting that a rule lacks is NaN, or empty text.
+            seconds and compile_seconds. A setting that a rule lacks is NaN, or empty text. One
+            with the name of another column gets the prefix `setting_`. A diverged run has the
+            value of the best point that it kept. The times are a run's share of its group's
+            running time and of its rule's compilation, and `seconds_to_target` assumes the
+            group's mean pace.
         """
         if target is not None:
             target = checks.number_between("target", target, -np.inf, np.inf)
@@ -59,7 +63,11 @@ class Study(Standings):
         return leaderboard.of_study(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write every run to one file, which `jaxgd.load` opens. It holds no code."""
+        """Write every run to one file, which `jaxgd.load` opens. It holds no code.
+
+        A loaded study has NumPy arrays. An object such as an Equinox module or an optax state
+        becomes a dict of its fields, and a setting such as a schedule becomes its label.
+        """
         files.save(path, files.STUDY, {"": self})
 
     def __repr__(self) -> str:

@@ -72,26 +72,48 @@ def train(
 ) -> Result:
     """Minimise a mean loss over `data`, one minibatch at a time.
 
+    A run has diverged if its loss, a parameter or the model state stops being finite, or if the
+    loss ends over 10,000 times its start with a gradient 100 times the largest of the run's first
+    tenth. It then warns, and returns a good point from shortly before, with no `rule_state`.
+
+    Some rules take gradients away from their answer. What is validated and returned is the
+    evaluation point of a schedule-free rule, the slow weights of an outermost `optax.lookahead`,
+    and the last point of `optax.contrib.sam` that is not adversarial. Each adversarial move is a
+    step with its own batch, except in SAM's opaque mode. For the last two rules, optax's own state
+    is `result.rule_state.inner`.
+
     Args:
         loss: `loss(params, batch, *args)`, the mean over a batch that has `data`'s structure.
         x0: The start, any pytree. Its floating leaves are trained, and set the precision.
-            Leaves on a mesh keep their shardings.
+            Leaves on a mesh keep their shardings. A leaf of the rule's state is split like the
+            parameter of the same place and shape, or else is copied to each device.
         data: A pytree of arrays with equal row counts (JAX, NumPy, `np.memmap` or SciPy sparse),
             `jaxgd.rows` of a data set, or an iterable of ready batches. A list is a pytree, so pass
-            `iter(batches)`. With `None` and `steps`, each batch is `None`.
+            `iter(batches)`. With `None` and `steps`, each batch is `None`. Arrays may be read in
+            place, so leave them unchanged. A run may have up to about 2**31 rows, and as many
+            steps. Each new shape of an iterable's batches compiles.
         rule: Any optax `GradientTransformation`, or a function that makes one from `steps`, the
-            run's length.
+            run's length. An iterable with no `len` then needs `steps` in place of `epochs`.
         args: Further arguments of `loss` and `validation_loss`.
         batch_size: Rows in a batch, 32 by default. An epoch's last batch may be shorter. With
-            `state`, a tiny one is evened out with the batch before.
-        microbatch: Compute each batch's gradient in pieces of at most this many rows.
+            `state`, one of at most two rows or a quarter of this shares the rows of the batch
+            before: 65 rows come as 32, 17 and 16. So does a loader's, if its batches are dense and
+            otherwise alike, and it is no iterator and has no state of its own. With an iterable,
+            a `batch_size` that has no effect must be that of the first batch.
+        microbatch: Compute each batch's gradient, and its validation, in pieces of at most this
+            many rows. Each piece has its own key, and the model state from the piece before.
+            Entries of `aux` with a value for each row are joined, integers that count rows are
+            added up, and floats are averaged; other integers made from the rows are refused.
+            Without `weight`, so is a loss that is not a mean over rows, which under `jit` or `vmap`
+            gives the status `DIVERGED`. With floating `state`, rows that interact only warn.
         weight: `weight(batch)` is how much that batch's mean counts, such as its unmasked tokens.
-            It weights microbatches, validation and the history. The default is the rows.
+            It weights microbatches, validation and the history. The default is the rows. A batch
+            or piece of weight 0 adds nothing, even if its loss is NaN.
         drop_last: Leave out each epoch's short batch.
         epochs: Passes over the data. Give this or `steps`; neither means one epoch.
         steps: Updates to make.
         seed: An integer or a PRNG key. It fixes the order of the rows, and each step's key and
-            its kind.
+            its kind. `3` means `jax.random.key(3)`.
         sampling: `"shuffle"`, `"replace"`, `"sequential"`, or `"blocks"` for files larger than
             memory.
         keyed: Give `loss` a new `key=` at each step.
@@ -101,30 +123,44 @@ def train(
         trainable: A tree of booleans that is a prefix of `x0`, or a predicate on its leaves.
         validation: Held-out data, in any form of `data`. Or a Python function of the parameters,
             and of `state=` if there is one, that returns a value to lower or `(value, metrics)`.
+            Every process calls it, and the first one's answer counts.
         validation_loss: Like `loss`, but with no key, and returning a scalar or
             `(value, metrics)`. It defaults to `loss`; with `keyed` or `state`, data needs it.
+            Without it, the scalars of a dict `aux` are the metrics.
         validate_every: Steps between validations; `None` is once an epoch.
-        patience: Stop after this many validations with no improvement. The best point is returned.
+        patience: Stop after this many validations with no improvement. The best point is returned,
+            with its model state and rule state. NaN is no improvement, and warns. A validation
+            does not count if a rule such as `optax.MultiSteps` has not moved the parameters since
+            the one before. With a generator as data, give `validate_every` too.
         average: Return the mean of the iterates, and of the floating model state. An integer
-            leaves out that many first steps. A float below 1 is the decay of a moving average.
+            leaves out that many first steps. A float below 1 is the decay of a moving average,
+            which is corrected so that it leans neither towards `x0` nor towards zero.
         checkpoint: A folder. Repeating the call resumes from it, also with a larger budget.
         checkpoint_every: Steps between saves; `None` is once a minute, or as seldom as keeps
             saving under 5% of the time. The end is saved too.
         keep_checkpoints: How many of the newest checkpoints stay in the folder, or `"all"`.
-        resume: `"same"` refuses the checkpoint of a different run; `"force"` continues it.
+        resume: `"same"` refuses the checkpoint of a different run; `"force"` continues it, with the
+            new values of `optax.inject_hyperparams`. Arrays are compared by checksum, which reads
+            them once, and functions by their traces, so names, prints and `jax.jit` do not count.
         rule_state: An earlier result's `rule_state`, to go on from its `params`.
         devices: A list of devices or a mesh, over which each batch is split.
         allow_nan: Accept NaN in the data, for a loss that masks it.
         record_every: Steps between records; `None` keeps at most about 10,000, evenly spaced.
         record_params: Keep the parameters in each record.
         progress: Show a bar; `None` shows one after two seconds in a terminal or a notebook.
-        log: Gets the step and a dict of floats, for each record and each validation. A record's
-            include `seconds` and `rows_per_second`.
-        callback: Gets the `Result` so far after each chunk of steps, or at each record if
-            `record_every` is given. Returning `True` stops the run.
+        log: Gets the step and a dict of floats, for each record and each validation, in order but
+            in bursts. A record's include `seconds` and `rows_per_second`, which count compiling,
+            validating and saving too. A resumed run logs from its checkpoint on.
+        callback: Gets the `Result` so far about four times a second, or at each record if
+            `record_every` is given. Returning `True` stops the run. On a GPU, or if `x0` is
+            NumPy's, each call copies the model and the rule's state. With `rules.lazy` on a CPU,
+            NumPy tables come as read-only views.
 
     Returns:
         A `Result` whose `value` is the validation loss at `params`, or `None` without validation.
+        Its `aux` and `grad_norm` are those of the last batch. `history.value` and `history.metrics`
+        are means since the record before, and record 0 is the first batch at `x0`.
+        `history.seconds` is `None` under `jit` or `vmap`, and in a study.
 
     Raises:
         Interrupted: On Ctrl-C, after saving. Its `result` holds the run so far. With

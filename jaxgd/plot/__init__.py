@@ -1,7 +1,7 @@
 """Pictures of runs, studies and models.
 
 Each function draws on `ax=` or on a new figure, returns the axes or the animation, and never calls
-`show`.
+`show`. Names that you pass are shown as written: `$` and a leading `_` are not markup.
 """
 
 from jaxgd.plot._curve import curve

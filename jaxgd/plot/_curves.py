@@ -43,7 +43,7 @@ def history(
         result: A `Result`, or a dict of them by name.
         what: "value" (drawn with the validation loss, if there is one), "grad_norm", or the name
             of a metric, which is drawn for training and for validation where each has it.
-        against: "steps" or "evaluations".
+        against: "steps", or "evaluations", which counts the gradients of line searches too.
         ax: Where to draw. The default is a new figure.
     """
     checks.choice("against", against, ("steps", "evaluations"))
@@ -80,6 +80,8 @@ def params(
     result: Result, *, names: Sequence[object] | None = None, ax: Axes | None = None
 ) -> Axes:
     """Draw each parameter against the step. Of more than ten, the ten that move most are drawn.
+
+    A complex parameter gives two lines.
 
     Args:
         result: A run made with `record_params=True`.

@@ -32,7 +32,8 @@ def study(
     Against a cost, each rule is drawn at its best setting; of a single rule, up to seven settings
     are drawn, the winner among them. The curves are of the validation loss if there is one. Against
     a setting, each point is what was ranked, at the best of the other settings. There a star marks
-    a rule's best, and at the top a cross marks a divergence and a caret a point out of view.
+    a rule's best, and at the top a cross marks a divergence and a caret a point out of view. A rule
+    without that setting is a dashed line, and points that differ in other settings are not joined.
 
     Args:
         study: What `sweep` or `compare` returned.

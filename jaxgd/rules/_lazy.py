@@ -27,6 +27,12 @@ def lazy(rule: optax.GradientTransformation) -> optax.GradientTransformationExtr
 
     SGD and Adagrad take the same steps as without `lazy`. Momentum, Adam and weight decay become
     lazy, as PyTorch's `SparseAdam` is: a row and its state wait until the row is read again.
+    Adam's bias correction and schedules still count every step.
+
+    Repeated ids add their gradients. Negative ids and those out of range mean what they mean to
+    JAX, and an id whose gradient JAX drops moves no row. A `jit` or a cast before the gather does
+    no harm, and a table may be split by rows over devices. In a study or under `jit`, a run that
+    diverges returns `x0` if its tables hold over 1 MB.
 
     The state is that of `rule`. In `minimize` or a loop of your own, this is just `rule`.
 

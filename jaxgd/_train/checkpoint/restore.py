@@ -42,16 +42,19 @@ def restore(
     Args:
         folder: A checkpoint folder, whose newest whole checkpoint is read, or one of its files.
         like: A tree like the run's `x0`. It gives the structure, the shardings and the frozen
-            leaves, which must have the values that the run had. Any leaf may be a
-            `jax.ShapeDtypeStruct`; a frozen one is then returned as it is.
+            leaves, which must have the values that the run had, except for PRNG keys. Any leaf may
+            be a `jax.ShapeDtypeStruct`; a frozen one is then returned as it is.
         state: The same for the model state. Without it, the result has none.
         which: `None` for what `train` returned: the best point of a run with `patience`, or else
             the average if there is one. Otherwise `"last"`, `"best"` by validation loss, or
             `"average"`. A step whose checkpoint was kept gives the point that the run validated
-            there, which is the average if there is one.
+            there, which is the average if there is one. `"best"` needs a run with `validation`,
+            and with `patience` too if jaxgd 0.1.0 saved it.
 
     Returns:
         A `Result` with the run's history. `value` is the validation loss at `params`, if known.
+        Each metric has its name in `train`'s log. There is no `rule_state`: to go on training,
+        repeat the call to `train`.
     """
     step = _step_in(which)
     lockstep = placement_of(None, like).lockstep

@@ -35,6 +35,9 @@ def rows(dataset: Dataset) -> Rows:
     the same order. A second thread reads ahead, a whole batch in one call if the data set has
     `__getitems__` or is an array or a `TensorDataset`.
 
+    On resuming, up to 1,024 rows or 64 MB are compared with the checkpoint. Random augmentation in
+    `__getitem__` is not repeated then, and a warning says so.
+
     Args:
         dataset: Anything with `__len__` and `__getitem__`, such as a Hugging Face, PyTorch or Grain
             data set. A row is a number, an array or a list of numbers, or a dict or a tuple of
