@@ -76,7 +76,8 @@ def custom(
     Args:
         value: `value(params)`, a scalar. For a constraint, return 0.0.
         prox: `prox(params, step)`, the `z` that minimises `step * value(z) + |z - params|^2 / 2`.
-            For a constraint, this is the projection.
+            For a constraint, this is the projection, and the objective may be evaluated a little
+            outside the set. One `step` serves all parameters, so give them similar units.
     """
     checks.function("value", value)
     checks.function("prox", prox)

@@ -46,37 +46,50 @@ def minimize(
     """Find a minimum of `fun`, starting from `x0`. Works under `jit`, `vmap` and `grad`.
 
     Args:
-        fun: `fun(params, *args)`, a real scalar, or `(scalar, aux)` with `has_aux`.
+        fun: `fun(params, *args)`, a real scalar, or `(scalar, aux)` with `has_aux`. It need not
+            have a second derivative. A new callback in it compiles nothing, unless that is inside
+            a custom derivative rule.
         x0: The start, any pytree. Its floating and complex leaves are optimised, and set the
-            precision. A start outside `bounds` is moved on to them.
+            precision. A start outside `bounds` is moved on to them. One that is split along an
+            explicit axis of a mesh is gathered, unless the run has a rule and a numeric `tol`.
         rule: Any optax `GradientTransformation`. `None` needs no tuning: it is BFGS, or FISTA for
-            a penalty that is not smooth.
+            a penalty that is not smooth, and never returns a point worse than `x0`. A schedule-free
+            rule reports its evaluation point, which costs a second gradient a step.
         args: Further arguments of `fun`.
         max_steps: The most steps to take.
         tol: `None` is as near to a minimum as the precision allows, in any units. A number bounds
             the largest entry of the gradient (projected or proximal). 0 takes all `max_steps`.
         stop: A further reason to end, from `jaxgd.stop`.
-        bounds: `(lower, upper)`, each a scalar, `None` or a tree like `x0`.
+        bounds: `(lower, upper)`, each a scalar, `None` or a tree like `x0`. `fun` is never
+            evaluated outside them, and equal sides fix a parameter.
         constraints: A `Constraint`, or a list of them. The start need not meet them, and the
-            result has their `violation` and `multipliers`.
+            result has their `violation`, `worst_constraint` and `multipliers`. A numeric `tol` then
+            bounds the Lagrangian's gradient and the violation.
         penalty: From `jaxgd.penalties`. The result's value includes it.
         has_aux: `fun` returns `(value, aux)`. The scalars of `aux` go into `history.metrics`.
         adjoint: How derivatives pass the call: `"implicit"` (at the minimum; NaN if it was not
             reached) or `"unrolled"` (through the steps). `"auto"` unrolls only if `tol=0`.
+            Implicit derivatives are zero in `x0`, and do not reach the history.
         rule_state: An earlier result's `rule_state`, to go on from its `params`.
         record_every: Steps between records; `None` keeps at most about 10,000, evenly spaced.
+            A history that cannot fit in memory is refused before the first step.
         record_params: Keep the parameters in each record.
         progress: Show a bar; `None` shows one after two seconds in a terminal or a notebook.
-        callback: Gets the `Result` so far after each chunk of steps, or at each record if
+        callback: Gets the `Result` so far about four times a second, or at each record if
             `record_every` is given. Returning `True` stops the run.
-        log: `log(step, scalars)` gets a flat dict of floats for each record after the start.
+        log: `log(step, scalars)` gets a flat dict of floats for each record after the start:
+            `loss`, `grad_norm`, `evaluations`, `seconds`, each metric, and each scalar of
+            `optax.inject_hyperparams`.
 
     Returns:
-        A `Result`. An ordinary call that falls short also gives a `ConvergenceWarning`.
+        A `Result`. An ordinary call that falls short also gives a `ConvergenceWarning`. Its
+        `evaluations` count gradients, a line search's trial points and Hessian products.
 
     Raises:
         Interrupted: On Ctrl-C. Its `result` holds the run so far, as does that of any other
             exception that ends a run. An error of `fun` at a trial point only counts as NaN.
+            Ctrl-C waits for an optimality test to end if the arrays lie on a mesh or off the
+            default device, or after many tests of a cheap objective.
     """
     options = Options(
         args=args,

@@ -54,8 +54,12 @@ def least_squares(
 ) -> Result:
     """Minimise a sum of squares by Levenberg-Marquardt. Works under `jit`, `vmap` and `grad`.
 
+    Up to 256 parameters and 2²⁷ entries of the Jacobian J, each step factorises J. Larger problems
+    use conjugate gradients, and do not store it.
+
     Args:
-        residuals: `residuals(params, *args)`, any pytree of real or complex arrays.
+        residuals: `residuals(params, *args)`, any pytree of real or complex arrays. If JAX cannot
+            differentiate them twice, as with a callback, J comes from finite differences.
         x0: The start, any pytree. It sets the precision.
         loss: What a residual r adds to the value. `"squared"` is r². `"huber"` is r² up to `scale`
             and a straight line beyond. `"cauchy"` is scale² log(1 + r² / scale²).
@@ -66,8 +70,19 @@ def least_squares(
     The other arguments are those of `minimize`.
 
     Returns:
-        A `Result`, with the parameters' `covariance` and `standard_errors`, which are computed
-        when they are first read, and a `summary()`.
+        A `Result`, with the parameters' `covariance` and `standard_errors`, and a `summary()`.
+
+        The covariance is s² (JᵀJ)⁻¹, where s² is the value over the number of observations less
+        the rank of J, or 1 with `absolute_sigma`. A residual that is 0 and that no parameter moves
+        is no observation. A robust loss weights the rows of J, and bounds are ignored. The rows
+        follow `jax.tree.leaves(x0)`, with a complex leaf's real parts before its imaginary ones.
+
+        An error is infinite if the data do not determine its parameter, or if no observation is
+        left to estimate s². It is 0 if equal bounds fix the parameter.
+
+        Both fields are computed in float64 when first read, or at once if the residuals have a
+        callback or a derivative rule of your own. They come back in the precision of `x0`, so
+        float32 holds an error of 1e20 but not its square. They carry no derivatives.
     """
     options = Options(
         args=args,

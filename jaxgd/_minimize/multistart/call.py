@@ -83,10 +83,14 @@ def multistart(
 ) -> Multistart:
     """Minimise from many starts, with one compilation, and list the distinct minima.
 
+    Two points count as one minimum if the straight line between them crosses no ridge. A start that
+    fails spoils no other, and a slow one waits until the rest have had their turn.
+
     Args:
         fun: The objective, or the residuals for `solver=jaxgd.least_squares`.
         x0: The first start, which sets the precision. The others are quasi-random points within
-            `bounds`, which must be finite. Or a function that draws a start from a PRNG key.
+            `bounds`, which must be finite. Or a function that draws a start from a PRNG key;
+            return NumPy float64 from it for a float64 search.
         starts: How many there are.
         seed: Chooses them.
         solver: `jaxgd.minimize` or `jaxgd.least_squares`.

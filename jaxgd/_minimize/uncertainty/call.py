@@ -43,7 +43,8 @@ def uncertainty(
         bounds: Those of the fit.
 
     Raises:
-        ValueError: If `result` is not a minimum of `nll` within `bounds`.
+        ValueError: If `result` is a saddle of `nll`, or is over a tenth of a standard error from a
+            minimum within `bounds`.
     """
     checks.function("nll", nll)
     if not isinstance(result, Result):
@@ -89,7 +90,10 @@ class Uncertainty:
     def intervals(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
         """The lower and the upper ends of the profile-likelihood intervals, as trees like `x0`.
 
-        A side on which the profile never rises far enough is infinite, or ends at its bound.
+        A side on which the profile never rises far enough is infinite, or ends at its bound. A
+        parameter on a bound may leave it in the profiles of the others.
+
+        Each end takes about three minimisations. One that finds a lower minimum gives a warning.
         """
         lower, upper = self._profile(level).T
         return self._likelihood.tree(lower), self._likelihood.tree(upper)
