@@ -1,4 +1,7 @@
-"""The host's part between chunks of compiled steps: pacing, the progress bar and signals."""
+"""The host's part between chunks of compiled steps: pacing, the progress bar and signals.
+
+A chunk's length is an input of the compiled loop, so compile time does not grow with the steps.
+"""
 
 import signal
 import sys

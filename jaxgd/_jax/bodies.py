@@ -6,6 +6,9 @@ so all that JAX has cached there has passed through `were_traced_before`. An equ
 traceback object through every transformation, and one seen in an earlier call comes from the cache.
 The function is then traced under a context that no earlier call has used. That makes JAX trace its
 own functions again too, which takes about seven times as long.
+
+JAX keeps each such trace. Once they are estimated to fill a twentieth of the memory, which takes
+thousands of calls of a small objective, its caches are cleared.
 """
 
 import contextlib

@@ -1,4 +1,9 @@
-"""Trace a caller's function afresh on each call, so that no captured value is ever stale."""
+"""Trace a caller's function afresh on each call, so that no captured value is ever stale.
+
+`jax.jit` keys on a function's identity, so it compiles again for each new lambda, and keeps the
+values that the function captured at first. A `Staged` function is known by its jaxpr instead, and
+the arrays that it captured are inputs.
+"""
 
 import dataclasses
 from collections.abc import Callable, Hashable

@@ -2,6 +2,7 @@
 
 An ODE solver takes seconds to compile, and its second derivative ten times as long. In this form
 every hosted function shares the same two executables, and no derivative is traced a second time.
+Curvature then comes from differences of gradients.
 """
 
 import collections

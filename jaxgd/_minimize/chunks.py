@@ -1,4 +1,8 @@
-"""The steps of an ordinary call, taken in compiled chunks."""
+"""The steps of an ordinary call, taken in compiled chunks.
+
+A compiled loop cannot catch an error. So a chunk that raises is halved until the step is found,
+and that one step is hosted.
+"""
 
 import dataclasses
 import functools

@@ -59,6 +59,7 @@ def _ignores_bounds(reason: str) -> ValueError:
 def _ends_in_search(update: Staged) -> bool:
     """Whether the new params are the point that a line search accepted, with its gradient.
 
+    If so, that point need not be evaluated again, which nearly halves the cost of `optax.lbfgs`.
     A chain may rescale or delay the step after the search, and then the stored value is that of
     another point. So the program must end in `params + search.learning_rate * direction`.
     """

@@ -1,6 +1,7 @@
 """Short runs of a cheap objective, each as one launch of one program.
 
 The host's part of an ordinary run, its tests above all, takes twenty times as long as such steps.
+The runs are not mapped, since under `vmap` every start would wait for the slowest.
 """
 
 import math
