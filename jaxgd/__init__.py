@@ -20,7 +20,7 @@ from jaxgd._train.checkpoint.restore import restore
 from jaxgd._train.data.rows import rows
 from jaxgd._train.devices.shard import shard
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Constraint",
