@@ -43,6 +43,7 @@ def main(arguments: list[str] | None = None) -> int:
         "--size", type=float, help="share of the full size, or of the CUTEst problems"
     )
     parser.add_argument("--nist", type=Path, help="folder of NIST's linear/ and nonlinear/ files")
+    parser.add_argument("--only", help="for 'calls': a regular expression that picks cases by name")
     parser.add_argument("--json", type=Path, default=Path("output/benchmarks.json"))
     given = parser.parse_args(arguments)
     chosen = given.workloads or [name for name in names if WORKLOADS[name].by_default]
@@ -63,10 +64,11 @@ def main(arguments: list[str] | None = None) -> int:
         try:
             if time.monotonic() > deadline:
                 raise TimeoutError("no time is left to start this workload")
-            outcome = WORKLOADS[name].run(Options(repeats, given.size, given.nist))
+            outcome = WORKLOADS[name].run(Options(repeats, given.size, given.nist, given.only))
         except Exception as error:  # the rest are still worth their time
             traceback.print_exc()
-            outcome, failed = table([], f"FAILED: {error!r}"), True
+            outcome = table([], f"FAILED: {error!r}") | {"failed": True}
+        failed = failed or outcome.get("failed", False)
         print_table(outcome["rows"])
         for note in outcome["notes"]:
             print(f"  {note}")

@@ -18,6 +18,7 @@ class Options:
     repeats: int = 7
     size: float | None = None
     nist: Path | None = None
+    only: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
