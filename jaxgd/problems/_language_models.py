@@ -1,4 +1,4 @@
-"""Three models of a novel's text. `realistic` gives each its name, budget and target."""
+"""Four models of a novel's text. `realistic` gives each its name, budget and target."""
 
 import math
 
@@ -72,6 +72,32 @@ def gru() -> Task:
         letters=(letters, embedding),
         read=(embedding, 3 * width),
         recur=(width, 3 * width),
+        output=(width, letters),
+    )
+    return Task(loss, start, batch_size=32, **split((text,), 512))
+
+
+def wavenet() -> Task:
+    """Predict each next character with gated causal convolutions, as in WaveNet."""
+    width, dilations = 64, (1, 2, 4, 8)
+    (text,) = _real_data.characters(_LENGTH + 1)
+    letters = int(text.max()) + 1
+
+    def loss(layers: Layers, batch: Batch) -> jax.Array:
+        (rows,) = batch
+        x = layers["letters"]["weights"][rows[:, :-1]]
+        for lag in dilations:
+            now = normalised(x)
+            earlier = jnp.pad(now[:, :-lag], ((0, 0), (lag, 0), (0, 0)))
+            both = affine(layers[f"filter_{lag}"], jnp.concatenate([earlier, now], axis=-1))
+            signal, gate = jnp.split(both, 2, axis=-1)
+            x += affine(layers[f"mix_{lag}"], jnp.tanh(signal) * jax.nn.sigmoid(gate))
+        return cross_entropy(affine(layers["output"], normalised(x)), rows[:, 1:])
+
+    start = initialiser(
+        letters=(letters, width),
+        **{f"filter_{lag}": (2 * width, 2 * width) for lag in dilations},
+        **{f"mix_{lag}": (width, width) for lag in dilations},
         output=(width, letters),
     )
     return Task(loss, start, batch_size=32, **split((text,), 512))

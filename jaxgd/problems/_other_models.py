@@ -1,5 +1,6 @@
 """Models of images, maps, patients and a fluid. `realistic` gives each its budget and target."""
 
+import itertools
 import math
 
 import jax
@@ -25,6 +26,25 @@ def convnet() -> Task:
     start = initialiser(first=(9, 16), second=(9 * 16, 24), third=(9 * 24, 48), output=(48, 10))
     tables = split(_real_data.moved_digits(copies), 512 * copies)
     return Task(loss, start, batch_size=96, **tables)
+
+
+def autoencoder() -> Task:
+    """Redraw a handwritten digit from a code of 12 numbers, with two hidden layers on each side."""
+    copies, pixels = 24, _real_data.CANVAS**2
+    widths = (pixels, 128, 64, 12, 64, 128, pixels)
+    shapes = {f"layer_{i}": shape for i, shape in enumerate(itertools.pairwise(widths))}
+    linear = ("layer_2", "layer_5")  # the code and the output
+
+    def loss(layers: Layers, batch: Batch) -> jax.Array:
+        (images,) = (x,) = batch
+        for name in shapes:
+            x = affine(layers[name], x)
+            x = x if name in linear else jax.nn.silu(x)
+        return jnp.mean((x - images) ** 2)
+
+    images, _ = _real_data.moved_digits(copies)
+    tables = split((images.reshape(-1, pixels),), 256 * copies)
+    return Task(loss, initialiser(**shapes), batch_size=512, **tables)
 
 
 def burgers() -> Task:

@@ -27,16 +27,18 @@ _REALISTIC = {
     "diabetes": _Entry(_other_models.few_rows, 300, 3, 0.5692),
     "word-model": _Entry(_language_models.word_model, 800, 40, 4.064),
     "photograph": _Entry(_other_models.photograph, 1000, 50, 0.04626),
+    "char-wavenet": _Entry(_language_models.wavenet, 600, 30, 1.444),
+    "digit-autoencoder": _Entry(_other_models.autoencoder, 800, 40, 0.02124),
 }
 
 
 def realistic(*names: str) -> list[Problem]:
-    """Eight problems whose steps take milliseconds, or those that are named.
+    """Ten problems whose steps take milliseconds, or those that are named.
 
     They are "char-transformer", "char-gru", "digit-convnet", "burgers" (a physics-informed
-    network), "terrain" (which starts near zero), "diabetes" (which overfits), "word-model" and
-    "photograph". All but "burgers" have real data, and nothing is downloaded. A target is the
-    validation loss that tuned AdamW reaches within the budget.
+    network), "terrain" (which starts near zero), "diabetes" (which overfits), "word-model",
+    "photograph", "char-wavenet" and "digit-autoencoder". All but "burgers" have real data, and
+    nothing is downloaded. A target is the validation loss that tuned AdamW reaches in the budget.
     """
     problems = []
     for name in names or _REALISTIC:

@@ -30,7 +30,7 @@ _TYPICAL_SIZE, _LEAST_SIZE = 0.2, 0.01
 def kl_shampoo(
     steps: int | jax.Array,
     rate: ArrayLike = 1.0,
-    weight_decay: ArrayLike = 0.25,
+    weight_decay: ArrayLike = 0.15,
     *,
     refresh_every: int = 20,
     max_factor: int = MAX_FACTOR,
@@ -80,9 +80,10 @@ def kl_shampoo(
 def scale_by_kl_shampoo(
     b1: ArrayLike = 0.9,
     b2: ArrayLike = 0.9,
-    damping: ArrayLike = 1e-4,
+    damping: ArrayLike = 1e-3,
     exponent: ArrayLike = 0.5,
     *,
+    b2_diagonal: ArrayLike = 0.99,
     refresh_every: int = 20,
     max_factor: int = MAX_FACTOR,
 ) -> optax.GradientTransformation:
@@ -108,6 +109,8 @@ def scale_by_kl_shampoo(
         b2: The decay of the second moments.
         damping: Added to each eigenvalue, as a share of their mean.
         exponent: 0.5 whitens the gradients. More goes towards the natural gradient, at 1.
+        b2_diagonal: Takes the place of `b2` in a factor that is only a diagonal. It is longer so
+            that a table's rare rows are not forgotten between one use and the next.
         refresh_every: The steps between refreshes. The first ones are 1, 2, 4, ... steps apart.
         max_factor: The longest side that gets a square factor; others get a diagonal. So does a
             vector, and a side over 128 that is more than four times the other.
@@ -124,7 +127,7 @@ def scale_by_kl_shampoo(
         Lin and others (2025), "Understanding and improving Shampoo and SOAP via Kullback-Leibler
         minimization", arXiv 2509.03378.
     """
-    check_decays(b1=b1, b2=b2)
+    check_decays(b1=b1, b2=b2, b2_diagonal=b2_diagonal)
     check_not_negative(damping=damping, exponent=exponent)
     refresh_every = checks.count("refresh_every", refresh_every)
 
@@ -140,15 +143,19 @@ def scale_by_kl_shampoo(
             relative = values / (values.mean(axis=1, keepdims=True) + _TINY)
             return (relative + floor)[:, None, :] ** -jnp.asarray(power, floor.dtype)
 
+        def share(factor: Factor) -> jax.Array:
+            return newest_share(b2_diagonal if factor.basis is None else b2, count)
+
         floor = jnp.asarray(damping + count**-2, count.dtype)
-        (left, right, momentum), share = old.eigenbasis, newest_share(b2, count)
+        left, right, momentum = old.eigenbasis
         left, right = (
-            left.with_rows(grads * whitening(right), share),
-            right.with_rows(adjoint(grads) * whitening(left), share),
+            left.with_rows(grads * whitening(right), share(left)),
+            right.with_rows(adjoint(grads) * whitening(left), share(right)),
         )
         momentum = blend(momentum, grads, newest_share(b1, count))
         scales = adjoint(whitening(left, exponent)) * whitening(right, exponent)
-        variance = blend(old.variance, squared(grads * scales).mean((1, 2), keepdims=True), share)
+        mean_square = squared(grads * scales).mean((1, 2), keepdims=True)
+        variance = blend(old.variance, mean_square, newest_share(b2, count))
         ahead = blend(momentum, grads, jnp.asarray(1 - b1))  # Nesterov's
         moments = Moments(Eigenbasis(left, right, momentum), variance)
         return ahead * scales * jax.lax.rsqrt(variance + _TINY), moments

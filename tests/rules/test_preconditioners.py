@@ -53,11 +53,12 @@ def adjoint(x):
 
 
 def kl_shampoo_by_hand(
-    gradients, square_left=True, b1=0.9, b2=0.9, damping=1e-4, exponent=0.5, every=20
+    gradients, square_left=True, b1=0.9, b2=0.9, damping=1e-3, exponent=0.5, every=20
 ):
     """The docstring's formulas, with the averages kept in the parameters' own coordinates."""
     m, n = gradients[0].shape
     L, R, M, s, QL, QR, refresh_after = 0, 0, 0, 0, np.eye(m), np.eye(n), 1
+    b2_left = b2 if square_left else 0.99
 
     def spectrum(A, Q, t):
         values = np.diag(adjoint(Q) @ A @ Q).real if np.any(A) else None
@@ -66,7 +67,7 @@ def kl_shampoo_by_hand(
     for t, g in enumerate(gradients, 1):
         inverse_left = QL / spectrum(L, QL, t) @ adjoint(QL)
         inverse_right = QR / spectrum(R, QR, t) @ adjoint(QR)
-        L = b2 * L + (1 - b2) * g @ inverse_right @ adjoint(g) / n
+        L = b2_left * L + (1 - b2_left) * g @ inverse_right @ adjoint(g) / n
         R = b2 * R + (1 - b2) * adjoint(g) @ inverse_left @ g / m
         M = b1 * M + (1 - b1) * g
         K = np.outer(spectrum(L, QL, t), spectrum(R, QR, t)) ** (2 * exponent)
@@ -106,7 +107,7 @@ def first_of_each(gradients):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"b1": 0.5, "b2": 0.99, "damping": 0.1, "refresh_every": 3}], ids=str
+    "settings", [{}, {"b1": 0.5, "b2": 0.97, "damping": 0.1, "refresh_every": 3}], ids=str
 )
 def test_scale_by_kl_shampoo_follows_its_formulas(settings):
     gradients = MATRICES | {"twin": correlated((5, 4), seed=1), "tall": correlated((9, 3))}
@@ -193,6 +194,15 @@ def test_zero_low_rank_and_extreme_gradients_give_finite_updates_of_their_own_dt
         assert (update.shape, update.dtype) == (gradients[name].shape, gradients[name].dtype)
         assert np.all(abs(np.float32(update)) < 2), name
     assert not updates["zero"].any()
+
+
+def test_a_rare_row_of_a_table_is_remembered_between_its_uses():
+    """A row that was forgotten would leap whenever it is read, however small its gradient."""
+    gradients = np.random.default_rng(0).normal(size=(STEPS, 200, 4))
+    gradients[4:, 0] = 0
+    gradients[-1, 0] = 0.05 * gradients[0, 0]
+    updates, _ = follow(rules.scale_by_kl_shampoo(b1=0), gradients[0], gradients)
+    assert np.linalg.norm(updates[-1, 0]) < 0.4 * np.linalg.norm(updates[0, 0])
 
 
 def test_directions_do_not_depend_on_the_units_of_the_loss():
