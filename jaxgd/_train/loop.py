@@ -19,7 +19,7 @@ from jaxgd._train.magnitude import largest_entry
 from jaxgd._train.state import FlatState
 
 Index = jax.Array | int  # of a batch in its block
-Room = dict[int, jax.Array]  # memory for some leaves of the gradient, by their index
+GradientBuffers = dict[int, jax.Array]  # memory for some leaves of the gradient, by their index
 
 
 class Schedule(enum.Enum):
@@ -122,7 +122,7 @@ class _Carry(NamedTuple):
     state_failed_at: jax.Array | None
     rows_failed_at: jax.Array | None  # the first batch that left a row of a table not finite
     last_grad: list[jax.Array] | None  # only in one kernel
-    room: Room
+    buffers: GradientBuffers
 
 
 class _Cursor(NamedTuple):
@@ -147,25 +147,25 @@ def take_steps(
     plan: Plan,
 ) -> tuple[FlatState, BlockReport]:
     """Take the steps of a span, which may come as one array. `aux` is that of the step before."""
-    return take_steps_with_room(state, {}, steps, batches, span, aux, plan=plan)[:2]
+    return take_steps_into_buffers(state, {}, steps, batches, span, aux, plan=plan)[:2]
 
 
-def take_steps_with_room(
+def take_steps_into_buffers(
     state: FlatState,
-    room: Room,
+    buffers: GradientBuffers,
     steps: Steps,
     batches: Batches,
     span: jax.Array | Span,
     aux: list[jax.Array] | None = None,
     *,
     plan: Plan,
-) -> tuple[FlatState, BlockReport, Room]:
-    """`take_steps`, with gradients written into `room`, which is handed back for the next launch.
+) -> tuple[FlatState, BlockReport, GradientBuffers]:
+    """`take_steps`, with gradients written into `buffers`, which serve the next launch too.
 
     A CPU otherwise gets their memory from the system for each launch, at about the cost of a step.
     """
     loop = _Loop(steps, batches, Span(*span), plan)
-    carry = loop.first_carry(state, aux, room)
+    carry = loop.first_carry(state, aux, buffers)
     if plan.schedule is not Schedule.BETWEEN_LIMITS:
         carry = loop.scan_block(carry)
     elif plan.window > 1:
@@ -173,7 +173,7 @@ def take_steps_with_room(
     else:
         carry = loop.run_span(carry)
     report = plan.placement.constrain(loop.report(carry))
-    return plan.with_shardings(carry.state), report, carry.room
+    return plan.with_shardings(carry.state), report, carry.buffers
 
 
 class _Loop:
@@ -188,7 +188,9 @@ class _Loop:
             size: len(plan.tail) - i for i, size in enumerate((plan.size, *plan.tail))
         }
 
-    def first_carry(self, state: FlatState, aux: list[jax.Array] | None, room: Room) -> _Carry:
+    def first_carry(
+        self, state: FlatState, aux: list[jax.Array] | None, buffers: GradientBuffers
+    ) -> _Carry:
         outcome, plan, recorded = self._outcome, self._plan, self._steps.recorded_params
         columns = outcome.scalars.size + plan.diagnostics_count
         params = zeros(recorded.out_shape if recorded else [], plan.max_records + 2)
@@ -201,7 +203,7 @@ class _Loop:
             state_failed_at=None if outcome.state_failed is None else jnp.int32(self._length),
             rows_failed_at=jnp.int32(self._length) if outcome.written_rows else None,
             last_grad=zeros(outcome.grad) if plan.one_kernel else None,
-            room=room,
+            buffers=buffers,
         )
 
     def scan_block(self, carry: _Carry) -> _Carry:
@@ -279,8 +281,8 @@ class _Loop:
         state, seen = self._steps.by_size[size](carry.state, rows, span.first_step + index)
         state = plan.with_shardings(state)
         aux = map(_padded_like, jax.tree.leaves(seen.aux), jax.tree.leaves(self._outcome.aux))
-        room = {i: seen.grad[i] for i in carry.room}
-        carry = carry._replace(state=state, aux=list(aux), room=room)
+        buffers = {i: seen.grad[i] for i in carry.buffers}
+        carry = carry._replace(state=state, aux=list(aux), buffers=buffers)
 
         if self._steps.recorded_params:
             records_before = lax.div(span.first_step + span.start, span.stride)

@@ -304,7 +304,7 @@ class Run:
         if is_running:
             records = jax.tree.map(np.array, records)
         else:
-            stepper.free_room()
+            stepper.free_gradient_buffers()
         value = progress.validations.value_at(progress.step)
         chosen = earlier or EarlierPoint(self.point, value, self.state.rule_state)
         point = last = exported(chosen.point, stepper.shardings.iterate)

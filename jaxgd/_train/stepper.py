@@ -32,8 +32,8 @@ from jaxgd._train.step import Outcome, Start, TrainStep
 _RECORDED_BYTES_PER_LAUNCH = 2**24
 _REPLAYED_BYTES = 2**22
 _QUICKLY_FILLED_BYTES = 2**25
-_ROOMY_BYTES = 2**24  # the allocator itself reuses smaller blocks
-_ROOMY_SHARE = 1 / 5  # of the parameters; XLA can make lesser leaves take turns in one buffer
+_MIN_BUFFER_BYTES = 2**24  # the allocator itself reuses smaller blocks
+_MIN_BUFFER_SHARE = 1 / 5  # of the parameters; XLA can make lesser leaves take turns in one buffer
 _STEP_NUMBER = jax.ShapeDtypeStruct((), np.int32)
 
 BatchShapes = tuple[jax.ShapeDtypeStruct, ...]
@@ -87,7 +87,7 @@ class Stepper:
             hyperparameters=tuple(self.hyperparameters.values()) if settings.log else None,
             max_records=max_records,
         )
-        self._room: loop.Room | None = None
+        self._buffers: loop.GradientBuffers | None = None
         self._tables_in_numpy = self._drop_copies_of_numpy_tables()
 
     @property
@@ -225,17 +225,17 @@ class Stepper:
             meanwhile=self.while_compiling,
             plan=plan,
         )
-        if self._room is None:
-            self._room = self._room_for_gradients()
-        if not self._room:
+        if self._buffers is None:
+            self._buffers = self._new_gradient_buffers()
+        if not self._buffers:
             return run(loop.take_steps, state, *inputs, donate=() if self.replays else (0,))
-        room, self._room = self._room, None
-        state, report, self._room = run(
-            loop.take_steps_with_room, state, room, *inputs, donate=(0, 1)
+        buffers, self._buffers = self._buffers, None
+        state, report, self._buffers = run(
+            loop.take_steps_into_buffers, state, buffers, *inputs, donate=(0, 1)
         )
         return state, report
 
-    def _room_for_gradients(self) -> loop.Room:
+    def _new_gradient_buffers(self) -> loop.GradientBuffers:
         """Memory for those leaves of the gradient that a CPU's step would have to find anyway."""
         grad, params = self.outcome.grad, self.point_shapes.params
         if not self.is_on_one_cpu or self.replays or len(grad) != len(params):
@@ -243,13 +243,13 @@ class Stepper:
         large = {
             i: jax.ShapeDtypeStruct(x.shape, x.dtype)
             for i, (x, leaf) in enumerate(zip(grad, params, strict=True))
-            if x.shape == leaf.shape and total_bytes(x) > _ROOMY_SHARE * self.params_bytes
+            if x.shape == leaf.shape and total_bytes(x) > _MIN_BUFFER_SHARE * self.params_bytes
         }
-        return loop.zeros(large) if total_bytes(large) > _ROOMY_BYTES else {}
+        return loop.zeros(large) if total_bytes(large) > _MIN_BUFFER_BYTES else {}
 
-    def free_room(self) -> None:
+    def free_gradient_buffers(self) -> None:
         """Give back the memory that launches hand on to each other."""
-        self._room = None
+        self._buffers = None
 
     def _plan_for(self, block: Block, start: int) -> loop.Plan:
         """The fastest kind of loop for this block, from step `start` on."""
