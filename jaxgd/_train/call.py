@@ -138,7 +138,8 @@ def train(
         checkpoint: A folder. Repeating the call resumes from it, also with a larger budget.
         checkpoint_every: Steps between saves; `None` is once a minute, or as seldom as keeps
             saving under 5% of the time. The end is saved too.
-        keep_checkpoints: How many of the newest checkpoints stay in the folder, or `"all"`.
+        keep_checkpoints: How many of the newest checkpoints stay in the folder, or `"all"`. A run
+            that resumes with the default goes on keeping as many as before, if that was more.
         resume: `"same"` refuses the checkpoint of a different run; `"force"` continues it, with the
             new values of `optax.inject_hyperparams`. Arrays are compared by checksum, which reads
             them once, and functions by their traces, so names, prints and `jax.jit` do not count.

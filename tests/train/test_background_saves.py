@@ -146,6 +146,20 @@ def test_the_newest_checkpoints_are_kept_over_a_resume(tmp_path, keep, kept):
     assert saved_steps(tmp_path) == (kept or [10, 20, 25, 30, 40, 45])
 
 
+@pytest.mark.parametrize(
+    ("first", "later", "kept"),
+    [
+        ("all", {}, [10, 20, 30, 40, 50]),
+        (3, {}, [30, 40, 50]),
+        ("all", {"keep_checkpoints": 1}, [50]),
+    ],
+)
+def test_resuming_deletes_kept_checkpoints_only_when_told_to(tmp_path, first, later, kept):
+    run(tmp_path, steps=30, keep_checkpoints=first, **EVERY_TEN)
+    run(tmp_path, steps=50, **later, **EVERY_TEN)
+    assert saved_steps(tmp_path) == kept
+
+
 @pytest.mark.parametrize("keep", [0, -1, 1.5, True, None, "best"])
 def test_keep_checkpoints_is_a_count_or_all(tmp_path, keep):
     with pytest.raises((TypeError, ValueError), match="keep_checkpoints must be"):

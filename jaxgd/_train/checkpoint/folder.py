@@ -28,7 +28,8 @@ class CheckpointFolder:
     nothing is changed.
 
     Args:
-        keep: How many of the newest checkpoints a save leaves. `None` is all.
+        keep: How many of the newest checkpoints a save leaves. `None` is all. The default gives way
+            to a larger count that the folder's run has had before.
     """
 
     def __init__(
@@ -47,7 +48,20 @@ class CheckpointFolder:
             for kind in ("step", "shards"):
                 for leftover in self.path.glob(f".{kind}-*.partial"):
                     leftover.unlink()
+            self._remember_how_many_stay()
         return self
+
+    def _remember_how_many_stay(self) -> None:
+        """Note a count above the default, so that a run that resumes without it deletes no more."""
+        noted = list(self.path.glob(".keep-*"))
+        if self._keep == KEPT_BY_DEFAULT and noted and self._files():
+            count = noted[0].name.removeprefix(".keep-")
+            self._keep = int(count) if count.isdecimal() else None
+            return
+        for note in noted:
+            note.unlink()
+        if self._keep is None or self._keep > KEPT_BY_DEFAULT:
+            (self.path / f".keep-{self._keep or 'all'}").touch()
 
     def __exit__(self, *_: object) -> None:
         try:
