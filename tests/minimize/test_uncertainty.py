@@ -11,6 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import minimize, uncertainty
+from jaxgd._minimize.uncertainty.likelihood import Likelihood, scope
+from jaxgd._minimize.uncertainty.nearly_quadratic import nearly_quadratic_end
+from jaxgd._minimize.uncertainty.profile import Side
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -200,3 +203,39 @@ def test_a_function_of_a_parameter_on_a_bound_is_not_called_exact():
     assert_allclose(found, [np.nan, 2, 0, 1])
     with pytest.raises(ValueError, match=r"nll must return a scalar.*not the mean"):
         uncertainty(lambda p: p + 1, fit)
+
+
+def test_a_nearly_quadratic_profile_needs_no_minimisation(monkeypatch):
+    y = np.random.default_rng(1).normal(size=200)
+    errors = fitted(normal, {"mean": 0.0, "sd": 1.0}, args=(y,))
+    monkeypatch.delattr(Likelihood, "lowest_with")
+    lower, upper = errors.intervals()
+    reach = y.std() * np.sqrt(np.expm1(Z**2 / len(y)))
+    assert_allclose([y.mean() - lower["mean"], upper["mean"] - y.mean()], reach, 1e-8)
+    ratios = np.array([lower["sd"], upper["sd"]]) / y.std()
+    assert_allclose(len(y) * (np.log(ratios) + (ratios**-2 - 1) / 2), Z**2 / 2, 1e-8)
+
+
+def test_many_nearly_quadratic_profiles_are_those_that_minimising_finds():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(2000, 20)) / 4
+    errors = fitted(poisson, np.zeros(20), args=(X, 1.0 * random.poisson(np.exp(X[:, 0]))))
+    with scope():
+        for sign in (-1, 1):
+            side = errors._likelihood, errors._minimum, 0, sign
+            assert_allclose(nearly_quadratic_end(*side, Z), Side(*side).end(Z).value, 1e-8)
+
+
+def test_a_profile_leaves_a_saddle_that_symmetry_leads_to():
+    def nll(p):  # exactly quadratic along p[1] = 0, which is a ridge once |p[0]| passes 1
+        return p[0] ** 2 / 2 + jnp.cos(np.pi / 2 * p[0]) * p[1] ** 2 / 2 + p[1] ** 4
+
+    end = scipy.optimize.brentq(
+        lambda x: x**2 / 2 - np.cos(np.pi / 2 * x) ** 2 / 16 - 1.5**2 / 2, 1, 2
+    )
+    errors = fitted(nll, np.array([0.1, 0.0]))
+    likelihood, minimum = errors._likelihood, errors._minimum
+    with scope():
+        assert nearly_quadratic_end(likelihood, minimum, 0, 1, target=0.5) == pytest.approx(0.5)
+        assert nearly_quadratic_end(likelihood, minimum, 0, 1, target=1.5) is None
+    assert_allclose(errors.intervals(2 * scipy.stats.norm.cdf(1.5) - 1)[1][0], end, 1e-6)

@@ -20,6 +20,7 @@ from jaxgd._minimize.problem import stage_differentiable
 from jaxgd._minimize.raveling import Raveling
 from jaxgd._minimize.uncertainty.likelihood import Likelihood, scope
 from jaxgd._minimize.uncertainty.minimum import Minimum, minimum_near_start
+from jaxgd._minimize.uncertainty.nearly_quadratic import nearly_quadratic_end
 from jaxgd._minimize.uncertainty.profile import End, Side
 
 # The derivatives at such a point may look like a minimum's, but the run has seen otherwise.
@@ -146,7 +147,9 @@ class Uncertainty:
         if target not in self._ends:
 
             def end(index: int, sign: int) -> End:
-                return Side(self._likelihood, self._minimum, index, sign).end(target)
+                side = self._likelihood, self._minimum, index, sign
+                near = nearly_quadratic_end(*side, target)
+                return Side(*side).end(target) if near is None else End(near)
 
             with scope():
                 self._ends[target] = [(end(i, -1), end(i, 1)) for i in range(len(self._errors))]
