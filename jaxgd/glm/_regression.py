@@ -119,6 +119,17 @@ class Regression:
         spreads[self.source.terms] = np.sqrt(variances)
         return means, spreads * (spreads > 2 * EPS * abs(means))
 
+    @functools.cached_property
+    def saturated_log_likelihood(self) -> float | None:
+        """That of a fit with no deviance, if the family estimates no dispersion or nuisance.
+
+        All the fits of a path share it.
+        """
+        weights = self.inputs.observations.weights
+        return self.inputs.family.log_likelihood(
+            self.response.y, weights, deviance=0.0, dispersion=1.0, nuisance=1.0
+        )
+
     def note_separation(self, direction: np.ndarray | None) -> None:
         """Add a warning that names the terms which run off in this `direction`, if there is one."""
         if direction is None:

@@ -92,7 +92,10 @@ def _log_likelihood(
     weights = inputs.observations.weights
     if inputs.has_precisions and isinstance(family, Dispersed):
         return family.log_likelihood_with_precisions(y, weights, deviance, dispersion)
-    return family.log_likelihood(y, weights, deviance, dispersion, estimate.nuisance)
+    if family.has_dispersion or family.has_nuisance:
+        return family.log_likelihood(y, weights, deviance, dispersion, estimate.nuisance)
+    saturated = regression.saturated_log_likelihood
+    return None if saturated is None else saturated - deviance / 2
 
 
 def _mean_pearson(regression: Regression, point: Point) -> float:

@@ -14,6 +14,8 @@ from jaxgd.glm._solver.problem import Penalty, Point, WorkingProblem
 from jaxgd.glm._solver.working_set import WorkingSet
 
 CHEAP = 2**25  # products; such a Hessian is made afresh for every step
+# The fits of a path lie so near each other that a corrected Hessian takes hardly any more steps.
+CHEAP_ON_PATH = 2**22
 SAMPLED_ROWS, ROWS_PER_COLUMN = 10_000, 20
 COLUMNS_PER_STEP = 40  # a Hessian takes as long as a step for every so many of its columns
 SLOW, QUICK = 0.3, 0.02  # rates of convergence: the share of the decrement that a step leaves
@@ -30,7 +32,10 @@ class ReusedHessian:
     _point: Point  # where it was last computed or updated, and the working set's gradient there
     _gradient: np.ndarray
 
-    def __init__(self, problem: WorkingProblem, working_set: WorkingSet, may_sample: bool) -> None:
+    def __init__(
+        self, problem: WorkingProblem, working_set: WorkingSet, *, may_sample: bool, on_path: bool
+    ) -> None:
+        self._cheap_products = CHEAP_ON_PATH if on_path else CHEAP
         self._problem, self._set, self._may_sample = problem, working_set, may_sample
         self._hessian: Hessian | None = None
         self._most_to_factor = QUICK_TO_FACTOR
@@ -72,7 +77,7 @@ class ReusedHessian:
         matrix = self._set.matrix
         samples = max(SAMPLED_ROWS, ROWS_PER_COLUMN * matrix.shape[1])
         products = matrix.shape[0] * len(gradient) ** 2
-        self._is_cheap = point.rows.curvature.gram_cost * products <= CHEAP
+        self._is_cheap = point.rows.curvature.gram_cost * products <= self._cheap_products
         if self._is_cheap or matrix.is_sparse or 2 * samples >= matrix.shape[0]:
             sampled = False
         self._hessian = hessian_of(

@@ -39,7 +39,9 @@ class NewtonSolver:
             and not problem.matrix.is_sparse
         )
         self._set = WorkingSet(problem, take_all=self._has_one_gram)
-        self._hessians = ReusedHessian(problem, self._set, may_sample=not self._has_one_gram)
+        self._hessians = ReusedHessian(
+            problem, self._set, may_sample=not self._has_one_gram, on_path=penalties > 1
+        )
         self._cg_iterations = DEFAULT_ITERATIONS
         # The last step that was proposed, which starts the next proposal from the same point.
         self._guess: np.ndarray | None = None
