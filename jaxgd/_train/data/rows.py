@@ -93,6 +93,7 @@ class RowReader:
         self._get_items: columns.GetBatch | None = getattr(dataset, "__getitems__", None)
         self._items_are_columns = False
         self._is_tuple = type(row) is tuple
+        self._has_lists = any(isinstance(x, _Numbers) for _, x in named)
 
     def read(self, numbers: Sequence[int]) -> list[np.ndarray]:
         """For each leaf, an array of these rows. They come in one call, if the data set allows."""
@@ -153,9 +154,17 @@ class RowReader:
         return [x.astype(example.dtype) for x, example in pairs]
 
     def _stack(self, rows: Iterable[PyTree], numbers: Sequence[int]) -> list[np.ndarray]:
-        leaves = [self._leaves(number, row) for number, row in zip(numbers, rows, strict=True)]
-        by_leaf = zip(self.paths, self.example, zip(*leaves, strict=True), strict=True)
+        by_leaf = zip(self.paths, self.example, self._by_leaf(list(rows), numbers), strict=True)
         return [_stacked(path, example, numbers, values) for path, example, values in by_leaf]
+
+    def _by_leaf(self, rows: list[PyTree], numbers: Sequence[int]) -> Iterable[Sequence[object]]:
+        """For each leaf, its value in each row."""
+        if not self._has_lists:  # one call then flattens plain rows, with no Python for each
+            leaves, structure = jax.tree.flatten(rows)
+            if structure == jax.tree.structure([0] * len(rows)).compose(self.structure):
+                return [leaves[first :: len(self.paths)] for first in range(len(self.paths))]
+        by_row = [self._leaves(number, row) for number, row in zip(numbers, rows, strict=True)]
+        return zip(*by_row, strict=True)
 
     def _get(self, number: int) -> PyTree:
         try:
@@ -225,6 +234,11 @@ def _stacked(
     path: str, example: np.ndarray, numbers: Sequence[int], leaves: Sequence[object]
 ) -> np.ndarray:
     """One leaf of several rows, in a dtype that holds them all and is of the kind of row 0's."""
+    shape, dtype, arrays_and_scalars = example.shape, example.dtype, (np.ndarray, np.generic)
+    if all(
+        isinstance(x, arrays_and_scalars) and x.shape == shape and x.dtype == dtype for x in leaves
+    ):
+        return np.array(leaves, dtype)
     arrays = [_as_array(path, number, x) for number, x in zip(numbers, leaves, strict=True)]
     for number, x in zip(numbers, arrays, strict=True):
         if x.shape != example.shape:
