@@ -18,5 +18,9 @@ def survival_curves(
         first, end = np.searchsorted(event_strata, [stratum, stratum + 1])
         passed = np.searchsorted(event_times[first:end], times, "right")
         baselines[place] = np.append(-np.inf, log_hazard[first:end])[passed]
+    # The arithmetic is in place, as fresh memory for so large a table costs more than it does.
+    curves = baselines[places]
+    curves += f[:, None]
     with np.errstate(over="ignore"):
-        return np.exp(-np.exp(f[:, None] + baselines[places]))
+        np.exp(curves, out=curves)
+    return np.exp(np.negative(curves, out=curves), out=curves)
