@@ -77,9 +77,9 @@ def cross_validated(rows):
 
 def stable(rows):
     X, y = data.regression(rows)
-    call = "stabsel(model, q = 5, cutoff = 0.75, B = 20)"
+    call = "stabsel(model, q = 5, cutoff = 0.75, B = 10)"
     return Contest(
-        partial(boosting.stability, X, y, q=5, pairs=20),
+        partial(boosting.stability, X, y, q=5, pairs=10),
         in_r("mboost", call, "fit$max[-1]", _MODEL, X=X, y=y),
         lambda found, theirs: found.frequency["x0"] == theirs[0] == 1,
     )
@@ -205,7 +205,7 @@ CASES = [
     Case("boosting.aic", 200, "rows", criterion),
     Case("boosting.aic binomial", 3000, "rows", classical_criterion),
     Case("boosting.cross_validate", 2000, "rows", cross_validated),
-    Case("boosting.stability", 2000, "rows", stable),
+    Case("boosting.stability", 1000, "rows", stable),
     Case("boosting.bands Bands.effect", 2000, "rows", banded),
     *(Case(name, 20_000, "rows", partial(predicted, *x)) for name, x in _PREDICTIONS.items()),
     Case("BoostedModel.survival", 10_000, "rows", survival_curves),

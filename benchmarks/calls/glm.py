@@ -92,7 +92,7 @@ _FITS = {
     "Expectile": (families.Expectile(0.8), "normal", _scipy(_expectile), 20_000),
     "Custom": (SOFT_ABSOLUTE, "outliers", _scipy(_soft_absolute), 20_000),
     "Multinomial": ("multinomial", "classes", _LOGISTIC, 5000),
-    "Ordinal": ("ordinal", "grades", _r("MASS", "polr(factor(y) ~ X)"), 3000),
+    "Ordinal": ("ordinal", "grades", _r("MASS", "polr(factor(y) ~ X)"), 2000),
     "Cox": ("cox", "survival", _COXPH, 5000),
     "Cox late entry": (families.Cox("efron"), "late entry", _EFRON, 5000),
 }
@@ -239,7 +239,7 @@ _ESTIMATORS = [
         ("GLMClassifierCV", {"penalties": 20, "cv": 5, "l1_ratio": 0}),
         ("LogisticRegressionCV", _RIDGE_CV),
         "binary",
-        5000,
+        2000,
     ),
 ]
 _LASSO = partial(
@@ -267,7 +267,7 @@ CASES = [
         "glm.cross_validate binomial", 2000, "rows", partial(cross_validated, "binomial", "binary")
     ),
     *(Case(name, 50_000, "rows", partial(predicted, *x)) for name, x in _PREDICTIONS.items()),
-    Case("GLM.summary GLM.coef_intervals", 20, "columns", summarised),
+    Case("GLM.summary GLM.coef_intervals", 10, "columns", summarised),
     Case("GLM.effect", 100_000, "rows", effect),
     Case("GLM.survival", 500, "rows", survival_curves),
     *(

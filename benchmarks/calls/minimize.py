@@ -14,7 +14,7 @@ from benchmarks.calls.case import Case, Contest, close, from_module
 from benchmarks.harness import Peer
 from jaxgd import penalties, rules, stop
 
-STEPS = 40
+STEPS = 200
 
 
 def logistic(w, X, y):
@@ -58,9 +58,9 @@ def _same_params(result, theirs):
     return close(result.params, theirs, 1e-3)
 
 
-def many_rows(rows):
+def many_rows(rows, tol=None):
     args, x0 = data.regression(rows, "binary"), np.zeros(data.COLUMNS)
-    ours = partial(jaxgd.minimize, logistic, x0, args=args)
+    ours = partial(jaxgd.minimize, logistic, x0, args=args, tol=tol)
     return Contest(ours, _lbfgsb(logistic, x0, *args), _same_params)
 
 
@@ -90,7 +90,7 @@ def constrained(count):
     )
 
 
-def with_rule(rule, rows):
+def with_rule(rule, rows, steps=STEPS):
     """A fixed number of steps, beside the same rule in a scan."""
     args, x0 = data.regression(rows, "binary"), np.zeros(data.COLUMNS)
     extended = optax.with_extra_args_support(rule)
@@ -104,10 +104,10 @@ def with_rule(rule, rows):
             updates, state = extended.update(grad, state, x, **extra)
             return (x + updates, state), value
 
-        return jax.lax.scan(step, (x0, rule.init(x0)), length=STEPS)[0][0]
+        return jax.lax.scan(step, (x0, rule.init(x0)), length=steps)[0][0]
 
     return Contest(
-        partial(jaxgd.minimize, logistic, x0, rule, args=args, tol=0, max_steps=STEPS),
+        partial(jaxgd.minimize, logistic, x0, rule, args=args, tol=0, max_steps=steps),
         Peer("optax scan", partial(_in_float64(scan, *args), x0)),
         _same_params,
     )
@@ -119,7 +119,7 @@ def with_stop(rule, count):
     return Contest(lambda: jaxgd.minimize(lambda x: jnp.mean(x**2), x0, descent, tol=0, stop=rule))
 
 
-def with_penalty(penalty, rows):
+def with_penalty(penalty, rows, tol=None):
     """A penalised logistic regression, beside JAXopt's FISTA with the same prox."""
     args, x0 = data.regression(rows, "binary"), np.zeros(data.COLUMNS)
 
@@ -129,7 +129,7 @@ def with_penalty(penalty, rows):
 
     maker = from_module("jaxopt", fista)
     peer = Peer(maker.name, maker.run and partial(maker.run(), x0))
-    ours = partial(jaxgd.minimize, logistic, x0, args=args, penalty=penalty)
+    ours = partial(jaxgd.minimize, logistic, x0, args=args, penalty=penalty, tol=tol)
     return Contest(ours, peer, _same_params)
 
 
@@ -222,7 +222,6 @@ _RULES = {
     "rules.barzilai_borwein": rules.barzilai_borwein(),
     "rules.adaptive_descent": rules.adaptive_descent(),
     "rules.restarted_nesterov": rules.restarted_nesterov(0.5),
-    "rules.conjugate_gradient": rules.conjugate_gradient(),
 }
 _STOPS = {
     "stop.value_change": stop.value_change(1e-9),
@@ -246,16 +245,30 @@ _ERRORS = {
 
 CASES = [
     Case("minimize logistic", 10_000, "rows", many_rows),
+    # With `tol`, jaxgd stops as its peers do, at a small gradient, and proves no minimum.
+    Case("minimize logistic tol", 10_000, "rows", partial(many_rows, tol=1e-8)),
+    Case(
+        "minimize penalties.l1 tol",
+        5000,
+        "rows",
+        partial(with_penalty, penalties.l1(0.005), tol=1e-8),
+    ),
     Case("minimize valleys", 2000, "parameters", many_parameters),
     Case("minimize few valleys", 20, "parameters", many_parameters),
     Case("minimize bounds", 2000, "parameters", partial(many_parameters, upper=0.8)),
-    Case("minimize Constraint", 10, "parameters", constrained),
-    *(Case(f"minimize {k}", 5000, "rows", partial(with_rule, x)) for k, x in _RULES.items()),
+    Case("minimize Constraint", 20, "parameters", constrained),
+    *(Case(f"minimize {k}", 4000, "rows", partial(with_rule, x)) for k, x in _RULES.items()),
     *(
         Case(f"minimize {k}", 10_000, "parameters", partial(with_stop, x))
         for k, x in _STOPS.items()
     ),
     *(Case(f"minimize {k}", 5000, "rows", partial(with_penalty, x)) for k, x in _PENALTIES.items()),
+    Case(
+        "minimize rules.conjugate_gradient",
+        10_000,
+        "rows",
+        partial(with_rule, rules.conjugate_gradient(), steps=15),
+    ),
     Case("least_squares", 20_000, "rows", fitted),
     Case("least_squares huber", 20_000, "rows", partial(fitted, loss="huber")),
     Case("least_squares cauchy", 20_000, "rows", partial(fitted, loss="cauchy")),

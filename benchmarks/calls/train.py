@@ -158,7 +158,7 @@ CASES = [
     *(Case(f"train {k}", 400, "steps", partial(with_options, x)) for k, x in _OPTIONS.items()),
     Case("train generator", 400, "steps", from_generator),
     Case("train rows", 200, "steps", from_rows),
-    *(Case(f"train {k}", 100, "steps", partial(with_rule, x)) for k, x in _RULES.items()),
+    *(Case(f"train {k}", 400, "steps", partial(with_rule, x)) for k, x in _RULES.items()),
     Case("train rules.lazy", 100, "steps", lazy_table),
     Case("shard", 30, "leaves", sharded),
 ]
