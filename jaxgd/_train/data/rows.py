@@ -161,7 +161,8 @@ class RowReader:
         """For each leaf, its value in each row."""
         if not self._has_lists:  # one call then flattens plain rows, with no Python for each
             leaves, structure = jax.tree.flatten(rows)
-            if structure == jax.tree.structure([0] * len(rows)).compose(self.structure):
+            as_list: Any = jax.tree.structure([0] * len(rows))  # JAX's stubs lack `compose`
+            if structure == as_list.compose(self.structure):
                 return [leaves[first :: len(self.paths)] for first in range(len(self.paths))]
         by_row = [self._leaves(number, row) for number, row in zip(numbers, rows, strict=True)]
         return zip(*by_row, strict=True)
