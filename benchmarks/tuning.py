@@ -35,7 +35,7 @@ def adamw(learning_rate, momentum, forgetting, weight_decay, steps):
 
 
 def soap(learning_rate, weight_decay, steps):
-    return jaxgd.rules.soap(cosine(learning_rate, steps), weight_decay=weight_decay)
+    return jaxgd.rules.soap(cosine(learning_rate, steps), 0.9, weight_decay=weight_decay)
 
 
 def muon(learning_rate, weight_decay, steps):
