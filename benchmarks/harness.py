@@ -20,6 +20,10 @@ class Options:
     nist: Path | None = None
     only: str | None = None
 
+    def scaled(self, count: int) -> int:
+        """A workload's full count, as `--size` changes it."""
+        return round(count * (self.size or 1))
+
 
 @dataclasses.dataclass(frozen=True)
 class Workload:

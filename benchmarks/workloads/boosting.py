@@ -57,7 +57,7 @@ def _quietly(run):
 
 
 def _linear_fit(options, family, effects, target):
-    X, y = linear_data(20_000, 500, family, effects)
+    X, y = linear_data(options.scaled(20_000), 500, family, effects)
     return race(
         options,
         lambda: jaxgd.boosting.fit(X, y, family=family, steps=1000, step_length="gradient").slopes,
@@ -78,7 +78,7 @@ def binomial(options):
 
 @workload("9-newton", "boosting.fit: workload 9 with Newton steps, beside gradient steps")
 def newton_steps(options):
-    X, y = linear_data(20_000, 500, "binomial")
+    X, y = linear_data(options.scaled(20_000), 500, "binomial")
 
     def risk(step_length):
         model = jaxgd.boosting.fit(X, y, family="binomial", steps=1000, step_length=step_length)
@@ -95,7 +95,7 @@ def only_noise(options):
 
 @workload("10", "boosting.cross_validate: binomial, 20,000 x 500, 10 folds, 300 steps")
 def cross_validation(options):
-    X, y = linear_data(20_000, 500, "binomial")
+    X, y = linear_data(options.scaled(20_000), 500, "binomial")
     folds = np.arange(len(y)) % 10
 
     def ours():

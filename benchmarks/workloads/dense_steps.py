@@ -16,7 +16,7 @@ STEPS = 40
 
 @workload("33-tables", "train: dense Adam on 26 million numbers in two tables", by_default=False)
 def two_tables(options):
-    rng, rows, batch = np.random.default_rng(0), round(406_250 * (options.size or 1)), 512
+    rng, rows, batch = np.random.default_rng(0), options.scaled(406_250), 512
     start = [jnp.asarray(rng.standard_normal((rows, 32), np.float32) / 4) for _ in range(2)]
     users, items = rng.integers(rows, size=(2, STEPS * batch), dtype=np.int32)
     data = users, items, rng.standard_normal(STEPS * batch, np.float32)

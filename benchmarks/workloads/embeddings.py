@@ -26,7 +26,7 @@ def _train(name, x0, data, **options):
 
 
 def _steps(options):
-    return max(2, round(STEPS * (options.size or 1)))
+    return max(2, options.scaled(STEPS))
 
 
 def _race(name, options):

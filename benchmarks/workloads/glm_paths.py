@@ -82,22 +82,22 @@ def _lasso_path(options, rows, columns, family, target):
 
 @workload("26", "glm.path: Gaussian lasso, 100,000 x 200, 100 penalties")
 def tall_gaussian(options):
-    return _lasso_path(options, 100_000, 200, "gaussian", 4)
+    return _lasso_path(options, options.scaled(100_000), 200, "gaussian", 4)
 
 
 @workload("26-logistic", "glm.path: the same, logistic")
 def tall_logistic(options):
-    return _lasso_path(options, 100_000, 200, "binomial", 2)
+    return _lasso_path(options, options.scaled(100_000), 200, "binomial", 2)
 
 
 @workload("27", "glm.path: Gaussian lasso, 200 x 20,000, 100 penalties")
 def wide_gaussian(options):
-    return _lasso_path(options, 200, 20_000, "gaussian", 0.33)
+    return _lasso_path(options, 200, options.scaled(20_000), "gaussian", 0.33)
 
 
 @workload("27-logistic", "glm.path: the same, logistic")
 def wide_logistic(options):
-    return _lasso_path(options, 200, 20_000, "binomial", 0.33)
+    return _lasso_path(options, 200, options.scaled(20_000), "binomial", 0.33)
 
 
 @workload("glm-wide", "glm.fit: hard problems with more columns than rows", by_default=False)

@@ -134,7 +134,7 @@ def _from_first_step(loss, x0, data):
 )
 def transformer(options):
     """Each is timed from the end of its first step, to the end of the call."""
-    model, steps = Transformer(), max(2, round(150 * (options.size or 1)))
+    model, steps = Transformer(), max(2, options.scaled(150))
     x0, data = model.start(), model.text(32 * steps)
 
     def ours():
@@ -153,7 +153,7 @@ def transformer_by_rows(options):
     """The rows are those of a Hugging Face data set. Each run is timed from its first step."""
     import datasets
 
-    model, steps = Transformer(), max(2, round(150 * (options.size or 1)))
+    model, steps = Transformer(), max(2, options.scaled(150))
     x0, (text,) = model.start(), model.text(32 * steps)
     rows = jaxgd.rows(datasets.Dataset.from_dict({"text": text}))
 

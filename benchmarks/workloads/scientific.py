@@ -60,7 +60,7 @@ def fit_ode(contender: str, points: int) -> None:
 def ode_fit(options: Options) -> dict[str, Any]:
     if not installed("diffrax"):
         return table([], "diffrax is not installed; left out")
-    points, runs = round(40 * (options.size or 1)), {"jaxgd": [], "SciPy": []}
+    points, runs = options.scaled(40), {"jaxgd": [], "SciPy": []}
     environment = {k: x for k, x in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
     for _ in range(min(options.repeats, 5)):
         for name, done in runs.items():
@@ -84,7 +84,7 @@ def ode_fit(options: Options) -> dict[str, Any]:
 
 @workload("36", "least_squares with a sparse Jacobian: 500 peaks, 1,500 parameters")
 def sparse_fit(options: Options) -> dict[str, Any]:
-    peaks, t = round(500 * (options.size or 1)), np.linspace(-3, 3, 20)
+    peaks, t = options.scaled(500), np.linspace(-3, 3, 20)
     random = np.random.default_rng(0)
     truth = random.uniform([1, -0.5, 0.6], [3, 0.5, 1.2], (peaks, 3))
 
@@ -110,7 +110,7 @@ def sparse_fit(options: Options) -> dict[str, Any]:
 
 @workload("37", "multistart: 200 starts of a sinusoid's fit to 100 points")
 def many_starts(options: Options) -> dict[str, Any]:
-    count, random = round(200 * (options.size or 1)), np.random.default_rng(0)
+    count, random = options.scaled(200), np.random.default_rng(0)
     t = np.sort(random.uniform(0, 10, 100))
     y = 2 * np.sin(3.1 * t + 1) + 0.3 * random.normal(size=t.size)
     lower, upper = np.array([0, 0.1, -2 * np.pi]), np.array([5, 6, 2 * np.pi])

@@ -49,7 +49,7 @@ def classes_data(rows):
 
 @workload("38", "glm.path: multinomial lasso, 20,000 x 24, 15 classes")
 def multinomial_path(options):
-    X, y = classes_data(int(options.size or 20_000))
+    X, y = classes_data(options.scaled(20_000))
 
     def agree(path, theirs):  # at glmnet's last penalty, as it ends its path early
         if theirs is path:
@@ -71,7 +71,7 @@ def survival_data(rows):
 
 @workload("39", "glm.cross_validate: Cox lasso, 20,000 x 24, 10 folds")
 def cox_cross_validation(options):
-    X, y = survival_data(int(options.size or 20_000))
+    X, y = survival_data(options.scaled(20_000))
     folds = 1 + np.arange(len(X)) % 10
     return race(
         options,
@@ -91,7 +91,7 @@ def growth_data(rows, seed):
 
 @workload("40", "boosting.fit: the mean and spread of a growth curve, 7,000 rows, steps='cv'")
 def growth_curve(options):
-    rows = int(options.size or 7000)
+    rows = options.scaled(7000)
     (age, y), (new_age, new_y) = growth_data(rows, seed=0), growth_data(rows, seed=1)
 
     def log_loss(mean, spread):

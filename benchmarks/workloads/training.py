@@ -18,7 +18,7 @@ ONE_PLAIN_EPOCH = {"penalty": None, "learning_rate": "constant", "max_iter": 1, 
 
 @workload("1", "train: a million single-row steps on a line, float64")
 def line(options):
-    (x, y), rate = problems.line_data(10**6), 5e-5
+    (x, y), rate = problems.line_data(options.scaled(10**6)), 5e-5
 
     def ours():
         return jaxgd.train(problems.line_loss, [0.0, 0.0], (x, y), optax.sgd(rate), batch_size=1)
@@ -67,7 +67,7 @@ def _logistic_race(options, data, rule, batch_size, peers):
 
 @workload("2", "train: logistic, 524,288 x 100 float32, one epoch, batch 1, SGD")
 def logistic_by_rows(options):
-    (x, y), rate = problems.logistic_data(2**19, 100), 2e-4
+    (x, y), rate = problems.logistic_data(options.scaled(2**19), 100), 2e-4
 
     def scikit_learn():
         from sklearn.linear_model import SGDClassifier
@@ -81,14 +81,20 @@ def logistic_by_rows(options):
 
 @workload("3", "train: logistic, 524,288 x 100 float32, one epoch, batch 256, Adam")
 def logistic_in_batches(options):
-    data, rule = jax.device_put(problems.logistic_data(2**19, 100)), optax.adam(2e-3)
+    data, rule = (
+        jax.device_put(problems.logistic_data(options.scaled(2**19), 100)),
+        optax.adam(2e-3),
+    )
     scan = shuffled_scan(problems.logistic_loss, rule, jnp.zeros(100), data, 256)
     return _logistic_race(options, data, rule, 256, [Peer("optax scan", scan, 2)])
 
 
 @workload("4", "train: MLP 64-128-128-10, 65,536 rows, batch 128, Adam, 10 epochs")
 def mlp(options):
-    data, start = problems.classes_data(2**16, 64), problems.mlp_start([64, 128, 128, 10])
+    data, start = (
+        problems.classes_data(options.scaled(2**16), 64),
+        problems.mlp_start([64, 128, 128, 10]),
+    )
     on_device, loss, rule = jax.device_put(data), problems.mlp_loss, optax.adam(1e-3)
     peers = [
         Peer("Python loop", python_loop(loss, rule, start, data, 128, epochs=10), 1),
@@ -105,7 +111,9 @@ def mlp(options):
 def logistic_from_a_file(options):
     with tempfile.TemporaryDirectory() as folder:
         paths = Path(folder, "x.npy"), Path(folder, "y.npy")
-        for path, array in zip(paths, problems.logistic_data(2**19, 100), strict=True):
+        for path, array in zip(
+            paths, problems.logistic_data(options.scaled(2**19), 100), strict=True
+        ):
             np.save(path, array)
         data, rule = tuple(np.load(path, mmap_mode="r") for path in paths), optax.adam(2e-3)
         loop = python_loop(problems.logistic_loss, rule, jnp.zeros(100), data, 256)
