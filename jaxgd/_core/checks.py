@@ -87,8 +87,8 @@ def _example_call(make: Callable[..., object]) -> str:
     with contextlib.suppress(ValueError):  # some built-in functions have no signature
         if "steps" in inspect.signature(make).parameters:
             return (
-                "make(steps=1000). To have train or a study supply the steps of a lazy rule, "
-                "pass lambda steps: lazy(make(steps=steps))"
+                "make(steps=1000). Only train and studies supply the steps themselves; to give "
+                "them a lazy rule, pass lambda steps: lazy(make(steps=steps))"
             )
     return "optax.adam(0.01)"
 

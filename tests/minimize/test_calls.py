@@ -177,6 +177,7 @@ def test_a_tall_matrix_gives_the_steps_of_a_numpy_loop(product, rows):
         ({"fun": lambda p: jnp.log(p[0])}, ValueError, "value at x0 is not finite"),
         ({"fun": lambda p: jnp.linalg.norm(p) + q(p)}, ValueError, "gradient at x0 is not finite"),
         ({"rule": optax.adam}, TypeError, "call it first"),
+        ({"rule": jaxgd.rules.kl_shampoo}, TypeError, "Only train and studies supply the steps"),
         ({"args": np.ones(2)}, TypeError, "args must be a tuple"),
         ({"max_steps": -1}, ValueError, "max_steps"),
         ({"tol": -1}, ValueError, "tol must be finite"),
