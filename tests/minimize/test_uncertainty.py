@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgd
 from jaxgd import minimize, uncertainty
+from jaxgd._minimize.flat import Flat
+from jaxgd._minimize.optimality.hessian import LONG_ELEMENTS, gains_by_batching
 from jaxgd._minimize.uncertainty.likelihood import Likelihood, scope
 from jaxgd._minimize.uncertainty.nearly_quadratic import nearly_quadratic_end
 from jaxgd._minimize.uncertainty.profile import Side
@@ -239,3 +241,14 @@ def test_a_profile_leaves_a_saddle_that_symmetry_leads_to():
         assert nearly_quadratic_end(likelihood, minimum, 0, 1, target=0.5) == pytest.approx(0.5)
         assert nearly_quadratic_end(likelihood, minimum, 0, 1, target=1.5) is None
     assert_allclose(errors.intervals(2 * scipy.stats.norm.cdf(1.5) - 1)[1][0], end, 1e-6)
+
+
+def test_long_data_gives_the_same_errors_with_products_taken_in_turn():
+    y = np.random.default_rng(1).normal(size=LONG_ELEMENTS // 2)
+    fit = minimize(normal, {"mean": 1.0, "sd": 2.0}, args=(y,))
+    errors = uncertainty(normal, fit, args=(y,))
+    likelihood = errors._likelihood
+    with scope():
+        assert fit.converged and not gains_by_batching(Flat(likelihood._problem, likelihood.params))
+    exact = y.std() / np.sqrt([len(y), 2 * len(y)])
+    assert_allclose(list(errors.standard_errors.values()), exact, 1e-9)

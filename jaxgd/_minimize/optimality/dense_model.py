@@ -17,6 +17,7 @@ from jaxgd._minimize.optimality.curvature import (
     finite_part,
     fixed_noise,
 )
+from jaxgd._minimize.optimality.hessian import gains_by_batching
 
 HESSIAN_BATCH = 16  # columns computed together; each holds a copy of the objective's workspace
 
@@ -34,7 +35,8 @@ class DenseModel(QuadraticModel):
 
     def _each_row(self, product: Operator, rows: jax.Array) -> jax.Array:
         """Apply `product` to each row of a square matrix, a few rows at a time."""
-        if not self._is_exact:  # an objective with no second derivative may not batch either
+        # An objective with no second derivative may not batch either.
+        if not (self._is_exact and gains_by_batching(self.flat)):
             return lax.map(product, rows)
         size = len(rows)
         batches = -(-size // HESSIAN_BATCH)

@@ -1,13 +1,21 @@
 """Products with the Hessian of a problem's smooth part."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 
+from jaxgd._core import hardware
+from jaxgd._jax import cost
 from jaxgd._jax.hosting import is_outlining, outlined
+from jaxgd._jax.jaxprs import all_equations
+from jaxgd._jax.staging import Staged
 from jaxgd._minimize.flat import DENSE_LIMIT, Flat, Operator, Vector
+
+LONG_ELEMENTS = 2**19  # in an evaluation, from which a batch of products outgrows the cache
+_MATRIX_PRODUCTS = ("dot_general", "conv_general_dilated")
 
 _Pullback = Callable[[Vector], tuple[Vector]]
 
@@ -46,3 +54,16 @@ def hessian_at(flat: Flat, x: Vector, extent: Vector) -> Hessian:
         # products hides the cost of linearising again.
         return Hessian(outlined(lambda v: pull(linearise(x), v)), is_exact=True)
     return Hessian(functools.partial(outlined(pull), outlined(linearise)(x)), is_exact=True)
+
+
+def gains_by_batching(flat: Flat) -> bool:
+    """Whether several products with the Hessian are sooner done under `vmap` than in turn.
+
+    A batch shares the reading of a matrix, and fills an accelerator. But on a CPU, long elementwise
+    arithmetic takes up to five times as long in a batch.
+    """
+    leaves = jax.tree.leaves(flat.problem.objective, is_leaf=lambda x: isinstance(x, Staged))
+    jaxprs = [x.program.jaxpr for x in leaves if isinstance(x, Staged)]
+    names = (x.primitive.name for jaxpr in jaxprs for x in all_equations(jaxpr))
+    is_long = LONG_ELEMENTS < sum(map(cost.count_elements, jaxprs)) < math.inf
+    return not (is_long and hardware.on_cpu()) or any(x in _MATRIX_PRODUCTS for x in names)

@@ -28,7 +28,7 @@ from jaxgd._minimize.eager import EagerRun
 from jaxgd._minimize.flat import Flat
 from jaxgd._minimize.methods.quasi_newton import QuasiNewton
 from jaxgd._minimize.optimality.dense_model import HESSIAN_BATCH
-from jaxgd._minimize.optimality.hessian import hessian_at
+from jaxgd._minimize.optimality.hessian import gains_by_batching, hessian_at
 from jaxgd._minimize.problem import stage_problem
 from jaxgd._minimize.solver import Solver
 
@@ -165,6 +165,8 @@ def _hessian_times(problem: CompositeProblem, params: PyTree, rows: jax.Array) -
     times, is_exact = hessian_at(flat, x, abs(x))
     if not is_exact:
         return None
+    if not gains_by_batching(flat):
+        return lax.map(times, rows)
     if len(rows) <= HESSIAN_BATCH:
         return jax.vmap(times)(rows)
     return lax.map(times, rows, batch_size=HESSIAN_BATCH)
