@@ -245,7 +245,8 @@ _ESTIMATORS = [
 _LASSO = partial(
     fitted, "poisson", "counts", _glum(family="poisson", alpha=0.01, l1_ratio=1), l1=0.01
 )
-_STOCHASTIC = partial(fitted, "binomial", "binary", _LOGISTIC, method="stochastic")
+_SAG = _sklearn("LogisticRegression", C=np.inf, solver="sag", random_state=0)
+_STOCHASTIC = partial(fitted, "binomial", "binary", _SAG, method="stochastic")
 
 CASES = [
     *(

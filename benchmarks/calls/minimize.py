@@ -91,7 +91,7 @@ def constrained(count):
 
 
 def with_rule(rule, rows, steps=STEPS):
-    """A fixed number of steps, beside the same rule in a scan."""
+    """A fixed number of steps, beside the same rule in a scan that also keeps the curve."""
     args, x0 = data.regression(rows, "binary"), np.zeros(data.COLUMNS)
     extended = optax.with_extra_args_support(rule)
 
@@ -104,12 +104,13 @@ def with_rule(rule, rows, steps=STEPS):
             updates, state = extended.update(grad, state, x, **extra)
             return (x + updates, state), value
 
-        return jax.lax.scan(step, (x0, rule.init(x0)), length=steps)[0][0]
+        (x, _), curve = jax.lax.scan(step, (x0, rule.init(x0)), length=steps)
+        return x, curve
 
     return Contest(
         partial(jaxgd.minimize, logistic, x0, rule, args=args, tol=0, max_steps=steps),
         Peer("optax scan", partial(_in_float64(scan, *args), x0)),
-        _same_params,
+        lambda result, theirs: _same_params(result, theirs[0]),
     )
 
 
