@@ -92,7 +92,7 @@ class Estimator(BaseEstimator):
 def _unmasked(values: T) -> T | np.ndarray:
     """`values` with NaN where they are masked. scikit-learn would use the hidden values."""
     if isinstance(values, np.ma.MaskedArray) and values.mask.any():
-        return values.astype(object).filled(np.nan)
+        return np.ma.filled(values.astype(object), np.nan)
     return values
 
 

@@ -75,7 +75,7 @@ def permute(x: Words, size: int, key: Words) -> Words:
 
 def _round_function(digit: Words, round_key: Words, bits: int) -> Words:
     """A hash of `bits` bits. Digits of 16 bits and in-place operators each halve NumPy's time."""
-    hashed = digit ^ round_key
+    hashed: Words = digit ^ round_key
     hashed *= u16(0x88B5)
     hashed ^= hashed >> u16(7)
     hashed *= u16(0xDB2D)
