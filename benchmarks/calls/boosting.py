@@ -205,7 +205,7 @@ CASES = [
     Case("boosting.aic", 200, "rows", criterion),
     Case("boosting.aic binomial", 3000, "rows", classical_criterion),
     Case("boosting.cross_validate", 2000, "rows", cross_validated),
-    Case("boosting.stability", 1000, "rows", stable),
+    Case("boosting.stability", 400, "rows", stable),
     Case("boosting.bands Bands.effect", 2000, "rows", banded),
     *(Case(name, 20_000, "rows", partial(predicted, *x)) for name, x in _PREDICTIONS.items()),
     Case("BoostedModel.survival", 10_000, "rows", survival_curves),
