@@ -34,7 +34,9 @@ _BYTES_PER_TRACE, _BYTES_PER_EQUATION = 2**17, 2**13  # what JAX's caches keep, 
 _SHARE_OF_MEMORY = 1 / 20
 
 _TRACING_FOLDERS = (os.path.dirname(__file__) + os.sep, os.path.dirname(memory.__file__) + os.sep)
-_PACKAGES = (*(x.__path__[0] + os.sep for x in (jax, optax)), *_TRACING_FOLDERS)
+# Like optax's, jaxgd's own rules read nothing that could change from one call to the next.
+_RULES_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "rules", "")
+_PACKAGES = (*(x.__path__[0] + os.sep for x in (jax, optax)), _RULES_FOLDER, *_TRACING_FOLDERS)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 _context = jax.make_user_context()
@@ -174,6 +176,6 @@ def _calls_caller(file: str | None, traceback: _Traceback) -> bool:
 
 @functools.lru_cache(4096)
 def _is_callers(file: str) -> bool:
-    """Whether a source file is none of Python's, JAX's or optax's, nor of jaxgd's tracing."""
+    """Whether a source file is none of Python's, JAX's, optax's, or jaxgd's rules or tracing."""
     standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in file
     return not (standard or file.startswith(_PACKAGES))

@@ -254,6 +254,22 @@ def test_a_stopped_run_resumes_to_the_same_bits_and_compiles_once(rule, tmp_path
     assert not seen
 
 
+@both_rules
+def test_a_later_run_traces_the_loss_no_more_often_than_under_adam(rule):
+    def traces_in_a_later_run(rule):
+        for _ in range(2):
+            traces = []
+
+            def loss(w, batch, traces=traces):
+                traces.append(None)
+                return squared_error(w, batch)
+
+            jaxgd.train(loss, ZEROS, DATA, rule, batch_size=64, steps=STEPS, record_every=1)
+        return len(traces)
+
+    assert traces_in_a_later_run(rule) == traces_in_a_later_run(optax.adam(0.01))
+
+
 def test_lanes_of_a_vmap_equal_separate_runs():
     def run(rate):
         return fit(rules.kl_shampoo(6, rate), steps=6, sampling="sequential").params
