@@ -80,7 +80,10 @@ def sweep(problem, make, settings, steps, **options):
 def best_settings(problem, baseline, steps):
     if baseline.trials == 1:
         return baseline.space
-    tried = sweep(problem, baseline.make, baseline.space, steps, trials=baseline.trials)
+    space = baseline.space
+    if problem.name == OVERFITS:  # where a run that crawls finds the best point
+        space = space | {"learning_rate": loguniform(1e-5, 1e-2)}
+    tried = sweep(problem, baseline.make, space, steps, trials=baseline.trials)
     best, _ = min(tried, key=lambda pair: pair[1])
     return {name: float(f"{value:.3g}") for name, value in best.items()}
 

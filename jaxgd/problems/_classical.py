@@ -29,7 +29,7 @@ def valley(name: str, budget: int, target: float) -> Problem:
         x, y = 10 * point.reshape(2, 8)
         return jnp.mean(100 * (y - x**2) ** 2 + (1 - x) ** 2) / 1000
 
-    usual = np.repeat(np.float32([-1.2, 1]), 8)
+    usual = np.repeat(np.array([-1.2, 1], np.float32), 8)
     return Problem(
         objective,
         lambda key: (usual + 0.3 * _normal(key, 16)) / 10,

@@ -1,5 +1,7 @@
 """KL-Shampoo: the preconditioner, and a whole recipe on it that needs no tuning."""
 
+from __future__ import annotations  # so that `help` shows `ArrayLike` by its name
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -48,8 +50,7 @@ def kl_shampoo(
     Args:
         steps: The length of the run; later updates are zero. `train` and studies fill it in if
             you pass this function itself as the rule.
-        rate: Multiplies the size of every step. Try 0.3 if a run is unstable, and 0.01 to 0.1 to
-            fine-tune pretrained weights.
+        rate: Multiplies the size of every step. Try 0.3 if a run is unstable.
         weight_decay: Over the whole run, decay alone would multiply the parameters by
             `exp(-rate * weight_decay)`.
         refresh_every: As for `scale_by_kl_shampoo`.

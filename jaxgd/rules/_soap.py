@@ -1,5 +1,7 @@
 """SOAP: Adam, in the eigenbasis of Shampoo's factors."""
 
+from __future__ import annotations  # so that `help` shows `ArrayLike` by its name
+
 import jax
 import jax.numpy as jnp
 import optax

@@ -94,7 +94,7 @@ class Uncertainty:
         A side on which the profile never rises far enough is infinite, or ends at its bound. A
         parameter on a bound may leave it in the profiles of the others.
 
-        Each end takes about three minimisations. One that finds a lower minimum gives a warning.
+        An end may take a few minimisations. One that finds a lower minimum gives a warning.
         """
         lower, upper = self._profile(level).T
         return self._likelihood.tree(lower), self._likelihood.tree(upper)
