@@ -24,7 +24,7 @@ _REALISTIC = {
     "digit-convnet": _Entry(_other_models.convnet, 600, 30, 0.08454),
     "burgers": _Entry(_other_models.burgers, 1000, 50, 7.777e-05),
     "terrain": _Entry(_other_models.completion, 240, 12, 0.007516),
-    "diabetes": _Entry(_other_models.few_rows, 300, 3, 0.5692),
+    "diabetes": _Entry(_other_models.few_rows, 300, 3, 0.5315),
     "word-model": _Entry(_language_models.word_model, 800, 40, 4.064),
     "photograph": _Entry(_other_models.photograph, 1000, 50, 0.04626),
     "char-wavenet": _Entry(_language_models.wavenet, 600, 30, 1.444),
