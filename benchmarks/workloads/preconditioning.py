@@ -11,7 +11,7 @@ import jaxgd
 from benchmarks import tuning
 from benchmarks.harness import table, timed, workload
 
-PICTURE = Path("output/loss-curves.png")
+PICTURE = Path("output/fewer-steps.png")
 
 
 def runs_of(problem, **options):
@@ -63,7 +63,7 @@ def loss_curves(options):
     import matplotlib.pyplot as plt
 
     labels = {"AdamW": "AdamW, best of 20 trials", "kl_shampoo": "kl_shampoo, untuned"}
-    problems = jaxgd.problems.realistic("char-transformer", "digit-convnet", "burgers")
+    problems = jaxgd.problems.realistic("char-transformer", "burgers", "char-wavenet")
     figure, panels = plt.subplots(1, len(problems), figsize=(10, 2.9), layout="constrained")
     for problem, axes in zip(problems, panels, strict=True):
         calls = runs_of(problem)
