@@ -21,8 +21,8 @@ from benchmarks.harness import WORKLOADS, Options, print_table, table
 
 PACKAGES = {"jax", "optax", "numpy", "scipy", "scikit-learn", "optimistix", "jaxopt", "glum"}
 PACKAGES |= {"numba", "torch"}
-ON_A_GPU = ["agreement", "14", "15", "17-gpt2"]
-GPU_SECONDS = 300  # after which no workload starts, so that the whole ends within eight minutes
+ON_A_GPU = ["agreement", "14", "15", "17-gpt2", "32-adagrad", "32-adam", "31"]
+GPU_SECONDS = 300  # after which no workload starts, since time on a card is short
 
 
 def main(arguments: list[str] | None = None) -> int:
