@@ -46,10 +46,10 @@ def test_the_largest_entry_is_found_anywhere_in_a_large_leaf(extreme):
 
 
 def test_gradients_written_into_reused_memory_give_the_plain_run(monkeypatch):
-    monkeypatch.setattr(stepper, "_ROOMY_BYTES", 0)
-    rooms, make = [], stepper.Stepper._room_for_gradients
+    monkeypatch.setattr(stepper, "_MIN_BUFFER_BYTES", 0)
+    made, make = [], stepper.Stepper._new_gradient_buffers
     monkeypatch.setattr(
-        stepper.Stepper, "_room_for_gradients", lambda x: rooms.append(make(x)) or rooms[-1]
+        stepper.Stepper, "_new_gradient_buffers", lambda x: made.append(make(x)) or made[-1]
     )
     options = {"batch_size": 16, "sampling": "sequential"}
     result = jaxgd.train(pull_to_zero, jnp.asarray(X0), IDS.ravel(), optax.sgd(0.5), **options)
@@ -57,8 +57,8 @@ def test_gradients_written_into_reused_memory_give_the_plain_run(monkeypatch):
     assert_allclose(result.params, path[-1], rtol=1e-6)
     steepest = [2 * abs(a - b).max() for a, b in zip(path, path[1:], strict=False)]
     assert_allclose(result.history.grad_norm[1:], steepest, rtol=1e-5)
-    (room,) = rooms
-    assert room[0].is_deleted(), "the first launch takes it over"
+    (buffers,) = made
+    assert buffers[0].is_deleted(), "the first launch takes it over"
 
 
 def test_a_callback_may_keep_large_parameters_in_any_form():
