@@ -21,7 +21,8 @@ from benchmarks.harness import WORKLOADS, Options, print_table, table
 
 PACKAGES = {"jax", "optax", "numpy", "scipy", "scikit-learn", "optimistix", "jaxopt", "glum"}
 PACKAGES |= {"numba", "torch"}
-ON_A_GPU = ["agreement", "14", "15", "17-gpt2", "32-adagrad", "32-adam", "31"]
+ON_A_GPU = ["agreement", "14", "15", "17-gpt2"]
+ONLY_AT_FULL_SIZE_ON_A_GPU = ["32-adagrad", "32-adam", "31"]  # these have no small form
 GPU_SECONDS = 300  # after which no workload starts, since time on a card is short
 
 
@@ -52,6 +53,8 @@ def main(arguments: list[str] | None = None) -> int:
     repeats, deadline = given.repeats or Options.repeats, float("inf")
     if chosen == ["gpu"]:
         chosen, repeats, deadline = ON_A_GPU, given.repeats or 3, time.monotonic() + GPU_SECONDS
+        if jax.default_backend() != "cpu" and not given.size:
+            chosen = chosen + ONLY_AT_FULL_SIZE_ON_A_GPU
     if unknown := [name for name in chosen if name not in WORKLOADS]:
         parser.error(f"unknown workload {unknown[0]!r}; choose from {', '.join(names)}")
 
