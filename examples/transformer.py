@@ -15,7 +15,7 @@ import optax
 
 import jaxgd
 
-STEPS = int(sys.argv[1]) if sys.argv[1:] and sys.argv[1].isdigit() else 600
+STEPS = int(sys.argv[1]) if sys.argv[1:] and sys.argv[1].isdigit() else 620
 LAYERS, WIDTH, HEADS, LENGTH, TOKENS = 2, 96, 4, 64, 128
 
 files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
@@ -81,7 +81,7 @@ if jax.device_count() > 1:
 folder = Path(__file__).parents[1] / "output" / f"transformer-{STEPS}"
 jaxgd.train(
     loss, x0, data, jaxgd.rules.kl_shampoo, steps=STEPS, batch_size=32, microbatch=16,
-    drop_last=True, keyed=True, has_aux=True, average=0.98, checkpoint=folder, log=show,
+    drop_last=True, keyed=True, has_aux=True, average=0.95, checkpoint=folder, log=show,
     validation=held_out, validation_loss=loss, validate_every=STEPS // 5,
 )  # fmt: skip
 best = jaxgd.restore(folder, x0, which="best")

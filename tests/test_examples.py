@@ -86,7 +86,7 @@ def test_the_transformer_validates_as_it_does_in_a_plain_optax_loop(monkeypatch,
         key = jax.random.fold_in(jax.random.key(0), len(path))
         params, state = step(params, state, data[rows], key)
         path.append(params)
-    mean = jax.tree.map(lambda *x: np.average(x, 0, 0.98 ** np.arange(30)[::-1]), *path)
+    mean = jax.tree.map(lambda *x: np.average(x, 0, 0.95 ** np.arange(30)[::-1]), *path)
     # bfloat16 has three digits.
     expected = float(jax.jit(loss)(mean, found["held_out"])[0])
     assert found["best"].value == pytest.approx(expected, rel=0.01)
