@@ -41,9 +41,9 @@ def _sparse_loss(weights, batch):
     return jnp.mean(((batch[0] @ weights).sum(1) - batch[1]) ** 2)
 
 
-def _run(loss=rating_loss, rule=None, dtype=np.float32, **options):
+def _run(loss=rating_loss, rule=None, dtype=np.float32, width=8, **options):
     rule = rule or optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.01))
-    x0 = jax.tree.map(lambda x: x.astype(dtype), start(ROWS, 8))
+    x0 = jax.tree.map(lambda x: x.astype(dtype), start(ROWS, width))
     options = {"batch_size": 64, "epochs": 2} | options
     return jaxgd.train(loss, x0, ratings(129, ROWS), jaxgd.rules.lazy(rule), **options)
 
@@ -59,5 +59,6 @@ LAZY_RUNS = {
     "reads that no write needs": lambda: _run(_awkward_loss, optax.sgd(0.01), has_aux=True),
     "microbatches": lambda: _run(microbatch=24, drop_last=True, weight=lambda batch: len(batch[0])),
     "bfloat16 tables": lambda: _run(dtype=jnp.bfloat16, drop_last=True),
+    "rows that a CPU prefetches": lambda: _run(width=32, drop_last=True),
     "a sparse batch": _sparse_run,
 }

@@ -33,8 +33,8 @@ def line(options):
         on_device = jnp.array(x), jnp.array(y)
         scan = shuffled_scan(problems.line_loss, optax.sgd(rate), jnp.zeros(2), on_device, 1)
     peers = [
-        Peer("SGDRegressor", scikit_learn if installed("sklearn") else None, 3),
-        Peer("optax scan", jax.enable_x64(True)(scan), 5),
+        Peer("SGDRegressor", scikit_learn if installed("sklearn") else None, 2),
+        Peer("optax scan", jax.enable_x64(True)(scan)),
         Peer("Numba loop", _numba_line(x, y, rate) if installed("numba") else None),
     ]
     close = lambda a, b: np.allclose(a, np.asarray(b), atol=1e-4)  # noqa: E731

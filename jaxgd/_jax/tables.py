@@ -26,6 +26,7 @@ from jaxgd._jax.jaxprs import (
     constants_of,
     opened,
 )
+from jaxgd._jax.prefetch import after_prefetch
 from jaxgd._jax.rewriting import Rewriter
 from jaxgd._jax.row_gathers import rows_read, taken_apart
 
@@ -264,7 +265,7 @@ class _Evaluator:
         table = self._leaves[view.leaf]
         source, counts, finish = taken_apart(equation, others, len(table))
         # XLA would make a slice of a single row's gather, and repeat it wherever it is used.
-        fetched = jnp.pad(source, (0, len(source) == 1))
+        fetched = after_prefetch(table, jnp.pad(source, (0, len(source) == 1)))
         rows = table.at[fetched].get(mode="promise_in_bounds", wrap_negative_indices=False)
         self._fetched[view.leaf].append(rows)
         rows = rows[: len(source)]

@@ -78,6 +78,21 @@ def lazy_adam_by_hand(data, rate=0.05, decay=0.1):
     return p, m
 
 
+@pytest.mark.filterwarnings("ignore:Each step updates all of x0")
+@pytest.mark.parametrize(("row", "dtype"), [((32,), np.float32), ((3, 5), np.complex64)])
+def test_a_table_larger_than_the_cache_trains_as_a_dense_one(row, dtype):
+    length, rng = 30_000, np.random.default_rng(0)
+    table = (normal(4, length, *row) * (1 + 1j if dtype is np.complex64 else 1)).astype(dtype)
+    ids = rng.integers(-2 * length, 2 * length, 24, np.int32)
+    ids[:3] = 0, 0, length - 1
+
+    def size(table, ids):
+        return jnp.mean(jnp.abs(table[ids] - 1) ** 2)
+
+    result = assert_as_dense(size, table, ids, optax.adagrad(0.5))
+    assert (result.params != table).any()
+
+
 ADAMW = optax.adamw(0.05, weight_decay=0.1)
 ID_RANGES = {"repeated": (0, 3), "negative": (-ROWS, 5), "out of range": (-2 * ROWS, 2 * ROWS)}
 

@@ -9,6 +9,7 @@ import optax
 
 from jaxgd._core import optax_rule
 from jaxgd._core.trees import PyTree, Shaped, named_leaves, shapes_of
+from jaxgd._jax.prefetch import after_prefetch
 from jaxgd._jax.row_gathers import where_row
 from jaxgd._jax.row_mixing import DEPENDS_ON_LENGTH, MixesRowsError, check_by_rows
 from jaxgd._train.loss import TableRows
@@ -137,6 +138,7 @@ def _gathered(tree: PyTree, ids: Mapping[int, jax.Array]) -> PyTree:
     """A tree with only these rows of some leaves. An id past the end gives zeros."""
     leaves, structure = jax.tree.flatten(tree)
     for index, rows in ids.items():
+        rows = after_prefetch(leaves[index], rows)
         leaves[index] = leaves[index].at[rows].get(mode="fill", fill_value=0, **_SORTED)
     return jax.tree.unflatten(structure, leaves)
 
