@@ -78,7 +78,6 @@ def lazy_adam_by_hand(data, rate=0.05, decay=0.1):
     return p, m
 
 
-@pytest.mark.filterwarnings("ignore:Each step updates all of x0")
 @pytest.mark.parametrize(("row", "dtype"), [((32,), np.float32), ((3, 5), np.complex64)])
 def test_a_table_larger_than_the_cache_trains_as_a_dense_one(row, dtype):
     length, rng = 30_000, np.random.default_rng(0)
@@ -89,7 +88,8 @@ def test_a_table_larger_than_the_cache_trains_as_a_dense_one(row, dtype):
     def size(table, ids):
         return jnp.mean(jnp.abs(table[ids] - 1) ** 2)
 
-    result = assert_as_dense(size, table, ids, optax.adagrad(0.5))
+    with pytest.warns(RuntimeWarning, match="Each step updates all of x0"):  # the dense run
+        result = assert_as_dense(size, table, ids, optax.adagrad(0.5))
     assert (result.params != table).any()
 
 
