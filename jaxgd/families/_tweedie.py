@@ -12,6 +12,7 @@ from jaxgd.families._base import Nuisance, settings_only
 from jaxgd.families._dispersion import Dispersed
 from jaxgd.families._log_link import Counts
 from jaxgd.families._sample import Sample, mean
+from jaxgd.families._tweedie_density import saturated_log_density
 
 Values = TypeVar("Values", np.ndarray, jax.Array)
 
@@ -41,13 +42,7 @@ class Tweedie(Counts, Dispersed):
         return np.exp((2 - self.power) * f)
 
     def saturated_log_density(self, y: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
-        """The density's series is Wright's function (Dunn and Smyth, 2005). A y of 0 has 0."""
-        positive, densities = y > 0, np.zeros(len(y))
-        y, dispersion, a, b = y[positive], dispersion[positive], self.power - 1, 2 - self.power
-        z = np.exp(b / a * np.log(y / a / dispersion)) / b / dispersion
-        series = special.log_wright_bessel(b / a, 0, z) - np.log(y)
-        densities[positive] = series + self._saturated(y) / dispersion
-        return densities
+        return saturated_log_density(y, dispersion, self.power)
 
     def constant(self, sample: Sample) -> float:
         return mean(sample, self._saturated(sample.y))

@@ -398,3 +398,26 @@ def test_an_unseen_level_is_unbounded_even_if_the_first_class_has_no_rows():
     lower, upper = model.interval({"g": ["z", "a"]})
     assert (lower[0] == 0).all() and (upper[0] == 1).all()
     assert_allclose(lower[1, 1:], 1 / (1 + np.exp(1.959964 * 0.4**0.5)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("power", [1.1, 1.5, 1.9])
+def test_the_tweedie_likelihood_of_many_rows_is_that_of_statsmodels(power):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3000, 2))
+    y = rng.gamma(2.0 * rng.poisson(np.exp(x[:, 0] / 2)), 0.5)
+    model = glm.fit(x, y, family=families.Tweedie(power))
+    theirs = sm.families.Tweedie(LOG, power).loglike(y, model.predict(x), scale=model.dispersion)
+    assert model.log_likelihood == pytest.approx(theirs, rel=1e-9)
+
+
+@pytest.mark.parametrize("power", [1.001, 1.01, 1.03])
+@pytest.mark.parametrize("mean", [2, 5000])
+def test_the_tweedie_likelihood_near_poisson_is_that_of_a_poisson_sum_of_gammas(power, mean):
+    y = np.random.default_rng(0).poisson(mean, 50) * 1.5
+    model, counts = glm.fit(np.c_[np.arange(50.0)], y, family=families.Tweedie(power)), 10_000
+    mu, j = model.predict(np.c_[np.arange(50.0)]), np.c_[1:counts]
+    rate = mu ** (2 - power) / (2 - power) / model.dispersion
+    scale = model.dispersion * (power - 1) * mu ** (power - 1)
+    sizes = stats.gamma.logpdf(y, j * (2 - power) / (power - 1), scale=scale)
+    rows = np.where(y > 0, special.logsumexp(stats.poisson.logpmf(j, rate) + sizes, axis=0), -rate)
+    assert model.log_likelihood == pytest.approx(rows.sum(), rel=1e-7)
