@@ -37,7 +37,9 @@ def line(options):
         Peer("optax scan", jax.enable_x64(True)(scan)),
         Peer("Numba loop", _numba_line(x, y, rate) if installed("numba") else None),
     ]
-    close = lambda a, b: np.allclose(a, np.asarray(b), atol=1e-4)  # noqa: E731
+    # A shorter epoch ends before the line is reached, at a point that depends on the shuffle.
+    tolerance = 1e-4 if len(y) >= 10**6 else 0.02
+    close = lambda a, b: np.allclose(a, np.asarray(b), atol=tolerance)  # noqa: E731
     return race(options, lambda: ours().params, peers, close)
 
 
