@@ -1,6 +1,7 @@
 """The Tweedie density, from the series of Dunn and Smyth (2005).
 
-The series is Wright's function, but SciPy's overflows or loses all its digits for powers near 1.
+The series is Wright's function, but SciPy's overflows or loses its digits for powers near 1, and
+in SciPy 1.14 is wrong at some ordinary points too.
 """
 
 import functools

@@ -18,13 +18,35 @@ from jaxgd import families, glm
 from tests.glm.problems import classes, coefficients, data, reference
 
 LOG = sm.families.links.Log()
+
+
+class TweedieBySums(sm.families.Tweedie):
+    """statsmodels' family, with the density taken from its definition as a Poisson sum of gammas.
+
+    Its own uses `log_wright_bessel`, which is wrong at some points in SciPy 1.14 and later.
+    """
+
+    def loglike_obs(self, endog, mu, var_weights=1.0, scale=1.0):
+        power, dispersion = self.var_power, scale / var_weights
+        rate = mu ** (2 - power) / (2 - power) / dispersion
+        counts = np.c_[1 : 300 + 3 * int(max(rate.max(), (rate * endog / mu).max()))]
+        shapes = counts * (2 - power) / (power - 1)
+        sizes = stats.gamma.logpdf(
+            np.where(endog > 0, endog, 1),
+            shapes,
+            scale=dispersion * (power - 1) * mu ** (power - 1),
+        )
+        positive = special.logsumexp(stats.poisson.logpmf(counts, rate) + sizes, axis=0)
+        return np.where(endog > 0, positive, -rate)
+
+
 CASES = {
     "gaussian": ("gaussian", sm.families.Gaussian()),
     "binomial": ("binomial", sm.families.Binomial()),
     "poisson": ("poisson", sm.families.Poisson()),
     "gamma": ("gamma", sm.families.Gamma(LOG)),
     families.NegativeBinomial(2): ("negative_binomial", sm.families.NegativeBinomial(alpha=0.5)),
-    families.Tweedie(1.4): ("negative_binomial", sm.families.Tweedie(LOG, 1.4)),
+    families.Tweedie(1.4): ("negative_binomial", TweedieBySums(LOG, 1.4)),
 }
 TIGHT = {"tol": 1e-12, "tol_criterion": "params"}
 
@@ -400,24 +422,11 @@ def test_an_unseen_level_is_unbounded_even_if_the_first_class_has_no_rows():
     assert_allclose(lower[1, 1:], 1 / (1 + np.exp(1.959964 * 0.4**0.5)), rtol=1e-6)
 
 
-@pytest.mark.parametrize("power", [1.1, 1.5, 1.9])
-def test_the_tweedie_likelihood_of_many_rows_is_that_of_statsmodels(power):
+@pytest.mark.parametrize("power", [1.001, 1.01, 1.03, 1.1, 1.5, 1.9])
+@pytest.mark.parametrize(("rows", "mean"), [(1000, 2), (50, 5000)])
+def test_the_tweedie_likelihood_is_that_of_a_poisson_sum_of_gammas(power, rows, mean):
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(3000, 2))
-    y = rng.gamma(2.0 * rng.poisson(np.exp(x[:, 0] / 2)), 0.5)
+    x, y = rng.normal(size=(rows, 2)), rng.gamma(2.0 * rng.poisson(mean, rows), 0.5)
     model = glm.fit(x, y, family=families.Tweedie(power))
-    theirs = sm.families.Tweedie(LOG, power).loglike(y, model.predict(x), scale=model.dispersion)
-    assert model.log_likelihood == pytest.approx(theirs, rel=1e-9)
-
-
-@pytest.mark.parametrize("power", [1.001, 1.01, 1.03])
-@pytest.mark.parametrize("mean", [2, 5000])
-def test_the_tweedie_likelihood_near_poisson_is_that_of_a_poisson_sum_of_gammas(power, mean):
-    y = np.random.default_rng(0).poisson(mean, 50) * 1.5
-    model, counts = glm.fit(np.c_[np.arange(50.0)], y, family=families.Tweedie(power)), 10_000
-    mu, j = model.predict(np.c_[np.arange(50.0)]), np.c_[1:counts]
-    rate = mu ** (2 - power) / (2 - power) / model.dispersion
-    scale = model.dispersion * (power - 1) * mu ** (power - 1)
-    sizes = stats.gamma.logpdf(y, j * (2 - power) / (power - 1), scale=scale)
-    rows = np.where(y > 0, special.logsumexp(stats.poisson.logpmf(j, rate) + sizes, axis=0), -rate)
-    assert model.log_likelihood == pytest.approx(rows.sum(), rel=1e-7)
+    expected = TweedieBySums(LOG, power).loglike(y, model.predict(x), scale=model.dispersion)
+    assert model.log_likelihood == pytest.approx(expected, rel=1e-9)
