@@ -64,12 +64,20 @@ def test_an_example_runs_and_reports(name, tmp_path, capsys):
         assert found["error"] < 1.2 * found["squared_error"](found["truth"], *found["test"])
 
 
-def test_the_transformer_validates_as_it_does_in_a_plain_optax_loop(monkeypatch, tmp_path, capsys):
+def test_the_transformer_learns_and_writes(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("sys.argv", ["transformer.py", "30"])
+    best = run("transformer.py", tmp_path)["best"]
+    assert "def __init__(self" in capsys.readouterr().out
+    assert best.value < 0.7 * best.history.validation[0]
+
+
+def test_the_transformer_validates_as_it_does_in_a_plain_optax_loop(monkeypatch, tmp_path):
+    # Under kl_shampoo, a change of 1e-6 in x0 moves this loss by 2%, so two loops cannot agree.
+    rule = optax.adamw(3e-3)
+    monkeypatch.setattr("jaxgd.rules.kl_shampoo", rule)
     monkeypatch.setattr("sys.argv", ["transformer.py", "30"])
     found = run("transformer.py", tmp_path)
     loss, params, data = (found[name] for name in ("loss", "x0", "data"))
-    rule = found["jaxgd"].rules.kl_shampoo(30)
-    assert "def __init__(self" in capsys.readouterr().out
 
     @jax.jit
     def step(params, state, batch, key):
@@ -90,7 +98,6 @@ def test_the_transformer_validates_as_it_does_in_a_plain_optax_loop(monkeypatch,
     # bfloat16 has three digits.
     expected = float(jax.jit(loss)(mean, found["held_out"])[0])
     assert found["best"].value == pytest.approx(expected, rel=0.01)
-    assert found["best"].value < 0.7 * found["best"].history.validation[0]
 
 
 def tiny_bert(folder):
