@@ -3,10 +3,10 @@
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgd._core import hardware
+from jaxgd._jax.row_gathers import after_reading
 
 _CACHE_LINE_BYTES = 64
 _CACHED_TABLE_BYTES = 2**21  # a smaller table tends to stay in the cache
@@ -27,5 +27,4 @@ def after_prefetch(table: jax.Array, ids: jax.Array) -> jax.Array:
         return ids
     columns = np.unravel_index(np.arange(0, width, _CACHE_LINE_BYTES // itemsize), table.shape[1:])
     numbers = table.at[(ids[:, None], *columns)].get(mode="clip", wrap_negative_indices=False)
-    # This changes no id, but XLA cannot know that, so it keeps the read and does it first.
-    return jnp.maximum(ids, -jnp.isnan(numbers).any().astype(ids.dtype))
+    return after_reading(ids, numbers)

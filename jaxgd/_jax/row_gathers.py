@@ -115,6 +115,14 @@ def where_row(chosen: jax.Array, rows: jax.Array, other: jax.Array | float) -> j
     return jnp.where(chosen.reshape(-1, *[1] * (rows.ndim - 1)), rows, other)
 
 
+def after_reading(ids: jax.Array, numbers: jax.Array) -> jax.Array:
+    """`ids`, which must not be negative, made to depend on `numbers`.
+
+    No id changes, but XLA cannot know that, so it reads the numbers before it uses the ids.
+    """
+    return jnp.maximum(ids, -jnp.isnan(numbers).any().astype(ids.dtype))
+
+
 def _clipped(ids: jax.Array, length: int) -> tuple[jax.Array, jax.Array]:
     """The nearest valid row numbers, and whether each id was one."""
     ids = _wide_enough(ids)

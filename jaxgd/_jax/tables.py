@@ -28,7 +28,7 @@ from jaxgd._jax.jaxprs import (
 )
 from jaxgd._jax.prefetch import after_prefetch
 from jaxgd._jax.rewriting import Rewriter
-from jaxgd._jax.row_gathers import rows_read, taken_apart
+from jaxgd._jax.row_gathers import after_reading, rows_read, taken_apart
 
 # Each of these gives the rows of its result from the same rows of its operand.
 _VIEWS = frozenset(
@@ -241,7 +241,7 @@ class _Evaluator:
         """
         ids = jnp.concatenate([self._ids[x] for x in sites])
         firsts = jnp.concatenate([x.ravel()[:1] for x in self._fetched[table]])
-        return jnp.maximum(ids, -jnp.isnan(firsts).any().astype(ids.dtype))
+        return after_reading(ids, firsts)
 
     def _results(
         self, equation: JaxprEqn, operands: list[jax.Array | _View], around: _Site

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy import special
 
-_TERMS = 120  # which reach ten spreads to each side of the largest
-_DEGREE = 80
+_TERMS = 120  # enough for ten standard deviations on each side of the largest term
+_DEGREE = 80  # of each Chebyshev series
 _TOLERANCE = 1e-11  # in one row's log-density
 
 
